@@ -1,0 +1,128 @@
+"""`init`: from a launcher's environment to a running process group."""
+
+from __future__ import annotations
+
+import atexit
+import math
+import os
+import socket
+from datetime import timedelta
+
+import torch
+import torch.distributed as dist
+
+from metaopt.cluster.cluster import Cluster
+from metaopt.cluster.faults import communicating
+from metaopt.cluster.launchers import Launcher, detect
+from metaopt.errors import ClusterError
+
+DEFAULT_TIMEOUT = 1800.0
+
+_joined: tuple[dist.ProcessGroup | None, Cluster] | None = None
+
+
+def init(backend: str | None = None, timeout: float | None = None) -> Cluster:
+    """Collective. Join the job that torchrun, mpirun, srun or plain python started.
+
+    Later calls return the same `Cluster`. A process group that already exists is adopted.
+
+    Args:
+        backend: `"nccl"` to train on GPUs or `"gloo"` on CPUs. By default, GPUs if there are any.
+        timeout: Seconds that a rank waits for the others before it raises `ClusterError`.
+    """
+    global _joined
+    if backend is not None and str(backend).lower() not in ("gloo", "nccl"):
+        raise ClusterError(f"backend must be 'gloo', 'nccl' or None, but got {backend!r}.")
+    if timeout is not None and not (isinstance(timeout, int | float) and 0 < timeout < math.inf):
+        raise ClusterError(f"timeout must be a positive number of seconds, but got {timeout!r}.")
+    if _joined is None or not dist.is_initialized() or _joined[0] is not dist.group.WORLD:
+        with communicating("joining the job"):
+            cluster = _join(backend, timedelta(seconds=timeout or DEFAULT_TIMEOUT))
+        _joined = (dist.group.WORLD, cluster)
+    return _joined[1]
+
+
+def _join(backend: str | None, timeout: timedelta) -> Cluster:
+    if dist.is_initialized():
+        launcher = _launcher_of_existing_group()
+        on_gpu = "nccl" in dist.get_backend_config() and torch.cuda.is_available()
+    else:
+        launcher = detect(os.environ)
+        on_gpu = torch.cuda.is_available() if backend is None else backend.lower() == "nccl"
+        if on_gpu and not (torch.cuda.is_available() and dist.is_nccl_available()):
+            raise ClusterError("nccl needs a GPU and a CUDA build of torch. Use backend='gloo'.")
+        _start_group(launcher, "cpu:gloo,cuda:nccl" if on_gpu else "gloo", timeout)
+        atexit.register(_leave)
+
+    # The helpers get a group of their own, which takes CPU tensors whatever the user's does.
+    group = dist.new_group(backend="gloo", timeout=timeout)
+    rank = dist.get_rank()
+    hosts = [""] * dist.get_world_size()
+    dist.all_gather_object(hosts, socket.gethostname(), group=group)
+
+    local_rank, local_world_size = hosts[:rank].count(hosts[rank]), hosts.count(hosts[rank])
+    if launcher is not None and launcher.local_rank is not None:
+        local_rank = launcher.local_rank
+        local_world_size = launcher.local_world_size or local_world_size
+    _share_cores(local_world_size)
+    return Cluster(
+        rank=rank,
+        local_rank=local_rank,
+        local_world_size=local_world_size,
+        device=_claim_gpu(local_rank) if on_gpu else torch.device("cpu"),
+        launcher="external" if launcher is None else launcher.name,
+        hosts=tuple(hosts),
+        timeout=timeout,
+        group=group,
+    )
+
+
+def _launcher_of_existing_group() -> Launcher | None:
+    """The user's own setup need not have left a complete or a true environment."""
+    try:
+        launcher = detect(os.environ)
+    except ClusterError:
+        return None
+    agrees = (launcher.rank, launcher.world_size) == (dist.get_rank(), dist.get_world_size())
+    return launcher if agrees else None
+
+
+def _start_group(launcher: Launcher, backend: str, timeout: timedelta) -> None:
+    if launcher.local_world_size == launcher.world_size:
+        # One host needs no network, and its name need not resolve.
+        for interface in {"lo", "lo0"} & {name for _, name in socket.if_nameindex()}:
+            os.environ.setdefault("GLOO_SOCKET_IFNAME", interface)
+    dist.init_process_group(
+        backend,
+        store=launcher.connect(timeout),
+        rank=launcher.rank,
+        world_size=launcher.world_size,
+        timeout=timeout,
+    )
+
+
+def _leave() -> None:
+    """gloo can abort a process whose groups are still there when the interpreter goes."""
+    global _joined
+    _joined = None
+    if dist.is_initialized():
+        dist.destroy_process_group()
+
+
+def _share_cores(local_world_size: int) -> None:
+    if local_world_size > 1 and "OMP_NUM_THREADS" not in os.environ:
+        share = max(1, (os.cpu_count() or 1) // local_world_size)
+        torch.set_num_threads(min(share, torch.get_num_threads()))
+
+
+def _claim_gpu(local_rank: int) -> torch.device:
+    visible = torch.cuda.device_count()
+    # A scheduler that binds one GPU to each task shows it to that task as number 0.
+    index = 0 if visible == 1 else local_rank
+    if index >= visible:
+        raise ClusterError(
+            f"Local rank {local_rank} has no GPU: this host shows {visible}. Start at most "
+            f"{visible} ranks on it, or use init(backend='gloo') to train on CPUs."
+        )
+    torch.cuda.set_device(index)
+    return torch.device("cuda", index)

@@ -1,0 +1,64 @@
+"""What metaopt asks of a launcher."""
+
+from __future__ import annotations
+
+import abc
+from collections.abc import Mapping
+from datetime import timedelta
+from typing import ClassVar
+
+import torch.distributed as dist
+
+from metaopt.errors import ClusterError
+
+Environment = Mapping[str, str]
+
+
+class Launcher(abc.ABC):
+    """Tells a process who it is, from its environment alone, and how to reach the others."""
+
+    name: ClassVar[str]
+
+    rank: int = 0
+    world_size: int = 1
+    local_rank: int | None = None
+    """`None` where the launcher does not say. The host names then decide."""
+    local_world_size: int | None = None
+
+    def __init__(self, environment: Environment) -> None:
+        self.environment = environment
+
+    @classmethod
+    @abc.abstractmethod
+    def started(cls, environment: Environment) -> bool:
+        """Whether the environment has this launcher's marks."""
+
+    @abc.abstractmethod
+    def connect(self, timeout: timedelta) -> dist.Store:
+        """Collective. A store that all ranks share and that holds no keys of earlier jobs."""
+
+    def _text(self, variable: str) -> str:
+        if not (value := self.environment.get(variable, "").strip()):
+            raise ClusterError(
+                f"{variable} is not set, but other variables of {self.name} are. "
+                "Set it, or unset them to run as one process."
+            )
+        return value
+
+    def _number(self, variable: str, low: int, high: int = 2**31 - 1) -> int:
+        text = self._text(variable)
+        if not (text.isdecimal() and len(text) < 12 and low <= int(text) <= high):
+            raise ClusterError(
+                f"{variable} must be a whole number from {low} to {high}, but is {text!r}."
+            )
+        return int(text)
+
+    def _read_ranks(self, rank: str, world_size: str, local_rank: str, local_size: str) -> None:
+        """Take the four numbers from the variables with these names. The last two may be absent."""
+        self.world_size = self._number(world_size, 1)
+        self.rank = self._number(rank, 0, self.world_size - 1)
+        if self.environment.get(local_size):
+            self.local_world_size = self._number(local_size, 1, self.world_size)
+        if self.environment.get(local_rank):
+            limit = self.local_world_size or self.world_size
+            self.local_rank = self._number(local_rank, 0, limit - 1)

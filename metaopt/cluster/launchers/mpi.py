@@ -1,0 +1,61 @@
+"""mpirun of Open MPI or MPICH. MPI only tells the ranks where rank 0 listens."""
+
+import socket
+import sys
+from datetime import timedelta
+from typing import Any
+
+import torch.distributed as dist
+
+from metaopt.cluster.launchers.base import Environment, Launcher
+from metaopt.errors import ClusterError
+
+_OPEN_MPI = tuple(
+    f"OMPI_COMM_WORLD_{name}" for name in ("RANK", "SIZE", "LOCAL_RANK", "LOCAL_SIZE")
+)
+_MPICH = ("PMI_RANK", "PMI_SIZE", "MPI_LOCALRANKID", "MPI_LOCALNRANKS")
+
+
+class Mpirun(Launcher):
+    name = "mpirun"
+
+    def __init__(self, environment: Environment) -> None:
+        super().__init__(environment)
+        self._read_ranks(*(_OPEN_MPI if "OMPI_COMM_WORLD_SIZE" in environment else _MPICH))
+
+    @classmethod
+    def started(cls, environment: Environment) -> bool:
+        # srun sets the PMI variables too, but not MPICH's own.
+        return "OMPI_COMM_WORLD_SIZE" in environment or "MPI_LOCALNRANKS" in environment
+
+    def connect(self, timeout: timedelta) -> dist.Store:
+        if self.world_size == 1:
+            return dist.HashStore()
+        in_use = "mpi4py.MPI" in sys.modules
+        try:
+            from mpi4py import MPI
+        except (ImportError, RuntimeError) as error:
+            raise ClusterError(
+                f"This job was started by mpirun, but mpi4py does not load ({error}). "
+                "Run: pip install mpi4py"
+            ) from None
+        if MPI.COMM_WORLD.size != self.world_size:
+            raise ClusterError(
+                f"mpirun started {self.world_size} ranks, but mpi4py sees {MPI.COMM_WORLD.size}. "
+                "It is bound to another MPI: use that one's mpirun, or install mpi4py again."
+            )
+        try:
+            return self._share_store(MPI.COMM_WORLD, timeout)
+        finally:
+            # Left to the exit, finalizing waits for all ranks: one that raised would hang the job.
+            if not in_use:
+                MPI.Finalize()
+
+    def _share_store(self, world: Any, timeout: timedelta) -> dist.Store:
+        host = "127.0.0.1" if self.local_world_size == self.world_size else socket.gethostname()
+        if self.rank == 0:
+            store = dist.TCPStore(host, 0, is_master=True, timeout=timeout, wait_for_workers=False)
+            world.bcast((host, store.port))
+            return store
+        host, port = world.bcast(None)
+        return dist.TCPStore(host, port, timeout=timeout)

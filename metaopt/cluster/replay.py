@@ -1,0 +1,48 @@
+"""The state of a rank that has run out of data and repeats a batch to keep the others company."""
+
+import contextlib
+import weakref
+from collections.abc import Iterator
+
+import torch
+from torch import nn
+
+
+class Replay:
+    """Knows whether the current batch is a repeat, and undoes its effect on models' buffers."""
+
+    def __init__(self) -> None:
+        self.models: weakref.WeakSet[nn.Module] = weakref.WeakSet()
+        self.active = False
+        self._saved: list[tuple[nn.Module, str, torch.Tensor, torch.Tensor]] = []
+
+    def begin(self) -> None:
+        self.active = True
+        self._saved = [
+            (module, name, buffer, buffer.clone())
+            for model in self.models
+            for module in model.modules()
+            for name, buffer in module.named_buffers(recurse=False)
+        ]
+
+    def end(self) -> None:
+        with torch.inference_mode():  # The one mode that may write to a tensor of any origin.
+            for module, name, buffer, value in self._saved:
+                # A buffer of another shape is a cache that grew, and its owner knows its length.
+                if getattr(getattr(module, name), "shape", None) == value.shape:
+                    # Through `.data`, since a graph that saved the buffer may not have run yet.
+                    buffer.data.copy_(value)
+                    setattr(module, name, buffer)
+        self.active, self._saved = False, []
+
+    @contextlib.contextmanager
+    def paused(self) -> Iterator[None]:
+        """Inside, buffers are free of the repeat, and what is written to them stays."""
+        was_active = self.active
+        if was_active:
+            self.end()
+        try:
+            yield
+        finally:
+            if was_active:
+                self.begin()

@@ -1,0 +1,107 @@
+"""Where tensors lie in flat buckets, and which rank owns what.
+
+These are pure functions of sizes, so every rank and every run arrives at the same layout.
+"""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Hashable, Sequence
+from dataclasses import dataclass
+
+import torch
+
+
+@dataclass(frozen=True)
+class Layout:
+    """One flat bucket."""
+
+    members: tuple[int, ...]
+    """Its tensors, as indices into the list that was laid out."""
+    spans: tuple[range, ...]
+    """The elements that each of them takes. They follow on from each other, starting at 0."""
+    bounds: tuple[int, ...]
+    """Rank r owns elements `bounds[r]` to `bounds[r + 1]`. What no span covers is padding."""
+
+    @property
+    def size(self) -> int:
+        return self.bounds[-1]
+
+    def part(self, position: int, rank: int) -> range | None:
+        """What `rank` owns of the tensor at `position`, counted from the tensor's start."""
+        span = self.spans[position]
+        if not span:
+            return range(0) if rank == 0 else None
+        start, stop = max(span.start, self.bounds[rank]), min(span.stop, self.bounds[rank + 1])
+        return range(start - span.start, stop - span.start) if start < stop else None
+
+
+def lay_out(
+    sizes: Sequence[int],
+    dtypes: Sequence[torch.dtype],
+    *,
+    bucket_bytes: int,
+    ranks: int,
+    keep_whole: bool = False,
+) -> list[Layout]:
+    """Pack tensors, in order, into buckets of one dtype, and split each bucket among `ranks`.
+
+    A bucket is split evenly, through tensors where need be. With `keep_whole`, each tensor gets
+    one owner instead, and the ranks' totals over all buckets are as even as that allows.
+    """
+    owners = _balance(sizes, ranks) if keep_whole else None
+    layouts = []
+    costs = [size * dtype.itemsize for size, dtype in zip(sizes, dtypes, strict=True)]
+    for members in pack(costs, dtypes, bucket_bytes):
+        if owners is None:
+            share = -(-sum(sizes[i] for i in members) // ranks)
+            shares = [share] * ranks
+        else:
+            members.sort(key=owners.__getitem__)
+            shares = [0] * ranks
+            for i in members:
+                shares[owners[i]] += sizes[i]
+        offsets = itertools.accumulate((sizes[i] for i in members), initial=0)
+        spans = tuple(itertools.starmap(range, itertools.pairwise(offsets)))
+        layouts.append(Layout(tuple(members), spans, (0, *itertools.accumulate(shares))))
+    return layouts
+
+
+def pack(costs: Sequence[int], kinds: Sequence[Hashable], limit: int) -> list[list[int]]:
+    """Indices in runs of one kind that cost `limit` at most, or hold a single item.
+
+    Runs are ordered by their last item, which is when a backward pass completes them.
+    """
+    runs: list[list[int]] = []
+    filling: dict[Hashable, tuple[list[int], int]] = {}
+    for index, (cost, kind) in enumerate(zip(costs, kinds, strict=True)):
+        run, total = filling.get(kind, ([], 0))
+        if not run or total + cost > limit:
+            run, total = [], 0
+            runs.append(run)
+        run.append(index)
+        filling[kind] = (run, total + cost)
+    return sorted(runs, key=lambda run: run[-1])
+
+
+def flat_view(tensor: torch.Tensor, part: range | None = None) -> torch.Tensor:
+    """A dense tensor's elements, or `part` of them, in the order in which memory holds them."""
+    part = range(tensor.numel()) if part is None else part
+    return tensor.detach().as_strided((len(part),), (1,), tensor.storage_offset() + part.start)
+
+
+def is_dense(tensor: torch.Tensor) -> bool:
+    """Whether the elements fill a stretch of memory, in any order, with no gap or overlap."""
+    if tensor.is_contiguous():
+        return True
+    order = sorted(range(tensor.ndim), key=tensor.stride, reverse=True)
+    return tensor.permute(order).is_contiguous()
+
+
+def _balance(sizes: Sequence[int], ranks: int) -> list[int]:
+    """An owner for each size: the largest first, to the rank that has least."""
+    owners, loads = [0] * len(sizes), [0] * ranks
+    for index in sorted(range(len(sizes)), key=lambda index: -sizes[index]):
+        owners[index] = loads.index(min(loads))
+        loads[owners[index]] += sizes[index]
+    return owners

@@ -1,0 +1,57 @@
+"""Makes groups, and frees the process groups of those that are no longer in use."""
+
+from __future__ import annotations
+
+import weakref
+from collections.abc import Sequence
+
+import torch
+import torch.distributed as dist
+
+from metaopt.cluster import Cluster
+from metaopt.cluster.faults import communicating
+from metaopt.comm.group import GlooGroup, Group
+
+# One entry for each call of `split` that made process groups, in the same order on every rank.
+_made: weakref.WeakKeyDictionary[Cluster, list[tuple[weakref.ref[Group], dist.ProcessGroup]]]
+_made = weakref.WeakKeyDictionary()
+
+
+def everyone(cluster: Cluster) -> Group:
+    """All ranks, for CPU tensors and objects. Making it takes no collective."""
+    return GlooGroup(range(cluster.world_size), cluster.rank, torch.device("cpu"), cluster._group)
+
+
+def split(cluster: Cluster, partition: Sequence[Sequence[int]], device: torch.device) -> Group:
+    """Collective. This rank's part of `partition`, with a process group that nothing else uses.
+
+    The parts are of one size, and each lists its ranks in rising order. The group takes tensors
+    on `device` and on the CPU.
+    """
+    ranks = next(part for part in partition if cluster.rank in part)
+    kind, backend = (GlooGroup, "gloo") if device.type == "cpu" else (Group, "cpu:gloo,cuda:nccl")
+    if len(ranks) == 1:
+        return kind(ranks, 0, device, None)
+
+    _free_unused(cluster)
+    with communicating("making process groups"):
+        handle, _ = dist.new_subgroups_by_enumeration(
+            [list(part) for part in partition], timeout=cluster._timeout, backend=backend
+        )
+    group = kind(ranks, ranks.index(cluster.rank), device, handle)
+    _made[cluster].append((weakref.ref(group), handle))
+    return group
+
+
+def _free_unused(cluster: Cluster) -> None:
+    """Collective. Each holds sockets and threads, so a sweep that composes often would run out.
+
+    The garbage collector runs at different times on different ranks, so they have to agree.
+    """
+    if made := _made.setdefault(cluster, []):
+        users = torch.tensor([group() is not None for group, _ in made], device="cpu").int()
+        in_use = everyone(cluster).all_reduce(users).tolist()
+        for (_, handle), used in zip(made, in_use, strict=True):
+            if not used:
+                dist.destroy_process_group(handle)
+        made[:] = [entry for entry, used in zip(made, in_use, strict=True) if used]

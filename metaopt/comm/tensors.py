@@ -1,0 +1,78 @@
+"""Collectives over lists of tensors of any size and dtype, sent in bundles."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator, Sequence
+
+import torch
+from torch import nn
+
+from metaopt.comm.group import Group
+from metaopt.comm.layout import pack
+
+BUNDLE_BYTES = 32 << 20
+
+
+def broadcast_tensors(group: Group, tensors: Sequence[torch.Tensor]) -> None:
+    """Collective. Copy the first rank's tensors to the others."""
+    # As bytes, because backends don't take every dtype.
+    _in_bundles(group, tensors, lambda flat: group.broadcast(flat.view(torch.uint8)))
+
+
+def sum_tensors(group: Group, tensors: Sequence[torch.Tensor]) -> None:
+    """Collective. Replace each tensor with its sum over ranks."""
+    _in_bundles(group, tensors, group.all_reduce)
+
+
+def average_buffers(group: Group, model: nn.Module) -> None:
+    """Collective. Floating buffers become their mean over ranks, others the first rank's."""
+
+    def average(flat: torch.Tensor) -> None:
+        local = flat.clone()
+        group.broadcast(flat.view(torch.uint8))
+        if flat.is_floating_point():
+            # A mean of differences leaves a constant exactly as it is, be it a mask of -inf.
+            wide = torch.promote_types(flat.dtype, torch.float32)
+            difference = torch.where(local == flat, 0, local.to(wide) - flat.to(wide))
+            flat.copy_(flat + group.all_reduce(difference) / group.size)
+
+    _in_bundles(group, list(persistent_buffers(model).values()), average)
+
+
+def persistent_buffers(model: nn.Module) -> dict[str, torch.Tensor]:
+    """Those in the state dict. The others are caches, whose size may differ between ranks."""
+    saved = {id(value) for value in model.state_dict(keep_vars=True).values()}
+    return {name: buffer for name, buffer in model.named_buffers() if id(buffer) in saved}
+
+
+def describe_buffers(model: nn.Module) -> dict[str, str]:
+    """What ranks must agree on before they exchange buffers."""
+    buffers = persistent_buffers(model)
+    return {f"the buffer {name}": f"{b.dtype} {tuple(b.shape)}" for name, b in buffers.items()}
+
+
+def _in_bundles(
+    group: Group,
+    tensors: Sequence[torch.Tensor],
+    collective: Callable[[torch.Tensor], object],
+) -> None:
+    if group.size == 1:
+        return
+    with torch.inference_mode():
+        for bundle in _bundles([tensor for tensor in tensors if tensor.numel()]):
+            flat = torch.cat([tensor.reshape(-1).to(group.device) for tensor in bundle])
+            collective(flat)
+            for tensor, value in zip(bundle, flat.split([t.numel() for t in bundle]), strict=True):
+                # Through `.data`, since a graph that saved the tensor may not have run yet.
+                _unexpanded(tensor.data).copy_(_unexpanded(value.view(tensor.shape), like=tensor))
+
+
+def _bundles(tensors: Sequence[torch.Tensor]) -> Iterator[list[torch.Tensor]]:
+    for run in pack([t.nbytes for t in tensors], [t.dtype for t in tensors], BUNDLE_BYTES):
+        yield [tensors[index] for index in run]
+
+
+def _unexpanded(tensor: torch.Tensor, like: torch.Tensor | None = None) -> torch.Tensor:
+    """torch refuses to write to an expanded tensor, so take one row of each repeated dimension."""
+    strides = (tensor if like is None else like).stride()
+    return tensor[tuple(slice(1) if stride == 0 else slice(None) for stride in strides)]

@@ -1,0 +1,104 @@
+"""`compose`: from a model, an optimizer and a strategy to a running stack."""
+
+from __future__ import annotations
+
+import warnings
+from collections.abc import Sequence
+from typing import TypeVar
+
+import torch
+from torch import nn
+from torch.optim import Optimizer
+
+from metaopt import inspection
+from metaopt.cluster import Cluster, init
+from metaopt.comm.agreement import agree
+from metaopt.comm.split import everyone, split
+from metaopt.comm.tensors import broadcast_tensors
+from metaopt.engines.forward import unwrap_forwards
+from metaopt.engines.parameters import Parameters
+from metaopt.errors import StrategyError, StrategyWarning
+from metaopt.meta.base import Layer, MetaOptimizer
+from metaopt.meta.context import Context
+from metaopt.meta.core import CountUpdates, UserOptimizer
+from metaopt.meta.parallel import ParallelTier
+from metaopt.meta.run import Run
+from metaopt.optimizer import ComposedOptimizer
+from metaopt.plan import Plan, make_plan
+from metaopt.strategy import DistributedStrategy
+
+Model = TypeVar("Model", bound=nn.Module)
+
+
+def compose(
+    model: Model, optimizer: Optimizer | Sequence[Optimizer], strategy: DistributedStrategy
+) -> tuple[Model, ComposedOptimizer]:
+    """Collective. Wrap `optimizer` in the meta-optimizers that `strategy` turns on.
+
+    Every rank starts from rank 0's weights. The model that comes back is the same object. A list
+    of optimizers comes back as one, with one window, loss scale and gradient norm.
+
+    A toggle that can't be applied is left out with a `StrategyWarning`, and `optimizer.plan` says
+    why. With `strategy.strict` it is a `StrategyError`.
+    """
+    cluster = init()
+    facts: dict[str, str] = {}
+    try:
+        if not isinstance(strategy, DistributedStrategy):
+            raise StrategyError(f"compose needs a DistributedStrategy, but got {strategy!r:.80}.")
+        facts |= inspection.describe_strategy(strategy)
+        optimizers = inspection.checked_optimizers(optimizer)
+        device = inspection.checked_device(model, optimizers)
+        facts |= inspection.describe_training(model, optimizers)
+        plan = make_plan(
+            Context.of(model, optimizers, strategy, hosts=cluster._hosts, device=device)
+        )
+        facts["the plan"] = ", ".join(plan.applied)
+        facts["what the stack needs to see"] = plan._stack[0].context.needs
+        for name, reason in plan.disabled.items():
+            warnings.warn(f"{name} is left out: {reason}", StrategyWarning, stacklevel=2)
+    except Exception as error:
+        agree(everyone(cluster), facts, error)  # The other ranks are waiting there.
+        raise
+    agree(everyone(cluster), facts)
+
+    with torch.no_grad():
+        return model, _build(plan, _start(plan, cluster, model, optimizers, device))
+
+
+def _start(
+    plan: Plan,
+    cluster: Cluster,
+    model: nn.Module,
+    optimizers: Sequence[Optimizer],
+    device: torch.device,
+) -> Run:
+    """Collective. Make the ranks equal, and start the engine."""
+    tensors = inspection.all_tensors(model, optimizers)
+    broadcast_tensors(split(cluster, [range(cluster.world_size)], device), list(tensors.values()))
+    unwrap_forwards(model)
+    cluster._replay.models.add(model)
+
+    parallel, context = next((m, at) for m, at in plan._stack if issubclass(m, ParallelTier))
+    group = split(cluster, context.replicas, device)
+    engine = parallel.create_engine(context, Parameters(model, optimizers), group)
+    engine.refresh()
+    engine.accept_layout()
+    return Run(cluster, model, engine)
+
+
+def _build(plan: Plan, run: Run) -> ComposedOptimizer:
+    """Collective. Fold the plan into a stack, from the inside out."""
+    members: list[MetaOptimizer] = []
+
+    def wrap(layer: Layer, rule: bool) -> Layer:
+        for member, context in reversed(plan._stack):
+            if (member.tier == "rule") == rule:
+                layer = member(layer, run, context)
+                layer.setup()
+                members.insert(0, layer)
+        return layer
+
+    update = CountUpdates(wrap(UserOptimizer(run), rule=True), run)
+    wrap(update, rule=False)
+    return ComposedOptimizer(plan, members, run)

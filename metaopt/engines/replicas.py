@@ -1,0 +1,126 @@
+"""How the weights of separate replicas meet."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Collection, Sequence
+
+import torch
+
+from metaopt.cluster import Cluster
+from metaopt.comm.layout import flat_view, pack
+from metaopt.comm.split import split
+from metaopt.comm.tensors import BUNDLE_BYTES, broadcast_tensors, sum_tensors
+from metaopt.engines.base import Engine
+from metaopt.engines.shard import Shard
+from metaopt.optim.norms import widened
+
+
+class Replicas:
+    """Collective. The groups in which ranks of different replicas talk."""
+
+    def __init__(self, cluster: Cluster, replicas: Sequence[Sequence[int]], engine: Engine) -> None:
+        self.device = engine.device
+        self.everyone = split(cluster, [range(cluster.world_size)], self.device)
+        self.counterparts = split(
+            cluster, [sorted(ranks) for ranks in zip(*replicas, strict=True)], self.device
+        )
+        """One rank of each replica, all holding the same shards."""
+        count = engine.shard_count
+        self.copies = split(
+            cluster, [ranks[i::count] for ranks in replicas for i in range(count)], self.device
+        )
+        """The ranks of this replica that hold the same shards."""
+
+    def bundle(self, shards: Sequence[Shard]) -> list[Bundle]:
+        weights = [shard.weight for shard in shards]
+        runs = pack([w.nbytes for w in weights], [w.dtype for w in weights], BUNDLE_BYTES)
+        return [Bundle([shards[index] for index in run], self) for run in runs]
+
+    def adopt_first(self, shards: Sequence[Shard]) -> None:
+        """Collective. Every replica's shards become replica 0's."""
+        broadcast_tensors(self.counterparts, [shard.weight for shard in shards])
+
+    def average_state(self, shards: Sequence[Shard]) -> None:
+        """Collective. Average the optimizer's per-element state over the replicas that have it."""
+        own = {
+            (shard.name, key): value
+            for shard in shards
+            for key, value in shard.state.items()
+            if key != "step"  # For a 0-dim parameter, its shape gives no clue.
+            and isinstance(value, torch.Tensor)
+            and value.is_floating_point()
+            and value.shape == shard.weight.shape
+        }
+        # A replica that never used a parameter has no state for it.
+        offers = self.counterparts.gather_objects({k: (v.shape, v.dtype) for k, v in own.items()})
+        sums = {
+            key: torch.zeros(shape, dtype=widened(dtype), device=self.device)
+            for key, (shape, dtype) in {k: v for offer in offers for k, v in offer.items()}.items()
+        }
+        for key, value in own.items():
+            sums[key].copy_(value)
+        sum_tensors(self.counterparts, list(sums.values()))
+        for key, value in own.items():
+            value.copy_(sums[key] / sum(key in offer for offer in offers))
+
+
+class Bundle:
+    """Some shards, seen as one flat vector of which each rank that holds them has a *share*.
+
+    The vector is cut among the copies in a replica, and each piece again among the replicas. So
+    a share is 1/world of the model, and no value crosses between two replicas twice.
+    """
+
+    def __init__(self, shards: Sequence[Shard], replicas: Replicas) -> None:
+        self.shards = shards
+        self._replicas = replicas
+        self._sizes = [shard.weight.numel() for shard in shards]
+        self._grid = (replicas.copies.size, replicas.counterparts.size)
+        self._share = -(-sum(self._sizes) // (self._grid[0] * self._grid[1]))
+
+    def share(self) -> torch.Tensor:
+        """This rank's share of its own weights."""
+        return self._own(self._gather(lambda shard: flat_view(shard.weight))).clone()
+
+    def mask(self, names: Collection[str]) -> torch.Tensor:
+        """Which elements of the share belong to these parameters."""
+        return self._own(self._gather(lambda shard: shard.name in names)) != 0
+
+    def mean_share(self) -> torch.Tensor:
+        """Collective. This rank's share of the mean of the replicas' weights."""
+        vector = self._gather(lambda shard: flat_view(shard.weight))
+        piece, group = vector[self._replicas.copies.rank].view(-1), self._replicas.counterparts
+        if self._share:
+            group.start_reduce_scatter(piece, range(0, len(piece) + 1, self._share)).wait()
+        return self._own(vector) / group.size
+
+    def spread(self, share: torch.Tensor, names: Collection[str]) -> None:
+        """Collective. Join all ranks' shares, and make that the weights of these parameters."""
+        if not self._share:
+            return
+        vector = self._empty()
+        self._own(vector).copy_(share)
+        copies, counterparts = self._replicas.copies, self._replicas.counterparts
+        for group, rows in ((counterparts, vector[copies.rank]), (copies, vector.flatten(1))):
+            bounds = range(0, rows.numel() + 1, rows.shape[1])
+            group.start_all_gather([[row] for row in rows], bounds).wait()
+        for shard, place in self._places(vector):
+            if shard.name in names:
+                flat_view(shard.weight).copy_(place)
+
+    def _empty(self) -> torch.Tensor:
+        like = self.shards[0].weight
+        return like.new_zeros(*self._grid, self._share, dtype=widened(like.dtype))
+
+    def _gather(self, value_of: Callable[[Shard], torch.Tensor | bool]) -> torch.Tensor:
+        vector = self._empty()
+        for shard, place in self._places(vector):
+            place[:] = value_of(shard)
+        return vector
+
+    def _places(self, vector: torch.Tensor) -> list[tuple[Shard, torch.Tensor]]:
+        places = vector.view(-1)[: sum(self._sizes)].split(self._sizes)
+        return list(zip(self.shards, places, strict=True))
+
+    def _own(self, vector: torch.Tensor) -> torch.Tensor:
+        return vector[self._replicas.copies.rank, self._replicas.counterparts.rank]

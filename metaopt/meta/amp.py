@@ -1,0 +1,169 @@
+"""Automatic mixed precision."""
+
+from collections.abc import Mapping
+from dataclasses import asdict, dataclass, replace
+from typing import Any, Literal
+
+import torch
+from torch import nn
+
+from metaopt.engines.forward import WrappedForward, entry_points, map_tensors
+from metaopt.engines.parameters import plain_name
+from metaopt.meta.base import MetaOptimizer, Refusal
+from metaopt.meta.context import Context
+from metaopt.optim.loss_scale import LossScale
+from metaopt.options import option, suggest
+from metaopt.registry import register
+
+
+@register
+class Amp(MetaOptimizer):
+    """Runs forward under `torch.autocast`. Weights, gradients and outputs keep their dtype.
+
+    float16 would lose small gradients, so there the loss is scaled up. A dynamic scale shrinks
+    when the gradient overflows, and grows after a run of windows in which it did not.
+
+        strategy.amp = True
+        strategy.amp_configs = {"dtype": "float16"}
+
+    Micikevicius et al., "Mixed Precision Training".
+    """
+
+    name = "amp"
+    tier = "precision"
+    order = 0
+    needs = "elementwise"
+
+    @dataclass
+    class Config:
+        dtype: Literal["auto", "bfloat16", "float16"] = option(
+            "auto", "auto is bfloat16 where the device has it. Only float16 scales the loss."
+        )
+        mode: Literal["autocast"] = option("autocast", "How the half precision is applied.")
+        keep_fp32: list[str | type] = option(
+            [], "Modules that run in float32, by name or by class. A class is kept as its name."
+        )
+        init_loss_scaling: float = option(32768.0, "The first loss scale.", above=0)
+        use_dynamic_loss_scaling: bool = option(True, "If false, the first scale stays.")
+        incr_every_n_steps: int = option(
+            1000, "The scale grows after this many good windows in a row.", at_least=1
+        )
+        decr_every_n_nan_or_inf: int = option(
+            1, "The scale shrinks after this many overflows in a row.", at_least=1
+        )
+        incr_ratio: float = option(2.0, "The factor by which it grows.", above=1)
+        decr_ratio: float = option(0.5, "The factor by which it shrinks.", above=0, below=1)
+        min_loss_scaling: float = option(1.0, "The floor of a dynamic scale.", above=0)
+        max_loss_scaling: float = option(2.0**24, "The ceiling of a dynamic scale.", above=0)
+
+        def __post_init__(self) -> None:
+            if self.min_loss_scaling > self.max_loss_scaling:
+                raise ValueError("min_loss_scaling must not be above max_loss_scaling.")
+
+        @property
+        def first_scale(self) -> float:
+            if not self.use_dynamic_loss_scaling:
+                return self.init_loss_scaling
+            return min(max(self.init_loss_scaling, self.min_loss_scaling), self.max_loss_scaling)
+
+    config: Config
+
+    @classmethod
+    def can_apply(cls, context: Context) -> bool | Refusal:
+        config = cls.config_in(context)
+        if config.dtype == "bfloat16" and not context.has_bfloat16:
+            return Refusal("this device has no bfloat16. Set dtype to 'float16' or 'auto'.")
+        known = {label for item in context.module_classes.items() for label in _labels(*item)}
+        for label in config.keep_fp32:
+            if label not in known:
+                return Refusal(
+                    f"keep_fp32 has {label!r}, but no module does. {suggest(label, known)}"
+                )
+        return True
+
+    @classmethod
+    def narrow(cls, context: Context) -> Context:
+        return (
+            replace(context, scales_loss=True) if cls._dtype(context) is torch.float16 else context
+        )
+
+    @classmethod
+    def notes(cls, context: Context) -> list[str]:
+        config, dtype = cls.config_in(context), cls._dtype(context)
+        notes = [f"runs in {dtype}".replace("torch.", "")] if config.dtype == "auto" else []
+        if dtype is torch.float16 and config.first_scale != config.init_loss_scaling:
+            notes.append(f"the loss scale starts at its bound, {config.first_scale:g}")
+        return notes
+
+    @classmethod
+    def _dtype(cls, context: Context) -> torch.dtype:
+        name = cls.config_in(context).dtype
+        bfloat16 = name == "bfloat16" or (name == "auto" and context.has_bfloat16)
+        return torch.bfloat16 if bfloat16 else torch.float16
+
+    def setup(self) -> None:
+        dtype, device_type = self._dtype(self.context), self.context.device_type
+        self._scale = LossScale(self.config.first_scale) if dtype is torch.float16 else None
+        for name, module in self.model.named_modules():
+            if not _labels(plain_name(name), type(module)).isdisjoint(self.config.keep_fp32):
+                for entry in entry_points(module):
+                    _FullPrecision(entry, device_type, dtype)
+        for entry in entry_points(self.model):
+            _Autocast(entry, device_type, dtype)
+
+    def loss_scale(self) -> float | None:
+        inner = self.inner.loss_scale()
+        return inner if self._scale is None else self._scale.value * (inner or 1.0)
+
+    def step(self) -> None:
+        config = self.config
+        if self._scale is not None and config.use_dynamic_loss_scaling:
+            if self.gradient_is_finite():
+                self._scale = self._scale.after_success(
+                    config.incr_every_n_steps, config.incr_ratio, config.max_loss_scaling
+                )
+            else:
+                self._scale = self._scale.after_overflow(
+                    config.decr_every_n_nan_or_inf, config.decr_ratio, config.min_loss_scaling
+                )
+        self.inner.step()
+
+    def state_dict(self) -> dict[str, Any]:
+        return {} if self._scale is None else asdict(self._scale)
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        if self._scale is not None and state and self.config.use_dynamic_loss_scaling:
+            self._scale = LossScale(**state)
+
+
+def _labels(name: str, module_class: type) -> set[str]:
+    """What `keep_fp32` may call a module."""
+    return {name, *(base.__name__ for base in module_class.__mro__[:-1])}
+
+
+class _InPrecision(WrappedForward):
+    def __init__(self, module: nn.Module, device_type: str, half: torch.dtype) -> None:
+        super().__init__(module)
+        self.device_type = device_type
+        self.half = half
+        dtypes = [p.dtype for p in module.parameters() if p.is_floating_point()]
+        all_half = dtypes and all(dtype.itemsize == 2 for dtype in dtypes)
+        self.full = dtypes[0] if all_half else torch.float32
+
+    def widen(self, tensor: torch.Tensor) -> torch.Tensor:
+        """To the dtype that it would have without autocast."""
+        return tensor.to(self.full) if tensor.dtype == self.half else tensor
+
+
+class _Autocast(_InPrecision):
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        with torch.autocast(self.device_type, self.half):
+            output = self.__wrapped__(*args, **kwargs)
+        return map_tensors(self.widen, output)
+
+
+class _FullPrecision(_InPrecision):
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        args, kwargs = map_tensors(self.widen, (args, kwargs))
+        with torch.autocast(self.device_type, enabled=False):
+            return self.__wrapped__(*args, **kwargs)

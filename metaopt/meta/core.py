@@ -1,0 +1,37 @@
+"""The two layers that every stack has, and that no toggle names."""
+
+from metaopt.engines.update import step_on_shards
+from metaopt.meta.base import Layer
+from metaopt.meta.run import Run
+
+
+class UserOptimizer(Layer):
+    """The innermost layer, at which all calls end."""
+
+    def __init__(self, run: Run) -> None:
+        self._run = run
+
+    def step(self) -> None:
+        engine = self._run.engine
+        assert engine.gradient is not None
+        shards = engine.gradient.read()
+        for optimizer in engine.parameters.optimizers:
+            step_on_shards(optimizer, [s for s in shards if s.slot.optimizer is optimizer])
+
+    def synchronize(self) -> None:
+        pass
+
+    def closes_window(self) -> bool:
+        return True
+
+    def loss_scale(self) -> float | None:
+        return None
+
+
+class CountUpdates(Layer):
+    """Sits just outside the `rule` tier: a step that gets this far is an update."""
+
+    def step(self) -> None:
+        self.inner.step()
+        self._run.outcome.applied = True
+        self._run.updates += 1

@@ -1,0 +1,49 @@
+"""One update for several micro-batches."""
+
+from dataclasses import dataclass
+
+from metaopt.meta.base import MetaOptimizer
+from metaopt.options import option
+from metaopt.registry import register
+
+
+@register
+class GradientAccumulation(MetaOptimizer):
+    """Holds the update back until the window has `k_steps` micro-batches.
+
+    The gradient is the mean over the window's items, so don't divide the loss by `k_steps`.
+
+        strategy.gradient_accumulation = True
+        strategy.gradient_accumulation_configs = {"k_steps": 4}
+    """
+
+    name = "gradient_accumulation"
+    aliases = ("gradient_merge",)
+    tier = "window"
+    order = 0
+    needs = "elementwise"
+
+    @dataclass
+    class Config:
+        k_steps: int = option(1, "Micro-batches in a window.", at_least=1)
+        avg: bool = option(True, "If false, the mean is multiplied by the micro-batches it covers.")
+
+    config: Config
+
+    def closes_window(self) -> bool:
+        return self.micro_batches + 1 >= self.config.k_steps and self.inner.closes_window()
+
+    def step(self) -> None:
+        if self.micro_batches >= self.config.k_steps:
+            self._undo_mean()
+            self.inner.step()
+        else:
+            self.outcome.reason = "accumulating"
+
+    def flush(self) -> None:
+        self._undo_mean()
+        self.inner.flush()
+
+    def _undo_mean(self) -> None:
+        if not self.config.avg:
+            self.scale_gradient(self.micro_batches)

@@ -1,0 +1,41 @@
+"""Clipping of the reduced gradient."""
+
+from dataclasses import dataclass
+
+from metaopt.meta.base import MetaOptimizer
+from metaopt.options import option
+from metaopt.registry import register
+
+
+@register
+class GradientClip(MetaOptimizer):
+    """Clips once for each window, on the unscaled mean, as `clip_grad_norm_` does in one process.
+
+    g ← g·min(1, max_norm / (‖g‖ + 1e-6))      or      g ← clamp(g, ±max_value)
+    """
+
+    name = "gradient_clip"
+    tier = "gradient"
+    order = 10
+    needs = "elementwise"
+
+    @dataclass
+    class Config:
+        max_norm: float = option(1.0, "The largest 2-norm of the whole gradient.", above=0)
+        max_value: float | None = option(
+            None, "The largest size of an element. It takes the place of max_norm.", above=0
+        )
+
+        def __post_init__(self) -> None:
+            if self.max_value is not None and self.max_norm != type(self).max_norm:
+                raise ValueError("max_norm and max_value are both set. Choose one.")
+
+    config: Config
+
+    def step(self) -> None:
+        if (limit := self.config.max_value) is not None:
+            for shard in self.shards():
+                shard.gradient.clamp_(-limit, limit)
+        else:
+            self.scale_gradient(min(self.config.max_norm / (self.gradient_norm() + 1e-6), 1.0))
+        self.inner.step()

@@ -1,0 +1,129 @@
+"""Layer-wise adaptive rate scaling."""
+
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+
+from metaopt.engines.shard import Shard
+from metaopt.errors import StrategyError
+from metaopt.meta.base import MetaOptimizer, Refusal
+from metaopt.meta.context import Context
+from metaopt.optim.lars import momentum_step, trust_ratios
+from metaopt.optim.norms import squared_norms
+from metaopt.options import option
+from metaopt.registry import register
+from metaopt.strategy import DistributedStrategy
+
+
+@register
+class Lars(MetaOptimizer):
+    """Takes the place of SGD, with a step for each tensor in proportion to the tensor's norm.
+
+        g ← g + weight_decay·w                              SGD's own decay
+        r = lars_coeff·‖w‖ / (‖g‖ + λ‖w‖ + epsilon)         1 if either norm is 0
+        v ← momentum·v + lr·r·(g + λw)                      λ is lars_weight_decay
+        w ← w − v
+
+    An excluded tensor has λ = 0 and r = 1.
+
+        strategy.lars = True
+        optimizer = torch.optim.SGD(model.parameters(), lr=2.0, momentum=0.9)
+
+    You, Gitman and Ginsburg, "Large Batch Training of Convolutional Networks".
+    """
+
+    name = "lars"
+    tier = "rule"
+    order = 0
+    needs = "elementwise"  # It sums its norms across ranks.
+
+    @dataclass
+    class Config:
+        lars_coeff: float = option(0.001, "The trust coefficient.", above=0)
+        lars_weight_decay: float | None = option(
+            0.0005, "λ. With None, each group's weight_decay serves as λ instead.", at_least=0
+        )
+        epsilon: float = option(0.0, "Added to the trust ratio's denominator.", at_least=0)
+        exclude_from_weight_decay: list[str] = option(
+            [], "Excludes the parameters whose name contains one of these."
+        )
+        exclude_1d: bool = option(False, "Excludes tensors of at most one dimension.")
+
+    config: Config
+
+    @classmethod
+    def can_apply(cls, context: Context) -> bool | Refusal:
+        for found in context.optimizer_classes:
+            if found is not torch.optim.SGD:  # A subclass's own step would be passed over.
+                return Refusal(
+                    f"lars needs torch.optim.SGD inside, but got {found.__name__}. "
+                    "Use SGD with momentum, or turn lars off."
+                )
+        return Refusal(problem) if (problem := _unsupported(context.groups)) else True
+
+    @classmethod
+    def enable(cls, strategy: DistributedStrategy, context: Context) -> None:
+        super().enable(strategy, context)
+        strategy.lars_configs = {"lars_coeff": 0.01}
+
+    @classmethod
+    def notes(cls, context: Context) -> list[str]:
+        config = cls.config_in(context)
+        notes = [
+            f"no parameter's name contains {part!r}"
+            for part in config.exclude_from_weight_decay
+            if not any(part in name for name in context.parameter_shapes)
+        ]
+        if config.lars_weight_decay and any(group["weight_decay"] for group in context.groups):
+            notes.append("SGD's weight_decay and lars_weight_decay both apply")
+        return notes
+
+    def step(self) -> None:
+        config, engine = self.config, self._run.engine
+        groups = (group for sgd in engine.parameters.optimizers for group in sgd.param_groups)
+        if problem := _unsupported(groups):
+            raise StrategyError(problem)
+        shards = self.shards()
+        weights, gradients = [s.weight for s in shards], [s.gradient for s in shards]
+        for shard, weight in zip(shards, weights, strict=True):
+            if config.lars_weight_decay is not None and shard.group["weight_decay"]:
+                shard.gradient.add_(weight, alpha=float(shard.group["weight_decay"]))
+            if "velocity" not in shard.state:
+                shard.state["velocity"] = torch.zeros_like(weight)
+
+        squares = squared_norms([*weights, *gradients], engine.device).view(2, len(shards))
+        weight_norms, gradient_norms = self.sum_per_tensor(squares.T).sqrt().unbind(1)
+        excluded = [self._is_excluded(shard) for shard in shards]
+        decays = [0.0 if out else self._decay(s) for s, out in zip(shards, excluded, strict=True)]
+        column = weight_norms.new_tensor
+        ratios = trust_ratios(
+            weight_norms, gradient_norms, column(decays), config.lars_coeff, config.epsilon
+        ).masked_fill(column(excluded, dtype=torch.bool), 1.0)
+
+        momentum_step(
+            weights,
+            gradients,
+            [shard.state["velocity"] for shard in shards],
+            rates=ratios * column([float(shard.group["lr"]) for shard in shards]),
+            momenta=[float(shard.group["momentum"]) for shard in shards],
+            decays=decays,
+            foreach=engine.device.type != "cpu",
+        )
+
+    def _is_excluded(self, shard: Shard) -> bool:
+        by_name = any(part in shard.name for part in self.config.exclude_from_weight_decay)
+        return by_name or (self.config.exclude_1d and len(shard.shape) <= 1)
+
+    def _decay(self, shard: Shard) -> float:
+        decay = self.config.lars_weight_decay
+        return float(shard.group["weight_decay"]) if decay is None else decay
+
+
+def _unsupported(groups: Iterable[Mapping[str, Any]]) -> str | None:
+    for group in groups:
+        for key in ("nesterov", "dampening", "maximize"):
+            if group.get(key):
+                return f"lars has no form with SGD's {key}={group[key]}. Turn one of them off."
+    return None

@@ -1,0 +1,1 @@
+"""Update rules and their arithmetic, on plain tensors."""

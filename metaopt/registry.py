@@ -1,0 +1,83 @@
+"""The meta-optimizers that strategies know of, and their place in a stack."""
+
+from __future__ import annotations
+
+import dataclasses
+import re
+from typing import TYPE_CHECKING, TypeVar
+
+from metaopt.errors import StrategyError
+from metaopt.optim.needs import NEEDS
+from metaopt.options import options_of, suggest
+
+if TYPE_CHECKING:
+    from metaopt.meta.base import MetaOptimizer
+
+TIERS = (
+    "model",
+    "window",
+    "average",
+    "replica",
+    "parallel",
+    "compression",
+    "precision",
+    "gradient",
+    "rule",
+)
+"""From the outside of a stack to the inside."""
+
+EXCLUSIVE_TIERS = frozenset({"replica", "parallel", "compression", "rule"})
+"""The tiers that hold one member at most."""
+
+_RESERVED = {"strict", "auto", "engine", "version", "save", "load", "to_dict", "from_dict"}
+
+_members: dict[str, type[MetaOptimizer]] = {}
+
+Member = TypeVar("Member", bound="type[MetaOptimizer]")
+
+
+def register(cls: Member) -> Member:
+    """Class decorator that gives every strategy the fields `NAME` and `NAME_configs`."""
+    if problem := _problem(cls):
+        raise StrategyError(f"Can't register {cls.__qualname__}: {problem}")
+    _members[cls.name] = cls
+    return cls
+
+
+def members() -> list[type[MetaOptimizer]]:
+    """Every registered class, outermost first."""
+    return sorted(_members.values(), key=lambda cls: (TIERS.index(cls.tier), cls.order, cls.name))
+
+
+def names() -> dict[str, type[MetaOptimizer]]:
+    """Every registered class, under its name and under each of its aliases."""
+    return {name: cls for cls in _members.values() for name in (cls.name, *cls.aliases)}
+
+
+def _problem(cls: type[MetaOptimizer]) -> str | None:
+    if not hasattr(cls, "can_apply"):
+        return "it must derive from metaopt.MetaOptimizer."
+    for name in (getattr(cls, "name", None), *cls.aliases):
+        if not isinstance(name, str) or not re.fullmatch("[a-z][a-z0-9_]*", name):
+            return f"its name must be a lower-case identifier, but is {name!r}."
+        if name in _RESERVED or name in TIERS or name.endswith("_configs"):
+            return f"the name {name!r} is reserved."
+        # A notebook cell that runs again defines the same class anew.
+        holder = names().get(name, cls)
+        if (holder.__module__, holder.__qualname__) != (cls.__module__, cls.__qualname__):
+            return f"the name {name!r} belongs to {holder.__module__}.{holder.__qualname__}."
+    for attribute, valid in (("tier", TIERS), ("needs", NEEDS)):
+        if (value := getattr(cls, attribute, None)) not in valid:
+            return f"{value!r} is no valid {attribute}. {suggest(value, valid)}"
+    if isinstance(cls.white_list, str) or isinstance(cls.black_list, str):
+        return "its white_list and black_list must be sets of names, not strings."
+    if cls.tier == "parallel" and not hasattr(cls, "create_engine"):
+        return "the parallel tier owns the engine, and is not open to plugins."
+    if not dataclasses.is_dataclass(cls.Config):
+        return "its Config must be a dataclass."
+    try:
+        options_of(cls.Config)
+        cls.Config()
+    except (NameError, TypeError) as error:
+        return f"every field of its Config needs a known type and a default ({error})."
+    return None

@@ -1,0 +1,125 @@
+"""One rank's state of a stack, and the whole weights of a model."""
+
+from __future__ import annotations
+
+import copy
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import torch
+from torch import nn
+
+from metaopt.engines.parameters import plain_name
+from metaopt.errors import CheckpointError
+from metaopt.meta.base import MetaOptimizer
+from metaopt.meta.run import Run
+
+FORMAT_VERSION = 1
+
+
+def full_state_dict(model: nn.Module) -> dict[str, Any]:
+    """Collective. A copy of the whole weights and buffers, which the plain model loads."""
+    copies: dict[int, Any] = {}  # Tied weights stay one tensor.
+    state = {}
+    for name, value in model.state_dict(keep_vars=True).items():
+        if id(value) not in copies:
+            is_tensor = isinstance(value, torch.Tensor)
+            copies[id(value)] = value.detach().clone() if is_tensor else copy.deepcopy(value)
+        state[plain_name(name)] = copies[id(value)]
+    return state
+
+
+def pack_state(run: Run, members: Sequence[MetaOptimizer]) -> dict[str, Any]:
+    """torch's own `state` and `param_groups`, and everything else under `metaopt`."""
+    engine = run.engine
+    window = engine.window_state()
+    state: dict[int, Any] = {}
+    groups: list[dict[str, Any]] = []
+    for optimizer in engine.parameters.optimizers:
+        packed, offset = optimizer.state_dict(), sum(len(group["params"]) for group in groups)
+        state |= {
+            _shift(key, offset): value for key, value in packed["state"].items() if value != {}
+        }
+        groups += [_renumber(group, offset) for group in packed["param_groups"]]
+
+    private = engine.shard_count > 1 or engine.group.size < run.cluster.world_size or window
+    ours = {
+        "version": FORMAT_VERSION,
+        "place": _place(run) if private else None,
+        "updates": run.updates,
+        "windows": engine.windows,
+        "window": window,
+        "members": {member.name: member.state_dict() for member in members},
+    }
+    return {"state": state, "param_groups": groups, "metaopt": ours}
+
+
+def unpack_state(packed: Mapping[str, Any], run: Run, members: Sequence[MetaOptimizer]) -> None:
+    """Load what `pack_state` made, or a plain torch optimizer's state dict."""
+    engine = run.engine
+    _check(packed, run)
+    groups, offset = list(packed["param_groups"]), 0
+    for optimizer in engine.parameters.optimizers:
+        own = [_renumber(groups.pop(0), -offset) for _ in optimizer.param_groups]
+        count = sum(len(group["params"]) for group in own)
+        state = {
+            _shift(key, -offset): value
+            for key, value in packed["state"].items()
+            if not isinstance(key, int) or offset <= key < offset + count
+        }
+        # torch would keep the very tensors, and so change the caller's copy as training goes on.
+        optimizer.load_state_dict(copy.deepcopy({"state": state, "param_groups": own}))
+        offset += count
+    engine.fit_state()
+
+    if (ours := packed.get("metaopt")) is not None:
+        run.updates, engine.windows = ours["updates"], ours["windows"]
+        engine.load_window_state(ours["window"])
+        for member in members:
+            if member.name in ours["members"]:
+                member.load_state_dict(ours["members"][member.name])
+
+
+def _check(packed: Mapping[str, Any], run: Run) -> None:
+    if not (isinstance(packed, Mapping) and {"state", "param_groups"} <= packed.keys()):
+        raise CheckpointError(
+            "This is no optimizer's state dict: it lacks 'state' or 'param_groups'."
+        )
+    saved = [len(group["params"]) for group in packed["param_groups"]]
+    optimizers = run.engine.parameters.optimizers
+    sizes = [len(group["params"]) for optimizer in optimizers for group in optimizer.param_groups]
+    if saved != sizes:
+        raise CheckpointError(f"The saved groups have {saved} parameters, but these have {sizes}.")
+    if (ours := packed.get("metaopt")) is None:
+        return
+    if ours["version"] > FORMAT_VERSION:
+        raise CheckpointError(
+            f"The state's version is {ours['version']}, but this metaopt reads up to "
+            f"{FORMAT_VERSION}. Upgrade metaopt."
+        )
+    here = _place(run)
+    for key, value in (ours["place"] or {}).items():
+        if value != here[key]:
+            raise CheckpointError(
+                f"This state is one rank's own, and was saved with another {key}: {value!r:.100} "
+                f"there, {here[key]!r:.100} here. Each rank must load what it saved itself, into "
+                "the same model and strategy."
+            )
+
+
+def _place(run: Run) -> dict[str, Any]:
+    return {
+        "world size": run.cluster.world_size,
+        "rank": run.cluster.rank,
+        "replica": list(run.engine.group.ranks),
+        "engine": run.engine.kind,
+        "layout": run.engine.layout(),
+    }
+
+
+def _shift(key: Any, offset: int) -> Any:
+    return key + offset if isinstance(key, int) else key
+
+
+def _renumber(group: Mapping[str, Any], offset: int) -> dict[str, Any]:
+    return {**group, "params": [index + offset for index in group["params"]]}

@@ -1,0 +1,267 @@
+"""The toggles and typed configs from which a stack is made."""
+
+from __future__ import annotations
+
+import contextlib
+import copy
+import dataclasses
+import json
+import os
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+from typing import Any, Literal, Self
+
+import yaml
+
+from metaopt import registry
+from metaopt.document import read_document
+from metaopt.errors import StrategyError
+from metaopt.options import Option, Text, options_of, suggest
+
+FORMAT_VERSION = 1
+
+_TOGGLE = Option(bool)
+_SETTINGS: dict[str, tuple[Option, Any]] = {
+    "strict": (_TOGGLE, False),
+    "auto": (Option(Literal[False]), False),
+    "engine": (Option(Literal["native"]), "native"),
+}
+
+
+class Configs(Mapping[str, Any]):
+    """The options of one meta-optimizer. Every write is checked, and is whole or not at all."""
+
+    __slots__ = ("_config", "_label")
+
+    def __init__(self, label: str, config: Any) -> None:
+        self._label = label
+        self._config = config
+
+    def __getitem__(self, key: str) -> Any:
+        self._option(key)
+        return getattr(self._config, key)
+
+    def __setitem__(self, key: str, value: Any) -> None:
+        self.update({key: value})
+
+    def __contains__(self, key: object) -> bool:
+        return key in self._options
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._options)
+
+    def __len__(self) -> int:
+        return len(self._options)
+
+    def __repr__(self) -> str:
+        return repr(dict(self))
+
+    def get(self, key: str, default: Any = None) -> Any:
+        return getattr(self._config, key) if key in self else default
+
+    def update(self, values: Mapping[str, Any] | None = None, /, **more: Any) -> None:
+        """Change the given options and keep the rest."""
+        checked = {}
+        for key, value in {**(values or {}), **more}.items():
+            with _at(values, key):
+                checked[key] = self._option(key).check(value, f"{self._label}[{key!r}]")
+        try:
+            self._config = dataclasses.replace(self._config, **checked)
+        except ValueError as error:  # from the Config's own __post_init__
+            raise StrategyError(f"{self._label}: {error}") from None
+
+    @property
+    def _options(self) -> dict[str, Option]:
+        return options_of(self._config.__class__)
+
+    def _option(self, key: str) -> Option:
+        if key not in self:
+            raise StrategyError(f"{self._label} has no key {key!r}. {suggest(key, self)}")
+        return self._options[key]
+
+
+class _UnknownField(StrategyError, AttributeError):
+    """Also an `AttributeError`, so that `hasattr` and `getattr` with a default work."""
+
+
+class DistributedStrategy:
+    """Which meta-optimizers to apply, and with what settings.
+
+    It has a boolean `NAME` and a mapping `NAME_configs` for each registered meta-optimizer. A
+    wrong name or value raises `StrategyError` at the assignment.
+
+        strategy = DistributedStrategy(lars=True, gradient_accumulation=True)
+        strategy.gradient_accumulation_configs = {"k_steps": 4}
+
+    With `strict`, a toggle that can't be applied is an error rather than a warning.
+    """
+
+    _values: dict[str, Any]
+
+    def __init__(self, /, **fields: Any) -> None:
+        object.__setattr__(self, "_values", {})
+        self._assign(fields)
+
+    def __getattr__(self, name: str) -> Any:
+        if name.startswith("_"):
+            raise AttributeError(name)
+        try:
+            field = _canonical(name)
+        except StrategyError as error:
+            raise _UnknownField(*error.args) from None
+        if field not in self._values:
+            self._values[field] = _default(field)
+        return self._values[field]
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        field = _canonical(name)
+        if not field.endswith("_configs"):
+            option = _SETTINGS[field][0] if field in _SETTINGS else _TOGGLE
+            self._values[field] = option.check(value, f"strategy.{name}")
+        elif isinstance(value, Mapping):
+            getattr(self, field).update(value)
+        elif not (value is None or (isinstance(value, Text) and value.is_null)):
+            raise StrategyError(f"strategy.{name} must be a mapping, but got {value!r:.80}.")
+
+    def __delattr__(self, name: str) -> None:
+        """`del strategy.NAME_configs` goes back to the defaults."""
+        self._values.pop(_canonical(name), None)
+
+    def __dir__(self) -> list[str]:
+        return [*super().__dir__(), *_fields()]
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, DistributedStrategy) and self.to_dict() == other.to_dict()
+
+    def __copy__(self) -> Self:
+        return copy.deepcopy(self)
+
+    def __repr__(self) -> str:
+        fields = ", ".join(f"{name}={value!r}" for name, value in self._in_use().items())
+        return f"DistributedStrategy({fields})"
+
+    def to_dict(self) -> dict[str, Any]:
+        """Every field, as plain values that share nothing with the strategy."""
+        values = {field: getattr(self, field) for field in _fields()}
+        return copy.deepcopy(
+            {field: dict(v) if isinstance(v, Configs) else v for field, v in values.items()}
+        )
+
+    @classmethod
+    def from_dict(cls, d: Mapping[str, Any]) -> Self:
+        """The inverse of `to_dict`. Fields that are left out keep their defaults."""
+        if not isinstance(d, Mapping):
+            raise StrategyError(f"A strategy is made from a mapping, but got {d!r:.80}.")
+        fields = copy.copy(d) if isinstance(d, dict) else dict(d)
+        with _at(fields, "version"):
+            version = Option(int, bounds={"at_least": 1}).check(fields.pop("version", 1), "version")
+            if version > FORMAT_VERSION:
+                raise StrategyError(
+                    f"the format's version is {version}, but this metaopt reads up to "
+                    f"{FORMAT_VERSION}. Upgrade metaopt."
+                )
+        strategy = cls()
+        strategy._assign(fields)
+        return strategy
+
+    def save(self, path: str | os.PathLike[str]) -> None:
+        """Write a `.json` file as JSON and any other as YAML."""
+        path = Path(path)
+        content = {"version": FORMAT_VERSION, **self._in_use()}
+        try:
+            if path.suffix.lower() == ".json":
+                text = json.dumps(content, indent=2, ensure_ascii=False) + "\n"
+            else:
+                text = yaml.safe_dump(content, sort_keys=False, allow_unicode=True)
+        except (TypeError, yaml.YAMLError) as error:
+            raise StrategyError(f"{path}: a file can hold only plain values: {error}") from None
+        # Every rank of a job may save to the same path, and a full disk must not cost the old file.
+        partial = path.with_name(f".{path.name}.{os.urandom(4).hex()}")
+        try:
+            partial.write_text(text, encoding="utf-8")
+            partial.replace(path)
+        except OSError as error:
+            with contextlib.suppress(OSError):
+                partial.unlink()
+            raise StrategyError(f"{path}: can't be written: {error.strerror}.") from None
+
+    @classmethod
+    def load(cls, path_or_preset: str | os.PathLike[str]) -> Self:
+        """Read a YAML or JSON file or, where there is no such file, the preset of that name."""
+        path = Path(path_or_preset)
+        if not os.path.exists(path) or os.path.isdir(path):
+            presets = _presets()
+            if (name := str(path_or_preset).lower().replace("-", "_")) not in presets:
+                raise StrategyError(
+                    f"{str(path)!r} is neither a file nor a preset. {suggest(name, presets)}"
+                )
+            path = presets[name]
+        return cls.from_dict(read_document(path))
+
+    def _assign(self, fields: Mapping[str, Any]) -> None:
+        spellings: dict[str, str] = {}
+        for name, value in fields.items():
+            with _at(fields, name):
+                if (first := spellings.setdefault(_canonical(name), name)) != name:
+                    raise StrategyError(f"{name!r} and {first!r} are one field. Give it once.")
+                setattr(self, name, value)
+
+    def _in_use(self) -> dict[str, Any]:
+        """What differs from the defaults, and every option of the toggles that are on.
+
+        A file made of these keeps its meaning if a default changes, and opens without the
+        plugins that it does not use.
+        """
+        values, defaults = self.to_dict(), DistributedStrategy().to_dict()
+        return {
+            field: value
+            for field, value in values.items()
+            if value != defaults[field]
+            or (value and values[field.removesuffix("_configs")] is True)
+        }
+
+
+def config_of(strategy: DistributedStrategy, name: str) -> Any:
+    """The `Config` instance behind `strategy.NAME_configs`."""
+    return getattr(strategy, f"{name}_configs")._config
+
+
+def _fields() -> list[str]:
+    toggles = [cls.name for cls in registry.members()]
+    return [*_SETTINGS, *(name + suffix for name in toggles for suffix in ("", "_configs"))]
+
+
+def _canonical(name: object) -> str:
+    if isinstance(name, str):
+        if name in _SETTINGS:
+            return name
+        stem = name.removesuffix("_configs")
+        if member := registry.names().get(stem):
+            return member.name + name.removeprefix(stem)
+    raise StrategyError(f"A strategy has no field {name!r}. {suggest(name, _fields())}")
+
+
+def _default(field: str) -> Any:
+    if field in _SETTINGS:
+        return _SETTINGS[field][1]
+    member = registry.names()[field.removesuffix("_configs")]
+    return member.on_by_default if field == member.name else Configs(field, member.Config())
+
+
+def _presets() -> dict[str, Path]:
+    package = Path(__file__).parent
+    # A wheel has them inside the package, a checkout beside it.
+    folder = next(filter(Path.is_dir, [package / "strategies", package.parent / "strategies"]))
+    return {path.stem: path for path in folder.glob("*.yaml")}
+
+
+@contextlib.contextmanager
+def _at(source: object, key: str) -> Iterator[None]:
+    """Put `file:line` before an error about `key`, if `source` came from a file."""
+    try:
+        yield
+    except StrategyError as error:
+        place = getattr(source, "places", {}).get(key)
+        if place is None or str(error).startswith(place.rpartition(":")[0] + ":"):
+            raise
+        raise StrategyError(f"{place}: {error}") from None

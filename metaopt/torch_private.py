@@ -1,0 +1,66 @@
+"""Every use of a name that torch does not promise to keep, each with its reason."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from typing import Any, ClassVar, Self
+
+import torch
+import torch.distributed as dist
+from torch.utils import _pytree
+
+
+def version(tensor: torch.Tensor) -> int:
+    """Counts in-place edits. Nothing public tells that a gradient was changed after backward."""
+    return tensor._version
+
+
+def mark_stepped(optimizer: torch.optim.Optimizer) -> None:
+    """Schedulers warn about call order until this is set, and a rule never calls `step`."""
+    optimizer._opt_called = True  # type: ignore[attr-defined]
+
+
+def map_leaves(function: Callable[[Any], Any], tree: Any) -> Any:
+    """torch's pytrees know the containers that other libraries register, such as model outputs."""
+    return _pytree.tree_map(function, tree)
+
+
+def copy_all(targets: Sequence[torch.Tensor], sources: Sequence[torch.Tensor]) -> None:
+    """One kernel launch for many tensors."""
+    if targets:
+        torch._foreach_copy_(list(targets), list(sources))
+
+
+def norms(tensors: Sequence[torch.Tensor]) -> list[torch.Tensor]:
+    """One kernel launch for many tensors."""
+    return list(torch._foreach_norm(list(tensors)))
+
+
+def multiply_all(tensors: Sequence[torch.Tensor], factors: Sequence[Any]) -> None:
+    """One kernel launch for many tensors."""
+    torch._foreach_mul_(list(tensors), list(factors))
+
+
+def add_all(tensors: Sequence[torch.Tensor], others: Sequence[torch.Tensor], alpha: float) -> None:
+    """One kernel launch for many tensors."""
+    torch._foreach_add_(list(tensors), list(others), alpha=alpha)
+
+
+# torch 2.13 renamed these two and warns about the old names, which are all that 2.11 has.
+reduce_scatter_single = getattr(dist, "reduce_scatter_single", None) or dist.reduce_scatter_tensor
+all_gather_single = getattr(dist, "all_gather_single", None) or dist.all_gather_into_tensor
+
+
+class HollowTensor(torch.Tensor):
+    """Has the shape, dtype and device of another tensor, but no memory.
+
+    `.grad` accepts nothing but a matching tensor, and only a wrapper subclass hears of every
+    operation on it, autograd's own included. Subclasses define `__torch_dispatch__`.
+    """
+
+    __torch_function__: ClassVar[Any] = torch._C._disabled_torch_function_impl
+
+    def __new__(cls, like: torch.Tensor) -> Self:
+        return torch.Tensor._make_wrapper_subclass(
+            cls, like.shape, strides=like.stride(), dtype=like.dtype, device=like.device
+        )
