@@ -1,0 +1,88 @@
+"""Train a small network on scikit-learn's handwritten digits.
+
+python examples/digits.py --strategy lars
+launch/torchrun.sh 4 examples/digits.py --strategy all_five
+launch/mpirun.sh 4 examples/digits.py --strategy all_five
+"""
+
+import argparse
+import math
+
+import torch
+import torch.nn.functional as F
+from sklearn.datasets import load_digits
+from sklearn.model_selection import train_test_split
+from torch import nn
+from torch.utils.data import DataLoader, TensorDataset
+from tqdm import tqdm
+
+import metaopt
+
+
+def parse_arguments() -> argparse.Namespace:
+    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
+    parser.add_argument("--strategy", default="lars", metavar="FILE_OR_PRESET")
+    parser.add_argument("--epochs", type=positive, default=60)
+    parser.add_argument("--batch", type=positive, default=128, help="images in a window, all ranks")
+    parser.add_argument("--lr", type=float, help="default: 2.0 with lars, 0.1 without")
+    parser.add_argument("--seed", type=int, default=0)
+    return parser.parse_args()
+
+
+def positive(text: str) -> int:
+    if int(text) < 1:
+        raise argparse.ArgumentTypeError(f"must be 1 or more, but is {text}")
+    return int(text)
+
+
+def load_data() -> tuple[TensorDataset, TensorDataset]:
+    images, labels = load_digits(return_X_y=True)
+    parts = train_test_split(images / 16, labels, test_size=0.25, random_state=0, stratify=labels)
+    train_x, test_x, train_y, test_y = map(torch.tensor, parts)
+    return TensorDataset(train_x.float(), train_y), TensorDataset(test_x.float(), test_y)
+
+
+def main() -> None:
+    args = parse_arguments()
+    strategy = metaopt.DistributedStrategy.load(args.strategy)
+    cluster = metaopt.init()
+    train, held_out = load_data()
+
+    torch.manual_seed(args.seed)
+    model = nn.Sequential(nn.Linear(64, 128), nn.ReLU(), nn.Linear(128, 10)).to(cluster.device)
+    lr = args.lr if args.lr is not None else 2.0 if strategy.lars else 0.1
+    optimizer = torch.optim.SGD(model.parameters(), lr=lr, momentum=0.9)
+    model, optimizer = metaopt.compose(model, optimizer, strategy)
+    cluster.print(optimizer.plan)
+
+    k_steps = strategy.gradient_accumulation_configs["k_steps"]
+    k_steps = k_steps if strategy.gradient_accumulation else 1
+    micro_batch = max(1, args.batch // (cluster.world_size * k_steps))
+    loader = DataLoader(train, micro_batch, sampler=cluster.sampler(train, seed=args.seed))
+    windows = args.epochs * math.ceil(len(train) / (micro_batch * cluster.world_size * k_steps))
+    decay = torch.optim.lr_scheduler.PolynomialLR(optimizer, total_iters=windows)
+    scheduler = optimizer.wrap_scheduler(decay)
+
+    epochs = tqdm(range(args.epochs), unit="epoch", disable=not cluster.is_main, mininterval=0.5)
+    for _ in epochs:
+        for x, y in cluster.iterate(loader):
+            loss = F.cross_entropy(model(x.to(cluster.device)), y.to(cluster.device))
+            optimizer.backward(loss, weight=len(y))
+            optimizer.step()
+            optimizer.zero_grad()
+            scheduler.step()
+        optimizer.flush()
+        epochs.set_postfix(loss=f"{loss.item():.3f}", refresh=False)
+    optimizer.synchronize()
+
+    x, y = (t.to(cluster.device) for t in held_out[list(cluster.sampler(held_out, shuffle=False))])
+    with torch.no_grad():
+        hits = model(x).argmax(dim=1) == y
+    cluster.print(f"held-out accuracy: {cluster.mean(hits.float().mean(), weight=len(y)):.1%}")
+
+
+if __name__ == "__main__":
+    try:
+        main()
+    except metaopt.StrategyError as error:
+        raise SystemExit(f"error: {error}") from None
