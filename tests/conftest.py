@@ -1,0 +1,40 @@
+"""A test marked `ranks(2, 3)` runs on every rank of a live job, with `cluster` as an argument."""
+
+import inspect
+import os
+
+import pytest
+from hypothesis import settings
+
+from tests.support.pool import Pool
+
+settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
+settings.load_profile("seeded")
+
+os.environ["OMP_NUM_THREADS"] = "1"
+
+_pools = {}
+
+
+def pytest_generate_tests(metafunc):
+    if marker := metafunc.definition.get_closest_marker("ranks"):
+        metafunc.parametrize("cluster", marker.args, ids=lambda size: f"{size}ranks")
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_pyfunc_call(pyfuncitem):
+    if not pyfuncitem.get_closest_marker("ranks"):
+        return None
+    test = pyfuncitem.obj
+    arguments = {name: pyfuncitem.funcargs[name] for name in inspect.signature(test).parameters}
+    size = arguments.pop("cluster")
+    pool = _pools.pop(size, None) or Pool(size)
+    if failure := pool.run(test, arguments):
+        pytest.fail(failure, pytrace=False)
+    _pools[size] = pool
+    return True
+
+
+def pytest_sessionfinish():
+    for pool in _pools.values():
+        pool.close()

@@ -1,0 +1,163 @@
+"""A training job, described once, then run by metaopt on the ranks and by the oracle."""
+
+import warnings
+from collections.abc import Callable
+from dataclasses import dataclass, field
+
+import pytest
+import torch
+import torch.nn.functional as F
+from torch import nn
+
+import metaopt
+from tests.support.oracle import Oracle, as_list
+
+# A few dozen elements, so that even these models fill several buckets and are cut across tensors.
+TINY_BUCKETS = {"bucket_mb": 400 / 2**20}
+
+ENGINES = {
+    "data_parallel": {"data_parallel_configs": TINY_BUCKETS},
+    "stage1": {"sharding": True, "sharding_configs": {"stage": 1, **TINY_BUCKETS}},
+    "stage2": {"sharding": True, "sharding_configs": {"stage": 2, **TINY_BUCKETS}},
+}
+each_engine = pytest.mark.parametrize("engine", ENGINES.values(), ids=ENGINES)
+each_stage = pytest.mark.parametrize(
+    "engine", [ENGINES["stage1"], ENGINES["stage2"]], ids=["stage1", "stage2"]
+)
+
+
+def toggle(name, **configs):
+    return {name: True, f"{name}_configs": configs}
+
+
+def accumulate(k_steps, **more):
+    return toggle("gradient_accumulation", k_steps=k_steps, **more)
+
+
+LARS = toggle("lars", lars_coeff=0.05, lars_weight_decay=0.01)
+CLIP = toggle("gradient_clip", max_norm=0.2)
+FLOAT16 = toggle("amp", dtype="float16", init_loss_scaling=1024.0)
+BMUF = toggle("bmuf", global_sync_iter=3)
+
+
+def mlp(linear=nn.Linear):
+    return nn.Sequential(linear(5, 7), nn.Tanh(), linear(7, 7), nn.Tanh(), linear(7, 3)).double()
+
+
+class CastingLinear(nn.Linear):
+    """Autocast leaves float64 alone, so this computes from a float32 copy of float64 weights.
+
+    Forward and backward then round as they do in mixed precision, while the sums and the update
+    can still be compared to 1e-9.
+    """
+
+    def forward(self, x):
+        return F.linear(x.float(), self.weight.float(), self.bias.float())
+
+
+def casting_mlp():
+    return mlp(CastingLinear)
+
+
+def sgd(model):
+    return torch.optim.SGD(model.parameters(), lr=0.1, momentum=0.9, weight_decay=0.01)
+
+
+def adamw(model):
+    return torch.optim.AdamW(model.parameters(), lr=0.01, weight_decay=0.1)
+
+
+def batch(step, rank, size=None):
+    """Its size differs between ranks and steps, so that a wrong weight shows."""
+    generator = torch.Generator().manual_seed(1000 * step + rank)
+    size = 2 + (3 * step + 2 * rank) % 5 if size is None else size
+    return torch.randn(size, 8, dtype=torch.float64, generator=generator).split([5, 3], dim=1)
+
+
+def regression(model, step, rank, *arguments):
+    x, y = (t.to(next(model.parameters())) for t in batch(step, rank))
+    return (model(x, *arguments) - y).square().mean(), len(y)
+
+
+def halving(optimizer):
+    return torch.optim.lr_scheduler.ExponentialLR(optimizer, 0.5**0.25)
+
+
+@dataclass
+class Job:
+    strategy: dict = field(default_factory=dict)
+    model: Callable = mlp
+    optimizer: Callable = sgd
+    loss: Callable = regression
+    """(model, step, rank) → (loss, weight)"""
+    before: Callable = lambda model, optimizer, step: None
+    scheduler: Callable | None = None
+    steps: int = 8
+    device: str = "cpu"
+
+
+def compose(cluster, job):
+    """Each rank starts from other weights. The oracle has rank 0's."""
+    torch.manual_seed(cluster.rank)
+    model = job.model()
+    strategy = metaopt.DistributedStrategy(**job.strategy)
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", ".*nothing to shard")
+        return metaopt.compose(model, job.optimizer(model), strategy)
+
+
+def micro_batch(model, optimizer, loss, weight):
+    optimizer.backward(loss, weight)
+    optimizer.step()
+    optimizer.zero_grad()
+
+
+def train(cluster, job, model, optimizer, steps, loop=micro_batch, scheduler=None):
+    for step in steps:
+        job.before(model, optimizer, step)
+        loop(model, optimizer, *job.loss(model, step, cluster.rank))
+        if scheduler:
+            scheduler.step()
+
+
+def check(cluster, job, loop=micro_batch, tolerance=1e-9):
+    """Run the job on the ranks, and require the oracle's result."""
+    model, optimizer = compose(cluster, job)
+    scheduler = job.scheduler and optimizer.wrap_scheduler(job.scheduler(optimizer))
+    train(cluster, job, model, optimizer, range(job.steps), loop, scheduler)
+    optimizer.flush()
+    assert_equals_oracle(cluster, optimizer, Oracle(job, cluster.world_size).run(), tolerance)
+    return model, optimizer
+
+
+def assert_equals_oracle(cluster, optimizer, oracle, tolerance=1e-9):
+    replica = oracle.replica_of(cluster.rank)
+    assert_close(weights(optimizer), weights(replica.optimizer), tolerance)
+    assert (optimizer.updates, optimizer.windows) == (replica.updates, oracle.windows)
+    assert optimizer.last_step.loss_scale == replica.scale
+    assert [g["lr"] for g in optimizer.param_groups] == [g["lr"] for g in replica.groups()]
+    if optimizer.last_step.applied:
+        assert optimizer.last_step.grad_norm == pytest.approx(
+            replica.norms[-1], rel=100 * tolerance
+        )
+
+
+def weights(optimizer):
+    groups = [group for each in as_list(optimizer) for group in each.param_groups]
+    return [p.detach().clone() for group in groups for p in group["params"]]
+
+
+def assert_close(actual, expected, tolerance=1e-9):
+    torch.testing.assert_close(actual, expected, rtol=0, atol=tolerance)
+
+
+def assert_same_on_all_ranks(cluster, tensors):
+    for tensor in tensors:
+        copies = cluster.gather(tensor.detach()[None])
+        assert_close(copies, copies[:1].expand_as(copies), 0)
+
+
+def state_size(optimizer):
+    """Elements of per-element optimizer state on this rank."""
+    values = [v for state in optimizer.state.values() for k, v in state.items() if k != "step"]
+    return sum(value.numel() for value in values)

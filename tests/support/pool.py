@@ -1,0 +1,95 @@
+"""Live ranks that many tests share, so that each does not pay for `import torch`."""
+
+import multiprocessing
+import multiprocessing.connection
+import os
+import time
+import traceback
+import warnings
+from datetime import timedelta
+
+import cloudpickle
+import torch.distributed as dist
+
+TIME_LIMIT = 180
+
+_context = multiprocessing.get_context("forkserver")
+_context.set_forkserver_preload(["torch._dynamo", "metaopt", "pytest"])
+
+
+class Pool:
+    def __init__(self, size, backend="gloo", timeout=120):
+        self._store = dist.TCPStore(
+            "127.0.0.1", 0, is_master=True, timeout=timedelta(seconds=60), wait_for_workers=False
+        )
+        self._pipes, self._processes = [], []
+        for rank in range(size):
+            ours, theirs = _context.Pipe()
+            arguments = (rank, size, self._store.port, backend, timeout, theirs)
+            self._processes.append(_context.Process(target=_serve, args=arguments))
+            self._processes[-1].start()
+            theirs.close()
+            self._pipes.append(ours)
+
+    def run(self, test, arguments):
+        """Call `test` on every rank. If it fails on any, close the pool and return the report."""
+        try:
+            failure = self._run(cloudpickle.dumps((test, arguments)))
+        except BaseException:
+            self.close()
+            raise
+        if failure:
+            self.close()
+        return failure
+
+    def _run(self, task):
+        for pipe in self._pipes:
+            pipe.send_bytes(task)
+        waiting, deadline = list(self._pipes), time.monotonic() + TIME_LIMIT
+        while waiting:
+            ready = multiprocessing.connection.wait(waiting, max(0, deadline - time.monotonic()))
+            if not ready:
+                return f"Ranks {[self._pipes.index(pipe) for pipe in waiting]} hang."
+            for pipe in ready:
+                waiting.remove(pipe)
+                try:
+                    failure = pipe.recv()
+                except EOFError:
+                    failure = "The process died."
+                if failure:
+                    return f"On rank {self._pipes.index(pipe)}:\n{failure}"
+        return None
+
+    def close(self):
+        for process in self._processes:
+            process.kill()
+            process.join()
+
+
+def _serve(rank, size, port, backend, timeout, pipe):
+    import metaopt
+
+    os.environ.update(
+        RANK=str(rank),
+        WORLD_SIZE=str(size),
+        LOCAL_RANK=str(rank),
+        LOCAL_WORLD_SIZE=str(size),
+        MASTER_ADDR="127.0.0.1",
+        MASTER_PORT=str(port),
+        TORCHELASTIC_USE_AGENT_STORE="True",
+    )
+    cluster = metaopt.init(backend, timeout)
+    while True:
+        try:
+            test, arguments = cloudpickle.loads(pipe.recv_bytes())
+        except EOFError:
+            return
+        try:
+            with warnings.catch_warnings():
+                # A warning that a test does not expect, ours or a scheduler's, fails it.
+                warnings.simplefilter("error", UserWarning)
+                test(cluster=cluster, **arguments)
+        except BaseException:
+            pipe.send(traceback.format_exc())
+        else:
+            pipe.send(None)

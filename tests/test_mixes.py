@@ -1,0 +1,93 @@
+"""Every on/off mix of the five toggles against the one-process oracle."""
+
+import itertools
+
+import pytest
+import torch
+
+from tests.support import jobs
+from tests.support.jobs import CLIP, ENGINES, LARS, Job, accumulate, check, toggle
+from tests.support.oracle import Oracle
+
+FIVE = ("gradient_accumulation", "bmuf", "sharding", "amp", "lars")
+MIXES = [on for count in range(6) for on in itertools.combinations(FIVE, count)]
+each_mix = pytest.mark.parametrize("mix", MIXES, ids=lambda on: "+".join(on) or "none")
+
+# Between them, the two flavours cover both stages, both dtypes and both kinds of inner optimizer.
+FLAVOURS = {
+    "plain": {"engine": "stage1", "amp": {"dtype": "bfloat16"}, "extra": {}, "inner": jobs.sgd},
+    "clipped": {
+        "engine": "stage2",
+        "amp": {"dtype": "float16", "init_loss_scaling": 2.0**17, "incr_every_n_steps": 2},
+        "extra": CLIP,
+        "inner": jobs.adamw,
+    },
+}
+each_flavour = pytest.mark.parametrize("flavour", FLAVOURS.values(), ids=FLAVOURS)
+
+
+def job_for(mix, flavour, replica_size):
+    fields = {
+        "gradient_accumulation": accumulate(3),
+        "bmuf": toggle("bmuf", global_sync_iter=3, block_lr=0.9, replica_size=replica_size),
+        "sharding": ENGINES[flavour["engine"]],
+        "amp": toggle("amp", **flavour["amp"]),
+        "lars": LARS,
+    }
+    strategy = {**ENGINES["data_parallel"], **flavour["extra"]}
+    for name in mix:
+        strategy |= fields[name]
+    return Job(
+        strategy,
+        model=jobs.casting_mlp if "amp" in mix else jobs.mlp,
+        optimizer=jobs.sgd if "lars" in mix else flavour["inner"],
+        scheduler=jobs.halving,
+        steps=41 if "gradient_accumulation" in mix else 14,  # 14 windows, the last one short
+    )
+
+
+@pytest.mark.ranks(2, 3, 4)
+@each_flavour
+@each_mix
+def test_mix_equals_the_oracle(cluster, mix, flavour):
+    replica_size = 2 if cluster.world_size == 4 else 1
+    _, optimizer = check(cluster, job_for(mix, flavour, replica_size))
+
+    alone = "bmuf" in mix and replica_size == 1
+    left_out = {"sharding"} & set(mix) if alone else set()
+    assert set(optimizer.plan.disabled) == left_out
+    assert [name for name in optimizer.plan.applied if name in FIVE] == [
+        name for name in mix if name not in left_out
+    ]
+    assert optimizer.windows == 14
+    assert optimizer.updates >= 6
+
+
+@pytest.mark.ranks(1)
+@each_flavour
+@pytest.mark.parametrize("mix", [mix for mix in MIXES if "bmuf" not in mix], ids="+".join)
+def test_mix_equals_the_oracle_in_one_process(cluster, mix, flavour):
+    check(cluster, job_for(mix, flavour, 1))
+
+
+@pytest.mark.ranks(2, 3, 4)
+@pytest.mark.parametrize("mix", [mix for mix in MIXES if "amp" in mix], ids="+".join)
+def test_mix_with_amp_equals_the_oracle_on_an_ordinary_float32_model(cluster, mix):
+    job = job_for(mix, FLAVOURS["plain"], 2 if cluster.world_size == 4 else 1)
+    job.model = lambda: jobs.mlp().float()
+    # A float32 sum in another order can tip a weight's rounding to bfloat16, which is 2⁻⁸ of it.
+    check(cluster, job, tolerance=1e-3)
+
+
+@each_flavour
+@pytest.mark.parametrize("name", [name for name in FIVE if name != "sharding"])
+def test_the_oracle_tells_each_toggle_from_its_absence(name, flavour):
+    with_it, without = job_for(FIVE, flavour, 2), job_for(FIVE, flavour, 2)
+    without.strategy[name] = False
+    ends = [jobs.weights(Oracle(job, 4).run().replicas[0].optimizer) for job in (with_it, without)]
+    assert max(torch.dist(a, b) for a, b in zip(*ends, strict=True)) > 1e-6
+
+
+def test_the_float16_flavour_both_overflows_and_updates():
+    oracle = Oracle(job_for(("amp",), FLAVOURS["clipped"], 1), 2).run()
+    assert 0 < oracle.replicas[0].updates < oracle.windows
