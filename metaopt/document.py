@@ -20,6 +20,7 @@ MAX_BYTES = 1 << 20
 MAX_DEPTH = 32
 MAX_VALUES = 20_000
 
+_TOO_DEEP = f"nested deeper than the limit of {MAX_DEPTH} levels"
 _LOADER = getattr(yaml, "CSafeLoader", yaml.SafeLoader)
 _PLAIN_TAGS = {None, "!"} | {
     f"tag:yaml.org,2002:{name}" for name in ("str", "int", "float", "bool", "null", "seq", "map")
@@ -45,6 +46,8 @@ def read_document(path: Path) -> Section:
         line = error.problem_mark.line if error.problem_mark else 0
         tabs = "".join(text.splitlines()[line : line + 1]).lstrip(" ").startswith("\t")
         problem = "YAML is indented with spaces, but this line has a tab" if tabs else error.problem
+        if "nesting depth" in str(problem):  # The scanner looks ahead, and has a limit of its own.
+            problem = _TOO_DEEP
         raise StrategyError(f"{path}:{line + 1}: {problem}.") from None
     except yaml.YAMLError as error:
         raise StrategyError(f"{path}: not a text file: {error}") from None
@@ -144,7 +147,7 @@ class _Reader:
         self._values += values
         self._deepest = max(self._deepest, depth)
         if depth > MAX_DEPTH:
-            self._fail(event, f"nested deeper than the limit of {MAX_DEPTH} levels")
+            self._fail(event, _TOO_DEEP)
         if self._values > MAX_VALUES:
             self._fail(event, f"more values than the limit of {MAX_VALUES:,}, aliases expanded")
 

@@ -46,6 +46,30 @@ def add_all(tensors: Sequence[torch.Tensor], others: Sequence[torch.Tensor], alp
     torch._foreach_add_(list(tensors), list(others), alpha=alpha)
 
 
+def fused_sgd(
+    w: torch.Tensor,
+    g: torch.Tensor,
+    v: torch.Tensor,
+    momentum: float,
+    dampening: float,
+    decay: float,
+) -> None:
+    """v ← momentum·v + (1 − dampening)·(g + decay·w), then w ← w − v, in one pass over memory."""
+    torch._fused_sgd_(
+        [w],
+        [g],
+        [v],
+        lr=1.0,
+        momentum=momentum,
+        dampening=dampening,
+        weight_decay=decay,
+        nesterov=False,
+        maximize=False,
+        is_first_step=False,
+    )
+    torch.autograd.graph.increment_version(w)
+
+
 # torch 2.13 renamed these two and warns about the old names, which are all that 2.11 has.
 reduce_scatter_single = getattr(dist, "reduce_scatter_single", None) or dist.reduce_scatter_tensor
 all_gather_single = getattr(dist, "all_gather_single", None) or dist.all_gather_into_tensor

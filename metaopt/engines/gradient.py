@@ -23,6 +23,7 @@ class Gradient:
         buffers: The memory behind those gradients, in few tensors.
         share: The values that this rank counts. Together, the group's shares cover each once.
         factor: What turns the values into the gradient.
+        squares: Each shard's sum of squares, where the group is one rank and knows them.
     """
 
     def __init__(
@@ -32,6 +33,7 @@ class Gradient:
         share: Sequence[torch.Tensor],
         factor: float,
         group: Group,
+        squares: Sequence[float] | None = None,
     ) -> None:
         self.shards = shards
         self._buffers = buffers
@@ -39,6 +41,9 @@ class Gradient:
         self._factor = factor
         self._group = group
         self._measured: tuple[float, bool] | None = None
+        self._squares = squares
+        if squares is not None and math.isfinite(total := sum(squares)):
+            self._measured = (math.sqrt(total), True)
 
     def scale(self, factor: float) -> None:
         self._factor *= factor
@@ -49,8 +54,14 @@ class Gradient:
             for buffer in self._buffers:
                 buffer.mul_(self._factor)
         # The caller may edit the gradients, so what was measured no longer holds.
-        self._factor, self._measured = 1.0, None
+        self._factor, self._measured, self._squares = 1.0, None, None
         return list(self.shards)
+
+    def squares(self) -> torch.Tensor:
+        """Each shard's sum of squares. Before `read`, they may be known already."""
+        if self._squares is None or not math.isfinite(sum(self._squares)):
+            return squared_norms([shard.gradient for shard in self.read()], self._group.device)
+        return torch.tensor(self._squares, dtype=torch.float64, device="cpu") * self._factor**2
 
     def norm(self) -> float:
         """Collective."""

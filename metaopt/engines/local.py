@@ -8,12 +8,11 @@ from typing import Any
 import torch
 
 from metaopt.comm.group import Group
-from metaopt.comm.layout import flat_view
 from metaopt.engines.base import Engine
 from metaopt.engines.gradient import Gradient
 from metaopt.engines.parameters import Parameters, Slot
 from metaopt.engines.shard import Shard
-from metaopt.optim.norms import widened
+from metaopt.optim.norms import squared_norm, widened
 
 
 class LocalEngine(Engine):
@@ -27,6 +26,7 @@ class LocalEngine(Engine):
     def __init__(self, parameters: Parameters, group: Group) -> None:
         super().__init__(parameters, group)
         self._sums: dict[Slot, torch.Tensor] = {}
+        self._squares: dict[Slot, float] = {}
         self._unit = 0.0
         self._last = False
 
@@ -41,12 +41,16 @@ class LocalEngine(Engine):
         share, dtype = weight / self._unit, widened(gradient.dtype)
         if slot in self._sums:
             self._sums[slot].add_(gradient, alpha=share)
-            return
-        # A tensor that the user put in `.grad` may be back there before the window ends.
-        fits = gradient.dtype == dtype and gradient.stride() == slot.parameter.stride()
-        if not (fits and self._last):
-            gradient = torch.empty_like(slot.parameter, dtype=dtype).copy_(gradient)
-        self._sums[slot] = gradient if share == 1 else gradient.mul_(share)
+        else:
+            # A tensor that the user put in `.grad` may be back there before the window ends.
+            fits = gradient.dtype == dtype and gradient.stride() == slot.parameter.stride()
+            if not (fits and self._last):
+                gradient = torch.empty_like(slot.parameter, dtype=dtype).copy_(gradient)
+            self._sums[slot] = gradient if share == 1 else gradient.mul_(share)
+        if self._last and gradient.is_cpu:  # It is in the cache now, and won't be later.
+            self._squares[slot] = squared_norm(self._sums[slot])
+        else:
+            self._squares.pop(slot, None)
 
     def _reduce(self, factor: float) -> Gradient | None:
         if self._fault is not None:
@@ -56,11 +60,18 @@ class LocalEngine(Engine):
         shards = [shard for shard in self.shards if shard.slot in self._sums]
         for shard in shards:
             shard.attach(self._sums[shard.slot])
-        sums = [flat_view(shard.gradient) for shard in shards]
-        return Gradient(shards, sums, sums, factor * (self._unit / self._weight), self.group)
+        sums = [shard.gradient for shard in shards]
+        squares = (
+            [self._squares[s.slot] for s in shards]
+            if self._squares.keys() == self._sums.keys() and sums
+            else None
+        )
+        return Gradient(
+            shards, sums, sums, factor * (self._unit / self._weight), self.group, squares
+        )
 
     def _release(self) -> None:
-        self._sums, self._unit = {}, 0.0
+        self._sums, self._squares, self._unit = {}, {}, 0.0
 
     def _sum_state(self) -> dict[str, Any]:
         tensors = {slot.name: total.clone() for slot, total in self._sums.items()}

@@ -82,19 +82,17 @@ class Lars(MetaOptimizer):
 
     def step(self) -> None:
         config, engine = self.config, self._run.engine
-        groups = (group for sgd in engine.parameters.optimizers for group in sgd.param_groups)
+        groups = [group for sgd in engine.parameters.optimizers for group in sgd.param_groups]
         if problem := _unsupported(groups):
             raise StrategyError(problem)
-        shards = self.shards()
-        weights, gradients = [s.weight for s in shards], [s.gradient for s in shards]
-        for shard, weight in zip(shards, weights, strict=True):
-            if config.lars_weight_decay is not None and shard.group["weight_decay"]:
-                shard.gradient.add_(weight, alpha=float(shard.group["weight_decay"]))
-            if "velocity" not in shard.state:
-                shard.state["velocity"] = torch.zeros_like(weight)
+        if config.lars_weight_decay is not None and any(group["weight_decay"] for group in groups):
+            for shard in self.shards():
+                shard.gradient.add_(shard.weight, alpha=float(shard.group["weight_decay"]))
 
-        squares = squared_norms([*weights, *gradients], engine.device).view(2, len(shards))
-        weight_norms, gradient_norms = self.sum_per_tensor(squares.T).sqrt().unbind(1)
+        gradient_squares, shards = self._gradient().squares(), self.shards()
+        weights = [shard.weight for shard in shards]
+        squares = torch.stack([squared_norms(weights, engine.device), gradient_squares], dim=1)
+        weight_norms, gradient_norms = self.sum_per_tensor(squares).sqrt().unbind(1)
         excluded = [self._is_excluded(shard) for shard in shards]
         decays = [0.0 if out else self._decay(s) for s, out in zip(shards, excluded, strict=True)]
         column = weight_norms.new_tensor
@@ -102,9 +100,12 @@ class Lars(MetaOptimizer):
             weight_norms, gradient_norms, column(decays), config.lars_coeff, config.epsilon
         ).masked_fill(column(excluded, dtype=torch.bool), 1.0)
 
+        for shard, weight in zip(shards, weights, strict=True):
+            if "velocity" not in shard.state:
+                shard.state["velocity"] = torch.zeros_like(weight)
         momentum_step(
             weights,
-            gradients,
+            [shard.gradient for shard in shards],
             [shard.state["velocity"] for shard in shards],
             rates=ratios * column([float(shard.group["lr"]) for shard in shards]),
             momenta=[float(shard.group["momentum"]) for shard in shards],

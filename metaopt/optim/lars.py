@@ -31,17 +31,20 @@ def momentum_step(
 ) -> None:
     """v ← momentum·v + rate·(g + decay·w), then w ← w − v. The gradients may be overwritten.
 
-    `foreach` suits a GPU: it takes few launches and never waits for `rates`. On a CPU it is three
-    times as fast to finish each tensor while it is in the cache.
+    `foreach` suits a GPU: it takes few launches and never waits for `rates`. On a CPU it is
+    faster to finish each tensor while it is in the cache.
     """
     if not foreach:
         for w, g, v, rate, momentum, decay in zip(
             weights, gradients, velocities, rates.tolist(), momenta, decays, strict=True
         ):
-            v.mul_(momentum).add_(g, alpha=rate)
-            if decay:
-                v.add_(w, alpha=rate * decay)
-            w.sub_(v)
+            # SGD's fused kernel does this in one pass, with 1 − dampening for the rate. That keeps
+            # 1e-16 of the rate's absolute size, which is below float32's rounding from 1e-8 up.
+            alike = w.dtype == g.dtype == torch.float32 and w.stride() == g.stride() == v.stride()
+            if alike and momentum and rate > 1e-8:
+                torch_private.fused_sgd(w, g, v, momentum=momentum, dampening=1 - rate, decay=decay)
+            else:
+                w.sub_(v.mul_(momentum).add_(g, alpha=rate).add_(w, alpha=rate * decay))
     elif weights:
         for decay in set(decays) - {0.0}:
             alike = [index for index, other in enumerate(decays) if other == decay]
