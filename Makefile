@@ -1,0 +1,35 @@
+# Every target first makes a virtual environment in .venv, with what that target needs.
+SYSTEM_PYTHON ?= python3
+BIN := $(CURDIR)/.venv/bin
+INSTALL := "$(BIN)/python" -m pip install --quiet --constraint constraints.txt
+export PYTHON := $(BIN)/python
+
+.PHONY: demo test lint docs bench
+
+demo: .venv/has-examples
+	launch/torchrun.sh 4 examples/digits.py --strategy all_five
+
+test: .venv/has-dev
+	"$(PYTHON)" -m pytest -q
+
+lint: .venv/has-dev
+	"$(BIN)/ruff" check
+	"$(BIN)/ruff" format --check
+	"$(BIN)/mypy"
+	"$(BIN)/shellcheck" launch/*.sh .ci/run
+
+docs: .venv/has-dev
+	"$(PYTHON)" docs/generate.py
+
+# timm's own requirements would bring torchvision, and with it another torch.
+bench: .venv/has-deepspeed
+	$(INSTALL) --no-deps timm
+	launch/torchrun.sh 2 benchmarks/step_time.py
+	launch/python.sh benchmarks/step_time.py
+
+.venv/pyvenv.cfg:
+	$(SYSTEM_PYTHON) -m venv .venv
+
+.venv/has-%: pyproject.toml constraints.txt | .venv/pyvenv.cfg
+	$(INSTALL) --editable ".[$*]"
+	touch $@

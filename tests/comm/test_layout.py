@@ -1,0 +1,54 @@
+import torch
+from hypothesis import given
+from hypothesis import strategies as st
+
+from metaopt.comm.layout import flat_view, is_dense, lay_out
+
+tensors = st.lists(st.tuples(st.integers(0, 60), st.sampled_from([torch.float32, torch.float64])))
+cases = given(tensors, st.integers(1, 400), st.integers(1, 7), st.booleans())
+
+
+def parts_of(tensors, bucket_bytes, ranks, keep_whole):
+    sizes, dtypes = [size for size, _ in tensors], [dtype for _, dtype in tensors]
+    layouts = lay_out(sizes, dtypes, bucket_bytes=bucket_bytes, ranks=ranks, keep_whole=keep_whole)
+    parts = [
+        (index, rank, part)
+        for layout in layouts
+        for position, index in enumerate(layout.members)
+        for rank in range(ranks)
+        if (part := layout.part(position, rank)) is not None
+    ]
+    return layouts, parts
+
+
+@cases
+def test_every_element_has_one_owner(tensors, bucket_bytes, ranks, keep_whole):
+    _, parts = parts_of(tensors, bucket_bytes, ranks, keep_whole)
+    for index, (size, _) in enumerate(tensors):
+        own = [part for i, _, part in parts if i == index]
+        assert [element for part in own for element in part] == list(range(size))
+        assert len(own) == 1 or (size > 1 and not keep_whole)
+
+
+@cases
+def test_shares_are_even(tensors, bucket_bytes, ranks, keep_whole):
+    layouts, parts = parts_of(tensors, bucket_bytes, ranks, keep_whole)
+    loads = [sum(len(part) for _, owner, part in parts if owner == rank) for rank in range(ranks)]
+    slack = max((size for size, _ in tensors), default=0) if keep_whole else len(layouts)
+    assert max(loads) <= sum(loads) / ranks + slack
+
+
+@cases
+def test_a_bucket_has_one_dtype_and_keeps_to_its_size(tensors, bucket_bytes, ranks, keep_whole):
+    for layout in parts_of(tensors, bucket_bytes, ranks, keep_whole)[0]:
+        (dtype,) = {tensors[index][1] for index in layout.members}
+        assert len(layout.members) == 1 or layout.spans[-1].stop * dtype.itemsize <= bucket_bytes
+        assert 0 <= layout.size - layout.spans[-1].stop < ranks
+
+
+@given(st.permutations(range(3)))
+def test_a_flat_view_follows_memory(order):
+    tensor = torch.arange(30)[6:].view(2, 3, 4).permute(order)
+    assert is_dense(tensor)
+    assert not is_dense(tensor[:, ::3].expand(5, -1, -1, -1))
+    assert flat_view(tensor, range(2, 5)).tolist() == [8, 9, 10]

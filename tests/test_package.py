@@ -1,0 +1,52 @@
+import ast
+import subprocess
+import sys
+
+import pytest
+
+from tests.support.commands import ROOT, output_of
+
+TRAIN = """
+import sys
+sys.modules.update(deepspeed=None, mpi4py=None)  # Importing either now fails.
+import pathlib, torch, metaopt
+assert pathlib.Path(metaopt.__file__).parent.parent.samefile("site")
+assert pathlib.Path("site/metaopt/py.typed").exists()
+model = torch.nn.Linear(2, 1)
+sgd = torch.optim.SGD(model.parameters(), lr=20.0)
+model, optimizer = metaopt.compose(model, sgd, metaopt.DistributedStrategy.load("lars"))
+before = model(torch.ones(2)).item()
+optimizer.minimize(model(torch.ones(2)).sum())
+print(optimizer.plan.applied[-1], model(torch.ones(2)).item() < before)
+"""
+
+
+def test_the_wheel_trains_outside_the_checkout_without_the_extras(tmp_path):
+    pip = [
+        sys.executable,
+        "-m",
+        "pip",
+        "install",
+        "--no-deps",
+        "--no-build-isolation",
+        "--no-index",
+    ]
+    subprocess.run([*pip, "--target", tmp_path / "site", ROOT], check=True, capture_output=True)
+    assert output_of(sys.executable, "-c", TRAIN, cwd=tmp_path, PYTHONPATH="site") == "lars True\n"
+
+
+LAYERS = [{"compositor", "plan"}, {"meta"}, {"engines"}, {"comm"}, {"cluster"}]
+
+
+@pytest.mark.parametrize("depth", range(1, len(LAYERS)))
+def test_imports_run_one_way(depth):
+    above = {f"metaopt.{name}" for layer in LAYERS[:depth] for name in layer}
+    files = [path for name in LAYERS[depth] for path in (ROOT / "metaopt" / name).rglob("*.py")]
+    imported = {
+        ".".join(node.module.split(".")[:2])
+        for path in files
+        for node in ast.walk(ast.parse(path.read_text()))
+        if isinstance(node, ast.ImportFrom)
+    }
+    assert "metaopt.errors" in imported
+    assert not imported & above

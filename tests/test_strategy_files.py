@@ -1,0 +1,171 @@
+import codecs
+import contextlib
+from pathlib import Path
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from metaopt import DistributedStrategy, StrategyError
+
+ROOT = Path(__file__).parents[1]
+MEANT = DistributedStrategy(
+    amp=True, amp_configs={"dtype": "float16"}, lars_configs={"epsilon": 0.00001}
+)
+CLEAN = "amp: true\namp_configs:\n  dtype: float16\nlars_configs:\n  epsilon: 0.00001\n"
+JSON = (
+    '{\n\t"amp":true,\n\t"amp_configs":{"dtype":"float16"},\n\t"lars_configs":{"epsilon":1e-5}\n}'
+)
+
+
+@pytest.fixture
+def load(tmp_path):
+    def load(content, name="s.yaml"):
+        (tmp_path / name).write_bytes(content if isinstance(content, bytes) else content.encode())
+        return DistributedStrategy.load(tmp_path / name)
+
+    return load
+
+
+@pytest.mark.parametrize(
+    "content",
+    [
+        CLEAN,
+        *(CLEAN.replace("0.00001", text) for text in ("1e-5", '"1e-5"', "1E-05", "' 1.0e-5 '")),
+        *(CLEAN.replace("true", text) for text in ("yes", "True", "ON", '"true"')),
+        *(CLEAN.replace("float16", text) for text in ("FP16", "Float16", "torch.float16")),
+        CLEAN.upper(),
+        CLEAN.replace("_", "-"),
+        CLEAN.replace("\n", "\r\n"),
+        codecs.BOM_UTF8 + CLEAN.encode(),
+        CLEAN.encode("utf-16"),
+        CLEAN + "bmuf_configs:\nsharding_configs: {}\ngradient_clip_configs: null\n",
+        f"# Größe\n---\n{CLEAN}---\n",
+        CLEAN.replace("dtype: float16", "<<: {dtype: bf16, incr_ratio: 2}\n  dtype: fp16"),
+        JSON.replace("\t", " "),
+    ],
+    ids=lambda content: repr(content)[:70],
+)
+def test_a_file_is_read_as_it_was_meant(load, content):
+    assert load(content) == MEANT
+
+
+def test_json_with_tabs_a_bom_and_crlf(load):
+    assert load(codecs.BOM_UTF8 + JSON.replace("\n", "\r\n").encode(), "S.JSON") == MEANT
+
+
+@pytest.mark.parametrize("content", ["", "# nothing yet\n", "---\n", "{}"])
+def test_an_empty_file_is_the_default_strategy(load, content):
+    assert load(content) == DistributedStrategy()
+
+
+def test_names_stay_text_and_counts_may_be_written_as_floats(load):
+    strategy = load(
+        "lars_configs: {exclude_from_weight_decay: [no, 0, 1e3, null]}\n"
+        "bmuf_configs: {global_sync_iter: 1e3, warmup_iterations: 010, block_momentum: None}\n"
+    )
+    assert strategy.lars_configs["exclude_from_weight_decay"] == ["no", "0", "1e3", "null"]
+    assert list(strategy.bmuf_configs.values())[:5] == [1000, None, 1.0, False, 10]
+
+
+BOMB = "a0: &a0 [x, x]\n" + "".join(f"a{i}: &a{i} [*a{i - 1}, *a{i - 1}]\n" for i in range(1, 60))
+TOWER = "a0: &a0 [x]\n" + "".join(f"a{i}: &a{i} [*a{i - 1}]\n" for i in range(1, 60))
+
+
+@pytest.mark.parametrize(
+    ("content", "message"),
+    [
+        ("amp: true\nlars: true\nAMP: false\n", r"s.yaml:3: 'amp' is given twice, first at .*:1"),
+        ("lars_configs:\n  epsilon: 1\n  epsilon: 2\n", "s.yaml:3: 'epsilon' is given twice"),
+        ('{"amp": true,\n"amp": false}', "s.yaml:2: 'amp' is given twice"),
+        ("gradient_merge: on\ngradient_accumulation: on\n", "s.yaml:2: .* are one field"),
+        ("amp: true\nlar: true\n", "s.yaml:2: .*Did you mean 'lars'"),
+        ("lars_configs:\n\n  epsilon: small\n", r"^[^ ]*s.yaml:3: lars_configs\['epsilon'\] must"),
+        ("lars_configs:\n  epsilon: 0,5\n", "s.yaml:2: .*finite number.*'0,5'"),
+        ("lars_configs:\n  epsilon: .nan\n", "s.yaml:2: .*finite number"),
+        ("amp:\n", "s.yaml:1: strategy.amp must be True or False"),
+        ("lars_configs:\n\tepsilon: 1\n", "s.yaml:2: .*has a tab"),
+        ("amp: [\n", "s.yaml:2: "),
+        ("- amp\n", "s.yaml:1: expected 'name: value'"),
+        ("amp: on\n---\nlars: on\n", "s.yaml:2: a second document"),
+        ("version: 2\n", "s.yaml:1: .*Upgrade metaopt"),
+        ("amp: !!python/object/apply:os.getcwd []\n", "s.yaml:1: the tag .* is not allowed"),
+        ("a: &a [*a]\n", r"s.yaml:1: \*a does not refer"),
+        (b"amp: on\n# caf\xe9\n", "s.yaml:2: not valid Unicode"),
+        (b"amp: \x00", "s.yaml: not a text file"),
+        ("amp: " + "[" * 10_000 + "]" * 10_000, "s.yaml:1: .*limit of 32 levels"),
+        (TOWER, "limit of 32 levels"),
+        (BOMB, "limit of 20,000"),
+    ],
+    ids=lambda value: repr(value)[:40],
+)
+def test_a_bad_file_is_refused_with_its_line(load, content, message):
+    with pytest.raises(StrategyError, match=message):
+        load(content)
+
+
+def test_a_huge_file_is_refused(tmp_path):
+    with (tmp_path / "s.yaml").open("wb") as file:
+        file.truncate(100_000_000)
+    with pytest.raises(StrategyError, match=r"s\.yaml: larger than the limit of 1,048,576 bytes"):
+        DistributedStrategy.load(tmp_path / "s.yaml")
+
+
+WORDS = [
+    "amp",
+    "lars_configs",
+    "epsilon",
+    "version",
+    "1",
+    "on",
+    "<<",
+    "&a ",
+    "*a",
+    "!",
+    "? ",
+    "---",
+]
+
+
+@given(st.lists(st.sampled_from([*WORDS, *"[]{},'\"#\t\n", ": ", "- ", "\n  "]), max_size=25))
+def test_any_text_loads_or_is_a_strategy_error(tmp_path_factory, pieces):
+    path = tmp_path_factory.getbasetemp() / "any.yaml"
+    path.write_text("".join(pieces))
+    with contextlib.suppress(StrategyError):
+        assert isinstance(DistributedStrategy.load(path).amp, bool)
+
+
+@pytest.mark.parametrize("path", sorted((ROOT / "strategies").iterdir()), ids=lambda p: p.stem)
+def test_a_preset_loads_by_name(path):
+    assert DistributedStrategy.load(path.stem) == DistributedStrategy.load(path)
+
+
+def test_neither_a_file_nor_a_preset():
+    with pytest.raises(
+        StrategyError, match=r"neither a file nor a preset\. Did you mean 'sharded'"
+    ):
+        DistributedStrategy.load("shraded")
+
+
+def test_a_save_that_fails_names_the_file(tmp_path):
+    with pytest.raises(StrategyError, match=r"s\.yaml: can't be written"):
+        MEANT.save(tmp_path / "missing" / "s.yaml")
+
+
+def test_a_file_of_version_1_opens():
+    assert DistributedStrategy.load(
+        ROOT / "tests/fixtures/strategy-v1.yaml"
+    ) == DistributedStrategy(
+        strict=True,
+        gradient_accumulation=True,
+        gradient_accumulation_configs={"k_steps": 4},
+        bmuf=True,
+        bmuf_configs={"global_sync_iter": 8, "use_nbm": True, "replica_size": "node"},
+        skip_nonfinite=False,
+        lars=True,
+        lars_configs={
+            "lars_coeff": 1e-5,
+            "lars_weight_decay": None,
+            "exclude_from_weight_decay": ["bias"],
+        },
+    )
