@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 import warnings
 from collections.abc import Sequence
 from typing import TypeVar
@@ -11,11 +12,12 @@ from torch import nn
 from torch.optim import Optimizer
 
 from metaopt import inspection
-from metaopt.cluster import Cluster, init
+from metaopt.cluster import init
 from metaopt.comm.agreement import agree
-from metaopt.comm.split import everyone, split
-from metaopt.comm.tensors import broadcast_tensors
+from metaopt.comm.split import everyone
+from metaopt.engines.create import create_engine
 from metaopt.engines.forward import unwrap_forwards
+from metaopt.engines.materialise import WeightFiles
 from metaopt.engines.parameters import Parameters
 from metaopt.errors import StrategyError, StrategyWarning
 from metaopt.meta.base import Layer, MetaOptimizer
@@ -31,12 +33,20 @@ Model = TypeVar("Model", bound=nn.Module)
 
 
 def compose(
-    model: Model, optimizer: Optimizer | Sequence[Optimizer], strategy: DistributedStrategy
+    model: Model,
+    optimizer: Optimizer | Sequence[Optimizer],
+    strategy: DistributedStrategy,
+    *,
+    weights: str | os.PathLike[str] | None = None,
 ) -> tuple[Model, ComposedOptimizer]:
     """Collective. Wrap `optimizer` in the meta-optimizers that `strategy` turns on.
 
     Every rank starts from rank 0's weights. The model that comes back is the same object. A list
     of optimizers comes back as one, with one window, loss scale and gradient norm.
+
+    `weights` is a safetensors file, or a folder of them, to start from instead. A model on the meta
+    device takes its values from there or from its modules' initialisers: at stage 3 one block at a
+    time, so that no rank holds all of it.
 
     A toggle that can't be applied is left out with a `StrategyWarning`, and `optimizer.plan` says
     why. With `strategy.strict` it is a `StrategyError`.
@@ -48,7 +58,11 @@ def compose(
             raise StrategyError(f"compose needs a DistributedStrategy, but got {strategy!r:.80}.")
         facts |= inspection.describe_strategy(strategy)
         optimizers = inspection.checked_optimizers(optimizer)
-        device = inspection.checked_device(model, optimizers)
+        device = inspection.checked_device(model, optimizers, cluster.device)
+        if strategy.engine == "deepspeed":
+            inspection.check_for_deepspeed(model, optimizers, device)
+        facts["whether weights= is given"] = str(weights is not None)
+        files = None if weights is None else WeightFiles(weights, model)
         facts |= inspection.describe_training(model, optimizers)
         plan = make_plan(
             Context.of(model, optimizers, strategy, hosts=cluster._hosts, device=device)
@@ -62,29 +76,20 @@ def compose(
         raise
     agree(everyone(cluster), facts)
 
-    with torch.no_grad():
-        return model, _build(plan, _start(plan, cluster, model, optimizers, device))
-
-
-def _start(
-    plan: Plan,
-    cluster: Cluster,
-    model: nn.Module,
-    optimizers: Sequence[Optimizer],
-    device: torch.device,
-) -> Run:
-    """Collective. Make the ranks equal, and start the engine."""
-    tensors = inspection.all_tensors(model, optimizers)
-    broadcast_tensors(split(cluster, [range(cluster.world_size)], device), list(tensors.values()))
     unwrap_forwards(model)
     cluster._replay.models.add(model)
-
     parallel, context = next((m, at) for m, at in plan._stack if issubclass(m, ParallelTier))
-    group = split(cluster, context.replicas, device)
-    engine = parallel.create_engine(context, Parameters(model, optimizers), group)
-    engine.refresh()
-    engine.accept_layout()
-    return Run(cluster, model, engine)
+    engine = create_engine(
+        strategy.engine,
+        parallel.parallelism(context),
+        cluster=cluster,
+        replicas=context.replicas,
+        device=device,
+        parameters=Parameters(model, optimizers),
+        files=files,
+    )
+    with torch.no_grad():
+        return model, _build(plan, Run(cluster, model, engine))
 
 
 def _build(plan: Plan, run: Run) -> ComposedOptimizer:

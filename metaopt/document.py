@@ -7,6 +7,7 @@ limits apply before any work is done and a file can run no code. Scalars stay `T
 from __future__ import annotations
 
 import codecs
+import re
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, NoReturn
@@ -40,6 +41,8 @@ def read_document(path: Path) -> Section:
     text = _read_text(path)
     if path.suffix.lower() == ".json":
         text = text.replace("\t", " ")  # In JSON a raw tab can only be white space.
+    # Text that was copied from a web page is indented and set off with no-break spaces.
+    text = re.sub(r"(?m)(^[ \xa0]*\w*:?)([ \xa0]*)", lambda m: m[0].replace("\xa0", " "), text)
     try:
         return _Reader(path, yaml.parse(text, Loader=_LOADER)).document()
     except yaml.MarkedYAMLError as error:

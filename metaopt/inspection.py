@@ -10,8 +10,10 @@ from torch import nn
 from torch.optim import Optimizer
 
 from metaopt.comm.layout import is_dense
-from metaopt.engines.parameters import held, plain_name
-from metaopt.engines.sharded import sharded_optimizers
+from metaopt.engines.deepspeed import import_deepspeed
+from metaopt.engines.parameters import all_tensors, held
+from metaopt.engines.scattered import is_scattered
+from metaopt.engines.shard import sharded_optimizers
 from metaopt.errors import MetaoptError, StrategyError
 from metaopt.optimizer import ComposedOptimizer
 from metaopt.strategy import DistributedStrategy
@@ -39,8 +41,10 @@ def checked_optimizers(optimizer: Any) -> list[Optimizer]:
     return optimizers
 
 
-def checked_device(model: object, optimizers: Sequence[Optimizer]) -> torch.device:
-    """The one device on which this rank trains."""
+def checked_device(
+    model: object, optimizers: Sequence[Optimizer], default: torch.device
+) -> torch.device:
+    """The one device on which this rank trains. A model on the meta device goes to `default`."""
     if not isinstance(model, nn.Module):
         raise MetaoptError(f"compose needs a torch.nn.Module, but got {model!r:.80}.")
     parameters = {name: entry[0] for name, entry in held(model, optimizers).items()}
@@ -66,13 +70,20 @@ def checked_device(model: object, optimizers: Sequence[Optimizer]) -> torch.devi
     for name, tensor in all_tensors(model, optimizers).items():
         if nn.parameter.is_lazy(tensor):
             raise MetaoptError(f"{name} is lazy and has no shape yet. Run a forward pass first.")
-        if tensor.is_meta:
-            raise MetaoptError(f"{name} is on the meta device. Materialise the model first.")
+        if is_scattered(tensor) or hasattr(tensor, "_hp_mapping"):
+            raise MetaoptError(
+                f"{name} is already sharded, or in DeepSpeed's hands. Build the model anew, and "
+                "load metaopt.full_state_dict(model) into it."
+            )
     for name, parameter in parameters.items():
-        if hasattr(parameter, "device_mesh") or parameter.is_sparse or not is_dense(parameter):
-            raise MetaoptError(f"{name} is sharded, sparse or a strided view, not a dense tensor.")
+        if parameter.is_sparse or not is_dense(parameter):
+            raise MetaoptError(f"{name} is sparse or a strided view, not a dense tensor.")
 
-    devices = {p.device: name for name, p in parameters.items() if id(p) in trained}
+    devices = {
+        default if p.is_meta else p.device: name
+        for name, p in parameters.items()
+        if id(p) in trained
+    }
     if len(devices) > 1 or next(iter(devices)).type not in ("cpu", "cuda"):
         found = " and ".join(f"{name} is on {device}" for device, name in devices.items())
         raise MetaoptError(
@@ -81,11 +92,24 @@ def checked_device(model: object, optimizers: Sequence[Optimizer]) -> torch.devi
     return next(iter(devices))
 
 
-def all_tensors(model: nn.Module, optimizers: Sequence[Optimizer]) -> dict[str, torch.Tensor]:
-    """Everything that must start equal on all ranks, by name."""
-    named = [*model.named_parameters(), *model.named_buffers()]
-    tensors = {plain_name(name): tensor for name, tensor in named}
-    return tensors | {name: entry[0] for name, entry in held(model, optimizers).items()}
+def check_for_deepspeed(
+    model: nn.Module, optimizers: Sequence[Optimizer], device: torch.device
+) -> None:
+    import_deepspeed(device)
+    own = set(model.parameters())
+    for name, (parameter, *_) in held(model, optimizers).items():
+        if parameter not in own:
+            problem = "is not part of the model"
+        elif parameter.dtype != torch.float32:
+            problem = f"is {parameter.dtype}"
+        elif not (parameter.is_contiguous() and parameter.numel()):
+            problem = "is empty or not contiguous"
+        else:
+            continue
+        raise StrategyError(
+            f"DeepSpeed flattens a model's parameters into one float32 tensor, but {name} "
+            f"{problem}. Use engine='native'."
+        )
 
 
 def describe_strategy(strategy: DistributedStrategy) -> dict[str, str]:

@@ -15,6 +15,7 @@ from metaopt import torch_private
 from metaopt.comm.agreement import agree
 from metaopt.comm.split import everyone
 from metaopt.comm.tensors import broadcast_tensors
+from metaopt.engines.scattered import is_scattered
 from metaopt.errors import MetaoptError
 from metaopt.meta.base import MetaOptimizer
 from metaopt.meta.run import Outcome, Run
@@ -176,8 +177,8 @@ class ComposedOptimizer(Optimizer):
                     "Add the group to the optimizer of the list that should have it."
                 )
             self._optimizers[0].add_param_group(param_group)
-            known = {id(slot.parameter) for slot in self._engine.parameters.slots}
-            tensors = [p for p in self.param_groups[-1]["params"] if id(p) not in known]
+            added, slot_of = self.param_groups[-1]["params"], self._engine.parameters.slot_of
+            tensors = [p for p in added if not (slot_of(p) or is_scattered(p))]
         except Exception as caught:
             error = caught
         forms = [(tuple(tensor.shape), tensor.dtype) for tensor in tensors]

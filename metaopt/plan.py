@@ -60,7 +60,8 @@ class Plan:
         rows += [("left out", name, reason) for name, reason in self.disabled.items()]
         width = max(len(name) for _, name, _ in rows)
         ranks = "1 rank" if context.world_size == 1 else f"{context.world_size} ranks"
-        lines = [f"metaopt plan for {ranks} on {context.device_type}, from the outside in:"]
+        engine = "" if self.strategy.engine == "native" else f" with {self.strategy.engine}"
+        lines = [f"metaopt plan for {ranks} on {context.device_type}{engine}, from the outside in:"]
         for tier, name, details in rows:
             head = f"  {tier:<11}  {name:<{width}}  "
             lines += textwrap.wrap(

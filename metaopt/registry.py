@@ -29,7 +29,17 @@ TIERS = (
 EXCLUSIVE_TIERS = frozenset({"replica", "parallel", "compression", "rule"})
 """The tiers that hold one member at most."""
 
-_RESERVED = {"strict", "auto", "engine", "version", "save", "load", "to_dict", "from_dict"}
+_RESERVED = {
+    "strict",
+    "auto",
+    "engine",
+    "version",
+    "save",
+    "load",
+    "to_dict",
+    "from_dict",
+    "to_deepspeed",
+}
 
 _members: dict[str, type[MetaOptimizer]] = {}
 
@@ -71,7 +81,7 @@ def _problem(cls: type[MetaOptimizer]) -> str | None:
             return f"{value!r} is no valid {attribute}. {suggest(value, valid)}"
     if isinstance(cls.white_list, str) or isinstance(cls.black_list, str):
         return "its white_list and black_list must be sets of names, not strings."
-    if cls.tier == "parallel" and not hasattr(cls, "create_engine"):
+    if cls.tier == "parallel" and not hasattr(cls, "parallelism"):
         return "the parallel tier owns the engine, and is not open to plugins."
     if not dataclasses.is_dataclass(cls.Config):
         return "its Config must be a dataclass."

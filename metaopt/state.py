@@ -10,6 +10,7 @@ import torch
 from torch import nn
 
 from metaopt.engines.parameters import plain_name
+from metaopt.engines.scattered import gathered
 from metaopt.errors import CheckpointError
 from metaopt.meta.base import MetaOptimizer
 from metaopt.meta.run import Run
@@ -24,7 +25,7 @@ def full_state_dict(model: nn.Module) -> dict[str, Any]:
     for name, value in model.state_dict(keep_vars=True).items():
         if id(value) not in copies:
             is_tensor = isinstance(value, torch.Tensor)
-            copies[id(value)] = value.detach().clone() if is_tensor else copy.deepcopy(value)
+            copies[id(value)] = gathered(value) if is_tensor else copy.deepcopy(value)
         state[plain_name(name)] = copies[id(value)]
     return state
 
@@ -113,6 +114,7 @@ def _place(run: Run) -> dict[str, Any]:
         "rank": run.cluster.rank,
         "replica": list(run.engine.group.ranks),
         "engine": run.engine.kind,
+        "number of shards": run.engine.shard_count,
         "layout": run.engine.layout(),
     }
 

@@ -24,7 +24,7 @@ _TOGGLE = Option(bool)
 _SETTINGS: dict[str, tuple[Option, Any]] = {
     "strict": (_TOGGLE, False),
     "auto": (Option(Literal[False]), False),
-    "engine": (Option(Literal["native"]), "native"),
+    "engine": (Option(Literal["native", "deepspeed"]), "native"),
 }
 
 
@@ -163,6 +163,23 @@ class DistributedStrategy:
         strategy = cls()
         strategy._assign(fields)
         return strategy
+
+    def to_deepspeed(self) -> dict[str, Any]:
+        """The config under which DeepSpeed by itself does what this strategy asks.
+
+        Add `train_micro_batch_size_per_gpu`, which a strategy does not know. A toggle that
+        DeepSpeed can't express is a `StrategyError`.
+        """
+        config = {"gradient_clipping": 0.0, "zero_allow_untested_optimizer": True}
+        for member in registry.members():
+            if getattr(self, member.name):
+                settings = member.to_deepspeed(config_of(self, member.name))
+                if not isinstance(settings, dict):
+                    raise StrategyError(
+                        f"DeepSpeed's config can't hold {member.name}: {settings.reason}"
+                    )
+                config |= settings
+        return config
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write a `.json` file as JSON and any other as YAML."""

@@ -15,6 +15,16 @@ def version(tensor: torch.Tensor) -> int:
     return tensor._version
 
 
+def is_view(tensor: torch.Tensor) -> bool:
+    """A hook on a view is lost if the view is edited in place."""
+    return tensor._is_view()
+
+
+def storage_identity(tensor: torch.Tensor) -> int:
+    """Changes when `.data` is assigned. A DTensor has no address that would show it."""
+    return tensor.untyped_storage()._cdata  # type: ignore[no-any-return]
+
+
 def mark_stepped(optimizer: torch.optim.Optimizer) -> None:
     """Schedulers warn about call order until this is set, and a rule never calls `step`."""
     optimizer._opt_called = True  # type: ignore[attr-defined]
@@ -23,6 +33,11 @@ def mark_stepped(optimizer: torch.optim.Optimizer) -> None:
 def map_leaves(function: Callable[[Any], Any], tree: Any) -> Any:
     """torch's pytrees know the containers that other libraries register, such as model outputs."""
     return _pytree.tree_map(function, tree)
+
+
+def tensor_tables(module: torch.nn.Module) -> tuple[Any, Any]:
+    """A module's own parameters and buffers, to swap one without running the module's hooks."""
+    return module._parameters, module._buffers
 
 
 def copy_all(targets: Sequence[torch.Tensor], sources: Sequence[torch.Tensor]) -> None:

@@ -63,6 +63,26 @@ def test_mix_equals_the_oracle(cluster, mix, flavour):
     assert optimizer.updates >= 6
 
 
+@pytest.mark.ranks(2, 3, 4)
+@each_flavour
+@pytest.mark.parametrize("mix", [mix for mix in MIXES if "sharding" in mix], ids="+".join)
+def test_mix_equals_the_oracle_at_stage_3(cluster, mix, flavour):
+    replica_size = 2 if cluster.world_size == 4 else 1
+    _, optimizer = check(cluster, job_for(mix, flavour | {"engine": "stage3"}, replica_size))
+    assert ("sharding" in optimizer.plan.applied) == ("bmuf" not in mix or replica_size == 2)
+
+
+@pytest.mark.ranks(4)
+@pytest.mark.parametrize("stage", ["stage1", "stage2", "stage3"])
+@pytest.mark.parametrize("mix", [mix for mix in MIXES if "sharding" in mix], ids="+".join)
+def test_mix_equals_the_oracle_with_sharding_degree_2(cluster, mix, stage):
+    job = job_for(mix, FLAVOURS["clipped"] | {"engine": stage}, 2)
+    job.strategy["sharding_configs"] = {**job.strategy["sharding_configs"], "sharding_degree": 2}
+    _, optimizer = check(cluster, job)
+    copies = 1 if "lars" in mix else 2
+    assert cluster.mean(jobs.state_size(optimizer)) == copies * 122 / 2
+
+
 @pytest.mark.ranks(1)
 @each_flavour
 @pytest.mark.parametrize("mix", [mix for mix in MIXES if "bmuf" not in mix], ids="+".join)

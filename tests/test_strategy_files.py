@@ -35,6 +35,7 @@ def load(tmp_path):
         *(CLEAN.replace("true", text) for text in ("yes", "True", "ON", '"true"')),
         *(CLEAN.replace("float16", text) for text in ("FP16", "Float16", "torch.float16")),
         CLEAN.upper(),
+        CLEAN.replace(" ", "\xa0"),
         CLEAN.replace("_", "-"),
         CLEAN.replace("\n", "\r\n"),
         codecs.BOM_UTF8 + CLEAN.encode(),

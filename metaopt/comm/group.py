@@ -60,7 +60,7 @@ class Group:
         self.rank = rank
         self.size = len(ranks)
         self.scratch = Scratch()
-        self._handle = handle
+        self.handle: Any = handle
 
     def all_reduce(self, tensor: torch.Tensor, op: Any = dist.ReduceOp.SUM) -> torch.Tensor:
         """Reduce in place, and return the tensor."""
@@ -82,7 +82,7 @@ class Group:
             return [value]
         values = [None] * self.size
         with communicating("comparing notes"):
-            dist.all_gather_object(values, value, group=self._handle)
+            dist.all_gather_object(values, value, group=self.handle)
         return values
 
     def start_reduce_scatter(self, flat: torch.Tensor, bounds: Sequence[int]) -> Transfer:
@@ -117,9 +117,15 @@ class Group:
 
         return Transfer([work]).then(unpack)
 
+    def gather_rows(self, rows: torch.Tensor) -> None:
+        """Copy `rows[r]` from rank r to the other ranks, in place."""
+        if self.size > 1:
+            gather = torch_private.all_gather_single
+            Transfer([self._start(gather, rows.view(-1), rows[self.rank])]).wait()
+
     def _start(self, collective: Callable[..., Any], *args: Any) -> Any:
         with communicating("exchanging tensors"):
-            return collective(*args, group=self._handle, async_op=True)
+            return collective(*args, group=self.handle, async_op=True)
 
     def _peers(self) -> list[int]:
         return [peer for peer in range(self.size) if peer != self.rank]
@@ -180,10 +186,10 @@ class GlooGroup(Group):
         works = []
         with communicating("exchanging tensors"):
             for peer in self._peers():
-                works += [dist.irecv(p, group=self._handle, group_src=peer) for p in large[peer]]
+                works += [dist.irecv(p, group=self.handle, group_src=peer) for p in large[peer]]
             for peer in self._peers():
                 works += [
-                    dist.isend(p, group=self._handle, group_dst=peer) for p in large[self.rank]
+                    dist.isend(p, group=self.handle, group_dst=peer) for p in large[self.rank]
                 ]
 
         def unpack() -> None:
@@ -191,6 +197,9 @@ class GlooGroup(Group):
                 torch_private.copy_all(small[peer], _places(bundles[peer], small[peer]))
 
         return Transfer(works).then(unpack)
+
+    def gather_rows(self, rows: torch.Tensor) -> None:
+        self.start_all_gather([[row] for row in rows], bounds=()).wait()
 
 
 def _chunks(flat: torch.Tensor, bounds: Sequence[int]) -> list[torch.Tensor]:

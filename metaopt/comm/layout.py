@@ -67,6 +67,19 @@ def lay_out(
     return layouts
 
 
+def lay_out_rows(
+    shapes: Sequence[torch.Size], dtypes: Sequence[torch.dtype], *, bucket_bytes: int, ranks: int
+) -> list[Layout]:
+    """Buckets in which every rank owns an equal number of each tensor's rows, with padding.
+
+    A bucket is one chunk for each rank, and `spans` are the tensors' places within a chunk.
+    """
+    sizes = [-(-shape[0] // ranks) * shape[1:].numel() for shape in shapes]
+    chunks = lay_out(sizes, dtypes, bucket_bytes=bucket_bytes // ranks, ranks=1)
+    bounds = [tuple(rank * chunk.size for rank in range(ranks + 1)) for chunk in chunks]
+    return [Layout(c.members, c.spans, b) for c, b in zip(chunks, bounds, strict=True)]
+
+
 def pack(costs: Sequence[int], kinds: Sequence[Hashable], limit: int) -> list[list[int]]:
     """Indices in runs of one kind that cost `limit` at most, or hold a single item.
 

@@ -15,6 +15,7 @@ from metaopt.comm.group import GlooGroup, Group
 # One entry for each call of `split` that made process groups, in the same order on every rank.
 _made: weakref.WeakKeyDictionary[Cluster, list[tuple[weakref.ref[Group], dist.ProcessGroup]]]
 _made = weakref.WeakKeyDictionary()
+_lasting: weakref.WeakKeyDictionary[Cluster, dict[object, Group]] = weakref.WeakKeyDictionary()
 
 
 def everyone(cluster: Cluster) -> Group:
@@ -41,6 +42,27 @@ def split(cluster: Cluster, partition: Sequence[Sequence[int]], device: torch.de
     group = kind(ranks, ranks.index(cluster.rank), device, handle)
     _made[cluster].append((weakref.ref(group), handle))
     return group
+
+
+def lasting_split(
+    cluster: Cluster, partition: Sequence[Sequence[int]], device: torch.device
+) -> Group:
+    """Collective. Like `split`, but one group serves all who ask for it, and it is never freed.
+
+    torch takes device meshes over the same ranks for equal, and its caches mix up their groups.
+    """
+    groups, key = _lasting.setdefault(cluster, {}), (tuple(map(tuple, partition)), device.type)
+    if key not in groups:
+        groups[key] = split(cluster, partition, device)
+    return groups[key]
+
+
+def subdivide(
+    partition: Sequence[Sequence[int]], size: int
+) -> tuple[list[Sequence[int]], list[Sequence[int]]]:
+    """Cut each part into runs of `size`. Returns the runs, and the ranks at one place in them."""
+    runs = [part[start : start + size] for part in partition for start in range(0, len(part), size)]
+    return runs, [part[place::size] for part in partition for place in range(size)]
 
 
 def _free_unused(cluster: Cluster) -> None:

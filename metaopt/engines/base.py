@@ -7,7 +7,7 @@ import contextlib
 import functools
 import math
 import weakref
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, ClassVar
 
 import torch
@@ -17,8 +17,10 @@ from metaopt.comm.group import Group
 from metaopt.engines import guard
 from metaopt.engines.gradient import Gradient
 from metaopt.engines.parameters import Parameters, Slot
-from metaopt.engines.shard import Shard
+from metaopt.engines.shard import Shard, fit_state
 from metaopt.errors import MetaoptError
+
+Update = Callable[[Gradient | None], None]
 
 
 class Engine(abc.ABC):
@@ -32,13 +34,16 @@ class Engine(abc.ABC):
     shard_count = 1
     """Into how many shares the replica divides an update. Rank r holds share r % shard_count."""
 
+    offloads = False
+    """Whether optimizer state lives in host memory."""
+
     def __init__(self, parameters: Parameters, group: Group) -> None:
         self.parameters = parameters
         self.group = group
         self.device = group.device
         self.shards: list[Shard] = []
         self.gradient: Gradient | None = None
-        """It exists inside `reduced`."""
+        """It exists while `close_window` runs its update."""
         self.windows = 0
         self.after_backward = False
         """Whether the current micro-batch has had its `backward`."""
@@ -61,9 +66,13 @@ class Engine(abc.ABC):
         if slots := self.parameters.refresh():
             self.shards += self._admit(slots)
             for slot in slots:
-                hook = functools.partial(_on_gradient, weakref.ref(self), slot.index)
-                handle = slot.parameter.register_post_accumulate_grad_hook(hook)
-                weakref.finalize(self, handle.remove)
+                self._watch(slot)
+            self._fit_state(slots)
+
+    def _watch(self, slot: Slot) -> None:
+        hook = functools.partial(_on_gradient, weakref.ref(self), slot.index)
+        handle = slot.parameter.register_post_accumulate_grad_hook(hook)
+        weakref.finalize(self, handle.remove)
 
     def accept_layout(self) -> None:
         """Every rank is known to hold the same parameters, with the same values."""
@@ -83,7 +92,7 @@ class Engine(abc.ABC):
         self._collecting = weight
         try:
             if weight or loss.requires_grad:
-                loss.backward()
+                self._run_backward(loss)
         except BaseException as error:
             if self._received:  # What is in the sum can't be taken out again.
                 self._fault = MetaoptError(f"The window is dropped: backward failed with {error!r}")
@@ -93,7 +102,7 @@ class Engine(abc.ABC):
         self._finish(weight, [slot for slot, _ in present])
         self.after_backward = True
         for slot in self._received:
-            if slot not in self._stand_ins:
+            if slot not in self._stand_ins or self._stand_ins[slot].shape != slot.parameter.shape:
                 self._stand_ins[slot] = guard.MovedGradient(slot.parameter)
             slot.parameter.grad = self._stand_ins[slot]
 
@@ -101,7 +110,7 @@ class Engine(abc.ABC):
         """Leave `.grad` empty. With no `backward` before, `.grad` is the micro-batch."""
         if self.after_backward:
             for slot in self.parameters.slots:
-                if slot.trainable and _holds_more(slot.parameter.grad):
+                if slot.trainable and guard.holds_values(slot.parameter.grad):
                     raise _further_gradient()
             for slot in self.parameters.slots:
                 slot.parameter.grad = None
@@ -118,19 +127,31 @@ class Engine(abc.ABC):
         self.micro_batches += 1
         self._scale = scale or 1.0
 
-    @contextlib.contextmanager
-    def reduced(self) -> Iterator[Gradient | None]:
-        """Collective. Close the window, and lend out its gradient: `None` if it has no weight."""
+    def close_window(self, update: Update) -> None:
+        """Collective. Call `update` with the window's gradient, or with `None` if it has no weight.
+
+        Any rank's fault is raised on all ranks instead.
+        """
         self.windows += 1
         try:
-            self.gradient = self._reduce(self.factor / self._scale)
-            yield self.gradient
+            self._close(self.factor / self._scale, update)
         finally:
-            self.gradient = None
-            for shard in self.shards:
-                shard.attach(None)
             self._release()
             self._empty_window()
+
+    @contextlib.contextmanager
+    def updating(self) -> Iterator[None]:
+        """Around the rule. With offloading it runs on copies in host memory, where its state is."""
+        if not self.offloads or self.gradient is None:
+            yield
+            return
+        originals = [(shard, shard.gradient, shard.weight) for shard in self.gradient.read()]
+        for shard, gradient, weight in originals:
+            shard.attach(gradient.to("cpu", copy=True), weight.detach().to("cpu", copy=True))
+        yield
+        for shard, gradient, weight in originals:
+            weight.copy_(shard.weight)
+            shard.attach(gradient)
 
     def publish(self, everything: bool = True) -> None:
         """Collective. Copy shards to the other ranks: all, or those that had a gradient."""
@@ -140,7 +161,14 @@ class Engine(abc.ABC):
         return values
 
     def fit_state(self) -> None:
-        """Cut optimizer state that covers whole tensors down to this rank's shards."""
+        """Cut loaded optimizer state down to this rank's shards, and put it where it belongs."""
+        self._fit_state(self.parameters.slots)
+
+    def _fit_state(self, slots: Sequence[Slot]) -> None:
+        fit_state(slots, self.shards)
+        for shard in self.shards if self.offloads else ():
+            state = shard.slot.optimizer.state.get(shard.slot.parameter, {})
+            state.update({k: v.cpu() for k, v in state.items() if isinstance(v, torch.Tensor)})
 
     def require_between_micro_batches(self, call: str) -> None:
         if self.after_backward:
@@ -229,6 +257,18 @@ class Engine(abc.ABC):
         elif slot.parameter.grad is not None:
             guard.stamp(slot.parameter.grad)
 
+    def _run_backward(self, loss: torch.Tensor) -> None:
+        loss.backward()
+
+    def _lend(self, gradient: Gradient, update: Update) -> None:
+        self.gradient = gradient
+        try:
+            update(gradient)
+        finally:
+            self.gradient = None
+            for shard in gradient.shards:
+                shard.attach(None)
+
     @abc.abstractmethod
     def _admit(self, slots: Sequence[Slot]) -> list[Shard]:
         """Make room for new parameters, and return this rank's shards of them."""
@@ -248,8 +288,8 @@ class Engine(abc.ABC):
         """The micro-batch's gradients have all come."""
 
     @abc.abstractmethod
-    def _reduce(self, factor: float) -> Gradient | None:
-        """Collective. `factor` × the weighted mean. Raises any rank's fault on all ranks."""
+    def _close(self, factor: float, update: Update) -> None:
+        """Collective. `_lend` out `factor` × the weighted mean."""
 
     @abc.abstractmethod
     def _release(self) -> None:
@@ -266,12 +306,6 @@ def _on_gradient(reference: weakref.ref[Engine], index: int, _: torch.Tensor) ->
     # The parameter holds this hook, and must not keep a discarded optimizer's engine alive.
     if (engine := reference()) is not None:
         engine._on_gradient(engine.parameters.slots[index])
-
-
-def _holds_more(gradient: torch.Tensor | None) -> bool:
-    if isinstance(gradient, guard.MovedGradient):
-        return gradient.added_to
-    return gradient is not None and bool(gradient.any())
 
 
 def _further_gradient() -> MetaoptError:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -10,8 +10,11 @@ import torch
 from metaopt.comm.group import Group, Transfer
 from metaopt.comm.layout import Layout
 from metaopt.engines.parameters import Slot
+from metaopt.engines.scattered import stored_part
 from metaopt.engines.shard import Shard
 from metaopt.optim.norms import widened
+
+_Pairs = list[tuple[torch.Tensor, torch.Tensor]]
 
 
 class Bucket:
@@ -49,20 +52,35 @@ class Bucket:
 
         self.gradients: dict[Shard, torch.Tensor] = {}
         """This rank's shards, each with its view of `total`."""
-        for position, (slot, span) in enumerate(self._spans.items()):
-            part = layout.part(position, group.rank) if self._scatters else range(len(span))
-            if part is not None:
-                shard = Shard(slot, part)
-                start = max(span.start + part.start - self._kept.start, 0)
-                self.gradients[shard] = _view(self.total, start, like=shard.weight)
+        for position, slot in enumerate(self.slots):
+            if (place := self._place(position, slot)) is not None:
+                shard = Shard(slot, place[0])
+                self.gradients[shard] = _view(self.total, place[1], like=shard.weight)
+
+    def _place(self, position: int, slot: Slot) -> tuple[range, int] | None:
+        """This rank's part of a tensor, and where in `total` that starts."""
+        span = self._spans[slot]
+        part = self.layout.part(position, self._group.rank) if self._scatters else range(len(span))
+        return None if part is None else (part, max(span.start + part.start - self._kept.start, 0))
 
     def add(self, slot: Slot, gradient: torch.Tensor, weight: float) -> None:
-        target = _view(self._load(), self._spans[slot].start, like=slot.parameter)
-        if slot in self._written:
-            target.add_(gradient, alpha=weight)
-        else:
-            self._written.add(slot)
-            torch.mul(gradient.to(target.dtype), weight, out=target)
+        for target, source in self._pair(self._load(), slot, gradient):
+            if slot in self._written:
+                target.add_(source, alpha=weight)
+            else:
+                torch.mul(source.to(target.dtype), weight, out=target)
+        self._written.add(slot)
+
+    def _pair(self, load: torch.Tensor, slot: Slot, gradient: torch.Tensor) -> _Pairs:
+        """The gradient in pieces, each with its place in `load`."""
+        return [(_view(load, self._spans[slot].start, like=slot.parameter), gradient)]
+
+    def _gaps(self, load: torch.Tensor) -> Iterator[torch.Tensor]:
+        """The parts of `load` to which nothing was written."""
+        for slot, span in self._spans.items():
+            if slot not in self._written:
+                yield load[span.start : span.stop]
+        yield load[self.layout.spans[-1].stop :]
 
     def send(self) -> Transfer:
         """Collective. Wait for a bucket's transfers in the order in which they began."""
@@ -110,11 +128,35 @@ class Bucket:
         load = self._load()
         if not self._written:
             return load.zero_()
-        for slot, span in self._spans.items():
-            if slot not in self._written:
-                load[span.start : span.stop].zero_()
-        load[self.layout.spans[-1].stop :].zero_()
+        for gap in self._gaps(load):
+            gap.zero_()
         return load
+
+
+class RowBucket(Bucket):
+    """For scattered parameters. Its layout comes from `lay_out_rows`."""
+
+    def _place(self, position: int, slot: Slot) -> tuple[range, int] | None:
+        part = stored_part(slot.parameter)
+        return (part, self._spans[slot].start) if part else None
+
+    def _pair(self, load: torch.Tensor, slot: Slot, gradient: torch.Tensor) -> _Pairs:
+        grid, flat = self._grid(load, slot), gradient.reshape(-1)
+        full, rest = divmod(len(flat), grid.shape[1])
+        pairs = [(grid[:full], flat[: len(flat) - rest].view(full, -1))]
+        return [*pairs, (grid[full, :rest], flat[-rest:])] if rest else pairs
+
+    def _gaps(self, load: torch.Tensor) -> Iterator[torch.Tensor]:
+        for slot in self.slots:
+            grid = self._grid(load, slot)
+            full, rest = divmod(slot.shape.numel() if slot in self._written else 0, grid.shape[1])
+            if full < len(grid):
+                yield from (grid[full, rest:], grid[full + 1 :])
+
+    def _grid(self, load: torch.Tensor, slot: Slot) -> torch.Tensor:
+        """A tensor's place in the chunk of each rank."""
+        span = self._spans[slot]
+        return load.view(self._group.size, -1)[:, span.start : span.stop]
 
 
 def _view(flat: torch.Tensor, start: int, like: torch.Tensor) -> torch.Tensor:

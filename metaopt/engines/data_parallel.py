@@ -10,6 +10,7 @@ No fact that only one rank knows ever decides a collective:
 from __future__ import annotations
 
 import collections
+import itertools
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
@@ -18,10 +19,11 @@ import torch
 from metaopt.comm.agreement import agree
 from metaopt.comm.group import Group, Transfer
 from metaopt.comm.layout import flat_view, lay_out
-from metaopt.engines.base import Engine
+from metaopt.engines.base import Engine, Update
 from metaopt.engines.bucket import Bucket
 from metaopt.engines.gradient import Gradient
 from metaopt.engines.parameters import Parameters, Slot
+from metaopt.engines.scattered import is_scattered
 from metaopt.engines.shard import Shard
 
 
@@ -41,6 +43,8 @@ class DataParallelEngine(Engine):
 
     def __init__(self, parameters: Parameters, group: Group, bucket_mb: float) -> None:
         super().__init__(parameters, group)
+        self.shard_group = group
+        """The ranks among which a bucket is reduced first."""
         self._bucket_bytes = int(bucket_mb * 2**20)
         group.scratch.budget = 2 * self._bucket_bytes
         self._buckets: list[Bucket] = []
@@ -66,20 +70,22 @@ class DataParallelEngine(Engine):
         return [[slot.name for slot in bucket.slots] for bucket in self._buckets]
 
     def _admit(self, slots: Sequence[Slot]) -> list[Shard]:
-        slots = slots[::-1]  # Backward meets them in roughly this order.
-        layouts = lay_out(
-            [slot.parameter.numel() for slot in slots],
-            [slot.parameter.dtype for slot in slots],
-            bucket_bytes=self._bucket_bytes,
-            ranks=self.group.size,
-            keep_whole=self.keep_whole,
-        )
-        buckets = [Bucket(layout, slots, self.group, self.stage) for layout in layouts]
+        buckets = self._make_buckets(slots[::-1])  # Backward meets them in roughly this order.
         self._buckets += buckets
         self._bucket_of |= {slot: bucket for bucket in buckets for slot in bucket.slots}
         self._suspects.update(slots)
         shards = (shard for bucket in buckets for shard in bucket.gradients)
         return sorted(shards, key=lambda shard: shard.slot.index)
+
+    def _make_buckets(self, slots: Sequence[Slot]) -> list[Bucket]:
+        layouts = lay_out(
+            [slot.parameter.numel() for slot in slots],
+            [slot.parameter.dtype for slot in slots],
+            bucket_bytes=self._bucket_bytes,
+            ranks=self.shard_group.size,
+            keep_whole=self.keep_whole,
+        )
+        return [Bucket(layout, slots, self.shard_group, self.stage) for layout in layouts]
 
     def _begin(self, last: bool) -> None:
         if last and not self._due:  # A backward that raised has left its round unfinished.
@@ -94,11 +100,15 @@ class DataParallelEngine(Engine):
     def _arrived(self, slot: Slot) -> None:
         if self._due:
             self._awaited.get(self._bucket_of[slot], set()).discard(slot)
-            while self._due and self._may_leave(self._due[0]):
-                self._send(self._due.popleft())
+            self._send_ready()
 
-    def _may_leave(self, bucket: Bucket) -> bool:
-        return not self._awaited[bucket]
+    def _send_ready(self) -> None:
+        for _ in range(self._count_ready()):
+            self._send(self._due.popleft())
+
+    def _count_ready(self) -> int:
+        """How many of the buckets that are due may leave now."""
+        return sum(1 for _ in itertools.takewhile(lambda b: not self._awaited[b], self._due))
 
     def _end(self) -> None:
         while self._due:
@@ -115,8 +125,7 @@ class DataParallelEngine(Engine):
         while len(self._transfers) > leave:
             self._transfers.popleft().wait()
 
-    def _reduce(self, factor: float) -> Gradient | None:
-        self._end()
+    def _close(self, factor: float, update: Update) -> None:
         for bucket in self._agreed_buckets:
             if not bucket.was_sent:  # The window is closing early.
                 self._send(bucket)
@@ -129,19 +138,20 @@ class DataParallelEngine(Engine):
         self._settle()
         self._used = report.used
         if not report.weight:
-            return None
+            update(None)
+            return
 
         buckets = self._buckets_in_use()
         for bucket in buckets:
             for shard, gradient in bucket.gradients.items():
                 shard.attach(gradient if shard.slot in self._used else None)
-        return Gradient(
-            [shard for shard in self.shards if shard.slot in self._used],
-            [bucket.total for bucket in buckets],
-            [bucket.share for bucket in buckets],
-            factor / report.weight,
-            self.group,
-        )
+        shards = [shard for shard in self.shards if shard.slot in self._used]
+        totals, shares = [bucket.total for bucket in buckets], self._complete(buckets)
+        self._lend(Gradient(shards, totals, shares, factor / report.weight, self.group), update)
+
+    def _complete(self, buckets: Sequence[Bucket]) -> list[torch.Tensor]:
+        """Collective. Finish their totals, and return the values for which this rank answers."""
+        return [bucket.share for bucket in buckets]
 
     def _buckets_in_use(self) -> list[Bucket]:
         return [bucket for bucket in self._buckets if not self._used.isdisjoint(bucket.slots)]
@@ -165,7 +175,11 @@ class DataParallelEngine(Engine):
         """Collective. Raise on all ranks unless they are free of faults and hold the same model."""
         facts = self.parameters.describe()
         for slot in self.parameters.slots:
-            facts[f"the values of {slot.name}"] = f"checksum {_checksum(slot.parameter)}"
+            if is_scattered(slot.parameter):  # The ranks have no values in common to compare.
+                values = "new ones" if slot in self._suspects else "the old ones"
+            else:
+                values = f"checksum {_checksum(slot.parameter)}"
+            facts[f"the values of {slot.name}"] = values
         agree(self.group, facts, self._fault)
         self.accept_layout()
 

@@ -45,6 +45,11 @@ def entry_points(model: nn.Module) -> list[nn.Module]:
     return [module for child in model.children() for module in entry_points(child)]
 
 
+def labels_of(name: str, module_class: type) -> set[str]:
+    """What an option may call a module: its name, or that of its class or of a base class."""
+    return {name, *(base.__name__ for base in module_class.__mro__[:-1])}
+
+
 def map_tensors(function: Callable[[torch.Tensor], torch.Tensor], tree: Any) -> Any:
     """Apply `function` to the tensors in tuples, lists, dicts and dataclasses."""
 

@@ -54,3 +54,10 @@ def was_edited(gradient: torch.Tensor) -> bool:
     """Whether it has been changed in place since `stamp`, other than by zeroing."""
     now = torch_private.version(gradient)
     return getattr(gradient, _STAMP, now) != now and bool(gradient.any())
+
+
+def holds_values(gradient: torch.Tensor | None) -> bool:
+    """Whether a `.grad` has anything in it that a step would have to count."""
+    if isinstance(gradient, MovedGradient):
+        return gradient.added_to
+    return gradient is not None and bool(gradient.any())

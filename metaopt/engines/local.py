@@ -8,7 +8,7 @@ from typing import Any
 import torch
 
 from metaopt.comm.group import Group
-from metaopt.engines.base import Engine
+from metaopt.engines.base import Engine, Update
 from metaopt.engines.gradient import Gradient
 from metaopt.engines.parameters import Parameters, Slot
 from metaopt.engines.shard import Shard
@@ -52,11 +52,12 @@ class LocalEngine(Engine):
         else:
             self._squares.pop(slot, None)
 
-    def _reduce(self, factor: float) -> Gradient | None:
+    def _close(self, factor: float, update: Update) -> None:
         if self._fault is not None:
             raise self._fault
         if not self._weight:
-            return None
+            update(None)
+            return
         shards = [shard for shard in self.shards if shard.slot in self._sums]
         for shard in shards:
             shard.attach(self._sums[shard.slot])
@@ -66,9 +67,8 @@ class LocalEngine(Engine):
             if self._squares.keys() == self._sums.keys() and sums
             else None
         )
-        return Gradient(
-            shards, sums, sums, factor * (self._unit / self._weight), self.group, squares
-        )
+        factor *= self._unit / self._weight
+        self._lend(Gradient(shards, sums, sums, factor, self.group, squares), update)
 
     def _release(self) -> None:
         self._sums, self._squares, self._unit = {}, {}, 0.0

@@ -11,6 +11,8 @@ import torch
 from torch import nn
 from torch.optim import Optimizer
 
+from metaopt import torch_private
+from metaopt.engines.scattered import is_scattered, store, whole_shape
 from metaopt.errors import MetaoptError
 
 
@@ -29,8 +31,14 @@ class Slot:
     """Whether it is unfrozen and in a group right now."""
     form: tuple[Any, ...] = field(init=False)
 
+    shape: torch.Size = field(init=False)
+    """Of the whole tensor."""
+
     def __post_init__(self) -> None:
-        self.form = _form(self.parameter)
+        self.note_form()
+
+    def note_form(self) -> None:
+        self.form, self.shape = _form(self.parameter), whole_shape(self.parameter)
 
 
 class Parameters:
@@ -43,7 +51,27 @@ class Parameters:
         self.loaded: set[Slot] = set()
         """Those that `load_state_dict` has written. Whoever acts on that clears the set."""
         self._by_id: dict[int, Slot] = {}
-        self._watched: weakref.WeakSet[nn.Module] = weakref.WeakSet()
+        self.remember_names()
+        for module in model.modules():
+            if next(module.parameters(recurse=False), None) is not None:
+                module.register_load_state_dict_pre_hook(_LoadWatcher(self))
+
+    def remember_names(self) -> None:
+        """While a block is gathered, its modules hold other objects than the optimizer does."""
+        self._names = names_in(self.model)
+
+    def slot_of(self, parameter: torch.Tensor) -> Slot | None:
+        return self._by_id.get(id(parameter))
+
+    def all_tensors(self) -> dict[str, torch.Tensor]:
+        return all_tensors(self.model, self.optimizers)
+
+    def rebind(self, replacements: Mapping[torch.Tensor, torch.Tensor]) -> None:
+        """Have the optimizers hold new objects in the place of old ones, with the same state."""
+        for optimizer in self.optimizers:
+            for group in optimizer.param_groups:
+                group["params"] = [replacements.get(p, p) for p in group["params"]]
+            rekey(optimizer.state, replacements)
 
     def refresh(self) -> list[Slot]:
         """Look at the groups again, and return slots for what is trainable for the first time."""
@@ -58,7 +86,8 @@ class Parameters:
                         if known.form != _form(parameter):
                             raise MetaoptError(
                                 f"{known.name} changed its dtype, device, shape or memory format "
-                                "after compose. Call model.to(...) before compose."
+                                "after compose, or at stage 3 its .data was assigned. Call "
+                                "model.to(...) before compose, and edit weights in place."
                             )
                     elif parameter.requires_grad:
                         newcomers.add(id(parameter))
@@ -68,45 +97,51 @@ class Parameters:
         """What ranks must agree on before they exchange these parameters."""
         return {
             f"the trainable parameter {slot.name}": (
-                f"{slot.parameter.dtype} {tuple(slot.parameter.shape)} from intake {slot.intake}"
+                f"{slot.parameter.dtype} {tuple(slot.shape)} from intake {slot.intake}"
             )
             for slot in self.slots
         }
 
-    def note_load(self, module: nn.Module, state: Mapping[str, Any], prefix: str) -> None:
+    def note_load(self, module: nn.Module, state: dict[str, Any], prefix: str) -> None:
         for name, parameter in module.named_parameters(recurse=False):
-            if prefix + name in state and (slot := self._by_id.get(id(parameter))):
+            if (value := state.get(prefix + name)) is None:
+                continue
+            if slot := self.slot_of(parameter):
                 self.loaded.add(slot)
+            whole = isinstance(value, torch.Tensor) and not is_scattered(value)
+            if whole and is_scattered(parameter) and value.shape == whole_shape(parameter):
+                store(parameter, value)
+                state[prefix + name] = parameter.detach()  # The module then copies it onto itself.
 
     def _admit(self, newcomers: set[int]) -> list[Slot]:
+        names = self._names | names_in(self.model)
         start, intake = len(self.slots), self.slots[-1].intake + 1 if self.slots else 0
-        for name, (parameter, optimizer, group_index) in held(self.model, self.optimizers).items():
+        for name, (parameter, optimizer, group_index) in held(
+            self.model, self.optimizers, names
+        ).items():
             if id(parameter) in newcomers:
                 slot = Slot(len(self.slots), intake, name, parameter, optimizer, group_index)
                 self._by_id[id(parameter)] = slot
                 self.slots.append(slot)
-        for module in self.model.modules():
-            own = module.parameters(recurse=False)
-            if module not in self._watched and any(id(p) in newcomers for p in own):
-                self._watched.add(module)
-                module.register_load_state_dict_pre_hook(_LoadWatcher(self))
         return self.slots[start:]
 
 
 def held(
-    model: nn.Module, optimizers: Sequence[Optimizer]
+    model: nn.Module,
+    optimizers: Sequence[Optimizer],
+    names: Mapping[torch.Tensor, str] | None = None,
 ) -> dict[str, tuple[torch.Tensor, Optimizer, int]]:
     """The optimizers' parameters by name, each with its optimizer and the index of its group.
 
     The model's come first, in its order. Others are named after their place in the groups.
     """
-    names = {id(parameter): plain_name(name) for name, parameter in model.named_parameters()}
+    names = dict(names or names_in(model))
     found = {}
     groups = [(opt, *pair) for opt in optimizers for pair in enumerate(opt.param_groups)]
     for number, (optimizer, group_index, group) in enumerate(groups):
         for position, parameter in enumerate(group["params"]):
             given = group["param_names"][position] if "param_names" in group else position
-            name = names.setdefault(id(parameter), f"param_groups.{number}.{given}")
+            name = names.setdefault(parameter, f"param_groups.{number}.{given}")
             if name in found:
                 raise MetaoptError(
                     f"The optimizer holds {name} twice, so it would be updated twice. "
@@ -116,12 +151,33 @@ def held(
     return {name: found[name] for name in names.values() if name in found}
 
 
+def names_in(model: nn.Module) -> dict[torch.Tensor, str]:
+    return {parameter: plain_name(name) for name, parameter in model.named_parameters()}
+
+
+def all_tensors(model: nn.Module, optimizers: Sequence[Optimizer]) -> dict[str, torch.Tensor]:
+    """Everything that must start equal on all ranks, by name."""
+    named = [*model.named_parameters(), *model.named_buffers()]
+    tensors = {plain_name(name): tensor for name, tensor in named}
+    return tensors | {name: entry[0] for name, entry in held(model, optimizers).items()}
+
+
+def rekey(state: dict[torch.Tensor, Any], keys: Mapping[torch.Tensor, torch.Tensor]) -> None:
+    for old, new in keys.items():
+        if old in state:
+            state[new] = state.pop(old)
+
+
 def plain_name(name: str) -> str:
     """A name without the level that `torch.compile` adds."""
     return ".".join(part for part in name.split(".") if part != "_orig_mod")
 
 
 def _form(parameter: torch.Tensor) -> tuple[Any, ...]:
+    if hasattr(parameter, "device_mesh"):  # A DTensor ignores an assignment to `.data`.
+        return (torch_private.storage_identity(parameter),)
+    if is_scattered(parameter):
+        return (parameter.dtype,)  # DeepSpeed changes the rest as it gathers and frees.
     return parameter.dtype, parameter.device, parameter.shape, parameter.stride()
 
 
@@ -135,7 +191,7 @@ class _LoadWatcher:
         return _LoadWatcher, ()
 
     def __call__(
-        self, module: nn.Module, state: Mapping[str, Any], prefix: str, metadata: Any, *_: Any
+        self, module: nn.Module, state: dict[str, Any], prefix: str, metadata: Any, *_: Any
     ) -> None:
         if (parameters := self._parameters()) is None:
             return

@@ -8,7 +8,7 @@ import torch
 
 from metaopt.cluster import Cluster
 from metaopt.comm.layout import flat_view, pack
-from metaopt.comm.split import split
+from metaopt.comm.split import split, subdivide
 from metaopt.comm.tensors import BUNDLE_BYTES, broadcast_tensors, sum_tensors
 from metaopt.engines.base import Engine
 from metaopt.engines.shard import Shard
@@ -25,10 +25,7 @@ class Replicas:
             cluster, [sorted(ranks) for ranks in zip(*replicas, strict=True)], self.device
         )
         """One rank of each replica, all holding the same shards."""
-        count = engine.shard_count
-        self.copies = split(
-            cluster, [ranks[i::count] for ranks in replicas for i in range(count)], self.device
-        )
+        self.copies = split(cluster, subdivide(replicas, engine.shard_count)[1], self.device)
         """The ranks of this replica that hold the same shards."""
 
     def bundle(self, shards: Sequence[Shard]) -> list[Bundle]:
@@ -100,10 +97,8 @@ class Bundle:
             return
         vector = self._empty()
         self._own(vector).copy_(share)
-        copies, counterparts = self._replicas.copies, self._replicas.counterparts
-        for group, rows in ((counterparts, vector[copies.rank]), (copies, vector.flatten(1))):
-            bounds = range(0, rows.numel() + 1, rows.shape[1])
-            group.start_all_gather([[row] for row in rows], bounds).wait()
+        self._replicas.counterparts.gather_rows(vector[self._replicas.copies.rank])
+        self._replicas.copies.gather_rows(vector.flatten(1))
         for shard, place in self._places(vector):
             if shard.name in names:
                 flat_view(shard.weight).copy_(place)

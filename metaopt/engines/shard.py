@@ -2,24 +2,30 @@
 
 from __future__ import annotations
 
+import weakref
+from collections.abc import Sequence
 from typing import Any
 
 import torch
 
+from metaopt.comm.group import Group
 from metaopt.comm.layout import flat_view
 from metaopt.engines.parameters import Slot
+from metaopt.engines.scattered import is_scattered, stored_values
+from metaopt.errors import MetaoptError
 
 
 class Shard:
     """A whole tensor in its own shape, or a flat slice of one. Edit its tensors in place."""
 
-    __slots__ = ("_gradient", "part", "slot")
+    __slots__ = ("_gradient", "_weight", "part", "slot")
 
     def __init__(self, slot: Slot, part: range | None = None) -> None:
         self.slot = slot
-        self.part = None if part == range(slot.parameter.numel()) else part
+        self.part = None if part == range(slot.shape.numel()) else part
         """The elements of a slice, in memory order. `None` for a whole tensor."""
         self._gradient: torch.Tensor | None = None
+        self._weight: torch.Tensor | None = None
 
     def __repr__(self) -> str:
         return f"Shard({self.name!r}, {self.part or 'whole'})"
@@ -31,12 +37,16 @@ class Shard:
     @property
     def shape(self) -> torch.Size:
         """The shape of the whole parameter."""
-        return self.slot.parameter.shape
+        return self.slot.shape
 
     @property
     def weight(self) -> torch.Tensor:
+        if self._weight is not None:
+            return self._weight
         # Made afresh, since the user may have given the parameter other memory through `.data`.
         parameter = self.slot.parameter
+        if is_scattered(parameter):
+            return stored_values(parameter).view(self.shape if self.part is None else -1)
         return parameter if self.part is None else flat_view(parameter, self.part)
 
     @property
@@ -62,5 +72,47 @@ class Shard:
         """The user's optimizer's state for this shard. A rule keeps its own there too."""
         return self.slot.optimizer.state[self.slot.parameter]  # type: ignore[no-any-return]
 
-    def attach(self, gradient: torch.Tensor | None) -> None:
-        self._gradient = gradient
+    def attach(self, gradient: torch.Tensor | None, weight: torch.Tensor | None = None) -> None:
+        """`weight` stands in for the parameter's own memory until the next call."""
+        self._gradient, self._weight = gradient, weight
+
+
+sharded_optimizers: weakref.WeakSet[torch.optim.Optimizer] = weakref.WeakSet()
+"""Those whose state covers only one rank's share."""
+
+
+def fit_state(slots: Sequence[Slot], shards: Sequence[Shard]) -> None:
+    """Cut optimizer state that covers whole tensors down to `shards`.
+
+    Some optimizers make their state when they are built, and some come with a history.
+    """
+    by_slot = {shard.slot: shard for shard in shards}
+    for slot in slots:
+        shard, states = by_slot.get(slot), slot.optimizer.state
+        if shard is None or shard.part is not None:
+            sharded_optimizers.add(slot.optimizer)
+        if shard is None:
+            states.pop(slot.parameter, None)
+        elif slot.parameter in states:
+            for key, value in shard.state.items():
+                if isinstance(value, torch.Tensor) and value.is_meta:
+                    raise MetaoptError(
+                        f"{type(slot.optimizer).__name__} made its state on the meta device, where "
+                        "it has no values. Build the model on a real device."
+                    )
+                if shard.part and isinstance(value, torch.Tensor) and value.shape == slot.shape:
+                    if is_scattered(slot.parameter):
+                        value = value.contiguous()
+                    else:
+                        value = torch.empty_like(slot.parameter, dtype=value.dtype).copy_(value)
+                    shard.state[key] = flat_view(value, shard.part).clone()
+
+
+def sum_per_tensor(
+    group: Group, slots: int, shards: Sequence[Shard], values: torch.Tensor
+) -> torch.Tensor:
+    """Collective. Row i, a sum over `shards[i]`, becomes the sum over its whole tensor."""
+    indices = [shard.slot.index for shard in shards]
+    rows = torch.tensor(indices, dtype=torch.long, device=values.device)
+    table = values.new_zeros(slots, *values.shape[1:])
+    return group.all_reduce(table.index_copy_(0, rows, values))[rows]

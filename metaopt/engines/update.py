@@ -8,6 +8,7 @@ from collections.abc import Iterator, Sequence
 import torch
 from torch.optim import Optimizer
 
+from metaopt.engines.parameters import rekey
 from metaopt.engines.shard import Shard
 
 
@@ -17,7 +18,7 @@ def step_on_shards(optimizer: Optimizer, shards: Sequence[Shard]) -> None:
     slices = {
         shard.slot.parameter: weight
         for shard, weight in zip(shards, weights, strict=True)
-        if shard.part is not None
+        if weight is not shard.slot.parameter
     }
     for shard, weight in zip(shards, weights, strict=True):
         weight.grad = shard.gradient.to(weight.dtype)
@@ -36,19 +37,13 @@ def _holding(optimizer: Optimizer, slices: dict[torch.Tensor, torch.Tensor]) -> 
     views = {part: part.detach() for part in slices.values()}
     for group in optimizer.param_groups:
         group["params"] = [slices.get(parameter, parameter) for parameter in group["params"]]
-    _rekey(optimizer.state, slices)
+    rekey(optimizer.state, slices)
     try:
         yield
     finally:
         for group, parameters in zip(optimizer.param_groups, lists, strict=True):
             group["params"] = parameters
-        _rekey(optimizer.state, {part: parameter for parameter, part in slices.items()})
+        rekey(optimizer.state, {part: parameter for parameter, part in slices.items()})
     for part, view in views.items():
         if part.data_ptr() != view.data_ptr():  # The optimizer assigned to `.data`.
             view.copy_(part)
-
-
-def _rekey(state: dict[torch.Tensor, object], keys: dict[torch.Tensor, torch.Tensor]) -> None:
-    for old, new in keys.items():
-        if old in state:
-            state[new] = state.pop(old)

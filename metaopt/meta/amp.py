@@ -7,12 +7,12 @@ from typing import Any, Literal
 import torch
 from torch import nn
 
-from metaopt.engines.forward import WrappedForward, entry_points, map_tensors
+from metaopt.engines.forward import WrappedForward, entry_points, labels_of, map_tensors
 from metaopt.engines.parameters import plain_name
 from metaopt.meta.base import MetaOptimizer, Refusal
 from metaopt.meta.context import Context
 from metaopt.optim.loss_scale import LossScale
-from metaopt.options import option, suggest
+from metaopt.options import option
 from metaopt.registry import register
 
 
@@ -73,18 +73,16 @@ class Amp(MetaOptimizer):
         config = cls.config_in(context)
         if config.dtype == "bfloat16" and not context.has_bfloat16:
             return Refusal("this device has no bfloat16. Set dtype to 'float16' or 'auto'.")
-        known = {label for item in context.module_classes.items() for label in _labels(*item)}
-        for label in config.keep_fp32:
-            if label not in known:
-                return Refusal(
-                    f"keep_fp32 has {label!r}, but no module does. {suggest(label, known)}"
-                )
+        if problem := context.unknown_module("keep_fp32", config.keep_fp32):
+            return Refusal(problem)
         return True
 
     @classmethod
     def narrow(cls, context: Context) -> Context:
         return (
-            replace(context, scales_loss=True) if cls._dtype(context) is torch.float16 else context
+            replace(context, skips_nonfinite=True)
+            if cls._dtype(context) is torch.float16
+            else context
         )
 
     @classmethod
@@ -101,11 +99,21 @@ class Amp(MetaOptimizer):
         bfloat16 = name == "bfloat16" or (name == "auto" and context.has_bfloat16)
         return torch.bfloat16 if bfloat16 else torch.float16
 
+    @classmethod
+    def to_deepspeed(cls, config: Config) -> dict[str, Any] | Refusal:
+        defaults = cls.Config(dtype=config.dtype)
+        if config.keep_fp32 or (config.dtype == "float16" and config != defaults):
+            return Refusal("its autocast has no keep_fp32 and no settings for the loss scale.")
+        dtype = "float16" if config.dtype == "float16" else "bfloat16"
+        return {
+            "torch_autocast": {"enabled": True, "dtype": dtype, "lower_precision_safe_modules": []}
+        }
+
     def setup(self) -> None:
         dtype, device_type = self._dtype(self.context), self.context.device_type
         self._scale = LossScale(self.config.first_scale) if dtype is torch.float16 else None
         for name, module in self.model.named_modules():
-            if not _labels(plain_name(name), type(module)).isdisjoint(self.config.keep_fp32):
+            if not labels_of(plain_name(name), type(module)).isdisjoint(self.config.keep_fp32):
                 for entry in entry_points(module):
                     _FullPrecision(entry, device_type, dtype)
         for entry in entry_points(self.model):
@@ -134,11 +142,6 @@ class Amp(MetaOptimizer):
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         if self._scale is not None and state and self.config.use_dynamic_loss_scaling:
             self._scale = LossScale(**state)
-
-
-def _labels(name: str, module_class: type) -> set[str]:
-    """What `keep_fp32` may call a module."""
-    return {name, *(base.__name__ for base in module_class.__mro__[:-1])}
 
 
 class _InPrecision(WrappedForward):

@@ -123,6 +123,11 @@ class MetaOptimizer(Layer):
         """What the plan should tell the user."""
         return []
 
+    @classmethod
+    def to_deepspeed(cls, config: Any) -> dict[str, Any] | Refusal:
+        """The entries of a DeepSpeed config that mean the same."""
+        return Refusal("it has no counterpart there. Turn it off, or train through compose.")
+
     # Hooks. The stack calls them on every member, so they need not be passed on.
 
     def setup(self) -> None:

@@ -9,8 +9,10 @@ from typing import Any, Self
 import torch
 from torch import nn
 
+from metaopt.engines.forward import labels_of
 from metaopt.engines.parameters import held, plain_name
 from metaopt.optim.needs import NEEDS, Needs, needs_of
+from metaopt.options import suggest
 from metaopt.strategy import DistributedStrategy
 
 
@@ -37,7 +39,8 @@ class Context:
     """The most that the optimizer or any member of the stack must see at once."""
     needed_by: type | None = None
     """The class that needs it."""
-    scales_loss: bool = False
+    skips_nonfinite: bool = False
+    """Whether a member outside relies on updates with inf or NaN being skipped."""
 
     @classmethod
     def of(
@@ -88,6 +91,14 @@ class Context:
     @property
     def replica_size(self) -> int:
         return len(self.replicas[0])
+
+    def unknown_module(self, option: str, labels: Sequence[str]) -> str | None:
+        """What to say if one of `labels` is neither a module's name nor its class's."""
+        known = {label for item in self.module_classes.items() for label in labels_of(*item)}
+        for label in labels:
+            if label not in known:
+                return f"{option} has {label!r}, but no module does. {suggest(label, known)}"
+        return None
 
     def needing(self, needs: Needs, source: type) -> Self:
         more = NEEDS.index(needs) > NEEDS.index(self.needs)

@@ -32,6 +32,7 @@ class CountUpdates(Layer):
     """Sits just outside the `rule` tier: a step that gets this far is an update."""
 
     def step(self) -> None:
-        self.inner.step()
+        with self._run.engine.updating():
+            self.inner.step()
         self._run.outcome.applied = True
         self._run.updates += 1

@@ -1,12 +1,10 @@
 """Plain data parallel."""
 
 from dataclasses import dataclass
+from typing import Any
 
-from metaopt.comm.group import Group
-from metaopt.engines.base import Engine
-from metaopt.engines.data_parallel import DataParallelEngine
-from metaopt.engines.local import LocalEngine
-from metaopt.engines.parameters import Parameters
+from metaopt.engines.create import Parallelism
+from metaopt.meta.base import Refusal
 from metaopt.meta.context import Context
 from metaopt.meta.parallel import BUCKET_DOC, BUCKET_MB, ParallelTier
 from metaopt.options import option
@@ -34,7 +32,9 @@ class DataParallel(ParallelTier):
         return True
 
     @classmethod
-    def create_engine(cls, context: Context, parameters: Parameters, group: Group) -> Engine:
-        if group.size == 1:
-            return LocalEngine(parameters, group)
-        return DataParallelEngine(parameters, group, cls.config_in(context).bucket_mb)
+    def to_deepspeed(cls, config: Config) -> dict[str, Any] | Refusal:
+        return {}
+
+    @classmethod
+    def parallelism(cls, context: Context) -> Parallelism:
+        return Parallelism(bucket_mb=cls.config_in(context).bucket_mb)

@@ -1,8 +1,9 @@
 """One update for several micro-batches."""
 
 from dataclasses import dataclass
+from typing import Any
 
-from metaopt.meta.base import MetaOptimizer
+from metaopt.meta.base import MetaOptimizer, Refusal
 from metaopt.options import option
 from metaopt.registry import register
 
@@ -29,6 +30,12 @@ class GradientAccumulation(MetaOptimizer):
         avg: bool = option(True, "If false, the mean is multiplied by the micro-batches it covers.")
 
     config: Config
+
+    @classmethod
+    def to_deepspeed(cls, config: Config) -> dict[str, Any] | Refusal:
+        if not config.avg:
+            return Refusal("it always takes the mean. Set avg, and raise the learning rate.")
+        return {"gradient_accumulation_steps": config.k_steps}
 
     def closes_window(self) -> bool:
         return self.micro_batches + 1 >= self.config.k_steps and self.inner.closes_window()

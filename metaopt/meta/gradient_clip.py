@@ -1,8 +1,9 @@
 """Clipping of the reduced gradient."""
 
 from dataclasses import dataclass
+from typing import Any
 
-from metaopt.meta.base import MetaOptimizer
+from metaopt.meta.base import MetaOptimizer, Refusal
 from metaopt.options import option
 from metaopt.registry import register
 
@@ -31,6 +32,12 @@ class GradientClip(MetaOptimizer):
                 raise ValueError("max_norm and max_value are both set. Choose one.")
 
     config: Config
+
+    @classmethod
+    def to_deepspeed(cls, config: Config) -> dict[str, Any] | Refusal:
+        if config.max_value is not None:
+            return Refusal("it clips by norm only. Use max_norm.")
+        return {"gradient_clipping": config.max_norm}
 
     def step(self) -> None:
         if (limit := self.config.max_value) is not None:

@@ -110,7 +110,7 @@ class Lars(MetaOptimizer):
             rates=ratios * column([float(shard.group["lr"]) for shard in shards]),
             momenta=[float(shard.group["momentum"]) for shard in shards],
             decays=decays,
-            foreach=engine.device.type != "cpu",
+            foreach=not all(weight.is_cpu for weight in weights),
         )
 
     def _is_excluded(self, shard: Shard) -> bool:

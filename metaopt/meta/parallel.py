@@ -3,10 +3,10 @@
 from __future__ import annotations
 
 from metaopt.comm.agreement import agree
-from metaopt.comm.group import Group
 from metaopt.comm.tensors import average_buffers, broadcast_tensors, describe_buffers
-from metaopt.engines.base import Engine
-from metaopt.engines.parameters import Parameters
+from metaopt.engines.create import Parallelism
+from metaopt.engines.gradient import Gradient
+from metaopt.engines.scattered import is_scattered
 from metaopt.meta.base import MetaOptimizer
 from metaopt.meta.context import Context
 
@@ -21,23 +21,25 @@ class ParallelTier(MetaOptimizer):
     needs = "elementwise"
 
     @classmethod
-    def create_engine(cls, context: Context, parameters: Parameters, group: Group) -> Engine:
+    def parallelism(cls, context: Context) -> Parallelism:
         raise NotImplementedError
 
     def step(self) -> None:
-        engine = self._run.engine
-        with engine.reduced() as gradient:
-            if gradient is None:
-                self.outcome.reason = "empty"
-                return
-            self.outcome.grad_norm = gradient.norm()
-            self.inner.step()
-            if self.outcome.applied:
-                engine.publish(everything=False)
+        self._run.engine.close_window(self._update)
+
+    def _update(self, gradient: Gradient | None) -> None:
+        if gradient is None:
+            self.outcome.reason = "empty"
+            return
+        self.outcome.grad_norm = gradient.norm()
+        self.inner.step()
+        if self.outcome.applied:
+            self._run.engine.publish(everything=False)
 
     def synchronize(self) -> None:
         engine = self._run.engine
         agree(engine.group, {**engine.parameters.describe(), **describe_buffers(self.model)})
-        broadcast_tensors(engine.group, [slot.parameter for slot in engine.parameters.slots])
+        trained = [slot.parameter for slot in engine.parameters.slots]
+        broadcast_tensors(engine.group, [p for p in trained if not is_scattered(p)])
         average_buffers(engine.group, self.model)
         self.inner.synchronize()

@@ -28,6 +28,8 @@ class ReplicaTier(MetaOptimizer):
 
     @classmethod
     def can_apply(cls, context: Context) -> bool | Refusal:
+        if context.strategy.engine == "deepspeed":
+            return Refusal("DeepSpeed averages every gradient over all ranks. Use engine='native'.")
         size, replicas = cls.config_in(context).replica_size, cls.narrow(context).replicas
         if len(replicas) < 2:
             return Refusal(

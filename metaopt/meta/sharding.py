@@ -1,12 +1,9 @@
-"""Sharded optimizer state and gradients."""
+"""Sharded optimizer state, gradients and weights."""
 
-from dataclasses import dataclass
-from typing import Literal
+from dataclasses import dataclass, replace
+from typing import Any, Literal
 
-from metaopt.comm.group import Group
-from metaopt.engines.base import Engine
-from metaopt.engines.parameters import Parameters
-from metaopt.engines.sharded import ShardedEngine, ShardedGradientEngine
+from metaopt.engines.create import Parallelism
 from metaopt.meta.base import MetaOptimizer, Refusal
 from metaopt.meta.context import Context
 from metaopt.meta.parallel import BUCKET_DOC, BUCKET_MB, ParallelTier
@@ -31,10 +28,23 @@ class Sharding(ParallelTier):
 
     @dataclass
     class Config:
-        stage: Literal[1, 2] = option(
-            1, "1 shards optimizer state. 2 shards gradients too, and sends every micro-batch."
+        stage: Literal[1, 2, 3] = option(
+            1, "1 shards optimizer state, 2 gradients too, and 3 the weights as well."
+        )
+        sharding_degree: int | None = option(
+            None, "Ranks that share out one copy. None is the whole replica.", at_least=1
         )
         bucket_mb: float = option(BUCKET_MB, BUCKET_DOC, above=0)
+        offload: bool = option(
+            False, "On a GPU, keep optimizer state in host memory and update there."
+        )
+        wrap: list[str | type] = option(
+            [], "Stage 3: the modules to gather as one block, by class or name. Empty finds them."
+        )
+        reshard_after_forward: bool = option(
+            True,
+            "Stage 3: free a block's weights after forward, and gather them again for backward.",
+        )
 
     @classmethod
     def can_apply(cls, context: Context) -> bool | Refusal:
@@ -50,16 +60,67 @@ class Sharding(ParallelTier):
             return Refusal(
                 f"{source.__name__} may need to see all tensors at once. If it doesn't, {remedy}."
             )
-        return True
+        config, degree = cls.config_in(context), cls._degree(context)
+        if degree == 1 or context.replica_size % degree:
+            return Refusal(
+                f"sharding_degree must be 2 or more and divide a replica's {context.replica_size} "
+                f"ranks, but is {degree}."
+            )
+        deepspeed = context.strategy.engine == "deepspeed"
+        if context.needs == "per_tensor" and (config.stage == 3 or deepspeed) and context.needed_by:
+            return Refusal(
+                f"{context.needed_by.__name__} must see whole tensors, but "
+                f"{'DeepSpeed' if deepspeed else 'stage 3'} cuts them. "
+                "Use stage 2 of the native engine."
+            )
+        if deepspeed and degree != context.replica_size:
+            return Refusal(
+                "DeepSpeed shards over all ranks. Unset sharding_degree, or use engine='native'."
+            )
+        problem = context.unknown_module("wrap", config.wrap)
+        return Refusal(problem) if problem else True
+
+    @classmethod
+    def narrow(cls, context: Context) -> Context:
+        # ZeRO drops such a gradient before we see it.
+        return replace(context, skips_nonfinite=context.strategy.engine == "deepspeed")
 
     @classmethod
     def notes(cls, context: Context) -> list[str]:
+        config, notes = cls.config_in(context), []
         if context.needs == "per_tensor" and (source := context.needed_by):
-            return [f"tensors stay whole for {source.__name__}, so shares may be uneven"]
-        return []
+            notes.append(f"tensors stay whole for {source.__name__}, so shares may be uneven")
+        if config.offload and context.device_type == "cpu":
+            notes.append("offload has nothing to do on a CPU")
+        if context.strategy.engine == "deepspeed" and (
+            config.wrap or not config.reshard_after_forward
+        ):
+            notes.append("DeepSpeed chooses for itself what to gather and free")
+        return notes
 
     @classmethod
-    def create_engine(cls, context: Context, parameters: Parameters, group: Group) -> Engine:
+    def parallelism(cls, context: Context) -> Parallelism:
         config = cls.config_in(context)
-        engine = ShardedEngine if config.stage == 1 else ShardedGradientEngine
-        return engine(parameters, group, config.bucket_mb, context.needs == "per_tensor")
+        return Parallelism(
+            stage=config.stage,
+            degree=cls._degree(context),
+            bucket_mb=config.bucket_mb,
+            keep_whole=context.needs == "per_tensor",
+            offload=config.offload,
+            wrap=config.wrap,
+            reshard_after_forward=config.reshard_after_forward,
+        )
+
+    @classmethod
+    def to_deepspeed(cls, config: Config) -> dict[str, Any] | Refusal:
+        if config.sharding_degree is not None:
+            return Refusal("it shards over all ranks. Unset sharding_degree.")
+        zero = Parallelism(stage=config.stage, bucket_mb=config.bucket_mb).zero_config()
+        if config.offload:
+            zero["offload_optimizer"] = {"device": "cpu"}
+            return {"zero_optimization": zero, "zero_force_ds_cpu_optimizer": False}
+        return {"zero_optimization": zero}
+
+    @classmethod
+    def _degree(cls, context: Context) -> int:
+        return cls.config_in(context).sharding_degree or context.replica_size

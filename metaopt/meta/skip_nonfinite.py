@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from metaopt.errors import NonFiniteError
-from metaopt.meta.base import MetaOptimizer
+from metaopt.meta.base import MetaOptimizer, Refusal
 from metaopt.meta.context import Context
 from metaopt.options import option
 from metaopt.registry import register
@@ -15,7 +15,7 @@ from metaopt.registry import register
 class SkipNonFinite(MetaOptimizer):
     """If any element on any rank of a replica is not finite, all its ranks drop the window.
 
-    It is on by default, and under a loss scale it can't be turned off.
+    It is on by default, and under a loss scale or DeepSpeed's ZeRO it can't be turned off.
     """
 
     name = "skip_nonfinite"
@@ -32,11 +32,15 @@ class SkipNonFinite(MetaOptimizer):
 
     @classmethod
     def is_required(cls, context: Context) -> bool:
-        return context.scales_loss
+        return context.skips_nonfinite
 
     @classmethod
     def notes(cls, context: Context) -> list[str]:
-        return [] if getattr(context.strategy, cls.name) else ["on, since the loss is scaled"]
+        return [] if getattr(context.strategy, cls.name) else ["on, since the stack relies on it"]
+
+    @classmethod
+    def to_deepspeed(cls, config: Config) -> dict[str, Any] | Refusal:
+        return {}  # ZeRO and float16 always skip.
 
     def setup(self) -> None:
         self._in_a_row = 0

@@ -11,7 +11,7 @@ _CHUNK = 2**18
 
 def squared_norms(tensors: Sequence[torch.Tensor], device: torch.device) -> torch.Tensor:
     """The sum of squares of each tensor, as one float64 vector on `device`."""
-    if device.type == "cpu" or not tensors:
+    if not tensors or tensors[0].is_cpu:
         return torch.tensor(list(map(squared_norm, tensors)), dtype=torch.float64, device=device)
     norms = torch_private.norms([tensor.to(widened(tensor.dtype)) for tensor in tensors])
     return torch.stack(norms).double().square_()

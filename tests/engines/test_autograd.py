@@ -1,5 +1,7 @@
 """The engine's hooks beside the rest of autograd's machinery."""
 
+import warnings
+
 import pytest
 import torch
 import torch.distributed as dist
@@ -12,7 +14,7 @@ from tests.support import jobs
 from tests.support.jobs import LARS, Job, accumulate, check, each_engine, regression
 from tests.support.oracle import Oracle
 
-pytestmark = [pytest.mark.ranks(2, 3), each_engine]
+pytestmark = pytest.mark.ranks(2, 3)
 each_window = pytest.mark.parametrize("k_steps", [1, 3])
 
 
@@ -32,6 +34,7 @@ def generator_loss(generator, critic, step, rank):
 
 @each_window
 @pytest.mark.parametrize("set_to_none", [True, False])
+@each_engine
 def test_gan(cluster, engine, k_steps, set_to_none):
     strategy = metaopt.DistributedStrategy(**engine, **accumulate(k_steps))
     generator, critic = gan()
@@ -59,9 +62,10 @@ def test_gan(cluster, engine, k_steps, set_to_none):
 
 
 @each_window
+@each_engine
 def test_two_forward_passes_for_one_backward_and_one_thrown_away(cluster, engine, k_steps):
     def loss(model, step, rank):
-        if rank == 1:
+        if rank == 1 or engine == jobs.ENGINES["stage3"]:
             regression(model, 99, rank)
         left, right = (model(jobs.batch(step + side, rank, size=3)[0]) for side in (0, 50))
         return (left - right - 1).square().mean(), 3
@@ -85,6 +89,7 @@ class Recomputed(nn.Module):
 
 @each_window
 @pytest.mark.parametrize("reentrant", [True, False])
+@each_engine
 def test_activation_checkpoints_on_a_layer_used_again(cluster, engine, k_steps, reentrant):
     def loss(model, step, rank):
         return regression(model, step, rank, 1 + (rank + step // 2) % 3)
@@ -93,6 +98,7 @@ def test_activation_checkpoints_on_a_layer_used_again(cluster, engine, k_steps, 
 
 
 @pytest.mark.parametrize("when", ["before", "after"])
+@each_engine
 def test_torch_compile(cluster, engine, when):
     def loss(model, step, rank):
         x, y = jobs.batch(step, rank, size=4)
@@ -101,6 +107,7 @@ def test_torch_compile(cluster, engine, when):
     lars = jobs.toggle("lars", lars_coeff=0.05, exclude_from_weight_decay=["0.bias"])
     job = Job(engine | lars | accumulate(2) | jobs.toggle("amp"), jobs.casting_mlp, loss=loss)
     torch.compiler.reset()
+    warnings.filterwarnings("ignore", "The .grad attribute")  # Dynamo's own look at an input.
     torch.manual_seed(0)
     model = job.model()
     if when == "before":
@@ -115,6 +122,7 @@ def test_torch_compile(cluster, engine, when):
 
 
 @pytest.mark.parametrize("precision", [{}, jobs.FLOAT16], ids=["unscaled", "scaled"])
+@jobs.below_stage_3
 def test_what_was_in_grad_joins_the_micro_batch(cluster, engine, precision):
     def penalty(model):
         return model[0].weight.square().sum() + model.spare.square().sum()
@@ -137,6 +145,7 @@ def test_what_was_in_grad_joins_the_micro_batch(cluster, engine, precision):
     jobs.assert_equals_oracle(cluster, optimizer, Oracle(job, cluster.world_size).run())
 
 
+@jobs.below_stage_3
 def test_a_gradient_penalty(cluster, engine):
     def loss(model, step, rank):
         value, weight = regression(model, step, rank)
@@ -146,12 +155,18 @@ def test_a_gradient_penalty(cluster, engine):
     check(cluster, Job(engine, loss=loss))
 
 
+@each_engine
 def test_a_collective_of_the_users_inside_backward(cluster, engine):
     def loop(model, optimizer, loss, weight):
         token = torch.ones(1)
-        hook = model[2].weight.register_hook(lambda gradient: dist.all_reduce(token))
-        jobs.micro_batch(model, optimizer, loss, weight)
-        hook.remove()
+        with hidden.pop().register_hook(lambda gradient: dist.all_reduce(token)):
+            jobs.micro_batch(model, optimizer, loss, weight)
         assert token == cluster.world_size
 
-    check(cluster, Job(engine), loop)
+    def model():
+        net = jobs.mlp()
+        net[1].register_forward_hook(lambda module, inputs, output: hidden.append(output))
+        return net
+
+    hidden = []
+    check(cluster, Job(engine, model), loop)

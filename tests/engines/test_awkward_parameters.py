@@ -11,6 +11,7 @@ from tests.support.jobs import BMUF, CLIP, ENGINES, LARS, Job, accumulate, check
 STACKS = {
     **{name: engine | CLIP | accumulate(2) for name, engine in ENGINES.items()},
     "stage1+lars": ENGINES["stage1"] | CLIP | LARS,
+    "stage3+lars": ENGINES["stage3"] | CLIP | LARS,
     "bmuf+lars": BMUF | LARS,
 }
 pytestmark = [
@@ -110,17 +111,24 @@ def test_frozen_parameters_rest_and_a_loss_modules_parameter_trains(cluster, sta
     net, _ = check(cluster, Job(stack, model, optimizer, loss))
     torch.manual_seed(0)
     start = model()
-    assert torch.equal(net[2].weight, start[2].weight)
+    assert torch.equal(jobs.gathered(net[2].weight), start[2].weight)
     assert not torch.equal(net.outside, start.outside)
 
 
 def test_a_sparse_gradient_from_a_function_is_made_dense(cluster, stack):
     def loss(model, step, rank, sparse):
         rows = torch.tensor([step % 7, rank, rank])
-        return nn.functional.embedding(rows, model[0].weight, sparse=sparse).square().mean(), 3
+        return model(rows, sparse).square().mean(), 3
 
-    dense = check(cluster, Job(stack, loss=lambda *a: loss(*a, sparse=False)))[1]
-    job = Job(stack, loss=lambda *a: loss(*a, sparse=True))
-    model, optimizer = jobs.compose(cluster, job)
-    jobs.train(cluster, job, model, optimizer, range(job.steps))
+    class Lookup(nn.Linear):
+        def forward(self, rows, sparse):
+            return nn.functional.embedding(rows, self.weight, sparse=sparse)
+
+    def model():
+        return Lookup(5, 7).double()
+
+    dense = check(cluster, Job(stack, model, loss=lambda *a: loss(*a, sparse=False)))[1]
+    job = Job(stack, model, loss=lambda *a: loss(*a, sparse=True))
+    net, optimizer = jobs.compose(cluster, job)
+    jobs.train(cluster, job, net, optimizer, range(job.steps))
     jobs.assert_close(jobs.weights(optimizer), jobs.weights(dense))

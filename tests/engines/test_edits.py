@@ -20,12 +20,13 @@ STACKS = {
     "stage1+window": ENGINES["stage1"] | accumulate(3),
     "bmuf+window": BMUF | accumulate(2),
 }
-pytestmark = [
-    pytest.mark.ranks(2, 3),
-    pytest.mark.parametrize("stack", STACKS.values(), ids=STACKS),
-]
+WHOLE = {name: stack for name, stack in STACKS.items() if name != "stage3"}
+each_stack = pytest.mark.parametrize("stack", STACKS.values(), ids=STACKS)
+below_stage_3 = pytest.mark.parametrize("stack", WHOLE.values(), ids=WHOLE)
+pytestmark = pytest.mark.ranks(2, 3)
 
 
+@each_stack
 def test_training_goes_on_from_loaded_weights(cluster, stack):
     def plain_sgd(model):
         return torch.optim.SGD(model.parameters(), lr=0.1)
@@ -50,6 +51,7 @@ def test_training_goes_on_from_loaded_weights(cluster, stack):
         pytest.param(lambda model, optimizer: None, id="never"),
     ],
 )
+@each_stack
 def test_no_way_of_clearing_grad_touches_the_sum(cluster, stack, clear):
     def loop(model, optimizer, loss, weight):
         optimizer.backward(loss, weight)
@@ -62,6 +64,7 @@ def test_no_way_of_clearing_grad_touches_the_sum(cluster, stack, clear):
 
 
 @pytest.mark.parametrize("way", ["no_grad", "data", "new data"])
+@each_stack
 def test_an_edit_of_the_weights_holds(cluster, stack, way):
     @torch.no_grad()
     def clamp(model, optimizer, step):
@@ -71,9 +74,14 @@ def test_an_edit_of_the_weights_holds(cluster, stack, way):
             else:
                 (p.data if way == "data" else p).clamp_(-0.2, 0.2)
 
-    check(cluster, Job(stack, before=clamp))
+    if way == "new data" and stack == ENGINES["stage3"]:
+        with pytest.raises(metaopt.MetaoptError, match="edit weights in place"):
+            check(cluster, Job(stack, before=clamp))
+    else:
+        check(cluster, Job(stack, before=clamp))
 
 
+@each_stack
 def test_a_change_of_settings_is_seen(cluster, stack):
     def change(model, optimizer, step):
         optimizer.param_groups[0].update(lr=0.1 / (1 + step), momentum=0.9 - step / 20)
@@ -82,6 +90,7 @@ def test_a_change_of_settings_is_seen(cluster, stack):
 
 
 @pytest.mark.parametrize("built_on", ["inner, before compose", "returned"])
+@each_stack
 def test_a_scheduler_takes_effect_without_a_warning(cluster, stack, built_on):
     job = Job(stack, scheduler=jobs.halving)
     torch.manual_seed(0)
@@ -96,6 +105,7 @@ def test_a_scheduler_takes_effect_without_a_warning(cluster, stack, built_on):
     assert optimizer.param_groups is inner.param_groups
 
 
+@each_stack
 def test_unfreezing_keeps_earlier_state(cluster, stack):
     def model():
         net = jobs.mlp()
@@ -109,6 +119,7 @@ def test_unfreezing_keeps_earlier_state(cluster, stack):
 
 
 @pytest.mark.parametrize("through", ["returned", "inner"])
+@each_stack
 def test_a_new_group_keeps_earlier_state(cluster, stack, through):
     def optimizer(model):
         model.inner = [torch.optim.SGD(model[2:].parameters(), lr=0.1, momentum=0.9)]
@@ -123,6 +134,7 @@ def test_a_new_group_keeps_earlier_state(cluster, stack, through):
     check(cluster, Job(stack, optimizer=optimizer, before=add, steps=14))
 
 
+@each_stack
 def test_a_new_group_of_new_parameters_starts_from_rank_0s(cluster, stack):
     model, optimizer = jobs.compose(cluster, Job(stack))
     extra = nn.Parameter(torch.full((9,), 1.0 + cluster.rank, dtype=torch.float64))
@@ -134,6 +146,7 @@ def test_a_new_group_of_new_parameters_starts_from_rank_0s(cluster, stack):
     assert (extra < 1).all()
 
 
+@each_stack
 def test_a_layer_that_is_frozen_later_rests(cluster, stack):
     job = Job(stack)
     model, optimizer = jobs.compose(cluster, job)
@@ -143,6 +156,7 @@ def test_a_layer_that_is_frozen_later_rests(cluster, stack):
     assert torch.equal(model[2].weight, before)
 
 
+@each_stack
 def test_a_plain_optimizers_history_carries_over(cluster, stack):
     def seasoned(model):
         torch.manual_seed(0)
@@ -156,6 +170,7 @@ def test_a_plain_optimizers_history_carries_over(cluster, stack):
     check(cluster, Job(stack, optimizer=seasoned))
 
 
+@each_stack
 def test_changes_that_would_cut_the_optimizer_off_are_errors(cluster, stack):
     model, optimizer = jobs.compose(cluster, Job(stack))
     with pytest.raises(metaopt.MetaoptError, match="assign=True"):
@@ -164,6 +179,7 @@ def test_changes_that_would_cut_the_optimizer_off_are_errors(cluster, stack):
         optimizer.backward(regression(model.float(), 0, 0)[0])
 
 
+@below_stage_3
 def test_copies_of_the_model_are_free_of_the_optimizer(cluster, stack):
     job = Job(stack | jobs.toggle("amp"), jobs.casting_mlp)
     model, optimizer = jobs.compose(cluster, job)
@@ -177,6 +193,7 @@ def test_copies_of_the_model_are_free_of_the_optimizer(cluster, stack):
         each.load_state_dict(model.state_dict(), assign=True)
 
 
+@below_stage_3
 def test_a_discarded_optimizer_is_freed_while_its_model_lives(cluster, stack):
     job = Job(stack)
     model, optimizer = jobs.compose(cluster, job)

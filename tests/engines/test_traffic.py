@@ -33,12 +33,15 @@ def test_buckets_leave_while_backward_runs(cluster, engine):
         with record_function("backward reaches the first layer"):
             pass
 
-    model, optimizer = jobs.compose(cluster, Job(engine))
-    model[0].weight.register_hook(mark)
+    model, optimizer = jobs.compose(
+        cluster, Job(engine, lambda: jobs.mlp().insert(2, nn.Linear(7, 7).double()))
+    )
+    model[1].register_full_backward_pre_hook(lambda module, gradients: mark(gradients))
     with profile() as profiler:
         optimizer.minimize(*regression(model, 0, cluster.rank))
+    sends = [e for e in collectives(profiler) if "alltoall" in e.name] or collectives(profiler)
     (reached,) = (e for e in profiler.events() if e.name.startswith("backward reaches"))
-    assert min(e.time_range.start for e in collectives(profiler)) < reached.time_range.start
+    assert min(e.time_range.start for e in sends) < reached.time_range.start
 
 
 @pytest.mark.parametrize("sharding", [False, True])

@@ -12,7 +12,7 @@ from tests.support import jobs
 from tests.support.jobs import CLIP, FLOAT16, LARS, Job, accumulate, check, each_engine, regression
 from tests.support.oracle import Oracle
 
-pytestmark = [pytest.mark.ranks(2, 3), each_engine]
+pytestmark = pytest.mark.ranks(2, 3)
 
 
 class Routed(nn.Module):
@@ -36,11 +36,16 @@ def routed(strategy, route):
 
 
 @pytest.mark.parametrize("element", [0, -1])  # Whichever rank owns it, one is not rank 1's.
+@each_engine
 def test_inf_on_one_rank_in_mid_window_makes_all_skip(cluster, engine, element):
     def loss(model, step, rank):
-        value, weight = regression(model, step, rank)
+        picked = []
+        with model[element].register_forward_pre_hook(
+            lambda m, _: picked.append(m.bias[element] * 1)
+        ):
+            value, weight = regression(model, step, rank)
         if (step, rank) == (4, 1):
-            value = value + math.inf * list(model.parameters())[element].view(-1)[element]
+            value = value + math.inf * picked.pop()
         return value, weight
 
     job = Job(engine | FLOAT16 | accumulate(3), jobs.casting_mlp, loss=loss, steps=9)
@@ -66,11 +71,13 @@ def test_inf_on_one_rank_in_mid_window_makes_all_skip(cluster, engine, element):
         pytest.param(lambda step, rank: [(step + rank) % 4] * rank, id="all over the place"),
     ],
 )
+@jobs.below_stage_3
 def test_layers_that_run(cluster, engine, route, rule):
     check(cluster, routed(engine | rule | CLIP | accumulate(2), route))
 
 
 @pytest.mark.parametrize("rule", [{}, LARS], ids=["sgd", "lars"])
+@each_engine
 def test_an_unused_parameter_gets_no_momentum_and_no_decay(cluster, engine, rule):
     job = routed(engine | rule, lambda step, rank: [0, 1] if step < 2 else [0])
     model, optimizer = jobs.compose(cluster, job)
@@ -81,6 +88,7 @@ def test_an_unused_parameter_gets_no_momentum_and_no_decay(cluster, engine, rule
     assert not torch.equal(model.blocks[0].weight, moving)
 
 
+@jobs.below_stage_3
 def test_rank_0_alone_may_validate_and_take_state_dicts(cluster, engine):
     def loop(model, optimizer, loss, weight):
         jobs.micro_batch(model, optimizer, loss, weight)
@@ -93,6 +101,7 @@ def test_rank_0_alone_may_validate_and_take_state_dicts(cluster, engine):
     check(cluster, Job(engine | accumulate(3)), loop)
 
 
+@jobs.below_stage_3
 def test_ranks_may_mix_plain_backward_with_ours(cluster, engine):
     def loop(model, optimizer, loss, weight):
         (optimizer.backward if cluster.is_main else torch.Tensor.backward)(loss)
@@ -103,6 +112,7 @@ def test_ranks_may_mix_plain_backward_with_ours(cluster, engine):
 
 @pytest.mark.parametrize("batches_on_rank_1", [4, 0])
 @pytest.mark.parametrize("sized", [True, False])
+@each_engine
 def test_a_rank_that_runs_out_of_data_early(cluster, engine, batches_on_rank_1, sized):
     lengths = [7, batches_on_rank_1, 6]
 
@@ -125,6 +135,7 @@ def test_a_rank_that_runs_out_of_data_early(cluster, engine, batches_on_rank_1, 
 
 
 @pytest.mark.parametrize("weight", [-1, math.nan, math.inf])
+@each_engine
 def test_a_bad_weight_on_one_rank_is_an_error_on_all_and_costs_one_window(cluster, engine, weight):
     job = Job(engine | accumulate(2))
     model, optimizer = jobs.compose(cluster, job)
@@ -137,6 +148,7 @@ def test_a_bad_weight_on_one_rank_is_an_error_on_all_and_costs_one_window(cluste
     jobs.assert_close(jobs.weights(optimizer), jobs.weights(expected))
 
 
+@jobs.below_stage_3
 def test_a_backward_that_fails_half_way_on_one_rank_drops_the_window_on_all(cluster, engine):
     def fail(gradient):
         raise MemoryError("no room")
@@ -156,6 +168,7 @@ def test_a_backward_that_fails_half_way_on_one_rank_drops_the_window_on_all(clus
     assert optimizer.minimize(*regression(model, 0, cluster.rank)).applied
 
 
+@each_engine
 def test_unfreezing_on_one_rank_is_an_error_on_all(cluster, engine):
     def model():
         net = jobs.mlp()
@@ -168,10 +181,12 @@ def test_unfreezing_on_one_rank_is_an_error_on_all(cluster, engine):
         optimizer.minimize(*regression(net, 0, cluster.rank))
 
 
+@each_engine
 def test_loading_other_weights_on_one_rank_is_an_error_on_all(cluster, engine):
     model, optimizer = jobs.compose(cluster, Job(engine))
-    if cluster.is_main:
-        model.load_state_dict(metaopt.full_state_dict(model))  # The same weights do no harm.
+    same = metaopt.full_state_dict(model)
+    if cluster.is_main or engine == jobs.ENGINES["stage3"]:
+        model.load_state_dict(same)  # Where the ranks can tell, the same weights do no harm.
     assert optimizer.minimize(*regression(model, 0, cluster.rank)).applied
     if cluster.is_main:
         model[2].load_state_dict(jobs.mlp()[2].state_dict())

@@ -18,7 +18,9 @@ def gradient_of_one_window(cluster, strategy, batches):
     job = Job(strategy, optimizer=lambda model: torch.optim.SGD(model.parameters(), lr=1.0))
     model, optimizer = jobs.compose(cluster, job)
     x, y = map(torch.cat, zip(*(pair for own in batches for pair in own), strict=True))
-    expected = torch.autograd.grad((model(x) - y).square().mean(), list(model.parameters()))
+    plain = jobs.mlp()
+    plain.load_state_dict(metaopt.full_state_dict(model))
+    expected = torch.autograd.grad((plain(x) - y).square().mean(), list(plain.parameters()))
     before = jobs.weights(optimizer)
     for x, y in batches[cluster.rank]:
         optimizer.minimize((model(x) - y).square().mean() * (1 if len(y) else math.nan), len(y))

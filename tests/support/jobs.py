@@ -10,6 +10,7 @@ import torch.nn.functional as F
 from torch import nn
 
 import metaopt
+from metaopt.engines.scattered import gathered
 from tests.support.oracle import Oracle, as_list
 
 # A few dozen elements, so that even these models fill several buckets and are cut across tensors.
@@ -19,8 +20,11 @@ ENGINES = {
     "data_parallel": {"data_parallel_configs": TINY_BUCKETS},
     "stage1": {"sharding": True, "sharding_configs": {"stage": 1, **TINY_BUCKETS}},
     "stage2": {"sharding": True, "sharding_configs": {"stage": 2, **TINY_BUCKETS}},
+    "stage3": {"sharding": True, "sharding_configs": {"stage": 3, **TINY_BUCKETS}},
 }
 each_engine = pytest.mark.parametrize("engine", ENGINES.values(), ids=ENGINES)
+WHOLE_WEIGHTS = {name: engine for name, engine in ENGINES.items() if name != "stage3"}
+below_stage_3 = pytest.mark.parametrize("engine", WHOLE_WEIGHTS.values(), ids=WHOLE_WEIGHTS)
 each_stage = pytest.mark.parametrize(
     "engine", [ENGINES["stage1"], ENGINES["stage2"]], ids=["stage1", "stage2"]
 )
@@ -75,7 +79,8 @@ def batch(step, rank, size=None):
 
 
 def regression(model, step, rank, *arguments):
-    x, y = (t.to(next(model.parameters())) for t in batch(step, rank))
+    like = next(model.parameters())
+    x, y = (t.to(like.device, like.dtype) for t in batch(step, rank))
     return (model(x, *arguments) - y).square().mean(), len(y)
 
 
@@ -144,7 +149,7 @@ def assert_equals_oracle(cluster, optimizer, oracle, tolerance=1e-9):
 
 def weights(optimizer):
     groups = [group for each in as_list(optimizer) for group in each.param_groups]
-    return [p.detach().clone() for group in groups for p in group["params"]]
+    return [gathered(p) for group in groups for p in group["params"]]
 
 
 def assert_close(actual, expected, tolerance=1e-9):
@@ -153,7 +158,7 @@ def assert_close(actual, expected, tolerance=1e-9):
 
 def assert_same_on_all_ranks(cluster, tensors):
     for tensor in tensors:
-        copies = cluster.gather(tensor.detach()[None])
+        copies = cluster.gather(gathered(tensor)[None])
         assert_close(copies, copies[:1].expand_as(copies), 0)
 
 

@@ -18,7 +18,7 @@ _context.set_forkserver_preload(["torch._dynamo", "metaopt", "pytest"])
 
 
 class Pool:
-    def __init__(self, size, backend="gloo", timeout=120):
+    def __init__(self, size, backend="gloo", timeout=60):
         self._store = dist.TCPStore(
             "127.0.0.1", 0, is_master=True, timeout=timedelta(seconds=60), wait_for_workers=False
         )

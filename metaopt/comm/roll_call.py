@@ -1,0 +1,47 @@
+"""Checks that ranks are at the same point before they exchange what belongs to that point."""
+
+from __future__ import annotations
+
+import torch
+import torch.distributed as dist
+
+from metaopt.comm.group import Group
+from metaopt.errors import ClusterError
+
+
+class RollCall:
+    """Where the model's control flow decides collectives, ranks that part ways would mix up tensors
+    of one size in silence, and crash or hang on others.
+
+    All roll calls are the same small all-reduce, so any two pair up.
+
+    Args:
+        group: One that is used for nothing else.
+        remedy: Ends the error message.
+    """
+
+    def __init__(self, group: Group, remedy: str) -> None:
+        self._group = group
+        self._remedy = remedy
+        self._points: list[str] = []
+        self._failure: str | None = None
+
+    def point(self, description: str) -> int:
+        """Number a point. `description` completes "one rank ...". All ranks add the same points."""
+        self._points.append(description)
+        return len(self._points) - 1
+
+    def answer(self, point: int, number: int = 0) -> int:
+        """Collective. Raise unless all ranks are at `point`. Returns their largest `number`."""
+        if self._failure is None:
+            values = torch.tensor([point, -point, number], device="cpu")
+            last, negated_first, largest = self._group.all_reduce(
+                values, dist.ReduceOp.MAX
+            ).tolist()
+            if last == -negated_first:
+                return int(largest)
+            self._failure = (
+                f"The ranks ran the model in different ways: one {self._points[-negated_first]}, "
+                f"while another {self._points[last]}. No update was made. {self._remedy}"
+            )
+        raise ClusterError(self._failure)  # The engine underneath was left half-way.

@@ -1,0 +1,91 @@
+"""Chooses an engine, and starts it on a model whose ranks all hold the same values."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import torch
+
+from metaopt.cluster import Cluster
+from metaopt.comm.roll_call import RollCall
+from metaopt.comm.split import lasting_split, split, subdivide
+from metaopt.engines.base import Engine
+from metaopt.engines.blocks import find_units
+from metaopt.engines.data_parallel import DataParallelEngine
+from metaopt.engines.deepspeed import DeepSpeedEngine, PartitionedDeepSpeedEngine
+from metaopt.engines.local import LocalEngine
+from metaopt.engines.materialise import FirstValues, WeightFiles
+from metaopt.engines.parameters import Parameters
+from metaopt.engines.sharded import ShardedEngine, ShardedGradientEngine
+
+
+@dataclass(frozen=True, kw_only=True)
+class Parallelism:
+    """What the member of the `parallel` tier asks of an engine."""
+
+    stage: int = 0
+    degree: int = 1
+    """Ranks that share out one copy."""
+    bucket_mb: float
+    keep_whole: bool = False
+    offload: bool = False
+    wrap: Sequence[str] = ()
+    reshard_after_forward: bool = True
+
+    def zero_config(self) -> dict[str, object]:
+        """The same, in DeepSpeed's words. It counts buckets in elements."""
+        elements = max(int(self.bucket_mb * 2**20) // 8 * 2, 2)
+        return {"stage": self.stage, "reduce_bucket_size": elements}
+
+
+def create_engine(
+    name: str,
+    wanted: Parallelism,
+    *,
+    cluster: Cluster,
+    replicas: Sequence[Sequence[int]],
+    device: torch.device,
+    parameters: Parameters,
+    files: WeightFiles | None,
+) -> Engine:
+    """Collective."""
+    first = FirstValues(
+        parameters.model, files, split(cluster, [range(cluster.world_size)], device)
+    )
+    if wanted.stage < 3 or name == "deepspeed":
+        first.fill(list(parameters.all_tensors().values()))
+    group = split(cluster, replicas, device)
+
+    engine: Engine
+    if name == "deepspeed" and wanted.stage < 2:
+        engine = DeepSpeedEngine(parameters, group, cluster, wanted.zero_config())
+    elif name == "deepspeed":
+        engine = PartitionedDeepSpeedEngine(parameters, group, cluster, wanted.zero_config())
+        engine.call_the_roll(split(cluster, replicas, device))
+    elif group.size == 1:
+        engine = LocalEngine(parameters, group)
+    elif wanted.stage == 0:
+        engine = DataParallelEngine(parameters, group, wanted.bucket_mb)
+    else:
+        sharers, copies = subdivide(replicas, wanted.degree)
+        sharing = group if wanted.degree == group.size else split(cluster, sharers, device)
+        arguments = (parameters, group, wanted.bucket_mb, sharing, split(cluster, copies, device))
+        if wanted.stage < 3:
+            kind = ShardedEngine if wanted.stage == 1 else ShardedGradientEngine
+            engine = kind(*arguments, keep_whole=wanted.keep_whole)
+        else:
+            from metaopt.engines import fully_sharded  # Importing FSDP takes a second.
+
+            engine = fully_sharded.FullyShardedEngine(*arguments)
+            engine.scatter(
+                find_units(parameters.model, wanted.wrap),
+                first,
+                RollCall(split(cluster, replicas, device), fully_sharded.REMEDY),
+                lasting_split(cluster, sharers, device),
+                wanted.reshard_after_forward,
+            )
+    engine.offloads = wanted.offload and device.type != "cpu"
+    engine.refresh()
+    engine.accept_layout()
+    return engine

@@ -1,0 +1,232 @@
+"""Stage 3: `fully_shard` gathers and frees the weights, and our buckets reduce the gradients.
+
+FSDP's own reduction knows no weights and no unused parameters. So each gradient is taken from the
+gathered parameter as soon as autograd leaves it there, and FSDP finds nothing to reduce.
+"""
+
+from __future__ import annotations
+
+import collections
+import functools
+import math
+import weakref
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import nn
+from torch.distributed.device_mesh import DeviceMesh
+from torch.distributed.fsdp import fully_shard
+
+from metaopt import torch_private
+from metaopt.comm.group import Group
+from metaopt.comm.layout import lay_out_rows
+from metaopt.comm.roll_call import RollCall
+from metaopt.engines.blocks import Unit
+from metaopt.engines.bucket import Bucket, RowBucket
+from metaopt.engines.forward import map_tensors
+from metaopt.engines.guard import holds_values
+from metaopt.engines.materialise import FirstValues
+from metaopt.engines.parameters import Slot
+from metaopt.engines.scattered import is_scattered
+from metaopt.engines.sharded import ShardedGradientEngine
+from metaopt.errors import MetaoptError
+
+REMEDY = (
+    "At stage 3, all ranks must run the same blocks in the same order, in evaluation too. Use "
+    "sharding_configs['wrap'] to put a branch inside a larger block, or use stage 2."
+)
+
+
+class FullyShardedEngine(ShardedGradientEngine):
+    """Parameters that `fully_shard` can't take stay whole, and are handled as at stage 2."""
+
+    kind = "stage 3"
+
+    def scatter(
+        self,
+        units: Sequence[Unit],
+        first: FirstValues,
+        roll_call: RollCall,
+        group: Group,
+        reshard: bool,
+    ) -> None:
+        """Collective. Fill and shard one unit at a time, so that no rank holds two whole ones."""
+        self._roll_call, self._reshards = roll_call, reshard
+        self._begin_point = roll_call.point("had finished its forward pass")
+        self._end_point = roll_call.point("had finished its backward pass")
+        self._device_module = torch.get_device_module(self.device)
+        self._stream = self._device_module.current_stream()
+        self._units: list[Any] = []
+
+        model = self.parameters.model
+        shardable = {unit.module: _shardable(unit.parameters) for unit in units}
+        taken = {parameter for parameters in shardable.values() for parameter in parameters}
+        whole = {parameter for parameter in model.parameters() if parameter not in taken}
+        first.fill([t for t in self.parameters.all_tensors().values() if t not in taken])
+
+        mesh = DeviceMesh.from_group(group.handle, self.device.type)
+        for unit in units:
+            first.fill(shardable[unit.module])
+            own = set(shardable[unit.module])
+            places = [
+                (module, name, parameter)
+                for module in unit.module.modules()
+                for name, parameter in module.named_parameters(
+                    recurse=False, remove_duplicate=False
+                )
+                if parameter in own
+            ]
+            module = fully_shard(
+                unit.module, mesh=mesh, reshard_after_forward=reshard, ignored_params=whole
+            )
+            self.parameters.rebind({old: getattr(holder, name) for holder, name, old in places})
+            for _, _, old in places:
+                old.data = old.new_empty(0)  # Whoever still holds it must not hold its memory.
+            self._connect(module, unit.name or "the model", group, [place[:2] for place in places])
+        self.parameters.remember_names()
+
+    def _connect(
+        self, module: Any, name: str, group: Group, places: Sequence[tuple[nn.Module, str]]
+    ) -> None:
+        phases = ("", " in optimizer.backward")
+        points = [self._roll_call.point(f"needed the weights of {name}{phase}") for phase in phases]
+        module.set_custom_all_gather(_Gather(self, group, points))
+        module.register_forward_pre_hook(_GradientTap(self, places))
+        module.register_forward_hook(_copy_views, prepend=True)
+        module.register_forward_hook(_reshard_unless_training)
+        self._units.append(module)
+
+    def before_gather(self, points: Sequence[int]) -> None:
+        """Collective. Buckets leave now, so that all ranks send and gather in one order."""
+        ready = self._count_ready()
+        count = self._roll_call.answer(points[self._collecting is not None], ready)
+        with self._device_module.stream(self._stream):
+            for _ in range(count):
+                self._send(self._due.popleft())
+
+    def _send_ready(self) -> None:
+        if not self._reshards:  # Then backward gathers nothing.
+            super()._send_ready()
+
+    def _begin(self, last: bool) -> None:
+        self._roll_call.answer(self._begin_point)
+        self._stream = self._device_module.current_stream()
+        super()._begin(last)
+
+    def _end(self) -> None:
+        self._roll_call.answer(self._end_point)
+        super()._end()
+        # A forward pass that had no backward leaves weights gathered, which an update would miss.
+        for unit in self._units:
+            unit.reshard()
+
+    def _make_buckets(self, slots: Sequence[Slot]) -> list[Bucket]:
+        rows = [slot for slot in slots if is_scattered(slot.parameter)]
+        layouts = lay_out_rows(
+            [slot.shape for slot in rows],
+            [slot.parameter.dtype for slot in rows],
+            bucket_bytes=self._bucket_bytes,
+            ranks=self.shard_group.size,
+        )
+        buckets: list[Bucket] = [RowBucket(each, rows, self.shard_group, 2) for each in layouts]
+        buckets += super()._make_buckets([s for s in slots if not is_scattered(s.parameter)])
+        return sorted(buckets, key=lambda bucket: -min(slot.index for slot in bucket.slots))
+
+    def _on_gradient(self, slot: Slot) -> None:
+        if (gradient := slot.parameter.grad) is not None and is_scattered(gradient):
+            slot.parameter.grad = None
+            raise MetaoptError(
+                f"{slot.name} was used outside its block's forward, where at stage 3 a rank has "
+                "only its share. Compute that term inside forward, or use stage 2."
+            )
+        super()._on_gradient(slot)
+
+    def deliver(self, parameter: torch.Tensor, gathered: torch.Tensor) -> None:
+        """Move a whole gradient to the scattered parameter, as if autograd had put it there."""
+        gradient, gathered.grad = gathered.grad, None
+        if gradient is None:
+            return
+        if parameter.grad is None:
+            parameter.grad = gradient
+        else:
+            parameter.grad.add_(gradient)
+        if slot := self.parameters.slot_of(parameter):
+            self._on_gradient(slot)
+
+    def check_clearable(self, parameter: torch.Tensor) -> None:
+        exposed = not self._reshards and torch.is_grad_enabled() and self._collecting is None
+        if exposed and self.parameters.slot_of(parameter) and holds_values(parameter.grad):
+            raise MetaoptError(
+                "Without reshard_after_forward, model.zero_grad() can't reach .grad after forward, "
+                "so .grad must be empty before one. Call step() or zero_grad() first."
+            )
+
+
+class _Gather:
+    """What `set_custom_all_gather` takes."""
+
+    def __init__(self, engine: FullyShardedEngine, group: Group, points: Sequence[int]) -> None:
+        self._engine, self._group, self._points = engine, group, points
+
+    def allocate(self, size: Any, *, dtype: torch.dtype, device: torch.device) -> torch.Tensor:
+        scratch = self._engine.group.scratch
+        buffer = scratch.take(math.prod(size), dtype, device)
+        lent = buffer.detach()
+        weakref.finalize(lent, scratch.give_back, buffer)  # FSDP does not say when it is done.
+        return lent
+
+    def __call__(self, output_tensor: torch.Tensor, **_: Any) -> None:
+        self._engine.before_gather(self._points)
+        self._group.gather_rows(output_tensor.view(self._group.size, -1))  # Ours is in place.
+
+
+class _GradientTap:
+    """Runs after FSDP's own forward hook, when the modules hold the gathered parameters."""
+
+    def __init__(self, engine: FullyShardedEngine, places: Sequence[tuple[nn.Module, str]]) -> None:
+        self._engine = engine
+        self._places = {getattr(module, name): (module, name) for module, name in places}
+        self._untapped = set(self._places)
+
+    @torch.compiler.disable  # type: ignore[untyped-decorator]
+    def __call__(self, *_: Any) -> None:
+        for parameter, place in self._places.items():
+            self._engine.check_clearable(parameter)
+            if parameter.requires_grad and parameter in self._untapped:
+                self._untapped.remove(parameter)
+                hook = functools.partial(
+                    _deliver, weakref.ref(self._engine), weakref.ref(parameter)
+                )
+                getattr(*place).register_post_accumulate_grad_hook(hook)
+
+
+def _deliver(engine: Any, parameter: Any, gathered: torch.Tensor) -> None:
+    engine().deliver(parameter(), gathered)
+
+
+@torch.compiler.disable  # type: ignore[untyped-decorator]
+def _copy_views(module: Any, arguments: Any, output: Any) -> Any:
+    """FSDP's hook on an output that is a view would not survive, say, an in-place ReLU."""
+    return map_tensors(
+        lambda t: t.clone() if t.requires_grad and torch_private.is_view(t) else t, output
+    )
+
+
+@torch.compiler.disable  # type: ignore[untyped-decorator]
+def _reshard_unless_training(module: Any, *_: Any) -> None:
+    if not torch.is_grad_enabled():
+        module.reshard()
+
+
+def _shardable(parameters: Sequence[nn.Parameter]) -> list[nn.Parameter]:
+    """`fully_shard` takes tensors that have rows, lie in row order, and share one dtype."""
+    fit = [
+        p
+        for p in parameters
+        if p.ndim and p.numel() and p.is_contiguous() and p.is_floating_point()
+    ]
+    sizes: collections.Counter[torch.dtype] = collections.Counter()
+    for parameter in fit:
+        sizes[parameter.dtype] += parameter.numel()
+    return [p for p in fit if p.dtype == sizes.most_common(1)[0][0]]
