@@ -1,0 +1,107 @@
+"""Fine-tune Hugging Face's distilgpt2 on the lines of a text file.
+
+launch/torchrun.sh 2 examples/finetune_gpt2.py notes.txt --stage 3 --output tuned
+"""
+
+import argparse
+from pathlib import Path
+
+import torch
+import torch.nn.functional as F
+from torch.nn.utils.rnn import pad_sequence
+from torch.utils.data import DataLoader
+from transformers import AutoModelForCausalLM, AutoTokenizer
+
+import metaopt
+
+PADDING = -100  # The label that cross_entropy leaves out.
+
+
+def parse_arguments() -> argparse.Namespace:
+    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
+    parser.add_argument("text", type=Path, help="UTF-8 text, one example to a line")
+    parser.add_argument("--model", default="distilbert/distilgpt2", help="a name or a folder")
+    parser.add_argument("--output", type=Path, help="where to save the result")
+    parser.add_argument("--stage", type=int, choices=range(4), default=1, help="0 does not shard")
+    parser.add_argument("--engine", choices=["native", "deepspeed"], default="native")
+    parser.add_argument("--batch", type=int, default=4, help="lines in one rank's micro-batch")
+    parser.add_argument("--k-steps", type=int, default=2, help="micro-batches in an update")
+    parser.add_argument("--max-tokens", type=int, default=128, help="longer lines are split")
+    parser.add_argument("--epochs", type=int, default=1)
+    parser.add_argument("--lr", type=float, default=5e-5)
+    parser.add_argument("--dropout", type=float, default=0.1)
+    args = parser.parse_args()
+    if min(args.batch, args.k_steps, args.epochs, args.max_tokens - 1) < 1:
+        parser.error("--batch, --k-steps and --epochs must be 1 or more, --max-tokens 2 or more")
+    return args
+
+
+def read_examples(path: Path, tokenizer, max_tokens: int) -> list[torch.Tensor]:
+    try:
+        data = path.read_bytes()
+        text = data.decode("utf-16" if data[:2] in (b"\xff\xfe", b"\xfe\xff") else "utf-8-sig")
+    except (OSError, UnicodeDecodeError) as error:
+        raise SystemExit(f"error: {path} can't be read as UTF-8 text: {error}") from None
+    if not (lines := [line for line in map(str.strip, text.splitlines()) if line]):
+        raise SystemExit(f"error: {path} has no text.")
+    rows = [torch.tensor([*ids, tokenizer.eos_token_id]) for ids in tokenizer(lines).input_ids]
+    return [piece for row in rows for piece in row.split(max_tokens) if len(piece) > 1]
+
+
+def pad(rows: list[torch.Tensor]) -> torch.Tensor:
+    return pad_sequence(rows, batch_first=True, padding_value=PADDING)
+
+
+def main() -> None:
+    args = parse_arguments()
+    cluster = metaopt.init()
+    tokenizer = AutoTokenizer.from_pretrained(args.model)
+    examples = read_examples(args.text, tokenizer, args.max_tokens)
+    dropout = dict.fromkeys(["attn_pdrop", "embd_pdrop", "resid_pdrop"], args.dropout)
+    model = AutoModelForCausalLM.from_pretrained(args.model, **dropout).to(cluster.device).train()
+
+    strategy = metaopt.DistributedStrategy(engine=args.engine, gradient_clip=True)
+    strategy.gradient_accumulation = True
+    strategy.gradient_accumulation_configs = {"k_steps": args.k_steps}
+    strategy.sharding = args.stage > 0 and cluster.world_size > 1
+    strategy.sharding_configs = {"stage": max(args.stage, 1)}
+    optimizer = torch.optim.AdamW(model.parameters(), lr=args.lr, fused=True)
+    model, optimizer = metaopt.compose(model, optimizer, strategy)
+    cluster.print(optimizer.plan)
+
+    window = []  # (sum of losses, tokens) for each of this rank's micro-batches
+
+    def report() -> None:
+        total, tokens = map(sum, zip(*window, strict=True))
+        loss = cluster.mean(total / max(tokens, 1), weight=tokens)
+        cluster.print(f"update {optimizer.updates}: loss {loss:.5f}")
+        window.clear()
+
+    loader = DataLoader(examples, args.batch, sampler=cluster.sampler(examples), collate_fn=pad)
+    for _ in range(args.epochs):
+        for rows in cluster.iterate(loader):
+            rows = rows.to(cluster.device)
+            inputs, labels = rows[:, :-1].clamp(min=0), rows[:, 1:]
+            logits = model(inputs, use_cache=False).logits
+            loss = F.cross_entropy(logits.flatten(0, 1), labels.flatten(), ignore_index=PADDING)
+            # Lines differ in length, so a micro-batch counts by its tokens.
+            tokens = 0 if cluster.replaying else int((labels != PADDING).sum())
+            window.append((loss.item() * tokens, tokens))
+            if optimizer.minimize(loss, weight=tokens).reason != "accumulating":
+                report()
+        optimizer.flush()
+        if window:
+            report()
+
+    if args.output:
+        weights = metaopt.full_state_dict(model)
+        if cluster.is_main:
+            plain = AutoModelForCausalLM.from_pretrained(args.model)
+            plain.load_state_dict(weights)
+            plain.save_pretrained(args.output)
+            tokenizer.save_pretrained(args.output)
+            print(f"saved to {args.output}")
+
+
+if __name__ == "__main__":
+    main()
