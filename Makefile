@@ -26,6 +26,7 @@ bench: .venv/has-deepspeed
 	$(INSTALL) --no-deps timm
 	launch/torchrun.sh 2 benchmarks/step_time.py
 	launch/python.sh benchmarks/step_time.py
+	launch/torchrun.sh 2 benchmarks/memory.py
 
 .venv/pyvenv.cfg:
 	$(SYSTEM_PYTHON) -m venv .venv

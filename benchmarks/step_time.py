@@ -28,6 +28,7 @@ SEVERAL_RANKS = {
     "metaopt data parallel": contenders.ours,
     "metaopt stage 1": partial(contenders.ours, stage=1),
     "metaopt stage 2": partial(contenders.ours, stage=2),
+    "metaopt stage 3": partial(contenders.ours, stage=3),
     "FSDP2 stage 2": partial(contenders.fsdp2, stage=2),
     "FSDP2 stage 3": partial(contenders.fsdp2, stage=3),
     "DeepSpeed ZeRO-1": partial(contenders.zero, stage=1),
@@ -45,6 +46,8 @@ RATIOS = [
     ("metaopt stage 1", "no communication"),
     ("metaopt stage 2", "DeepSpeed ZeRO-2"),
     ("metaopt stage 2", "FSDP2 stage 2"),
+    ("metaopt stage 3", "DeepSpeed ZeRO-3"),
+    ("metaopt stage 3", "FSDP2 stage 3"),
     ("metaopt, no toggle", "plain loop"),
     ("metaopt LARS update", "timm LARS update"),
 ]

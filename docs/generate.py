@@ -1,9 +1,13 @@
 """Writes the pages that are made from the code. `make docs` runs it."""
 
+import itertools
 from pathlib import Path
 
-from metaopt import registry
+import torch
+
+from metaopt import Context, DistributedStrategy, registry
 from metaopt.options import options_of
+from metaopt.plan import make_plan
 
 
 def options_page() -> str:
@@ -28,7 +32,57 @@ def options_page() -> str:
     return "\n".join(lines) + "\n"
 
 
-PAGES = {"options.md": options_page}
+SGD = torch.optim.SGD
+FEATURES = {
+    **{
+        f"`{member.name}`": ({member.name: True}, SGD)
+        for member in registry.members()
+        if member.tier not in ("parallel", "replica")
+    },
+    "`bmuf`": ({"bmuf": True, "bmuf_configs": {"replica_size": 2}}, SGD),
+    "`sharding_degree`": ({"sharding_configs": {"sharding_degree": 2}}, SGD),
+    "`offload`": ({"sharding_configs": {"offload": True}}, SGD),
+    "An elementwise optimizer, such as AdamW": ({}, torch.optim.AdamW),
+    "A per-tensor optimizer, such as Muon": ({}, torch.optim.Muon),
+    "An undeclared optimizer": ({}, type("MyOptimizer", (SGD,), {})),
+}
+
+
+def refusals(engine: str, stage: int, fields: dict, optimizer_class: type) -> list[str]:
+    strategy = DistributedStrategy(engine=engine, sharding=stage > 0, **fields)
+    strategy.sharding_configs = {"stage": max(stage, 1)}
+    model = torch.nn.Linear(2, 2, bias=False, device="meta")
+    optimizers = [optimizer_class(model.parameters())]
+    context = Context.of(model, optimizers, strategy, hosts="aaaa", device=torch.device("cpu"))
+    return [f"`{name}` is left out: {why}" for name, why in make_plan(context).disabled.items()]
+
+
+def engines_page() -> str:
+    columns = list(itertools.product(["native", "deepspeed"], range(4)))
+    lines = [
+        "# What each engine and stage accepts",
+        "",
+        "<!-- Made by `make docs`, which asks the planner about every cell. -->",
+        "",
+        "Stage 0 is `sharding` turned off. [Sharding](sharding.md) has the limits that depend on",
+        "the model or the loop.",
+        "",
+        "| | " + " | ".join(f"{engine} {stage}" for engine, stage in columns) + " |",
+        "|---|" + ":-:|" * len(columns),
+    ]
+    notes: dict[str, int] = {}
+    for label, (fields, optimizer_class) in FEATURES.items():
+        cells = []
+        for engine, stage in columns:
+            reasons = refusals(engine, stage, fields, optimizer_class)
+            numbers = [str(notes.setdefault(reason, len(notes) + 1)) for reason in reasons]
+            cell = f"no ({', '.join(numbers)})" if numbers else "yes"
+            cells.append("–" if stage == 0 and "sharding_configs" in fields else cell)
+        lines.append(f"| {label} | {' | '.join(cells)} |")
+    return "\n".join([*lines, "", *(f"{n}. {reason}" for reason, n in notes.items())]) + "\n"
+
+
+PAGES = {"options.md": options_page, "engines.md": engines_page}
 
 if __name__ == "__main__":
     for name, page in PAGES.items():
