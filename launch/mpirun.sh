@@ -14,4 +14,13 @@ PATH=$(dirname "$python"):$PATH
 # Bound to one core, a rank would share it with the threads that send its gradients.
 options=(--oversubscribe --bind-to none)
 ((EUID != 0)) || options+=(--allow-run-as-root)
-exec mpirun "${options[@]}" -n "$ranks" "$python" "$@"
+# After SIGTERM, mpirun gives the ranks a fraction of a second. SIGUSR1 it passes on with no limit.
+mpirun "${options[@]}" -n "$ranks" "$python" "$@" <&0 &
+job=$!
+trap 'kill -USR1 "$job"' TERM USR1
+trap 'kill -TERM "$job"' INT HUP
+while :; do # A signal ends the wait, but not the job.
+  status=0
+  wait "$job" || status=$?
+  kill -0 "$job" 2>/dev/null || exit "$status"
+done

@@ -1,5 +1,6 @@
 """Composable meta-optimizers for distributed PyTorch training."""
 
+from metaopt.checkpoint import Checkpoints, load, save
 from metaopt.cluster import Cluster, init
 from metaopt.compositor import compose
 from metaopt.errors import (
@@ -20,6 +21,7 @@ from metaopt.strategy import DistributedStrategy
 
 __all__ = [
     "CheckpointError",
+    "Checkpoints",
     "Cluster",
     "ClusterError",
     "ComposedOptimizer",
@@ -35,5 +37,7 @@ __all__ = [
     "declare",
     "full_state_dict",
     "init",
+    "load",
     "register",
+    "save",
 ]

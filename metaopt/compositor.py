@@ -13,7 +13,7 @@ from torch.optim import Optimizer
 
 from metaopt import inspection
 from metaopt.cluster import init
-from metaopt.comm.agreement import agree
+from metaopt.comm.agreement import together
 from metaopt.comm.split import everyone
 from metaopt.engines.create import create_engine
 from metaopt.engines.forward import unwrap_forwards
@@ -53,7 +53,7 @@ def compose(
     """
     cluster = init()
     facts: dict[str, str] = {}
-    try:
+    with together(everyone(cluster), facts):
         if not isinstance(strategy, DistributedStrategy):
             raise StrategyError(f"compose needs a DistributedStrategy, but got {strategy!r:.80}.")
         facts |= inspection.describe_strategy(strategy)
@@ -67,14 +67,11 @@ def compose(
         plan = make_plan(
             Context.of(model, optimizers, strategy, hosts=cluster._hosts, device=device)
         )
+        facts["init's handle_signals"] = str(cluster._handles_signals)
         facts["the plan"] = ", ".join(plan.applied)
         facts["what the stack needs to see"] = plan._stack[0].context.needs
         for name, reason in plan.disabled.items():
             warnings.warn(f"{name} is left out: {reason}", StrategyWarning, stacklevel=2)
-    except Exception as error:
-        agree(everyone(cluster), facts, error)  # The other ranks are waiting there.
-        raise
-    agree(everyone(cluster), facts)
 
     unwrap_forwards(model)
     cluster._replay.models.add(model)

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import collections
 import numbers
-import weakref
 from collections.abc import Callable, Sequence
 from typing import Any, NoReturn
 
@@ -43,7 +42,9 @@ class ComposedOptimizer(Optimizer):
         self._run = run
         self._engine = run.engine
         self._optimizers = run.engine.parameters.optimizers
-        self._schedulers: weakref.WeakSet[WrappedScheduler] = weakref.WeakSet()
+        self._schedulers: list[WrappedScheduler] = []
+        self._replicas = plan._stack[-1].member.narrow(plan._stack[-1].context).replicas
+        self._should_stop = False
         self._state_is_fresh = False
         self._begin_outcome()
         # Not `__init__`, which would make groups of its own. This sets up the hook tables alone.
@@ -86,6 +87,14 @@ class ComposedOptimizer(Optimizer):
     def windows(self) -> int:
         """Windows closed so far, skipped ones too."""
         return self._engine.windows
+
+    @property
+    def should_stop(self) -> bool:
+        """Whether any rank has had SIGTERM or SIGUSR1, under `init(handle_signals=True)`.
+
+        It turns true on all ranks as the same window closes, so the loop can save and exit.
+        """
+        return self._should_stop
 
     def backward(self, loss: torch.Tensor, weight: float | torch.Tensor = 1.0) -> None:
         """Add one micro-batch to the window. `loss` is a mean over `weight` items.
@@ -164,7 +173,7 @@ class ComposedOptimizer(Optimizer):
             raise MetaoptError("This scheduler was built on another optimizer.")
         run, apart = self._run, self._engine.group.size < self._run.cluster.world_size
         wrapped = WrappedScheduler(s, lambda: run.engine.windows if apart else run.updates)
-        self._schedulers.add(wrapped)
+        self._schedulers.append(wrapped)
         return wrapped
 
     def add_param_group(self, param_group: dict[str, Any]) -> None:
@@ -227,13 +236,13 @@ class ComposedOptimizer(Optimizer):
         return 0.0 if self._run.cluster.replaying else weight
 
     def _begin_outcome(self) -> None:
+        for optimizer in (self, *self._optimizers):
+            torch_private.mark_stepped(optimizer)
         self._run.outcome = Outcome(loss_scale=self._stack.loss_scale() or 1.0)
 
     def _descend(self, call: Callable[[], None]) -> None:
         self._begin_outcome()
         outcome, windows = self._run.outcome, self.windows
-        for optimizer in (self, *self._optimizers):
-            torch_private.mark_stepped(optimizer)
         try:
             with torch.no_grad(), self._run.cluster._replay.paused():
                 call()
@@ -241,3 +250,6 @@ class ComposedOptimizer(Optimizer):
             outcome.loss_scale = self._stack.loss_scale() or 1.0
             if not (outcome.applied or outcome.reason) and self.windows == windows:
                 outcome.reason = "accumulating"
+        if (cluster := self._run.cluster)._handles_signals and self.windows > windows:
+            signals = torch.tensor(int(cluster._signalled), device="cpu")
+            self._should_stop = bool(everyone(cluster).all_reduce(signals))

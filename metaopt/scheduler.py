@@ -27,3 +27,12 @@ class WrappedScheduler:
 
     def _skip_to_now(self) -> None:
         self._seen = self._clock()
+
+    def _owed(self) -> int:
+        return self._clock() - self._seen
+
+    def _restore(self, state: dict[str, Any], owed: int) -> None:
+        """A save may come between the optimizer's step and ours, which the resumed loop skips."""
+        self.scheduler.load_state_dict(state)
+        self._seen = self._clock() - owed
+        self.step()

@@ -46,10 +46,11 @@ def pack_state(run: Run, members: Sequence[MetaOptimizer]) -> dict[str, Any]:
     private = engine.shard_count > 1 or engine.group.size < run.cluster.world_size or window
     ours = {
         "version": FORMAT_VERSION,
-        "place": _place(run) if private else None,
+        "place": place_of(run) if private else None,
         "updates": run.updates,
         "windows": engine.windows,
         "window": window,
+        "pieces": {member.name: [p.values for p in member.pieces()] for member in members},
         "members": {member.name: member.state_dict() for member in members},
     }
     return {"state": state, "param_groups": groups, "metaopt": ours}
@@ -78,6 +79,8 @@ def unpack_state(packed: Mapping[str, Any], run: Run, members: Sequence[MetaOpti
         engine.load_window_state(ours["window"])
         for member in members:
             if member.name in ours["members"]:
+                for piece, values in zip(member.pieces(), ours["pieces"][member.name], strict=True):
+                    piece.values.copy_(values)
                 member.load_state_dict(ours["members"][member.name])
 
 
@@ -98,7 +101,7 @@ def _check(packed: Mapping[str, Any], run: Run) -> None:
             f"The state's version is {ours['version']}, but this metaopt reads up to "
             f"{FORMAT_VERSION}. Upgrade metaopt."
         )
-    here = _place(run)
+    here = place_of(run)
     for key, value in (ours["place"] or {}).items():
         if value != here[key]:
             raise CheckpointError(
@@ -108,7 +111,8 @@ def _check(packed: Mapping[str, Any], run: Run) -> None:
             )
 
 
-def _place(run: Run) -> dict[str, Any]:
+def place_of(run: Run) -> dict[str, Any]:
+    """All that decides how a rank's own state is laid out."""
     return {
         "world size": run.cluster.world_size,
         "rank": run.cluster.rank,

@@ -25,6 +25,12 @@ def storage_identity(tensor: torch.Tensor) -> int:
     return tensor.untyped_storage()._cdata  # type: ignore[no-any-return]
 
 
+def new_store_connection() -> dist.Store:
+    """Nothing public gives the store of a process group that the user made."""
+    store: Any = dist.distributed_c10d._get_default_store()
+    return store.clone()  # type: ignore[no-any-return]
+
+
 def mark_stepped(optimizer: torch.optim.Optimizer) -> None:
     """Schedulers warn about call order until this is set, and a rule never calls `step`."""
     optimizer._opt_called = True  # type: ignore[attr-defined]

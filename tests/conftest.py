@@ -27,12 +27,21 @@ def pytest_pyfunc_call(pyfuncitem):
         return None
     test = pyfuncitem.obj
     arguments = {name: pyfuncitem.funcargs[name] for name in inspect.signature(test).parameters}
-    size = arguments.pop("cluster")
+    _run(arguments.pop("cluster"), test, **arguments)
+    return True
+
+
+@pytest.fixture
+def on_ranks():
+    """`on_ranks(size, function, **arguments)`, for a test that needs jobs of several sizes."""
+    return _run
+
+
+def _run(size, function, **arguments):
     pool = _pools.pop(size, None) or Pool(size)
-    if failure := pool.run(test, arguments):
+    if failure := pool.run(function, arguments):
         pytest.fail(failure, pytrace=False)
     _pools[size] = pool
-    return True
 
 
 def pytest_sessionfinish():

@@ -35,10 +35,18 @@ def test_the_wheel_trains_outside_the_checkout_without_the_extras(tmp_path):
     assert output_of(sys.executable, "-c", TRAIN, cwd=tmp_path, PYTHONPATH="site") == "lars True\n"
 
 
-LAYERS = [{"compositor", "plan"}, {"meta"}, {"engines"}, {"comm"}, {"cluster"}]
+LAYERS = [
+    {"cli"},
+    {"checkpoint"},
+    {"compositor", "plan"},
+    {"meta"},
+    {"engines"},
+    {"comm"},
+    {"cluster"},
+]
 
 
-@pytest.mark.parametrize("depth", range(1, len(LAYERS)))
+@pytest.mark.parametrize("depth", [1, *range(3, len(LAYERS))])
 def test_imports_run_one_way(depth):
     above = {f"metaopt.{name}" for layer in LAYERS[:depth] for name in layer}
     files = [path for name in LAYERS[depth] for path in (ROOT / "metaopt" / name).rglob("*.py")]

@@ -16,7 +16,7 @@ from torch.utils.data import DataLoader, IterableDataset
 
 from metaopt.cluster.faults import communicating
 from metaopt.cluster.replay import Replay
-from metaopt.cluster.sampler import ShareSampler
+from metaopt.cluster.sampler import Samplers, ShareSampler
 from metaopt.errors import ClusterError
 
 Batch = TypeVar("Batch")
@@ -49,7 +49,9 @@ class Cluster:
         self._hosts = hosts
         self._timeout = timeout
         self._group = group
-        self._replay = Replay()
+        self._replay = Replay(device)
+        self._samplers = Samplers()
+        self._handles_signals = self._signalled = False
 
     def __repr__(self) -> str:
         return f"Cluster(rank {self.rank} of {self.world_size}, {self.device}, {self.launcher})"
@@ -113,7 +115,9 @@ class Cluster:
 
     def sampler(self, dataset: Sized, shuffle: bool = True, seed: int = 0) -> ShareSampler:
         """Gives each item to exactly one rank, with no padding, in a new order each epoch."""
-        return ShareSampler(len(dataset), self.rank, self.world_size, shuffle, seed)
+        return self._samplers.add(
+            ShareSampler(len(dataset), self.rank, self.world_size, shuffle, seed)
+        )
 
     def iterate(self, loader: Iterable[Batch]) -> Iterator[Batch]:
         """Collective. Yield batches until every rank's loader has run out.
@@ -121,13 +125,11 @@ class Cluster:
         A rank that has run out repeats its last batch, with `replaying` true. Composed optimizers
         give that batch weight 0, and it leaves no trace in their models' buffers.
         """
-        if self.world_size == 1:
-            yield from loader
-            return
         # While every rank is known to have a batch, they need not ask each other.
         certain = self._start_pass(loader)
-        batches, last = iter(loader), _END
-        with self._replay.paused():  # This loop may run inside another one's repeat.
+        last = _END
+        # This loop may run inside another one's repeat.
+        with self._replay.paused(), _counting(loader) as batches:
             for index in itertools.count():
                 batch = next(batches, _END)
                 if index >= certain:
@@ -150,18 +152,17 @@ class Cluster:
 
     def _start_pass(self, loader: Iterable[Any]) -> int:
         """Collective. Put samplers on one epoch, and return the shortest loader's known length."""
-        length, sampler = 0, None
+        length, sampler = 0, _sampler_of(loader)
         if isinstance(loader, Sequence):
             length = len(loader)
         elif isinstance(loader, DataLoader) and not isinstance(loader.dataset, IterableDataset):
-            sampler = getattr(loader.batch_sampler, "sampler", loader.sampler)
             with contextlib.suppress(TypeError):  # Its sampler need not have a length.
                 length = len(loader)
         # A rank that peeked at a batch by itself is an epoch ahead.
-        epoch = sampler.epoch if isinstance(sampler, ShareSampler) else 0
+        epoch = 0 if sampler is None else sampler.epoch
         facts = torch.tensor([-length, epoch], device="cpu")
         shortest, epoch = self._reduce(facts, "starting an epoch", dist.ReduceOp.MAX).tolist()
-        if isinstance(sampler, ShareSampler):
+        if sampler is not None:
             sampler.set_epoch(epoch)
         return int(-shortest)
 
@@ -189,6 +190,37 @@ class Cluster:
         with communicating(purpose):
             dist.all_gather_object(values, value, group=self._group)
         return values
+
+
+def _sampler_of(loader: Any) -> ShareSampler | None:
+    sampler = getattr(
+        getattr(loader, "batch_sampler", None), "sampler", getattr(loader, "sampler", None)
+    )
+    return sampler if isinstance(sampler, ShareSampler) else None
+
+
+@contextlib.contextmanager
+def _counting(loader: Iterable[Batch]) -> Iterator[Iterator[Batch]]:
+    """The loader's batches. Its sampler hears how many items the loop has had."""
+    sampler = _sampler_of(loader)
+    if sampler is None:
+        yield iter(loader)
+        return
+    size = getattr(getattr(loader, "batch_sampler", None), "batch_size", 1)
+
+    def count(batches: Iterator[Batch]) -> Iterator[Batch]:
+        for number, batch in enumerate(batches, 1):
+            sampler._counted = number * size
+            yield batch
+
+    sampler._counted = 0
+    try:
+        # A DataLoader draws a seed as it starts, which the interrupted pass has done already.
+        with torch.random.fork_rng(devices=[], enabled=sampler._resume_at is not None):
+            batches = iter(loader)
+        yield count(batches)
+    finally:
+        sampler._counted = sampler._pass = None
 
 
 def _require_equal(rule: str, values: Sequence[object]) -> None:

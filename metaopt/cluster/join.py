@@ -5,14 +5,18 @@ from __future__ import annotations
 import atexit
 import math
 import os
+import signal
 import socket
 from datetime import timedelta
 
 import torch
 import torch.distributed as dist
 
+from metaopt import torch_private
+from metaopt.cluster import faults
 from metaopt.cluster.cluster import Cluster
 from metaopt.cluster.faults import communicating
+from metaopt.cluster.heartbeat import Heartbeat, collective_timeout
 from metaopt.cluster.launchers import Launcher, detect
 from metaopt.errors import ClusterError
 
@@ -21,7 +25,9 @@ DEFAULT_TIMEOUT = 1800.0
 _joined: tuple[dist.ProcessGroup | None, Cluster] | None = None
 
 
-def init(backend: str | None = None, timeout: float | None = None) -> Cluster:
+def init(
+    backend: str | None = None, timeout: float | None = None, handle_signals: bool = False
+) -> Cluster:
     """Collective. Join the job that torchrun, mpirun, srun or plain python started.
 
     Later calls return the same `Cluster`. A process group that already exists is adopted.
@@ -29,6 +35,7 @@ def init(backend: str | None = None, timeout: float | None = None) -> Cluster:
     Args:
         backend: `"nccl"` to train on GPUs or `"gloo"` on CPUs. By default, GPUs if there are any.
         timeout: Seconds that a rank waits for the others before it raises `ClusterError`.
+        handle_signals: Have SIGTERM and SIGUSR1 set `optimizer.should_stop`, not end the process.
     """
     global _joined
     if backend is not None and str(backend).lower() not in ("gloo", "nccl"):
@@ -39,7 +46,12 @@ def init(backend: str | None = None, timeout: float | None = None) -> Cluster:
         with communicating("joining the job"):
             cluster = _join(backend, timedelta(seconds=timeout or DEFAULT_TIMEOUT))
         _joined = (dist.group.WORLD, cluster)
-    return _joined[1]
+    cluster = _joined[1]
+    if handle_signals and not cluster._handles_signals:
+        for number in (signal.SIGTERM, signal.SIGUSR1):
+            signal.signal(number, lambda *_: setattr(cluster, "_signalled", True))
+        cluster._handles_signals = True
+    return cluster
 
 
 def _join(backend: str | None, timeout: timedelta) -> Cluster:
@@ -55,8 +67,13 @@ def _join(backend: str | None, timeout: timedelta) -> Cluster:
         atexit.register(_leave)
 
     # The helpers get a group of their own, which takes CPU tensors whatever the user's does.
-    group = dist.new_group(backend="gloo", timeout=timeout)
+    group = dist.new_group(backend="gloo", timeout=collective_timeout(timeout))
     rank = dist.get_rank()
+    _stop_heartbeat()
+    if dist.get_world_size() > 1:
+        store = torch_private.new_store_connection()
+        faults.heartbeat = Heartbeat(store, rank, dist.get_world_size(), timeout)
+        atexit.register(_stop_heartbeat)
     hosts = [""] * dist.get_world_size()
     dist.all_gather_object(hosts, socket.gethostname(), group=group)
 
@@ -72,7 +89,7 @@ def _join(backend: str | None, timeout: timedelta) -> Cluster:
         device=_claim_gpu(local_rank) if on_gpu else torch.device("cpu"),
         launcher="external" if launcher is None else launcher.name,
         hosts=tuple(hosts),
-        timeout=timeout,
+        timeout=collective_timeout(timeout),
         group=group,
     )
 
@@ -97,8 +114,14 @@ def _start_group(launcher: Launcher, backend: str, timeout: timedelta) -> None:
         store=launcher.connect(timeout),
         rank=launcher.rank,
         world_size=launcher.world_size,
-        timeout=timeout,
+        timeout=collective_timeout(timeout),
     )
+
+
+def _stop_heartbeat() -> None:
+    if faults.heartbeat is not None:
+        faults.heartbeat.stop()
+        faults.heartbeat = None
 
 
 def _leave() -> None:

@@ -7,17 +7,21 @@ from collections.abc import Iterator
 import torch
 from torch import nn
 
+from metaopt.cluster.generators import generator_states, restore_generators
+
 
 class Replay:
-    """Knows whether the current batch is a repeat, and undoes its effect on models' buffers."""
+    """Knows whether the current batch is a repeat, and undoes it in buffers and generators."""
 
-    def __init__(self) -> None:
+    def __init__(self, device: torch.device) -> None:
+        self._device = device
         self.models: weakref.WeakSet[nn.Module] = weakref.WeakSet()
         self.active = False
         self._saved: list[tuple[nn.Module, str, torch.Tensor, torch.Tensor]] = []
 
     def begin(self) -> None:
         self.active = True
+        self._generators = generator_states(self._device)
         self._saved = [
             (module, name, buffer, buffer.clone())
             for model in self.models
@@ -33,6 +37,7 @@ class Replay:
                     # Through `.data`, since a graph that saved the buffer may not have run yet.
                     buffer.data.copy_(value)
                     setattr(module, name, buffer)
+        restore_generators(self._generators, self._device)
         self.active, self._saved = False, []
 
     @contextlib.contextmanager

@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+import contextlib
 import hashlib
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 import torch
@@ -31,11 +32,23 @@ def agree(group: Group, facts: Facts, error: Exception | None = None) -> None:
         raise error
 
 
+@contextlib.contextmanager
+def together(group: Group, facts: Facts | None = None) -> Iterator[None]:
+    """Collective. A block that succeeds on all ranks or raises on all. It may add to `facts`."""
+    facts = {} if facts is None else facts
+    try:
+        yield
+    except Exception as error:
+        agree(group, facts, error)
+        raise
+    agree(group, facts)
+
+
 def _explain(group: Group, facts: Facts, error: Exception | None) -> None:
     # Only our own classes travel: another rank may be unable to unpickle any other.
-    kind = type(error) if isinstance(error, MetaoptError) else ClusterError
+    own_kind = type(error) if isinstance(error, MetaoptError) else ClusterError
     message = str(error) if isinstance(error, MetaoptError) else repr(error)
-    reports = group.gather_objects((dict(facts), error and (kind, message)))
+    reports = group.gather_objects((dict(facts), error and (own_kind, message)))
     failures = {
         rank: failure for rank, (_, failure) in zip(group.ranks, reports, strict=True) if failure
     }
@@ -50,8 +63,9 @@ def _explain(group: Group, facts: Facts, error: Exception | None) -> None:
                 raise ClusterError(
                     f"The ranks differ in {field}: rank {group.ranks[0]} has "
                     f"{first.get(field, 'none')}, but rank {rank} has {other.get(field, 'none')}. "
-                    "Every rank must use the same model, optimizer and strategy."
+                    "All must make the same calls, with the same model, optimizer and strategy."
                 ) from error
-    if error is None:
-        rank, (kind, message) = next(iter(failures.items()))
-        raise kind(f"On rank {rank}: {message}")
+    # All raise one class, since the caller may go on after one class and not after another.
+    rank, (kind, message) = next(iter(failures.items()))
+    if error is None or kind is not own_kind:
+        raise kind(f"On rank {rank}: {message}") from error

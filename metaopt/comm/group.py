@@ -85,16 +85,19 @@ class Group:
             dist.all_gather_object(values, value, group=self.handle)
         return values
 
-    def start_reduce_scatter(self, flat: torch.Tensor, bounds: Sequence[int]) -> Transfer:
-        """Sum `flat[bounds[r]:bounds[r + 1]]` over ranks, in place on rank r."""
-        if self.size == 1:
-            return Transfer()
+    def largest(self, numbers: Sequence[int]) -> list[int]:
+        """The largest that any rank has in each place."""
+        return self.all_reduce(torch.tensor(numbers, device="cpu"), dist.ReduceOp.MAX).tolist()
+
+    def start_reduce_scatter(
+        self, flat: torch.Tensor, bounds: Sequence[int], out: torch.Tensor | None = None
+    ) -> Transfer:
+        """Sum `flat[bounds[r]:bounds[r + 1]]` over 2+ ranks, into `out` or in place on r."""
         chunks = _chunks(flat, bounds)
+        out = chunks[self.rank] if out is None else out
         if _even(chunks):
-            return Transfer(
-                [self._start(torch_private.reduce_scatter_single, chunks[self.rank], flat)]
-            )
-        return Transfer([self._start(dist.reduce_scatter, chunks[self.rank], chunks)])
+            return Transfer([self._start(torch_private.reduce_scatter_single, out, flat)])
+        return Transfer([self._start(dist.reduce_scatter, out, chunks)])
 
     def start_all_gather(self, parts: Parts, bounds: Sequence[int]) -> Transfer:
         """Copy the flat tensors `parts[r]`, all of one dtype, from rank r to the other ranks.
@@ -137,9 +140,22 @@ class GlooGroup(Group):
     OWN_MESSAGE_BYTES = 128 * 1024
     """From this size on, a message of its own is cheaper for a tensor than two copies."""
 
-    def start_reduce_scatter(self, flat: torch.Tensor, bounds: Sequence[int]) -> Transfer:
-        if self.size == 1:
-            return Transfer()
+    def largest(self, numbers: Sequence[int]) -> list[int]:
+        if self.size > 8:
+            return super().largest(numbers)
+        # Paired sends take one hop, and no turn of a worker thread that a transfer may be holding.
+        rows = torch.tensor([numbers] * self.size, device="cpu")
+        with communicating("comparing notes"):
+            works = [dist.irecv(rows[p], group=self.handle, group_src=p) for p in self._peers()]
+            works += [
+                dist.isend(rows[self.rank], group=self.handle, group_dst=p) for p in self._peers()
+            ]
+        Transfer(works).wait()
+        return rows.amax(0).tolist()
+
+    def start_reduce_scatter(
+        self, flat: torch.Tensor, bounds: Sequence[int], out: torch.Tensor | None = None
+    ) -> Transfer:
         sizes = [stop - start for start, stop in itertools.pairwise(bounds)]
         start, stop = bounds[self.rank], bounds[self.rank + 1]
         own = flat[start:stop]
@@ -164,8 +180,9 @@ class GlooGroup(Group):
         ]
 
         def add() -> None:
+            total = own
             for received in inbox.view(self.size - 1, len(own)):
-                own.add_(received)
+                total = torch.add(total, received, out=own if out is None else out)
             self.scratch.give_back(inbox)
 
         return Transfer(works).then(add)

@@ -49,7 +49,7 @@ def lay_out(
     A bucket is split evenly, through tensors where need be. With `keep_whole`, each tensor gets
     one owner instead, and the ranks' totals over all buckets are as even as that allows.
     """
-    owners = _balance(sizes, ranks) if keep_whole else None
+    owners = balance(sizes, ranks) if keep_whole else None
     layouts = []
     costs = [size * dtype.itemsize for size, dtype in zip(sizes, dtypes, strict=True)]
     for members in pack(costs, dtypes, bucket_bytes):
@@ -105,13 +105,20 @@ def flat_view(tensor: torch.Tensor, part: range | None = None) -> torch.Tensor:
 
 def is_dense(tensor: torch.Tensor) -> bool:
     """Whether the elements fill a stretch of memory, in any order, with no gap or overlap."""
-    if tensor.is_contiguous():
-        return True
-    order = sorted(range(tensor.ndim), key=tensor.stride, reverse=True)
-    return tensor.permute(order).is_contiguous()
+    return tensor.permute(memory_order(tensor)).is_contiguous()
 
 
-def _balance(sizes: Sequence[int], ranks: int) -> list[int]:
+def memory_order(tensor: torch.Tensor) -> list[int]:
+    """The dimensions, from the one whose steps through memory are longest."""
+    dimensions = list(range(tensor.ndim))
+    return (
+        dimensions
+        if tensor.is_contiguous()
+        else sorted(dimensions, key=tensor.stride, reverse=True)
+    )
+
+
+def balance(sizes: Sequence[int], ranks: int) -> list[int]:
     """An owner for each size: the largest first, to the rank that has least."""
     owners, loads = [0] * len(sizes), [0] * ranks
     for index in sorted(range(len(sizes)), key=lambda index: -sizes[index]):

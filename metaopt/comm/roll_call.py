@@ -2,9 +2,6 @@
 
 from __future__ import annotations
 
-import torch
-import torch.distributed as dist
-
 from metaopt.comm.group import Group
 from metaopt.errors import ClusterError
 
@@ -13,10 +10,10 @@ class RollCall:
     """Where the model's control flow decides collectives, ranks that part ways would mix up tensors
     of one size in silence, and crash or hang on others.
 
-    All roll calls are the same small all-reduce, so any two pair up.
+    All roll calls are the same small exchange, so any two pair up.
 
     Args:
-        group: One that is used for nothing else.
+        group: One on which nothing else is under way at a roll call.
         remedy: Ends the error message.
     """
 
@@ -34,12 +31,9 @@ class RollCall:
     def answer(self, point: int, number: int = 0) -> int:
         """Collective. Raise unless all ranks are at `point`. Returns their largest `number`."""
         if self._failure is None:
-            values = torch.tensor([point, -point, number], device="cpu")
-            last, negated_first, largest = self._group.all_reduce(
-                values, dist.ReduceOp.MAX
-            ).tolist()
+            last, negated_first, largest = self._group.largest([point, -point, number])
             if last == -negated_first:
-                return int(largest)
+                return largest
             self._failure = (
                 f"The ranks ran the model in different ways: one {self._points[-negated_first]}, "
                 f"while another {self._points[last]}. No update was made. {self._remedy}"

@@ -49,7 +49,8 @@ def lasting_split(
 ) -> Group:
     """Collective. Like `split`, but one group serves all who ask for it, and it is never freed.
 
-    torch takes device meshes over the same ranks for equal, and its caches mix up their groups.
+    It suits collectives that are waited for at once. A device mesh needs it, since torch takes
+    meshes over the same ranks for equal, and its caches mix up their groups.
     """
     groups, key = _lasting.setdefault(cluster, {}), (tuple(map(tuple, partition)), device.type)
     if key not in groups:

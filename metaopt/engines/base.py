@@ -8,7 +8,7 @@ import functools
 import math
 import weakref
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from typing import Any, ClassVar
+from typing import Any
 
 import torch
 import torch.distributed as dist
@@ -29,7 +29,7 @@ class Engine(abc.ABC):
     Subclasses decide where the sum lives and how it travels.
     """
 
-    kind: ClassVar[str]
+    kind: str
     """Names the engine in saved state."""
     shard_count = 1
     """Into how many shares the replica divides an update. Rank r holds share r % shard_count."""

@@ -12,7 +12,7 @@ from metaopt.engines.forward import entry_points, labels_of
 from metaopt.engines.parameters import plain_name
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Unit:
     name: str
     module: nn.Module

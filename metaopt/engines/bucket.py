@@ -87,15 +87,15 @@ class Bucket:
         load, is_first = self._completed_load(), not self.was_sent
         self.unsent, self._written, self.was_sent = None, set(), True
         if self._scatters:
-            transfer = self._group.start_reduce_scatter(load, self.layout.bounds)
+            out = self.total if is_first else None
+            transfer = self._group.start_reduce_scatter(load, self.layout.bounds, out)
         else:
             transfer = self._group.start_all_reduce(load)
-
-        def settle() -> None:
-            (self.total.copy_ if is_first else self.total.add_)(load[self._kept])
-            self._group.scratch.give_back(load)
-
-        return transfer if load is self._home else transfer.then(settle)
+        if not is_first:
+            transfer.then(lambda: self.total.add_(load[self._kept]))
+        if load is not self._home:
+            transfer.then(lambda: self._group.scratch.give_back(load))
+        return transfer
 
     def clear(self) -> None:
         self.unsent, self._written, self.was_sent = None, set(), False

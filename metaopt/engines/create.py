@@ -51,18 +51,19 @@ def create_engine(
 ) -> Engine:
     """Collective."""
     first = FirstValues(
-        parameters.model, files, split(cluster, [range(cluster.world_size)], device)
+        parameters.model, files, lasting_split(cluster, [range(cluster.world_size)], device)
     )
     if wanted.stage < 3 or name == "deepspeed":
         first.fill(list(parameters.all_tensors().values()))
-    group = split(cluster, replicas, device)
+    # DeepSpeed does the sending on groups of its own, and at stage 3 never lets go of a model.
+    group = (lasting_split if name == "deepspeed" else split)(cluster, replicas, device)
 
     engine: Engine
     if name == "deepspeed" and wanted.stage < 2:
         engine = DeepSpeedEngine(parameters, group, cluster, wanted.zero_config())
     elif name == "deepspeed":
         engine = PartitionedDeepSpeedEngine(parameters, group, cluster, wanted.zero_config())
-        engine.call_the_roll(split(cluster, replicas, device))
+        engine.call_the_roll(group)
     elif group.size == 1:
         engine = LocalEngine(parameters, group)
     elif wanted.stage == 0:

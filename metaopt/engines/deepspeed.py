@@ -19,6 +19,7 @@ from typing import Any
 import torch
 
 from metaopt.cluster import Cluster
+from metaopt.cluster.faults import communicating
 from metaopt.comm.agreement import agree
 from metaopt.comm.group import Group
 from metaopt.comm.layout import flat_view
@@ -67,13 +68,12 @@ class _Relay(torch.optim.Optimizer):
 class DeepSpeedEngine(LocalEngine):
     """Stages 0 and 1, at which DeepSpeed sees the gradient only when the window closes."""
 
-    kind = "deepspeed"
-
     def __init__(
         self, parameters: Parameters, group: Group, cluster: Cluster, zero: Mapping[str, Any]
     ) -> None:
         super().__init__(parameters, group)
         self.stage = zero["stage"]
+        self.kind = f"DeepSpeed stage {self.stage}"
         self.shard_count = group.size if self.stage else 1
         self._offsets: dict[Shard, int] = {}
         self._config = {
@@ -156,7 +156,8 @@ class DeepSpeedEngine(LocalEngine):
 
         if self._hand_over():
             self._relay.receiver = receive
-            self._deepspeed.step()
+            with communicating("DeepSpeed took its step"):
+                self._deepspeed.step()
             self._relay.receiver = None
         if fault:
             agree(self.group, {}, self._fault)

@@ -58,6 +58,7 @@ class FullyShardedEngine(ShardedGradientEngine):
         self._device_module = torch.get_device_module(self.device)
         self._stream = self._device_module.current_stream()
         self._units: list[Any] = []
+        self._gathers: list[_Gather] = []
 
         model = self.parameters.model
         shardable = {unit.module: _shardable(unit.parameters) for unit in units}
@@ -83,24 +84,38 @@ class FullyShardedEngine(ShardedGradientEngine):
             self.parameters.rebind({old: getattr(holder, name) for holder, name, old in places})
             for _, _, old in places:
                 old.data = old.new_empty(0)  # Whoever still holds it must not hold its memory.
-            self._connect(module, unit.name or "the model", group, [place[:2] for place in places])
+            # On a GPU the gather overlaps other work, and memory is what is short.
+            keeps = reshard and self.device.type == "cpu" and unit in units[-2:]
+            self._connect(module, unit.name or "the model", group, [p[:2] for p in places], keeps)
         self.parameters.remember_names()
 
     def _connect(
-        self, module: Any, name: str, group: Group, places: Sequence[tuple[nn.Module, str]]
+        self,
+        module: Any,
+        name: str,
+        group: Group,
+        places: Sequence[tuple[nn.Module, str]],
+        keeps: bool,
     ) -> None:
         phases = ("", " in optimizer.backward")
         points = [self._roll_call.point(f"needed the weights of {name}{phase}") for phase in phases]
-        module.set_custom_all_gather(_Gather(self, group, points))
+        self._gathers.append(_Gather(self, group, points, keeps))
+        module.set_custom_all_gather(self._gathers[-1])
+        if self.device.type == "cpu":  # Nothing overlaps there, so a prefetch only fills the cache.
+            module.set_modules_to_backward_prefetch([module])
         module.register_forward_pre_hook(_GradientTap(self, places))
         module.register_forward_hook(_copy_views, prepend=True)
         module.register_forward_hook(_reshard_unless_training)
         self._units.append(module)
 
+    @property
+    def in_backward(self) -> bool:
+        return self._collecting is not None
+
     def before_gather(self, points: Sequence[int]) -> None:
         """Collective. Buckets leave now, so that all ranks send and gather in one order."""
         ready = self._count_ready()
-        count = self._roll_call.answer(points[self._collecting is not None], ready)
+        count = self._roll_call.answer(points[self.in_backward], ready)
         with self._device_module.stream(self._stream):
             for _ in range(count):
                 self._send(self._due.popleft())
@@ -118,8 +133,9 @@ class FullyShardedEngine(ShardedGradientEngine):
         self._roll_call.answer(self._end_point)
         super()._end()
         # A forward pass that had no backward leaves weights gathered, which an update would miss.
-        for unit in self._units:
+        for unit, gather in zip(self._units, self._gathers, strict=True):
             unit.reshard()
+            gather.kept = None
 
     def _make_buckets(self, slots: Sequence[Slot]) -> list[Bucket]:
         rows = [slot for slot in slots if is_scattered(slot.parameter)]
@@ -155,7 +171,7 @@ class FullyShardedEngine(ShardedGradientEngine):
             self._on_gradient(slot)
 
     def check_clearable(self, parameter: torch.Tensor) -> None:
-        exposed = not self._reshards and torch.is_grad_enabled() and self._collecting is None
+        exposed = not self._reshards and torch.is_grad_enabled() and not self.in_backward
         if exposed and self.parameters.slot_of(parameter) and holds_values(parameter.grad):
             raise MetaoptError(
                 "Without reshard_after_forward, model.zero_grad() can't reach .grad after forward, "
@@ -164,13 +180,22 @@ class FullyShardedEngine(ShardedGradientEngine):
 
 
 class _Gather:
-    """What `set_custom_all_gather` takes."""
+    """What `set_custom_all_gather` takes.
 
-    def __init__(self, engine: FullyShardedEngine, group: Group, points: Sequence[int]) -> None:
-        self._engine, self._group, self._points = engine, group, points
+    With `keeps`, the message from forward serves backward too. That suits the units with which
+    backward starts, since they are in memory at the peak anyway.
+    """
+
+    def __init__(
+        self, engine: FullyShardedEngine, group: Group, points: Sequence[int], keeps: bool
+    ) -> None:
+        self._engine, self._group, self._points, self._keeps = engine, group, points, keeps
+        self.kept: torch.Tensor | None = None
 
     def allocate(self, size: Any, *, dtype: torch.dtype, device: torch.device) -> torch.Tensor:
-        scratch = self._engine.group.scratch
+        if self._reuses():
+            return self.kept  # type: ignore[return-value]
+        scratch, self.kept = self._engine.group.scratch, None
         buffer = scratch.take(math.prod(size), dtype, device)
         lent = buffer.detach()
         weakref.finalize(lent, scratch.give_back, buffer)  # FSDP does not say when it is done.
@@ -178,7 +203,12 @@ class _Gather:
 
     def __call__(self, output_tensor: torch.Tensor, **_: Any) -> None:
         self._engine.before_gather(self._points)
-        self._group.gather_rows(output_tensor.view(self._group.size, -1))  # Ours is in place.
+        if not self._reuses():
+            self._group.gather_rows(output_tensor.view(self._group.size, -1))  # Ours is in place.
+        self.kept = output_tensor if self._keeps and not self._engine.in_backward else None
+
+    def _reuses(self) -> bool:
+        return self.kept is not None and self._engine.in_backward
 
 
 class _GradientTap:

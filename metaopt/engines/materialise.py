@@ -12,7 +12,7 @@ import torch
 from torch import nn
 
 from metaopt import torch_private
-from metaopt.comm.agreement import agree
+from metaopt.comm.agreement import together
 from metaopt.comm.group import Group
 from metaopt.comm.layout import flat_view
 from metaopt.comm.tensors import broadcast_tensors
@@ -66,13 +66,8 @@ class FirstValues:
 
     def fill(self, tensors: Sequence[torch.Tensor]) -> None:
         """Collective. Make these tensors real, in place. The rest of the model may stay on meta."""
-        error = None
-        try:
-            with torch.no_grad():
-                self._make(tensors)
-        except Exception as caught:
-            error = caught
-        agree(self._group, {}, error)
+        with together(self._group), torch.no_grad():
+            self._make(tensors)
         broadcast_tensors(self._group, tensors)
 
     def _make(self, tensors: Sequence[torch.Tensor]) -> None:

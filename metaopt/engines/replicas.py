@@ -8,10 +8,10 @@ import torch
 
 from metaopt.cluster import Cluster
 from metaopt.comm.layout import flat_view, pack
-from metaopt.comm.split import split, subdivide
+from metaopt.comm.split import lasting_split, subdivide
 from metaopt.comm.tensors import BUNDLE_BYTES, broadcast_tensors, sum_tensors
 from metaopt.engines.base import Engine
-from metaopt.engines.shard import Shard
+from metaopt.engines.shard import Piece, Shard
 from metaopt.optim.norms import widened
 
 
@@ -20,12 +20,14 @@ class Replicas:
 
     def __init__(self, cluster: Cluster, replicas: Sequence[Sequence[int]], engine: Engine) -> None:
         self.device = engine.device
-        self.everyone = split(cluster, [range(cluster.world_size)], self.device)
-        self.counterparts = split(
+        self.everyone = lasting_split(cluster, [range(cluster.world_size)], self.device)
+        self.counterparts = lasting_split(
             cluster, [sorted(ranks) for ranks in zip(*replicas, strict=True)], self.device
         )
         """One rank of each replica, all holding the same shards."""
-        self.copies = split(cluster, subdivide(replicas, engine.shard_count)[1], self.device)
+        self.copies = lasting_split(
+            cluster, subdivide(replicas, engine.shard_count)[1], self.device
+        )
         """The ranks of this replica that hold the same shards."""
 
     def bundle(self, shards: Sequence[Shard]) -> list[Bundle]:
@@ -102,6 +104,19 @@ class Bundle:
         for shard, place in self._places(vector):
             if shard.name in names:
                 flat_view(shard.weight).copy_(place)
+
+    def pieces(self, key: str, share: torch.Tensor) -> list[Piece]:
+        """A share, cut into the parts of parameters that it covers."""
+        replicas, pieces = self._replicas, []
+        # Where each shard starts, counted from the start of the share.
+        offset = -(replicas.copies.rank * self._grid[1] + replicas.counterparts.rank) * self._share
+        for shard, size in zip(self.shards, self._sizes, strict=True):
+            start, stop = max(offset, 0), min(offset + size, self._share)
+            if start < stop:
+                part = (shard.part or range(size))[start - offset : stop - offset]
+                pieces.append(Piece(key, shard.name, part, share[start:stop]))
+            offset += size
+        return pieces
 
     def _empty(self) -> torch.Tensor:
         like = self.shards[0].weight

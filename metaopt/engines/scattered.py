@@ -11,6 +11,8 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
+from metaopt.cluster.faults import communicating
+
 
 def is_scattered(parameter: torch.Tensor) -> bool:
     return hasattr(parameter, "device_mesh") or hasattr(parameter, "ds_tensor")
@@ -38,14 +40,17 @@ def stored_part(parameter: Any) -> range:
 
 def stored_values(parameter: Any) -> torch.Tensor:
     """A flat view of the `stored_part` of a scattered parameter."""
-    with torch.no_grad():
-        local = parameter.to_local() if hasattr(parameter, "device_mesh") else parameter.ds_tensor
-    return local.detach().view(-1)[: len(stored_part(parameter))]  # type: ignore[no-any-return]
+    if hasattr(parameter, "device_mesh"):
+        with torch.no_grad():
+            values: torch.Tensor = parameter.to_local()
+    else:
+        values = parameter.ds_tensor[: len(stored_part(parameter))]  # The rest is padding.
+    return values.detach().view(-1)
 
 
 def gathered(parameter: Any) -> torch.Tensor:
     """Collective for a scattered parameter. A copy of the whole tensor."""
-    with torch.no_grad():
+    with torch.no_grad(), communicating("gathering weights"):
         if hasattr(parameter, "device_mesh"):
             return parameter.detach().full_tensor()  # type: ignore[no-any-return]
         if not hasattr(parameter, "ds_tensor"):

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import weakref
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
@@ -75,6 +75,15 @@ class Shard:
     def attach(self, gradient: torch.Tensor | None, weight: torch.Tensor | None = None) -> None:
         """`weight` stands in for the parameter's own memory until the next call."""
         self._gradient, self._weight = gradient, weight
+
+
+class Piece(NamedTuple):
+    """Values that a meta-optimizer keeps, one for each element in a part of a parameter."""
+
+    key: str
+    name: str
+    part: range
+    values: torch.Tensor
 
 
 sharded_optimizers: weakref.WeakSet[torch.optim.Optimizer] = weakref.WeakSet()

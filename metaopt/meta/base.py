@@ -10,7 +10,7 @@ import torch
 from torch import nn
 
 from metaopt.engines.gradient import Gradient
-from metaopt.engines.shard import Shard
+from metaopt.engines.shard import Piece, Shard
 from metaopt.errors import MetaoptError
 from metaopt.meta.context import Context
 from metaopt.meta.run import Outcome, Run
@@ -142,6 +142,10 @@ class MetaOptimizer(Layer):
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         """Take back what `state_dict` gave."""
+
+    def pieces(self) -> list[Piece]:
+        """Views of per-element state that is spread over all ranks, so that it can be resharded."""
+        return []
 
     def flush(self) -> None:
         if TIERS.index(self.tier) <= TIERS.index("window"):

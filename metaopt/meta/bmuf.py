@@ -9,6 +9,7 @@ import torch
 
 from metaopt.comm.tensors import average_buffers, broadcast_tensors, persistent_buffers
 from metaopt.engines.replicas import Bundle
+from metaopt.engines.shard import Piece
 from metaopt.meta.replica import REPLICA_SIZE_DOC, ReplicaTier
 from metaopt.options import option
 from metaopt.registry import register
@@ -118,7 +119,8 @@ class Bmuf(ReplicaTier):
             for shard in shards:
                 shard.state.clear()
                 shard.state.update(self._first_state.pop(shard.name, {}))
-        self._warming_up = False
+            self._run.engine.fit_state()  # It may have been saved under another sharding.
+        self._warming_up, self._first_state = False, {}
         self._thawed.clear()
 
     def _restart(self, names: Set[str]) -> None:
@@ -126,7 +128,7 @@ class Bmuf(ReplicaTier):
         for each in self._filters:
             if any(shard.name in names for shard in each.bundle.shards):
                 mask = each.bundle.mask(names)
-                each.anchor = torch.where(mask, each.bundle.share(), each.anchor)
+                torch.where(mask, each.bundle.share(), each.anchor, out=each.anchor)
                 each.velocity.masked_fill_(mask, 0)
 
     def _anchor_newcomers(self) -> None:
@@ -136,23 +138,24 @@ class Bmuf(ReplicaTier):
             anchor = bundle.share()
             self._filters.append(_Filter(bundle, anchor, torch.zeros_like(anchor)))
         if self._warming_up and not self.config.average_sync:
-            self._first_state |= {shard.name: copy.deepcopy(shard.state) for shard in newcomers}
+            self._first_state |= {s.name: copy.deepcopy(s.state) for s in newcomers if s.state}
+
+    def pieces(self) -> list[Piece]:
+        self._anchor_newcomers()
+        return [
+            piece
+            for each in self._filters
+            for key, share in (("anchor", each.anchor), ("velocity", each.velocity))
+            for piece in each.bundle.pieces(key, share)
+        ]
 
     def state_dict(self) -> dict[str, Any]:
-        self._anchor_newcomers()
         return {
-            "anchors": [each.anchor for each in self._filters],
-            "velocities": [each.velocity for each in self._filters],
             "warming_up": self._warming_up,
             "first_state": self._first_state,
             "thawed": sorted(self._thawed),
         }
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
-        self._anchor_newcomers()
-        saved = zip(self._filters, state["anchors"], state["velocities"], strict=True)
-        for each, anchor, velocity in saved:
-            each.anchor.copy_(anchor)
-            each.velocity.copy_(velocity)
         self._warming_up, self._thawed = state["warming_up"], set(state["thawed"])
         self._first_state = copy.deepcopy(state["first_state"])

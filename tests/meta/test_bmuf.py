@@ -111,10 +111,10 @@ def test_synchronize_is_one_block_step_however_often_it_is_called(cluster):
 def test_a_rank_stores_its_share_of_anchor_and_velocity(cluster, replica_size, sharding):
     job = Job(toggle("bmuf", replica_size=replica_size) | {"sharding": sharding})
     model, optimizer = jobs.compose(cluster, job)
-    state = optimizer.state_dict()["metaopt"]["members"]["bmuf"]
+    pieces = optimizer.state_dict()["metaopt"]["pieces"]["bmuf"]
+    storages = {t.untyped_storage().data_ptr(): t.untyped_storage().nbytes() for t in pieces}
     share = sum(p.numel() for p in model.parameters()) / 4
-    for tensors in (state["anchors"], state["velocities"]):
-        assert sum(t.untyped_storage().nbytes() for t in tensors) / 8 == pytest.approx(share, abs=1)
+    assert [size / 8 for size in storages.values()] == pytest.approx([share, share], abs=1)
 
 
 @pytest.mark.ranks(4)

@@ -1,5 +1,6 @@
 """Live ranks that many tests share, so that each does not pay for `import torch`."""
 
+import gc
 import multiprocessing
 import multiprocessing.connection
 import os
@@ -14,7 +15,9 @@ import torch.distributed as dist
 TIME_LIMIT = 180
 
 _context = multiprocessing.get_context("forkserver")
-_context.set_forkserver_preload(["torch._dynamo", "metaopt", "pytest"])
+_context.set_forkserver_preload(
+    ["torch._dynamo", "torch.distributed.checkpoint", "torch.distributed.fsdp", "metaopt", "pytest"]
+)
 
 
 class Pool:
@@ -79,7 +82,9 @@ def _serve(rank, size, port, backend, timeout, pipe):
         TORCHELASTIC_USE_AGENT_STORE="True",
     )
     cluster = metaopt.init(backend, timeout)
+    gc.freeze()  # Or each collection below would walk all of torch.
     while True:
+        gc.collect()  # The last test's process groups have threads that poll.
         try:
             test, arguments = cloudpickle.loads(pipe.recv_bytes())
         except EOFError:

@@ -50,6 +50,8 @@ class Mpirun(Launcher):
             # Left to the exit, finalizing waits for all ranks: one that raised would hang the job.
             if not in_use:
                 MPI.Finalize()
+            else:
+                _abort_on_exception()
 
     def _share_store(self, world: Any, timeout: timedelta) -> dist.Store:
         host = "127.0.0.1" if self.local_world_size == self.world_size else socket.gethostname()
@@ -59,3 +61,16 @@ class Mpirun(Launcher):
             return store
         host, port = world.bcast(None)
         return dist.TCPStore(host, port, timeout=timeout)
+
+
+def _abort_on_exception() -> None:
+    """MPI is the user's to keep. An uncaught exception must then abort it at the exit."""
+    from mpi4py.run import set_abort_status
+
+    report = sys.excepthook
+
+    def mark_and_report(*exception: Any) -> None:
+        set_abort_status(1)
+        report(*exception)
+
+    sys.excepthook = mark_and_report

@@ -1,0 +1,66 @@
+"""Tells which rank is dead or frozen, which a failed collective does not."""
+
+from __future__ import annotations
+
+import contextlib
+import threading
+import time
+from datetime import timedelta
+
+import torch.distributed as dist
+
+_WITNESS = b"witness"
+_LOOK_BEATS = 3
+
+
+def beat_seconds(timeout: timedelta) -> float:
+    return min(1.0, timeout.total_seconds() / 40)
+
+
+def collective_timeout(timeout: timedelta) -> timedelta:
+    """Leaves time to find the silent rank before the user's timeout is up."""
+    return timeout - timedelta(seconds=(_LOOK_BEATS + 3) * beat_seconds(timeout))
+
+
+class Heartbeat:
+    """Each rank counts up in the store, from a thread that runs while collectives block.
+
+    Only that thread calls the store, because a call to a frozen store never returns.
+    """
+
+    def __init__(self, store: dist.Store, rank: int, world_size: int, timeout: timedelta) -> None:
+        self._store = store
+        self._keys = [f"metaopt/heartbeat/{r}" for r in range(world_size)]
+        self._rank = rank
+        self._interval = beat_seconds(timeout)
+        self._wake, self._answered = threading.Event(), threading.Event()
+        self._asked = False
+        self._silent: list[int] | None = None
+        self._store.set(self._keys[rank], "0")
+        self._thread = threading.Thread(target=self._run, name="metaopt-heartbeat", daemon=True)
+        self._thread.start()
+
+    def find_silent(self) -> list[int] | None:
+        """The ranks that have stopped counting. `None` if the store itself does not answer."""
+        if not self._asked:
+            self._asked = True
+            self._wake.set()
+            self._answered.wait((_LOOK_BEATS + 2) * self._interval)
+        return self._silent
+
+    def stop(self) -> None:
+        self._wake.set()
+        self._thread.join(1.0)
+
+    def _run(self) -> None:
+        with contextlib.suppress(RuntimeError):
+            while not self._wake.wait(self._interval):
+                self._store.set(self._keys[self._rank], str(time.monotonic_ns()))
+            if self._asked:
+                # A rank that ends because of the fault must not be taken for its cause.
+                self._store.set(self._keys[self._rank], _WITNESS.decode())
+                before = self._store.multi_get(self._keys)
+                time.sleep(_LOOK_BEATS * self._interval)
+                counts = enumerate(zip(before, self._store.multi_get(self._keys), strict=True))
+                self._silent = [rank for rank, (old, new) in counts if old == new != _WITNESS]
+        self._answered.set()
