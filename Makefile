@@ -27,6 +27,8 @@ bench: .venv/has-deepspeed
 	launch/torchrun.sh 2 benchmarks/step_time.py
 	launch/python.sh benchmarks/step_time.py
 	launch/torchrun.sh 2 benchmarks/memory.py
+	launch/torchrun.sh 2 benchmarks/checkpoint_time.py
+	launch/python.sh benchmarks/faults.py
 
 .venv/pyvenv.cfg:
 	$(SYSTEM_PYTHON) -m venv .venv

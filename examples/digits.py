@@ -8,6 +8,7 @@ launch/mpirun.sh 4 examples/digits.py --strategy all_five
 import argparse
 import math
 
+import resuming
 import torch
 import torch.nn.functional as F
 from sklearn.datasets import load_digits
@@ -26,6 +27,7 @@ def parse_arguments() -> argparse.Namespace:
     parser.add_argument("--batch", type=positive, default=128, help="images in a window, all ranks")
     parser.add_argument("--lr", type=float, help="default: 2.0 with lars, 0.1 without")
     parser.add_argument("--seed", type=int, default=0)
+    resuming.add_argument(parser)
     return parser.parse_args()
 
 
@@ -45,7 +47,8 @@ def load_data() -> tuple[TensorDataset, TensorDataset]:
 def main() -> None:
     args = parse_arguments()
     strategy = metaopt.DistributedStrategy.load(args.strategy)
-    cluster = metaopt.init()
+    checkpoints = resuming.checkpoints_in(args.checkpoints)
+    cluster = metaopt.init(handle_signals=checkpoints is not None)
     train, held_out = load_data()
 
     torch.manual_seed(args.seed)
@@ -58,12 +61,23 @@ def main() -> None:
     k_steps = strategy.gradient_accumulation_configs["k_steps"]
     k_steps = k_steps if strategy.gradient_accumulation else 1
     micro_batch = max(1, args.batch // (cluster.world_size * k_steps))
-    loader = DataLoader(train, micro_batch, sampler=cluster.sampler(train, seed=args.seed))
+    sampler = cluster.sampler(train, seed=args.seed)
+    loader = DataLoader(train, micro_batch, sampler=sampler)
     windows = args.epochs * math.ceil(len(train) / (micro_batch * cluster.world_size * k_steps))
     decay = torch.optim.lr_scheduler.PolynomialLR(optimizer, total_iters=windows)
     scheduler = optimizer.wrap_scheduler(decay)
 
-    epochs = tqdm(range(args.epochs), unit="epoch", disable=not cluster.is_main, mininterval=0.5)
+    if checkpoints:
+        checkpoints.resume(model, optimizer)
+    if optimizer.windows:
+        cluster.print(f"resuming after {optimizer.windows} windows")
+
+    epochs = tqdm(
+        range(sampler.epoch, args.epochs),
+        unit="epoch",
+        disable=not cluster.is_main,
+        mininterval=0.5,
+    )
     for _ in epochs:
         for x, y in cluster.iterate(loader):
             loss = F.cross_entropy(model(x.to(cluster.device)), y.to(cluster.device))
@@ -71,8 +85,14 @@ def main() -> None:
             optimizer.step()
             optimizer.zero_grad()
             scheduler.step()
+            epochs.set_postfix(loss=f"{loss.item():.3f}", refresh=False)
+            if optimizer.should_stop:
+                checkpoints.save(model, optimizer)
+                cluster.print(f"stopped and saved after {optimizer.windows} windows")
+                return
         optimizer.flush()
-        epochs.set_postfix(loss=f"{loss.item():.3f}", refresh=False)
+        if checkpoints:
+            checkpoints.save(model, optimizer, blocking=False)
     optimizer.synchronize()
 
     x, y = (t.to(cluster.device) for t in held_out[list(cluster.sampler(held_out, shuffle=False))])
@@ -84,5 +104,5 @@ def main() -> None:
 if __name__ == "__main__":
     try:
         main()
-    except metaopt.StrategyError as error:
+    except (metaopt.StrategyError, metaopt.CheckpointError) as error:
         raise SystemExit(f"error: {error}") from None

@@ -6,6 +6,7 @@ launch/torchrun.sh 2 examples/finetune_gpt2.py notes.txt --stage 3 --output tune
 import argparse
 from pathlib import Path
 
+import resuming
 import torch
 import torch.nn.functional as F
 from torch.nn.utils.rnn import pad_sequence
@@ -30,9 +31,11 @@ def parse_arguments() -> argparse.Namespace:
     parser.add_argument("--epochs", type=int, default=1)
     parser.add_argument("--lr", type=float, default=5e-5)
     parser.add_argument("--dropout", type=float, default=0.1)
+    parser.add_argument("--save-every", type=int, default=100, metavar="UPDATES")
+    resuming.add_argument(parser)
     args = parser.parse_args()
-    if min(args.batch, args.k_steps, args.epochs, args.max_tokens - 1) < 1:
-        parser.error("--batch, --k-steps and --epochs must be 1 or more, --max-tokens 2 or more")
+    if min(args.batch, args.k_steps, args.epochs, args.save_every, args.max_tokens - 1) < 1:
+        parser.error("counts must be 1 or more, and --max-tokens 2 or more")
     return args
 
 
@@ -54,7 +57,8 @@ def pad(rows: list[torch.Tensor]) -> torch.Tensor:
 
 def main() -> None:
     args = parse_arguments()
-    cluster = metaopt.init()
+    checkpoints = resuming.checkpoints_in(args.checkpoints)
+    cluster = metaopt.init(handle_signals=checkpoints is not None)
     tokenizer = AutoTokenizer.from_pretrained(args.model)
     examples = read_examples(args.text, tokenizer, args.max_tokens)
     dropout = dict.fromkeys(["attn_pdrop", "embd_pdrop", "resid_pdrop"], args.dropout)
@@ -77,8 +81,11 @@ def main() -> None:
         cluster.print(f"update {optimizer.updates}: loss {loss:.5f}")
         window.clear()
 
-    loader = DataLoader(examples, args.batch, sampler=cluster.sampler(examples), collate_fn=pad)
-    for _ in range(args.epochs):
+    sampler = cluster.sampler(examples)
+    loader = DataLoader(examples, args.batch, sampler=sampler, collate_fn=pad)
+    if checkpoints:
+        checkpoints.resume(model, optimizer)
+    for _ in range(sampler.epoch, args.epochs):
         for rows in cluster.iterate(loader):
             rows = rows.to(cluster.device)
             inputs, labels = rows[:, :-1].clamp(min=0), rows[:, 1:]
@@ -87,8 +94,13 @@ def main() -> None:
             # Lines differ in length, so a micro-batch counts by its tokens.
             tokens = 0 if cluster.replaying else int((labels != PADDING).sum())
             window.append((loss.item() * tokens, tokens))
-            if optimizer.minimize(loss, weight=tokens).reason != "accumulating":
-                report()
+            if optimizer.minimize(loss, weight=tokens).reason == "accumulating":
+                continue
+            report()
+            if checkpoints and (optimizer.should_stop or optimizer.windows % args.save_every == 0):
+                checkpoints.save(model, optimizer)
+            if optimizer.should_stop:
+                return
         optimizer.flush()
         if window:
             report()
