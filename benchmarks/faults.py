@@ -28,7 +28,7 @@ from torch.utils.data import DataLoader, TensorDataset
 
 import metaopt
 
-RANKS, EPOCHS, TIMEOUT = 2, 2, 6.0
+RANKS, EPOCHS, TIMEOUT = 2, 2, 8.0
 HANG = 60.0
 NOBODY = 65534
 WINDOWS = {"gradient_accumulation": True, "gradient_accumulation_configs": {"k_steps": 2}}

@@ -146,8 +146,9 @@ class ComposedOptimizer(Optimizer):
         self._engine.require_between_micro_batches("flush")
         if self._engine.micro_batches:
             self._catch_up()
+            in_use = [scheduler for scheduler in self._schedulers if not scheduler._owed()]
             self._descend(self._stack.flush)
-            for scheduler in self._schedulers:
+            for scheduler in in_use:
                 scheduler.step()
 
     def synchronize(self) -> None:
@@ -162,8 +163,9 @@ class ComposedOptimizer(Optimizer):
 
         Where there are replicas it advances once for each window, so that they keep one rate.
         """
-        if isinstance(s, WrappedScheduler):
-            return s
+        for wrapped in self._schedulers:
+            if s is wrapped or s is wrapped.scheduler:
+                return wrapped
         if isinstance(s, torch.optim.lr_scheduler.ReduceLROnPlateau):
             raise MetaoptError(
                 "ReduceLROnPlateau follows a metric and needs no wrapping. Step it yourself, with "

@@ -35,4 +35,5 @@ class WrappedScheduler:
         """A save may come between the optimizer's step and ours, which the resumed loop skips."""
         self.scheduler.load_state_dict(state)
         self._seen = self._clock() - owed
-        self.step()
+        if owed == 1:  # One that owes more is no longer in use.
+            self.step()

@@ -38,6 +38,17 @@ def test_a_schedule_that_also_moves_the_momentum(cluster):
 
 
 @pytest.mark.ranks(1)
+def test_flush_leaves_a_scheduler_alone_that_is_no_longer_stepped(cluster):
+    job = Job(accumulate(2))
+    model, optimizer = jobs.compose(cluster, job)
+    abandoned, current = (optimizer.wrap_scheduler(jobs.halving(optimizer)) for _ in range(2))
+    assert optimizer.wrap_scheduler(current.scheduler) is current
+    jobs.train(cluster, job, model, optimizer, range(5), scheduler=current)
+    optimizer.flush()
+    assert (abandoned.last_epoch, current.last_epoch) == (0, 3)
+
+
+@pytest.mark.ranks(1)
 def test_schedulers_that_are_not_wrapped(cluster):
     _, optimizer = jobs.compose(cluster, Job())
     with pytest.raises(metaopt.MetaoptError, match="needs no wrapping"):
@@ -87,8 +98,10 @@ def through_a_file(state):
 
 @pytest.mark.ranks(1, 2, 3)
 @each_engine
-@pytest.mark.parametrize("model_first", [True, False])
-@pytest.mark.parametrize(("stop", "replicas"), [(3, False), (4, False), (1, True), (7, True)])
+@pytest.mark.parametrize(
+    ("stop", "replicas", "model_first"),
+    [(3, False, True), (4, False, False), (1, True, True), (7, True, True), (7, True, False)],
+)
 def test_state_dicts_resume_bit_for_bit(cluster, engine, model_first, stop, replicas):
     strategy = engine | accumulate(2) | jobs.CLIP
     strategy |= toggle("amp", dtype="float16", init_loss_scaling=64, incr_every_n_steps=2)

@@ -91,7 +91,8 @@ class _Restoration:
             return
         self._check_optimizer()
         self._admit_saved_parameters()
-        same_layout = self._reader.indices[self._twin]["place"] == place_of(self._optimizer._run)
+        place = self._reader.indices[self._twin]["place"]
+        same_layout = self._same_ranks and place == place_of(self._optimizer._run)
         self._prepare_state()
         self._prepare_progress(same_layout)
         self._prepare_members(same_layout)
@@ -233,7 +234,7 @@ class _Restoration:
 
     def _prepare_members(self, same_layout: bool) -> None:
         reader, names = self._reader, {slot.name for slot in self._engine.parameters.slots}
-        everyone = range(len(reader.indices))
+        all_ranks = range(len(reader.indices))
         for member in self._optimizer._members:
             self._do(member.weights_loaded, names)  # For whatever the checkpoint does not cover.
             if member.name not in reader.indices[self._twin]["members"]:
@@ -251,7 +252,7 @@ class _Restoration:
                 order = order_of(self._contents.parameters[piece.name])
                 kind = f"{member.name}/{piece.key}"
                 if (
-                    values := reader.part(kind, piece.name, piece.part, order, everyone)
+                    values := reader.part(kind, piece.name, piece.part, order, all_ranks)
                 ) is not None:
                     self._do(flat_view(piece.values).copy_, values)
 

@@ -10,7 +10,9 @@ from datetime import timedelta
 import torch.distributed as dist
 
 _WITNESS = b"witness"
-_LOOK_BEATS = 3
+_LOOK_BEATS = 3  # A rank that misses so many in a row is silent.
+_ANSWER_BEATS = 8  # A store that takes longer is silent.
+_SPARE_BEATS = 10
 
 
 def beat_seconds(timeout: timedelta) -> float:
@@ -19,7 +21,7 @@ def beat_seconds(timeout: timedelta) -> float:
 
 def collective_timeout(timeout: timedelta) -> timedelta:
     """Leaves time to find the silent rank before the user's timeout is up."""
-    return timeout - timedelta(seconds=(_LOOK_BEATS + 3) * beat_seconds(timeout))
+    return timeout - timedelta(seconds=_SPARE_BEATS * beat_seconds(timeout))
 
 
 class Heartbeat:
@@ -45,7 +47,7 @@ class Heartbeat:
         if not self._asked:
             self._asked = True
             self._wake.set()
-            self._answered.wait((_LOOK_BEATS + 2) * self._interval)
+            self._answered.wait(_ANSWER_BEATS * self._interval)
         return self._silent
 
     def stop(self) -> None:

@@ -7,7 +7,7 @@ from collections.abc import Iterator
 import torch
 from torch import nn
 
-from metaopt.cluster.generators import generator_states, restore_generators
+from metaopt.cluster.generators import restore_torch_generators, torch_generator_states
 
 
 class Replay:
@@ -21,7 +21,7 @@ class Replay:
 
     def begin(self) -> None:
         self.active = True
-        self._generators = generator_states(self._device)
+        self._generators = torch_generator_states(self._device)
         self._saved = [
             (module, name, buffer, buffer.clone())
             for model in self.models
@@ -37,7 +37,9 @@ class Replay:
                     # Through `.data`, since a graph that saved the buffer may not have run yet.
                     buffer.data.copy_(value)
                     setattr(module, name, buffer)
-        restore_generators(self._generators, self._device)
+        # What dropout draws depends on the batch, and a resumed rank may repeat another one.
+        # Python's and NumPy's generators go on, since ranks may rely on drawing alike from them.
+        restore_torch_generators(self._generators, self._device)
         self.active, self._saved = False, []
 
     @contextlib.contextmanager

@@ -82,8 +82,9 @@ class Sharding(ParallelTier):
 
     @classmethod
     def narrow(cls, context: Context) -> Context:
-        # ZeRO drops such a gradient before we see it.
-        return replace(context, skips_nonfinite=context.strategy.engine == "deepspeed")
+        # ZeRO drops a gradient with inf or NaN before the stack sees it.
+        deepspeed = context.strategy.engine == "deepspeed"
+        return replace(context, skips_nonfinite=True) if deepspeed else context
 
     @classmethod
     def notes(cls, context: Context) -> list[str]:

@@ -137,7 +137,8 @@ def test_a_save_between_the_optimizers_step_and_the_schedulers(cluster, tmp_path
 @pytest.mark.ranks(1, 3)
 @pytest.mark.parametrize("workers", [0, 1])
 def test_a_loop_over_a_loader_resumes_inside_an_epoch(cluster, tmp_path, workers):
-    data = TensorDataset(*jobs.batch(0, 0, size=20))
+    # Shares of 8, 7 and 7: after three batches, only the first of three ranks has a full one left.
+    data = TensorDataset(*jobs.batch(0, 0, size=22))
 
     def train(folder, saves):
         run = start(cluster, Job(ENGINES["stage1"] | accumulate(2), noisy))
@@ -158,7 +159,7 @@ def test_a_loop_over_a_loader_resumes_inside_an_epoch(cluster, tmp_path, workers
                     metaopt.save(tmp_path / str(seen), *run[:2], seen)
         return ending(run)
 
-    stops = [3, 4, 10] if cluster.world_size == 1 else [3, 4]
+    stops = [3, 4, 11] if cluster.world_size == 1 else [3, 4]
     expected = train(None, stops)
     for stop in stops:
         jobs.assert_close(train(tmp_path / str(stop), []), expected, 0)
