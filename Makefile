@@ -10,7 +10,7 @@ demo: .venv/has-examples
 	launch/torchrun.sh 4 examples/digits.py --strategy all_five
 
 test: .venv/has-dev
-	"$(PYTHON)" -m pytest -q
+	"$(PYTHON)" -m pytest -q -n 2 --dist loadfile
 
 lint: .venv/has-dev
 	"$(BIN)/ruff" check

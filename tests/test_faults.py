@@ -50,7 +50,7 @@ def test_the_launch_scripts_pass_signals_on(tmp_path, launcher, number):
 def test_a_frozen_rank_0_that_keeps_the_store_is_named_in_time(tmp_path):
     frozen = """
 import os, signal, time, metaopt
-cluster = metaopt.init(timeout=20)
+cluster = metaopt.init(timeout=12)
 cluster.barrier()
 start = time.monotonic()
 if cluster.is_main:
@@ -58,7 +58,7 @@ if cluster.is_main:
 try:
     cluster.barrier()
 except metaopt.ClusterError as error:
-    print(time.monotonic() - start < 20, error, flush=True)
+    print(time.monotonic() - start < 12, error, flush=True)
 """
     variables = {"WORLD_SIZE": "2", "MASTER_ADDR": "127.0.0.1", "MASTER_PORT": free_port()}
     path, variables["LOCAL_WORLD_SIZE"] = script(tmp_path, frozen), "2"

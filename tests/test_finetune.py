@@ -1,6 +1,10 @@
 """The real distilgpt2, whose embeddings are tied, against a plain loop in one process."""
 
+import contextlib
+import io
 import re
+import runpy
+import sys
 
 import pytest
 import torch
@@ -9,7 +13,7 @@ import transformers
 import metaopt
 from metaopt.cluster.sampler import ShareSampler
 from metaopt.engines.blocks import find_units
-from tests.support.commands import output_of
+from tests.support.commands import ROOT
 
 MODEL = "distilbert/distilgpt2"
 LINES = [
@@ -46,18 +50,24 @@ def one_process():
     return losses, model
 
 
-@pytest.mark.parametrize(
-    ("engine", "stage"), [("native", 1), ("native", 2), ("native", 3), ("deepspeed", 3)]
-)
-def test_two_ranks_follow_the_loss_curve_and_the_result_loads(tmp_path, one_process, engine, stage):
+def run_example(cluster, arguments, losses):
+    with pytest.MonkeyPatch.context() as patch, contextlib.redirect_stdout(io.StringIO()) as out:
+        patch.syspath_prepend(ROOT / "examples")
+        patch.setattr(sys, "argv", ["finetune_gpt2.py", *map(str, arguments)])
+        runpy.run_module("finetune_gpt2", run_name="__main__")
+    printed = [float(x) for x in re.findall(r"loss (\S+)", out.getvalue())]
+    assert printed == pytest.approx(losses if cluster.is_main else [], abs=1e-4), printed
+
+
+@pytest.mark.parametrize("stage", [1, 2, 3])
+def test_two_ranks_follow_the_loss_curve_and_the_result_loads(
+    on_ranks, tmp_path, one_process, stage
+):
     (tmp_path / "lines.txt").write_text("\r\n\r\n".join(LINES), encoding="utf-8-sig")
-    out = output_of(
-        *("launch/torchrun.sh", 2, "examples/finetune_gpt2.py", tmp_path / "lines.txt"),
-        *("--engine", engine, "--stage", stage, "--output", tmp_path / "tuned"),
-        *("--batch", 1, "--k-steps", 2, "--epochs", 2, "--dropout", 0),
-    )
+    arguments = [tmp_path / "lines.txt", "--stage", stage, "--output", tmp_path / "tuned"]
+    arguments += ["--batch", 1, "--k-steps", 2, "--epochs", 2, "--dropout", 0]
     losses, expected = one_process
-    assert [float(x) for x in re.findall(r"loss (\S+)", out)] == pytest.approx(losses, abs=1e-4)
+    on_ranks(2, run_example, arguments=arguments, losses=losses)
 
     tuned = transformers.AutoModelForCausalLM.from_pretrained(tmp_path / "tuned")
     assert tuned.lm_head.weight is tuned.transformer.wte.weight

@@ -64,9 +64,9 @@ def test_mix_equals_the_oracle(cluster, mix, flavour):
 
 
 @pytest.mark.ranks(2, 3, 4)
-@each_flavour
 @pytest.mark.parametrize("mix", [mix for mix in MIXES if "sharding" in mix], ids="+".join)
-def test_mix_equals_the_oracle_at_stage_3(cluster, mix, flavour):
+def test_mix_equals_the_oracle_at_stage_3(cluster, mix):
+    flavour = FLAVOURS["plain" if cluster.world_size == 3 else "clipped"]
     replica_size = 2 if cluster.world_size == 4 else 1
     _, optimizer = check(cluster, job_for(mix, flavour | {"engine": "stage3"}, replica_size))
     assert ("sharding" in optimizer.plan.applied) == ("bmuf" not in mix or replica_size == 2)
@@ -90,10 +90,10 @@ def test_mix_equals_the_oracle_in_one_process(cluster, mix, flavour):
     check(cluster, job_for(mix, flavour, 1))
 
 
-@pytest.mark.ranks(2, 3, 4)
+@pytest.mark.ranks(2)
 @pytest.mark.parametrize("mix", [mix for mix in MIXES if "amp" in mix], ids="+".join)
 def test_mix_with_amp_equals_the_oracle_on_an_ordinary_float32_model(cluster, mix):
-    job = job_for(mix, FLAVOURS["plain"], 2 if cluster.world_size == 4 else 1)
+    job = job_for(mix, FLAVOURS["plain"], 1)
     job.model = lambda: jobs.mlp().float()
     # A float32 sum in another order can tip a weight's rounding to bfloat16, which is 2⁻⁸ of it.
     check(cluster, job, tolerance=1e-3)

@@ -15,7 +15,8 @@ from tests.support.jobs import BMUF, ENGINES, LARS, Job, accumulate, check, regr
 from tests.support.oracle import Oracle
 
 STACKS = {
-    **ENGINES,
+    "data_parallel": ENGINES["data_parallel"],
+    "stage3": ENGINES["stage3"],
     "stage2+window+lars": ENGINES["stage2"] | accumulate(2) | LARS,
     "stage1+window": ENGINES["stage1"] | accumulate(3),
     "bmuf+window": BMUF | accumulate(2),

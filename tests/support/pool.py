@@ -4,6 +4,7 @@ import gc
 import multiprocessing
 import multiprocessing.connection
 import os
+import sys
 import time
 import traceback
 import warnings
@@ -82,9 +83,12 @@ def _serve(rank, size, port, backend, timeout, pipe):
         TORCHELASTIC_USE_AGENT_STORE="True",
     )
     cluster = metaopt.init(backend, timeout)
-    gc.freeze()  # Or each collection below would walk all of torch.
+    modules = 0
     while True:
         gc.collect()  # The last test's process groups have threads that poll.
+        if len(sys.modules) > modules + 100:  # Or each collection would walk all that they define.
+            modules = len(sys.modules)
+            gc.freeze()
         try:
             test, arguments = cloudpickle.loads(pipe.recv_bytes())
         except EOFError:
