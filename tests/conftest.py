@@ -37,7 +37,7 @@ def on_ranks():
     return _run
 
 
-def _run(size, function, **arguments):
+def _run(size, function, /, **arguments):
     pool = _pools.pop(size, None) or Pool(size)
     if failure := pool.run(function, arguments):
         pytest.fail(failure, pytrace=False)

@@ -177,7 +177,11 @@ def test_unfreezing_on_one_rank_is_an_error_on_all(cluster, engine):
 
     net, optimizer = jobs.compose(cluster, Job(engine, model))
     net[0].weight.requires_grad_(cluster.rank == 1)
-    with pytest.raises(metaopt.ClusterError, match=r"trainable parameter 0\.weight"):
+    # At stage 3 it shows sooner: only one rank's backward needs that block.
+    named = (
+        "weights of 0 " if engine == jobs.ENGINES["stage3"] else r"trainable parameter 0\.weight"
+    )
+    with pytest.raises(metaopt.ClusterError, match=named):
         optimizer.minimize(*regression(net, 0, cluster.rank))
 
 
