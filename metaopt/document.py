@@ -38,8 +38,12 @@ class Section(dict[str, Any]):
 
 def read_document(path: Path) -> Section:
     """The file's top mapping, with keys in lower case and `_` for `-`."""
-    text = _read_text(path)
-    if path.suffix.lower() == ".json":
+    return parse_document(_read_text(path), path, is_json=path.suffix.lower() == ".json")
+
+
+def parse_document(text: str, path: Path | str, *, is_json: bool) -> Section:
+    """`path` is what errors call the text."""
+    if is_json:
         text = text.replace("\t", " ")  # In JSON a raw tab can only be white space.
     # Text that was copied from a web page is indented and set off with no-break spaces.
     text = re.sub(r"(?m)(^[ \xa0]*\w*:?)([ \xa0]*)", lambda m: m[0].replace("\xa0", " "), text)
@@ -73,7 +77,7 @@ def _read_text(path: Path) -> str:
 
 
 class _Reader:
-    def __init__(self, path: Path, events: Iterator[Any]) -> None:
+    def __init__(self, path: Path | str, events: Iterator[Any]) -> None:
         self._path = path
         self._events = events
         self._values = 0

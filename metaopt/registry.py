@@ -3,10 +3,14 @@
 from __future__ import annotations
 
 import dataclasses
+import functools
+import importlib
+import importlib.metadata
 import re
+import warnings
 from typing import TYPE_CHECKING, TypeVar
 
-from metaopt.errors import StrategyError
+from metaopt.errors import StrategyError, StrategyWarning
 from metaopt.optim.needs import NEEDS
 from metaopt.options import options_of, suggest
 
@@ -29,6 +33,8 @@ TIERS = (
 EXCLUSIVE_TIERS = frozenset({"replica", "parallel", "compression", "rule"})
 """The tiers that hold one member at most."""
 
+ENTRY_POINT_GROUP = "metaopt.meta_optimizers"
+
 _RESERVED = {
     "strict",
     "auto",
@@ -38,6 +44,7 @@ _RESERVED = {
     "load",
     "to_dict",
     "from_dict",
+    "from_env",
     "to_deepspeed",
 }
 
@@ -56,12 +63,37 @@ def register(cls: Member) -> Member:
 
 def members() -> list[type[MetaOptimizer]]:
     """Every registered class, outermost first."""
+    _discover()
     return sorted(_members.values(), key=lambda cls: (TIERS.index(cls.tier), cls.order, cls.name))
 
 
 def names() -> dict[str, type[MetaOptimizer]]:
     """Every registered class, under its name and under each of its aliases."""
+    _discover()
+    return _by_name()
+
+
+def _by_name() -> dict[str, type[MetaOptimizer]]:
     return {name: cls for cls in _members.values() for name in (cls.name, *cls.aliases)}
+
+
+def _discover() -> None:
+    """Import the built-in members, and those that installed packages advertise."""
+    for entry in (pending := _undiscovered())[:]:
+        if entry in pending:  # A plugin may make a strategy as it is imported.
+            pending.remove(entry)
+            try:
+                if isinstance(found := entry.load(), type):  # A module registers its own.
+                    register(found)
+            except Exception as error:  # It must not stop the jobs that don't use it.
+                message = f"The plugin {entry.name} ({entry.value}) does not load: {error!r}"
+                warnings.warn(message, StrategyWarning, stacklevel=2)
+
+
+@functools.cache
+def _undiscovered() -> list[importlib.metadata.EntryPoint]:
+    importlib.import_module("metaopt.meta")
+    return list(importlib.metadata.entry_points(group=ENTRY_POINT_GROUP))
 
 
 def _problem(cls: type[MetaOptimizer]) -> str | None:
@@ -73,7 +105,7 @@ def _problem(cls: type[MetaOptimizer]) -> str | None:
         if name in _RESERVED or name in TIERS or name.endswith("_configs"):
             return f"the name {name!r} is reserved."
         # A notebook cell that runs again defines the same class anew.
-        holder = names().get(name, cls)
+        holder = _by_name().get(name, cls)
         if (holder.__module__, holder.__qualname__) != (cls.__module__, cls.__qualname__):
             return f"the name {name!r} belongs to {holder.__module__}.{holder.__qualname__}."
     for attribute, valid in (("tier", TIERS), ("needs", NEEDS)):

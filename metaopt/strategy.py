@@ -14,11 +14,13 @@ from typing import Any, Literal, Self
 import yaml
 
 from metaopt import registry
-from metaopt.document import read_document
+from metaopt.document import parse_document, read_document
 from metaopt.errors import StrategyError
 from metaopt.options import Option, Text, options_of, suggest
 
 FORMAT_VERSION = 1
+
+ENVIRONMENT_VARIABLE = "METAOPT_STRATEGY"
 
 _TOGGLE = Option(bool)
 _SETTINGS: dict[str, tuple[Option, Any]] = {
@@ -214,6 +216,18 @@ class DistributedStrategy:
                 )
             path = presets[name]
         return cls.from_dict(read_document(path))
+
+    @classmethod
+    def from_env(cls, default: str | os.PathLike[str] | None = None) -> Self:
+        """The strategy that `metaopt launch` handed over, else the file or preset `default`.
+
+        It is in `METAOPT_STRATEGY`, as JSON, a file's path or a preset's name.
+        """
+        text = os.environ.get(ENVIRONMENT_VARIABLE, "").strip()
+        if text.startswith("{"):
+            return cls.from_dict(parse_document(text, ENVIRONMENT_VARIABLE, is_json=True))
+        source = text or default
+        return cls() if source is None else cls.load(source)
 
     def _assign(self, fields: Mapping[str, Any]) -> None:
         spellings: dict[str, str] = {}

@@ -1,35 +1,34 @@
-"""The `metaopt` command."""
+"""The `metaopt` command.
+
+Each module here has `add_commands`, and imports torch only when one of its commands runs. A
+command returns its exit status, or `None` for 0.
+"""
 
 from __future__ import annotations
 
 import argparse
+import importlib
+import pkgutil
 import sys
 from collections.abc import Sequence
-from pathlib import Path
+from typing import TypeAlias
 
-from metaopt.cli import checkpoints
 from metaopt.errors import MetaoptError
 
-_FOLDER = "a checkpoint, or a folder of numbered ones, of which the newest is taken"
+Commands: TypeAlias = "argparse._SubParsersAction[argparse.ArgumentParser]"
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
-    parser = argparse.ArgumentParser(prog="metaopt")
+    parser = argparse.ArgumentParser(
+        prog="metaopt", description="Composable meta-optimizers for distributed PyTorch training."
+    )
     commands = parser.add_subparsers(required=True, metavar="COMMAND")
-
-    inspect = commands.add_parser("inspect", help="check a checkpoint and say what it holds")
-    inspect.add_argument("folder", type=Path, help=_FOLDER)
-    inspect.set_defaults(run=lambda args: checkpoints.inspect(args.folder))
-
-    export = commands.add_parser("export", help="write a checkpoint's model as safetensors")
-    export.add_argument("folder", type=Path, help=_FOLDER)
-    export.add_argument("output", type=Path, help="such as model.safetensors")
-    export.set_defaults(run=lambda args: checkpoints.export(args.folder, args.output))
+    for module in pkgutil.iter_modules(__path__, f"{__name__}."):
+        importlib.import_module(module.name).add_commands(commands)
 
     args = parser.parse_args(arguments)
     try:
-        args.run(args)
+        return args.run(args) or 0
     except MetaoptError as error:
         print(f"error: {error}", file=sys.stderr)
         return 1
-    return 0

@@ -17,7 +17,13 @@ TIME_LIMIT = 180
 
 _context = multiprocessing.get_context("forkserver")
 _context.set_forkserver_preload(
-    ["torch._dynamo", "torch.distributed.checkpoint", "torch.distributed.fsdp", "metaopt", "pytest"]
+    [
+        "torch._dynamo",
+        "torch.distributed.fsdp",
+        "metaopt.checkpoint",
+        "metaopt.compositor",
+        "pytest",
+    ]
 )
 
 
