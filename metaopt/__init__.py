@@ -35,7 +35,9 @@ _HOMES = {
 }
 
 if TYPE_CHECKING:
-    from metaopt.checkpoint import Checkpoints, load, save
+    from metaopt.checkpoint import Checkpoints
+    from metaopt.checkpoint.load import load
+    from metaopt.checkpoint.save import save
     from metaopt.cluster import Cluster, init
     from metaopt.compositor import compose
     from metaopt.meta.base import MetaOptimizer, Refusal

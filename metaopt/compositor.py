@@ -17,13 +17,14 @@ from metaopt.comm.agreement import together
 from metaopt.comm.split import everyone
 from metaopt.engines.create import create_engine
 from metaopt.engines.forward import unwrap_forwards
+from metaopt.engines.halving import undo_halving
+from metaopt.engines.hardware import memory_of
 from metaopt.engines.materialise import WeightFiles
 from metaopt.engines.parameters import Parameters
 from metaopt.errors import StrategyError, StrategyWarning
 from metaopt.meta.base import Layer, MetaOptimizer
 from metaopt.meta.context import Context
 from metaopt.meta.core import CountUpdates, UserOptimizer
-from metaopt.meta.parallel import ParallelTier
 from metaopt.meta.run import Run
 from metaopt.optimizer import ComposedOptimizer
 from metaopt.plan import Plan, make_plan
@@ -53,6 +54,7 @@ def compose(
     """
     cluster = init()
     facts: dict[str, str] = {}
+    memory = -everyone(cluster).largest([-memory_of(cluster.device, cluster.local_world_size)])[0]
     with together(everyone(cluster), facts):
         if not isinstance(strategy, DistributedStrategy):
             raise StrategyError(f"compose needs a DistributedStrategy, but got {strategy!r:.80}.")
@@ -65,7 +67,9 @@ def compose(
         files = None if weights is None else WeightFiles(weights, model)
         facts |= inspection.describe_training(model, optimizers)
         plan = make_plan(
-            Context.of(model, optimizers, strategy, hosts=cluster._hosts, device=device)
+            Context.of(
+                model, optimizers, strategy, hosts=cluster._hosts, device=device, memory=memory
+            )
         )
         facts["init's handle_signals"] = str(cluster._handles_signals)
         facts["the plan"] = ", ".join(plan.applied)
@@ -73,14 +77,14 @@ def compose(
         for name, reason in plan.disabled.items():
             warnings.warn(f"{name} is left out: {reason}", StrategyWarning, stacklevel=2)
 
+    undo_halving(model)
     unwrap_forwards(model)
     cluster._replay.models.add(model)
-    parallel, context = next((m, at) for m, at in plan._stack if issubclass(m, ParallelTier))
     engine = create_engine(
         strategy.engine,
-        parallel.parallelism(context),
+        plan._parallelism(),
         cluster=cluster,
-        replicas=context.replicas,
+        replicas=plan._innermost().replicas,
         device=device,
         parameters=Parameters(model, optimizers),
         files=files,

@@ -3,21 +3,24 @@
 from __future__ import annotations
 
 import collections
+import contextlib
 import numbers
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NoReturn
 
 import torch
 from torch.optim import Optimizer
 
 from metaopt import torch_private
-from metaopt.comm.agreement import agree
+from metaopt.comm.agreement import together
 from metaopt.comm.split import everyone
-from metaopt.comm.tensors import broadcast_tensors
+from metaopt.comm.tensors import average_tensors, broadcast_tensors
 from metaopt.engines.scattered import is_scattered
+from metaopt.engines.shard import Shard
 from metaopt.errors import MetaoptError
 from metaopt.meta.base import MetaOptimizer
 from metaopt.meta.run import Outcome, Run
+from metaopt.monitor import Monitor, layer_norms
 from metaopt.plan import Plan
 from metaopt.scheduler import WrappedScheduler
 from metaopt.state import pack_state, unpack_state
@@ -43,9 +46,10 @@ class ComposedOptimizer(Optimizer):
         self._engine = run.engine
         self._optimizers = run.engine.parameters.optimizers
         self._schedulers: list[WrappedScheduler] = []
-        self._replicas = plan._stack[-1].member.narrow(plan._stack[-1].context).replicas
+        self._replicas = plan._innermost().replicas
         self._should_stop = False
-        self._state_is_fresh = False
+        self._state_is_fresh = self._averages_are_in = False
+        self._monitor = Monitor(run, members)
         self._begin_outcome()
         # Not `__init__`, which would make groups of its own. This sets up the hook tables alone.
         super().__setstate__({})
@@ -157,6 +161,46 @@ class ComposedOptimizer(Optimizer):
         self._catch_up()
         with torch.no_grad(), self._run.cluster._replay.paused():
             self._stack.synchronize()
+        self._engine.halving.release()
+
+    @contextlib.contextmanager
+    def averaged_weights(self) -> Iterator[None]:
+        """Collective. Inside, the model holds the average that `ema` keeps, and can't be trained.
+
+        Where there are replicas it holds the mean of their averages.
+        """
+        self._engine.require_between_micro_batches("averaged_weights")
+        self._catch_up()
+        with torch.no_grad():
+            kept = (each for m in self._members if (each := m.averages()) is not None)
+            if (averages := next(kept, None)) is None:
+                raise MetaoptError("averaged_weights() needs an average. Set strategy.ema = True.")
+            own = {shard: shard.weight.detach().clone() for shard in averages}
+            if (counterparts := self._run.counterparts) is not None:
+                averages = {shard: average.clone() for shard, average in averages.items()}
+                average_tensors(counterparts, list(averages.values()))
+        self._put_weights(averages)
+        self._averages_are_in = True
+        try:
+            yield
+        finally:
+            self._averages_are_in = False
+            self._put_weights(own)
+
+    def stats(self) -> dict[str, float]:
+        """Figures for a log, as this rank sees them. Rates cover the time since the last call."""
+        return self._monitor.read()
+
+    def layer_norms(self) -> dict[str, dict[str, float]]:
+        """Collective. Each trained parameter's `weight_norm`, `grad_norm` and `trust_ratio`.
+
+        The gradient is the last window's, before clipping. The ratio is the one that LARS or LAMB
+        used, and otherwise `weight_norm / grad_norm`.
+        """
+        with torch.no_grad():
+            norms = layer_norms(self._run)
+        self._engine.halving.release()
+        return norms
 
     def wrap_scheduler(self, s: Any) -> WrappedScheduler:
         """A scheduler to call after every `step`, which advances `s` once for each update.
@@ -181,23 +225,20 @@ class ComposedOptimizer(Optimizer):
     def add_param_group(self, param_group: dict[str, Any]) -> None:
         """Collective. Parameters that are new to training start from rank 0's values."""
         self._engine.require_between_micro_batches("add_param_group")
-        group, error, tensors = everyone(self._run.cluster), None, []
+        group, count = everyone(self._run.cluster), len(self.param_groups)
+        facts: dict[str, str] = {}
         try:
-            if len(self._optimizers) > 1:
-                raise MetaoptError(
-                    "Add the group to the optimizer of the list that should have it."
-                )
-            self._optimizers[0].add_param_group(param_group)
-            added, slot_of = self.param_groups[-1]["params"], self._engine.parameters.slot_of
-            tensors = [p for p in added if not (slot_of(p) or is_scattered(p))]
-        except Exception as caught:
-            error = caught
-        forms = [(tuple(tensor.shape), tensor.dtype) for tensor in tensors]
-        try:
-            agree(group, {} if error else {"the new group's parameters": str(forms)}, error)
+            with together(group, facts):
+                if len(self._optimizers) > 1:
+                    raise MetaoptError(
+                        "Add the group to the optimizer of the list that should have it."
+                    )
+                self._optimizers[0].add_param_group(param_group)
+                added, slot_of = self.param_groups[-1]["params"], self._engine.parameters.slot_of
+                tensors = [p for p in added if not (slot_of(p) or is_scattered(p))]
+                facts["the new group's parameters"] = str([(*t.shape, t.dtype) for t in tensors])
         except MetaoptError:
-            if error is None:
-                self.param_groups.pop()
+            del self.param_groups[count:]
             raise
         broadcast_tensors(group, tensors)
 
@@ -219,12 +260,29 @@ class ComposedOptimizer(Optimizer):
         with torch.no_grad():
             unpack_state(state_dict, self._run, self._members)
         self._state_is_fresh = "metaopt" in state_dict
-        self._begin_outcome()
+        self._resumed()
         for scheduler in self._schedulers:
             scheduler._skip_to_now()
 
+    def _resumed(self) -> None:
+        self._engine.halving.release()
+        self._monitor.restart()
+        self._begin_outcome()
+
+    def _put_weights(self, weights: dict[Shard, torch.Tensor]) -> None:
+        with torch.no_grad():
+            for shard, values in weights.items():
+                shard.weight.copy_(values)
+            self._engine.publish()
+        self._engine.halving.release()
+
     def _catch_up(self) -> None:
         """Notice what the user has done to the model and the groups since the last call."""
+        if self._averages_are_in:
+            raise MetaoptError(
+                "The model holds averaged weights, so it can't be trained, saved or loaded now. "
+                "Leave averaged_weights() first. metaopt.full_state_dict(model) works inside it."
+            )
         self._engine.refresh()
         if loaded := self._engine.parameters.loaded:
             # Weights that are loaded together with our state are the ones that it belongs to.
@@ -233,6 +291,7 @@ class ComposedOptimizer(Optimizer):
                     for member in self._members:
                         member.weights_loaded({slot.name for slot in loaded})
             loaded.clear()
+            self._engine.halving.release()
 
     def _counted(self, weight: float) -> float:
         return 0.0 if self._run.cluster.replaying else weight
@@ -249,9 +308,9 @@ class ComposedOptimizer(Optimizer):
             with torch.no_grad(), self._run.cluster._replay.paused():
                 call()
         finally:
+            self._engine.halving.release()
             outcome.loss_scale = self._stack.loss_scale() or 1.0
             if not (outcome.applied or outcome.reason) and self.windows == windows:
                 outcome.reason = "accumulating"
         if (cluster := self._run.cluster)._handles_signals and self.windows > windows:
-            signals = torch.tensor(int(cluster._signalled), device="cpu")
-            self._should_stop = bool(everyone(cluster).all_reduce(signals))
+            self._should_stop = bool(everyone(cluster).largest([cluster._signalled])[0])

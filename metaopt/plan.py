@@ -11,6 +11,7 @@ from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from metaopt import registry
+from metaopt.engines.create import Parallelism
 from metaopt.errors import StrategyError
 from metaopt.meta.base import MetaOptimizer, Refusal
 from metaopt.meta.context import Context
@@ -52,12 +53,27 @@ class Plan:
     strategy: DistributedStrategy
     """A copy, after the `disable` hooks ran."""
     _stack: Sequence[Placed] = field(repr=False, compare=False)
+    chosen: Mapping[str, str] = field(default_factory=dict)
+    """Each toggle that `auto` turned on, with the reason."""
+    suggested: Mapping[str, str] = field(default_factory=dict)
+    """Each that `auto` left off because it would change the result, with what speaks for it."""
+
+    def _parallelism(self) -> Parallelism:
+        wanted = Parallelism()
+        for member, context in self._stack:
+            wanted = member.configure_engine(wanted, context)
+        return wanted
+
+    def _innermost(self) -> Context:
+        return self._stack[-1].member.narrow(self._stack[-1].context)
 
     def __str__(self) -> str:
         context = self._stack[0].context
         rows = [(member.tier, member.name, _details(member, at)) for member, at in self._stack]
         rows.append(("optimizer", ", ".join(c.__name__ for c in context.optimizer_classes), ""))
         rows += [("left out", name, reason) for name, reason in self.disabled.items()]
+        rows += [("auto chose", name, reason) for name, reason in self.chosen.items()]
+        rows += [("consider", name, reason) for name, reason in self.suggested.items()]
         width = max(len(name) for _, name, _ in rows)
         ranks = "1 rank" if context.world_size == 1 else f"{context.world_size} ranks"
         engine = "" if self.strategy.engine == "native" else f" with {self.strategy.engine}"
@@ -75,6 +91,37 @@ class Plan:
 
 def make_plan(context: Context) -> Plan:
     """Keep the largest set of the toggles that can share a stack, and say why not the others."""
+    plan = _plan_as_given(context)
+    return _improve(plan, context) if context.strategy.auto else plan
+
+
+def _improve(plan: Plan, context: Context) -> Plan:
+    """Try each toggle that has advice, and keep the automatic ones that displace nothing."""
+    chosen, suggested = {}, {}
+    for member in registry.members():
+        if member.name in plan.applied or member.name in plan.disabled:
+            continue
+        trial = copy.deepcopy(plan.strategy)
+        inside = dataclasses.replace(plan._innermost(), strategy=trial)
+        if (reason := member.advice(inside)) is None:
+            continue
+        if member.config_in(inside) == member.Config():
+            member.enable(trial, inside)
+        else:  # The user's own settings stand.
+            setattr(trial, member.name, True)
+        wanted = [each for each in registry.members() if getattr(trial, each.name)]
+        stack = _assemble(wanted, dataclasses.replace(context, strategy=trial))
+        if isinstance(stack, _Objection):
+            continue
+        if member.automatic:
+            chosen[member.name] = reason
+            plan = Plan([each.name for each, _ in stack], plan.disabled, trial, stack)
+        else:
+            suggested[member.name] = reason
+    return dataclasses.replace(plan, chosen=chosen, suggested=suggested)
+
+
+def _plan_as_given(context: Context) -> Plan:
     context = dataclasses.replace(context, strategy=copy.deepcopy(context.strategy))
     wanted = [member for member in registry.members() if getattr(context.strategy, member.name)]
     wanted.sort(key=lambda member: KEEP_FIRST.index(member.tier))
@@ -138,9 +185,11 @@ def _clash(outer: Member, inner: Member) -> str | None:
         return f"{outer.name} and {inner.name} are both of the {outer.tier} tier, which holds one."
     for one, other in ((outer, inner), (inner, outer)):
         if other.name in one.black_list or other.tier in one.black_list:
-            return f"{other.name} is on the black list of {one.name}."
+            return f"{other.name} is on the black list of {one.name}. {one.clash_reason}".strip()
     if inner.name not in outer.white_list and inner.tier not in outer.white_list:
-        return f"{inner.name} is not on the white list of {outer.name}."
+        return (
+            f"{inner.name} is not on the white list of {outer.name}. {outer.clash_reason}".strip()
+        )
     return None
 
 

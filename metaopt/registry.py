@@ -33,6 +33,12 @@ TIERS = (
 EXCLUSIVE_TIERS = frozenset({"replica", "parallel", "compression", "rule"})
 """The tiers that hold one member at most."""
 
+_PROTECTED = {
+    *("amp", "bmuf", "data_parallel", "gradient_accumulation", "gradient_merge", "gradient_clip"),
+    *("lars", "sharding", "skip_nonfinite"),
+}
+"""Other built-in members give way to a plugin of their name, which may be older than they are."""
+
 ENTRY_POINT_GROUP = "metaopt.meta_optimizers"
 
 _RESERVED = {
@@ -106,14 +112,16 @@ def _problem(cls: type[MetaOptimizer]) -> str | None:
             return f"the name {name!r} is reserved."
         # A notebook cell that runs again defines the same class anew.
         holder = _by_name().get(name, cls)
-        if (holder.__module__, holder.__qualname__) != (cls.__module__, cls.__qualname__):
+        same = (holder.__module__, holder.__qualname__) == (cls.__module__, cls.__qualname__)
+        gives_way = holder.__module__.startswith("metaopt.meta.") and name not in _PROTECTED
+        if not (same or gives_way):
             return f"the name {name!r} belongs to {holder.__module__}.{holder.__qualname__}."
     for attribute, valid in (("tier", TIERS), ("needs", NEEDS)):
         if (value := getattr(cls, attribute, None)) not in valid:
             return f"{value!r} is no valid {attribute}. {suggest(value, valid)}"
     if isinstance(cls.white_list, str) or isinstance(cls.black_list, str):
         return "its white_list and black_list must be sets of names, not strings."
-    if cls.tier == "parallel" and not hasattr(cls, "parallelism"):
+    if cls.tier == "parallel" and not hasattr(cls, "owns_engine"):
         return "the parallel tier owns the engine, and is not open to plugins."
     if not dataclasses.is_dataclass(cls.Config):
         return "its Config must be a dataclass."

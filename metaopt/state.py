@@ -9,6 +9,8 @@ from typing import Any
 import torch
 from torch import nn
 
+from metaopt.comm.layout import flat_view
+from metaopt.engines.halving import precise_weights
 from metaopt.engines.parameters import plain_name
 from metaopt.engines.scattered import gathered
 from metaopt.errors import CheckpointError
@@ -20,7 +22,8 @@ FORMAT_VERSION = 1
 
 def full_state_dict(model: nn.Module) -> dict[str, Any]:
     """Collective. A copy of the whole weights and buffers, which the plain model loads."""
-    copies: dict[int, Any] = {}  # Tied weights stay one tensor.
+    # By identity, so that tied weights stay one tensor.
+    copies: dict[int, Any] = {id(p): values for p, values in precise_weights(model).items()}
     state = {}
     for name, value in model.state_dict(keep_vars=True).items():
         if id(value) not in copies:
@@ -43,13 +46,16 @@ def pack_state(run: Run, members: Sequence[MetaOptimizer]) -> dict[str, Any]:
         }
         groups += [_renumber(group, offset) for group in packed["param_groups"]]
 
-    private = engine.shard_count > 1 or engine.group.size < run.cluster.world_size or window
+    private = engine.shard_count > 1 or engine.group.size < run.cluster.world_size
+    private = private or bool(window) or any(member.keeps_own_gradient for member in members)
+    masters = [shard for shard in engine.shards if engine.halving.has_master(shard.name)]
     ours = {
         "version": FORMAT_VERSION,
         "place": place_of(run) if private else None,
         "updates": run.updates,
         "windows": engine.windows,
         "window": window,
+        "masters": {shard.name: flat_view(shard.weight) for shard in masters},
         "pieces": {member.name: [p.values for p in member.pieces()] for member in members},
         "members": {member.name: member.state_dict() for member in members},
     }
@@ -71,17 +77,30 @@ def unpack_state(packed: Mapping[str, Any], run: Run, members: Sequence[MetaOpti
         }
         # torch would keep the very tensors, and so change the caller's copy as training goes on.
         optimizer.load_state_dict(copy.deepcopy({"state": state, "param_groups": own}))
+        _keep_precision(optimizer, state, run)
         offset += count
     engine.fit_state()
 
     if (ours := packed.get("metaopt")) is not None:
         run.updates, engine.windows = ours["updates"], ours["windows"]
         engine.load_window_state(ours["window"])
+        for shard in engine.shards:
+            if shard.name in ours.get("masters", ()):
+                shard.load_master(ours["masters"][shard.name])
         for member in members:
             if member.name in ours["members"]:
                 for piece, values in zip(member.pieces(), ours["pieces"][member.name], strict=True):
                     piece.values.copy_(values)
                 member.load_state_dict(ours["members"][member.name])
+
+
+def _keep_precision(optimizer: torch.optim.Optimizer, saved: Mapping[Any, Any], run: Run) -> None:
+    """torch casts state to its parameter's dtype, but a halved one's belongs to its master."""
+    halved = {shard.slot.parameter for shard in run.engine.halving.shards}
+    for index, parameter in enumerate(p for g in optimizer.param_groups for p in g["params"]):
+        for key, value in saved.get(index, {}).items() if parameter in halved else ():
+            if key != "step" and isinstance(value, torch.Tensor):
+                optimizer.state[parameter][key] = value.to(parameter.device, copy=True)
 
 
 def _check(packed: Mapping[str, Any], run: Run) -> None:

@@ -25,7 +25,7 @@ ENVIRONMENT_VARIABLE = "METAOPT_STRATEGY"
 _TOGGLE = Option(bool)
 _SETTINGS: dict[str, tuple[Option, Any]] = {
     "strict": (_TOGGLE, False),
-    "auto": (Option(Literal[False]), False),
+    "auto": (_TOGGLE, False),
     "engine": (Option(Literal["native", "deepspeed"]), "native"),
 }
 
@@ -95,7 +95,8 @@ class DistributedStrategy:
         strategy = DistributedStrategy(lars=True, gradient_accumulation=True)
         strategy.gradient_accumulation_configs = {"k_steps": 4}
 
-    With `strict`, a toggle that can't be applied is an error rather than a warning.
+    With `strict`, a toggle that can't be applied is an error rather than a warning. With `auto`,
+    `compose` turns on what suits the job and keeps its mathematics.
     """
 
     _values: dict[str, Any]

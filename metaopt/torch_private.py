@@ -59,12 +59,18 @@ def norms(tensors: Sequence[torch.Tensor]) -> list[torch.Tensor]:
 
 def multiply_all(tensors: Sequence[torch.Tensor], factors: Sequence[Any]) -> None:
     """One kernel launch for many tensors."""
-    torch._foreach_mul_(list(tensors), list(factors))
+    if tensors:
+        torch._foreach_mul_(list(tensors), list(factors))
 
 
 def add_all(tensors: Sequence[torch.Tensor], others: Sequence[torch.Tensor], alpha: float) -> None:
     """One kernel launch for many tensors."""
     torch._foreach_add_(list(tensors), list(others), alpha=alpha)
+
+
+def lerp_all(tensors: Sequence[torch.Tensor], ends: Sequence[torch.Tensor], share: float) -> None:
+    """One kernel launch for many tensors."""
+    torch._foreach_lerp_(list(tensors), list(ends), share)
 
 
 def fused_sgd(

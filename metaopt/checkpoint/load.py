@@ -80,23 +80,25 @@ class _Restoration:
         """The saved rank whose own values this one takes."""
 
     def prepare(self, weights_only: bool) -> None:
-        self._prepare_model(weights_only)
+        sources = self._prepare_model(weights_only)
         self.extra = self._reader.value(self._twin, "extra")
         if weights_only:
             slots = [
                 s for s in self._engine.parameters.slots if s.name in self._contents.keys.values()
             ]
+            self._prepare_masters(sources, None)
             self._do(self._engine.parameters.loaded.update, slots)
             self._do(setattr, self._optimizer, "_state_is_fresh", False)
             return
         self._check_optimizer()
         self._admit_saved_parameters()
+        self._prepare_masters(sources, self._replica)
         place = self._reader.indices[self._twin]["place"]
         same_layout = self._same_ranks and place == place_of(self._optimizer._run)
         self._prepare_state()
         self._prepare_progress(same_layout)
         self._prepare_members(same_layout)
-        self._do(self._optimizer._begin_outcome)
+        self._do(self._optimizer._resumed)
         # What no rank needs must be sound too, or a damaged checkpoint would pass for a good one.
         self._reader.verify(
             range(self._cluster.rank, len(self._reader.indices), self._cluster.world_size)
@@ -108,7 +110,8 @@ class _Restoration:
     def _misfit(self, problem: str) -> CheckpointError:
         return CheckpointError(f"{self._reader.path} does not fit: {problem}")
 
-    def _prepare_model(self, weights_only: bool) -> None:
+    def _prepare_model(self, weights_only: bool) -> dict[str, str]:
+        """Returns the saved name of each parameter that is loaded."""
         contents, saved = self._contents, self._saved
         buffers = self._reader.value(self._twin, "buffers")
         for key in sorted({*contents.keys, *contents.buffers} ^ {*saved["keys"], *buffers}):
@@ -124,10 +127,10 @@ class _Restoration:
             parameter: Any = contents.parameters[name]
             shape = whole_shape(parameter)
             self._check_shape(name, saved["parameters"][source]["shape"], shape)
-            if (dtype := saved["parameters"][source]["dtype"]) != str(
-                parameter.dtype
-            ) and not weights_only:
-                raise self._misfit(f"{name} is {dtype} there, and {parameter.dtype} here. {_OFFER}")
+            there = saved["parameters"][source]["dtype"]
+            here = self._engine.halving.former_dtypes.get(name, parameter.dtype)
+            if there != str(here) and not weights_only:
+                raise self._misfit(f"{name} is {there} there, and {here} here. {_OFFER}")
             # DeepSpeed may hold a gathered copy beside the part, and `store` sees to both.
             stores_whole = hasattr(parameter, "ds_tensor")
             part = range(shape.numel()) if stores_whole else stored_part(parameter)
@@ -150,6 +153,14 @@ class _Restoration:
         for name, module in self._model.named_modules():
             if (key := plain_name(f"{name}._extra_state").lstrip(".")) in buffers:
                 self._do(module.set_extra_state, buffers[key])
+        return sources
+
+    def _prepare_masters(self, sources: dict[str, str], replica: int | None) -> None:
+        for shard in self._engine.shards:
+            if self._engine.halving.has_master(shard.name) and shard.name in sources:
+                order = order_of(shard.slot.parameter)
+                values, _ = self._reader.weight(sources[shard.name], shard.elements, order, replica)
+                self._do(shard.load_master, values)
 
     def _check_shape(self, name: str, saved: Any, own: torch.Size) -> None:
         if tuple(saved) != own:
@@ -182,7 +193,7 @@ class _Restoration:
         reader = self._reader
         rest = {k: v for rank in self._sources for k, v in reader.value(rank, "state").items()}
         for shard in self._engine.shards:
-            weight, order = shard.weight, order_of(shard.slot.parameter)
+            weight, order = shard.stored, order_of(shard.slot.parameter)
             state = rest.get(shard.name, {})
             # torch counts steps on the host, unless a kernel has to read them.
             if shard.group.get("fused") or shard.group.get("capturable"):
@@ -190,7 +201,7 @@ class _Restoration:
             else:
                 state = {k: v if k == "step" else _to(v, weight.device) for k, v in state.items()}
             for kind in sorted(k for k in reader.kinds[shard.name] if k.startswith("state/")):
-                part = shard.part or range(shard.shape.numel())
+                part = shard.elements
                 if (
                     values := reader.part(kind, shard.name, part, order, self._sources)
                 ) is not None:
@@ -241,6 +252,7 @@ class _Restoration:
                 continue
             if (
                 same_layout
+                or (self._same_ranks and member.keeps_own_gradient)
                 or len({reader.indices[r]["digests"][member.name] for r in self._sources}) == 1
             ):
                 self._do(member.load_state_dict, reader.value(self._twin, member.name, "members"))
@@ -251,9 +263,8 @@ class _Restoration:
             for piece in member.pieces():
                 order = order_of(self._contents.parameters[piece.name])
                 kind = f"{member.name}/{piece.key}"
-                if (
-                    values := reader.part(kind, piece.name, piece.part, order, all_ranks)
-                ) is not None:
+                ranks = self._sources if piece.of_replica else all_ranks
+                if (values := reader.part(kind, piece.name, piece.part, order, ranks)) is not None:
                     self._do(flat_view(piece.values).copy_, values)
 
 

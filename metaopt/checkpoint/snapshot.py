@@ -68,9 +68,13 @@ class Snapshot:
         contents = Contents(model, optimizer)
         self._add_weights(contents, optimizer)
         state = self._add_state(optimizer)
+        own_names = {shard.name for shard in engine.answers_for}
         for member in optimizer._members:
             for piece in member.pieces():
-                self._add_piece(f"{member.name}/{piece.key}", piece.name, piece.part, piece.values)
+                if not piece.of_replica or piece.name in own_names:
+                    self._add_piece(
+                        f"{member.name}/{piece.key}", piece.name, piece.part, piece.values
+                    )
 
         members = {member.name: member.state_dict() for member in optimizer._members}
         own = {
@@ -106,7 +110,7 @@ class Snapshot:
             "parameters": {
                 name: {
                     "shape": list(whole_shape(p)),
-                    "dtype": str(p.dtype),
+                    "dtype": str(engine.halving.former_dtypes.get(name, p.dtype)),
                     "order": order_of(p),
                     "intake": intakes.get(name),
                 }
@@ -115,7 +119,13 @@ class Snapshot:
         }
 
     def _add_weights(self, contents: Contents, optimizer: ComposedOptimizer) -> None:
-        engine, parameters = optimizer._engine, contents.parameters
+        """Masters are written in their parameters' place, so any precision can load them."""
+        engine = optimizer._engine
+        masters = {s.name for s in engine.parameters.slots if engine.halving.has_master(s.name)}
+        for shard in engine.shards:
+            if shard.name in masters and shard in engine.answers_for:
+                self._add_piece("weight", shard.name, shard.elements, shard.weight)
+        parameters = {name: p for name, p in contents.parameters.items() if name not in masters}
         whole = [name for name, p in parameters.items() if not is_scattered(p)]
         for name in _share(
             whole, [parameters[n].numel() for n in whole], engine.group.rank, engine.group.size
@@ -129,9 +139,8 @@ class Snapshot:
     def _add_state(self, optimizer: ComposedOptimizer) -> dict[str, dict[str, Any]]:
         """Per-element state becomes pieces. Returns the rest, such as step counts."""
         engine, rest = optimizer._engine, {}
-        copies = (engine.group.rank // engine.shard_count, engine.group.size // engine.shard_count)
-        for shard in _share(engine.shards, [s.weight.numel() for s in engine.shards], *copies):
-            weight, part, others = shard.weight, shard.part or range(shard.shape.numel()), {}
+        for shard in filter(engine.answers_for.__contains__, engine.shards):
+            weight, part, others = shard.stored, shard.elements, {}
             for key, value in shard.slot.optimizer.state.get(shard.slot.parameter, {}).items():
                 if (
                     key != "step"

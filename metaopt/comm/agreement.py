@@ -7,9 +7,6 @@ import hashlib
 from collections.abc import Iterator, Mapping
 from typing import Any
 
-import torch
-import torch.distributed as dist
-
 from metaopt.comm.group import Group
 from metaopt.errors import ClusterError, MetaoptError
 
@@ -24,8 +21,7 @@ def agree(group: Group, facts: Facts, error: Exception | None = None) -> None:
     if group.size > 1:
         text = repr(sorted(facts.items())).encode(errors="backslashreplace")
         digest = int.from_bytes(hashlib.blake2b(text, digest_size=7).digest())
-        summary = torch.tensor([digest, -digest, error is not None], device="cpu")
-        largest, negated_smallest, failed = group.all_reduce(summary, dist.ReduceOp.MAX).tolist()
+        largest, negated_smallest, failed = group.largest([digest, -digest, error is not None])
         if largest != -negated_smallest or failed:
             _explain(group, facts, error)
     if error is not None:

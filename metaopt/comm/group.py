@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import itertools
+import time
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -11,6 +12,7 @@ import torch.distributed as dist
 
 from metaopt import torch_private
 from metaopt.cluster.faults import communicating
+from metaopt.comm.meter import meter
 from metaopt.comm.scratch import Scratch
 
 Parts = Sequence[Sequence[torch.Tensor]]
@@ -34,9 +36,11 @@ class Transfer:
 
     def wait(self) -> None:
         """Call it once. Only then is the result in place."""
+        start = time.perf_counter()
         with communicating("exchanging tensors"):
             for work in self._works:
                 work.wait()
+        meter.seconds_waiting += time.perf_counter() - start
         for follow_up in self._follow_ups:
             follow_up()
 
@@ -62,6 +66,10 @@ class Group:
         self.scratch = Scratch()
         self.handle: Any = handle
 
+    def reduces_in_two_phases(self, dtype: torch.dtype) -> bool:
+        """Whether a reduce-scatter and then an all-gather do better than `all_reduce`."""
+        return False
+
     def all_reduce(self, tensor: torch.Tensor, op: Any = dist.ReduceOp.SUM) -> torch.Tensor:
         """Reduce in place, and return the tensor."""
         self.start_all_reduce(tensor, op).wait()
@@ -70,11 +78,13 @@ class Group:
     def start_all_reduce(self, tensor: torch.Tensor, op: Any = dist.ReduceOp.SUM) -> Transfer:
         if self.size == 1:
             return Transfer()
+        self._count(2 * tensor.nbytes)
         return Transfer([self._start(dist.all_reduce, tensor, op)])
 
     def broadcast(self, tensor: torch.Tensor) -> None:
         """Copy the first rank's tensor to the others."""
         if self.size > 1:
+            self._count(tensor.nbytes)
             Transfer([self._start(dist.broadcast, tensor, self.ranks[0])]).wait()
 
     def gather_objects(self, value: Any) -> list[Any]:
@@ -87,12 +97,14 @@ class Group:
 
     def largest(self, numbers: Sequence[int]) -> list[int]:
         """The largest that any rank has in each place."""
-        return self.all_reduce(torch.tensor(numbers, device="cpu"), dist.ReduceOp.MAX).tolist()
+        own = torch.tensor(numbers, dtype=torch.long, device="cpu")
+        return self.all_reduce(own, dist.ReduceOp.MAX).tolist()
 
     def start_reduce_scatter(
         self, flat: torch.Tensor, bounds: Sequence[int], out: torch.Tensor | None = None
     ) -> Transfer:
         """Sum `flat[bounds[r]:bounds[r + 1]]` over 2+ ranks, into `out` or in place on r."""
+        self._count(flat.nbytes)
         chunks = _chunks(flat, bounds)
         out = chunks[self.rank] if out is None else out
         if _even(chunks):
@@ -107,6 +119,7 @@ class Group:
         if self.size == 1:
             return Transfer()
         flat = next(itertools.chain(*parts)).new_empty(bounds[-1])
+        self._count(flat.nbytes)
         chunks = _chunks(flat, bounds)
         torch_private.copy_all(_places(chunks[self.rank], parts[self.rank]), parts[self.rank])
         if _even(chunks):
@@ -122,9 +135,18 @@ class Group:
 
     def gather_rows(self, rows: torch.Tensor) -> None:
         """Copy `rows[r]` from rank r to the other ranks, in place."""
-        if self.size > 1:
-            gather = torch_private.all_gather_single
-            Transfer([self._start(gather, rows.view(-1), rows[self.rank])]).wait()
+        self.start_gather_rows(rows).wait()
+
+    def start_gather_rows(self, rows: torch.Tensor) -> Transfer:
+        if self.size == 1:
+            return Transfer()
+        self._count(rows.nbytes)
+        gather = torch_private.all_gather_single
+        return Transfer([self._start(gather, rows.view(-1), rows[self.rank])])
+
+    def _count(self, size: int) -> None:
+        """Of `size` bytes, a rank sends all but its own share."""
+        meter.count(size * (self.size - 1) / self.size)
 
     def _start(self, collective: Callable[..., Any], *args: Any) -> Any:
         with communicating("exchanging tensors"):
@@ -140,11 +162,15 @@ class GlooGroup(Group):
     OWN_MESSAGE_BYTES = 128 * 1024
     """From this size on, a message of its own is cheaper for a tensor than two copies."""
 
+    def reduces_in_two_phases(self, dtype: torch.dtype) -> bool:
+        return dtype.itemsize == 2  # gloo would round at every hop.
+
     def largest(self, numbers: Sequence[int]) -> list[int]:
-        if self.size > 8:
+        if not 1 < self.size <= 8:
             return super().largest(numbers)
         # Paired sends take one hop, and no turn of a worker thread that a transfer may be holding.
-        rows = torch.tensor([numbers] * self.size, device="cpu")
+        rows = torch.tensor([numbers] * self.size, dtype=torch.long, device="cpu")
+        self._count(rows.nbytes)
         with communicating("comparing notes"):
             works = [dist.irecv(rows[p], group=self.handle, group_src=p) for p in self._peers()]
             works += [
@@ -156,6 +182,7 @@ class GlooGroup(Group):
     def start_reduce_scatter(
         self, flat: torch.Tensor, bounds: Sequence[int], out: torch.Tensor | None = None
     ) -> Transfer:
+        self._count(flat.nbytes)
         sizes = [stop - start for start, stop in itertools.pairwise(bounds)]
         start, stop = bounds[self.rank], bounds[self.rank + 1]
         own = flat[start:stop]
@@ -180,9 +207,7 @@ class GlooGroup(Group):
         ]
 
         def add() -> None:
-            total = own
-            for received in inbox.view(self.size - 1, len(own)):
-                total = torch.add(total, received, out=own if out is None else out)
+            add_up(own, inbox.view(self.size - 1, len(own)).unbind(), own if out is None else out)
             self.scratch.give_back(inbox)
 
         return Transfer(works).then(add)
@@ -200,6 +225,7 @@ class GlooGroup(Group):
         for rank, bundle in bundles.items():
             large[rank].append(bundle)
 
+        meter.count(sum(part.nbytes for part in large[self.rank]) * (self.size - 1))
         works = []
         with communicating("exchanging tensors"):
             for peer in self._peers():
@@ -215,8 +241,18 @@ class GlooGroup(Group):
 
         return Transfer(works).then(unpack)
 
-    def gather_rows(self, rows: torch.Tensor) -> None:
-        self.start_all_gather([[row] for row in rows], bounds=()).wait()
+    def start_gather_rows(self, rows: torch.Tensor) -> Transfer:
+        return self.start_all_gather([[row] for row in rows], bounds=())
+
+
+def add_up(first: torch.Tensor, others: Sequence[torch.Tensor], out: torch.Tensor) -> None:
+    """Half-precision terms are rounded once, at the end."""
+    running = out
+    if len(others) > 1 and first.dtype.itemsize == 2:
+        first = running = first.float()
+    for other in others[:-1]:
+        first = torch.add(first, other, out=running)
+    torch.add(first, others[-1], out=out)
 
 
 def _chunks(flat: torch.Tensor, bounds: Sequence[int]) -> list[torch.Tensor]:

@@ -24,6 +24,23 @@ def sum_tensors(group: Group, tensors: Sequence[torch.Tensor]) -> None:
     _in_bundles(group, tensors, group.all_reduce)
 
 
+def average_tensors(group: Group, tensors: Sequence[torch.Tensor]) -> None:
+    """Collective. Replace each tensor with its mean over ranks."""
+    _in_bundles(group, tensors, lambda flat: group.all_reduce(flat).div_(group.size))
+
+
+def gather_tensors(group: Group, tensors: Sequence[torch.Tensor]) -> list[torch.Tensor]:
+    """Collective. For each flat tensor, one with a row from each rank."""
+    gathered: dict[int, torch.Tensor] = {}
+    for run in pack([t.nbytes for t in tensors], [t.dtype for t in tensors], BUNDLE_BYTES):
+        sizes = [len(tensors[index]) for index in run]
+        rows = tensors[run[0]].new_empty(group.size, sum(sizes))
+        torch.cat([tensors[index] for index in run], out=rows[group.rank])
+        group.gather_rows(rows)
+        gathered |= dict(zip(run, rows.split(sizes, dim=1), strict=True))
+    return [gathered[index] for index in range(len(tensors))]
+
+
 def average_buffers(group: Group, model: nn.Module) -> None:
     """Collective. Floating buffers become their mean over ranks, others the first rank's."""
 

@@ -14,24 +14,30 @@ from metaopt.engines.base import Engine
 from metaopt.engines.blocks import find_units
 from metaopt.engines.data_parallel import DataParallelEngine
 from metaopt.engines.deepspeed import DeepSpeedEngine, PartitionedDeepSpeedEngine
+from metaopt.engines.halving import HalfPrecision, Halving, link
 from metaopt.engines.local import LocalEngine
 from metaopt.engines.materialise import FirstValues, WeightFiles
 from metaopt.engines.parameters import Parameters
 from metaopt.engines.sharded import ShardedEngine, ShardedGradientEngine
 
+BUCKET_MB = 16.0
+
 
 @dataclass(frozen=True, kw_only=True)
 class Parallelism:
-    """What the member of the `parallel` tier asks of an engine."""
+    """What a stack asks of an engine."""
 
     stage: int = 0
     degree: int = 1
     """Ranks that share out one copy."""
-    bucket_mb: float
+    bucket_mb: float = BUCKET_MB
     keep_whole: bool = False
     offload: bool = False
     wrap: Sequence[str] = ()
     reshard_after_forward: bool = True
+    wire: torch.dtype | None = None
+    """A half-precision dtype in which all gradients travel."""
+    half: HalfPrecision | None = None
 
     def zero_config(self) -> dict[str, object]:
         """The same, in DeepSpeed's words. It counts buckets in elements."""
@@ -53,8 +59,10 @@ def create_engine(
     first = FirstValues(
         parameters.model, files, lasting_split(cluster, [range(cluster.world_size)], device)
     )
+    halving = Halving(parameters.model, wanted.half)
     if wanted.stage < 3 or name == "deepspeed":
         first.fill(list(parameters.all_tensors().values()))
+        halving.cast(parameters.model.parameters())
     # DeepSpeed does the sending on groups of its own, and at stage 3 never lets go of a model.
     group = (lasting_split if name == "deepspeed" else split)(cluster, replicas, device)
 
@@ -65,13 +73,14 @@ def create_engine(
         engine = PartitionedDeepSpeedEngine(parameters, group, cluster, wanted.zero_config())
         engine.call_the_roll(group)
     elif group.size == 1:
-        engine = LocalEngine(parameters, group)
+        engine = LocalEngine(parameters, group, halving)
     elif wanted.stage == 0:
-        engine = DataParallelEngine(parameters, group, wanted.bucket_mb)
+        engine = DataParallelEngine(parameters, group, halving, wanted.bucket_mb, wanted.wire)
     else:
         sharers, copies = subdivide(replicas, wanted.degree)
         sharing = group if wanted.degree == group.size else split(cluster, sharers, device)
-        arguments = (parameters, group, wanted.bucket_mb, sharing, split(cluster, copies, device))
+        groups = sharing, split(cluster, copies, device)
+        arguments = (parameters, group, halving, wanted.bucket_mb, wanted.wire, *groups)
         if wanted.stage < 3:
             kind = ShardedEngine if wanted.stage == 1 else ShardedGradientEngine
             engine = kind(*arguments, keep_whole=wanted.keep_whole)
@@ -89,4 +98,6 @@ def create_engine(
     engine.offloads = wanted.offload and device.type != "cpu"
     engine.refresh()
     engine.accept_layout()
+    if wanted.half is not None:
+        link(parameters.model, engine.precise_weights)
     return engine

@@ -10,30 +10,32 @@ No fact that only one rank knows ever decides a collective:
 from __future__ import annotations
 
 import collections
+import functools
 import itertools
-from collections.abc import Sequence
-from typing import Any, NamedTuple
+from collections.abc import Mapping, Sequence
+from typing import Any, Protocol
 
 import torch
 
+from metaopt import torch_private
 from metaopt.comm.agreement import agree
 from metaopt.comm.group import Group, Transfer
-from metaopt.comm.layout import flat_view, lay_out
+from metaopt.comm.layout import Layout, flat_view, lay_out
 from metaopt.engines.base import Engine, Update
 from metaopt.engines.bucket import Bucket
-from metaopt.engines.gradient import Gradient
+from metaopt.engines.halving import Halving
 from metaopt.engines.parameters import Parameters, Slot
 from metaopt.engines.scattered import is_scattered
 from metaopt.engines.shard import Shard
 
 
-class _Report(NamedTuple):
-    """What the ranks of a replica know together."""
+class Compressor(Protocol):
+    """Takes the place of the reduction, in the windows in which it is active."""
 
-    weight: float
-    needs_audit: bool
-    used: set[Slot]
-    late: list[Bucket]
+    def is_active(self) -> bool: ...
+
+    def reduce(self, gradients: Mapping[Slot, torch.Tensor]) -> None:
+        """Collective. Turn this rank's unscaled gradients into their mean over ranks, in place."""
 
 
 class DataParallelEngine(Engine):
@@ -41,11 +43,23 @@ class DataParallelEngine(Engine):
     stage = 0
     keep_whole = False
 
-    def __init__(self, parameters: Parameters, group: Group, bucket_mb: float) -> None:
-        super().__init__(parameters, group)
+    def __init__(
+        self,
+        parameters: Parameters,
+        group: Group,
+        halving: Halving,
+        bucket_mb: float,
+        wire: torch.dtype | None,
+    ) -> None:
+        super().__init__(parameters, group, halving)
+        self.compressor: Compressor | None = None
         self.shard_group = group
         """The ranks among which a bucket is reduced first."""
+        self._copies = Group(group.ranks[group.rank :][:1], 0, group.device, None)
+        """The ranks with which it is reduced after that."""
         self._bucket_bytes = int(bucket_mb * 2**20)
+        self._wire = wire
+        self._unit = 1.0
         group.scratch.budget = 2 * self._bucket_bytes
         self._buckets: list[Bucket] = []
         self._bucket_of: dict[Slot, Bucket] = {}
@@ -56,6 +70,7 @@ class DataParallelEngine(Engine):
         """Parameters whose values have come from outside since the ranks last compared."""
         self._due: collections.deque[Bucket] = collections.deque()
         self._awaited: dict[Bucket, set[Slot]] = {}
+        """For each bucket that is due."""
         self._transfers: collections.deque[Transfer] = collections.deque()
 
     def refresh(self) -> None:
@@ -74,7 +89,7 @@ class DataParallelEngine(Engine):
         self._buckets += buckets
         self._bucket_of |= {slot: bucket for bucket in buckets for slot in bucket.slots}
         self._suspects.update(slots)
-        shards = (shard for bucket in buckets for shard in bucket.gradients)
+        shards = (shard for bucket in buckets for shard in bucket.shards)
         return sorted(shards, key=lambda shard: shard.slot.index)
 
     def _make_buckets(self, slots: Sequence[Slot]) -> list[Bucket]:
@@ -85,40 +100,70 @@ class DataParallelEngine(Engine):
             ranks=self.shard_group.size,
             keep_whole=self.keep_whole,
         )
-        return [Bucket(layout, slots, self.shard_group, self.stage) for layout in layouts]
+        return [self._make_bucket(Bucket, layout, slots, self.stage) for layout in layouts]
 
-    def _begin(self, last: bool) -> None:
-        if last and not self._due:  # A backward that raised has left its round unfinished.
+    def _make_bucket(
+        self, kind: type[Bucket], layout: Layout, slots: Sequence[Slot], stage: int
+    ) -> Bucket:
+        members = [slots[index] for index in layout.members]
+        dtype = functools.reduce(torch.promote_types, map(self.halving.sum_dtype, members))
+        stored = members[0].parameter.dtype
+        wire = self._wire or (stored if members[0].name in self.halving.former_dtypes else None)
+        return kind(
+            layout, members, self.shard_group, stage, dtype, None if dtype.is_complex else wire
+        )
+
+    def _begin(self, weight: float, last: bool) -> None:
+        # If some are still due, a backward that raised has left its round unfinished.
+        if last and not self._due and not self._compresses():
             self._due.extend(self._agreed_buckets)
+            if any(bucket.wire for bucket in self._due):
+                load = weight + (self.weight if self.stage < 2 else 0.0)
+                total = torch.tensor([load], dtype=torch.float64, device="cpu")
+                self._unit = self.group.all_reduce(total).item() or 1.0
         self._awaited = {
             bucket: {slot for slot in bucket.slots if slot.trainable} for bucket in self._due
         }
 
-    def _add(self, slot: Slot, gradient: torch.Tensor, weight: float) -> None:
-        self._bucket_of[slot].add(slot, gradient, weight)
+    def _compresses(self) -> bool:
+        return self.compressor is not None and self.compressor.is_active()
+
+    def _add(self, gradients: dict[Slot, torch.Tensor], weight: float) -> None:
+        loads: dict[Bucket, dict[Slot, torch.Tensor]] = collections.defaultdict(dict)
+        for slot, gradient in gradients.items():
+            loads[self._bucket_of[slot]][slot] = gradient
+        for bucket, load in loads.items():
+            bucket.add(load, weight, self._unit if bucket in self._awaited else None)
 
     def _arrived(self, slot: Slot) -> None:
-        if self._due:
-            self._awaited.get(self._bucket_of[slot], set()).discard(slot)
-            self._send_ready()
+        if awaited := self._awaited.get(self._bucket_of[slot]):
+            awaited.discard(slot)
+            if not awaited:
+                self._send_ready()
 
     def _send_ready(self) -> None:
-        for _ in range(self._count_ready()):
-            self._send(self._due.popleft())
+        self._send_due(self._count_ready())
+
+    def _send_due(self, count: int) -> None:
+        for _ in range(count):
+            bucket = self._due.popleft()
+            if self._collecting is not None:
+                self._take(bucket.slots, self._collecting)
+            del self._awaited[bucket]
+            self._send(bucket)
 
     def _count_ready(self) -> int:
         """How many of the buckets that are due may leave now."""
         return sum(1 for _ in itertools.takewhile(lambda b: not self._awaited[b], self._due))
 
     def _end(self) -> None:
-        while self._due:
-            self._send(self._due.popleft())
+        self._send_due(len(self._due))
 
     def _send(self, bucket: Bucket) -> None:
         # This must not wait for another rank, which may be inside a collective of the model's.
         while self._transfers and self._transfers[0].has_arrived():
             self._transfers.popleft().wait()
-        self._transfers.append(bucket.send())
+        self._transfers.append(bucket.send(self._unit))
 
     def _settle(self, leave: int = 0) -> None:
         """Wait for all but the newest `leave` transfers."""
@@ -126,50 +171,44 @@ class DataParallelEngine(Engine):
             self._transfers.popleft().wait()
 
     def _close(self, factor: float, update: Update) -> None:
-        for bucket in self._agreed_buckets:
-            if not bucket.was_sent:  # The window is closing early.
-                self._send(bucket)
-        report = self._report()
-        if report.needs_audit:
+        weight, used, unsent, needs_audit = self._report()
+        if needs_audit:
             self._audit()
-            report = self._report()
-        for bucket in report.late:
-            self._send(bucket)
-        self._settle()
-        self._used = report.used
-        if not report.weight:
+            weight, used, unsent, _ = self._report()
+        self._used, self._unit = used, weight or 1.0
+        self.items += weight
+        if not weight:
             update(None)
             return
 
-        buckets = self._buckets_in_use()
-        for bucket in buckets:
-            for shard, gradient in bucket.gradients.items():
-                shard.attach(gradient if shard.slot in self._used else None)
-        shards = [shard for shard in self.shards if shard.slot in self._used]
-        totals, shares = [bucket.total for bucket in buckets], self._complete(buckets)
-        self._lend(Gradient(shards, totals, shares, factor / report.weight, self.group), update)
-
-    def _complete(self, buckets: Sequence[Bucket]) -> list[torch.Tensor]:
-        """Collective. Finish their totals, and return the values for which this rank answers."""
-        return [bucket.share for bucket in buckets]
+        buckets, factor = self._buckets_in_use(), factor / weight
+        if self.compressor is not None and self._compresses():
+            sums = {slot: local for b in buckets for slot, local in b.hold_back().items()}
+            own = {slot: sums[slot] for slot in self.parameters.slots if slot in used}
+            torch_private.multiply_all(list(own.values()), [factor * self.group.size] * len(own))
+            self.compressor.reduce(own)
+            factor = 1.0
+        else:
+            for bucket in unsent:
+                self._send(bucket)
+            self._settle()
+            for bucket in buckets:
+                self._settle(leave=1)
+                self._transfers.append(bucket.complete(self._copies, weight))
+            self._settle()
+        gradients = {s: g for b in buckets for s, g in b.gradients().items() if s.slot in used}
+        self._lend(gradients, [b.total for b in buckets if b.total is not None], factor, update)
 
     def _buckets_in_use(self) -> list[Bucket]:
         return [bucket for bucket in self._buckets if not self._used.isdisjoint(bucket.slots)]
 
-    def _report(self) -> _Report:
-        """Collective. The host knows all of this, so it needs nothing from a GPU."""
-        slots, buckets = self._agreed_slots, self._agreed_buckets
-        local = [
-            self._weight,
-            self._fault is not None or bool(self._suspects),
-            *(slot in self._used for slot in slots),
-            *(bucket.unsent is not None for bucket in buckets),
-        ]
-        vector = torch.tensor(local, dtype=torch.float64, device="cpu")
-        weight, needs_audit, *flags = self.group.all_reduce(vector).tolist()
-        used = {slot for slot, flag in zip(slots, flags, strict=False) if flag}
-        late = [bucket for bucket, flag in zip(buckets, flags[len(slots) :], strict=True) if flag]
-        return _Report(weight, bool(needs_audit), used, late)
+    def _report(self) -> tuple[float, set[Slot], list[Bucket], bool]:
+        """Collective. The weight, the used slots, the buckets to send, and whether to audit."""
+        buckets, doubts = self._agreed_buckets, self._fault is not None or bool(self._suspects)
+        weight, used, (needs_audit, *unsent) = self._tally(
+            self._agreed_slots, [doubts, *(bucket.unsent is not None for bucket in buckets)]
+        )
+        return weight, used, list(itertools.compress(buckets, unsent)), needs_audit
 
     def _audit(self) -> None:
         """Collective. Raise on all ranks unless they are free of faults and hold the same model."""

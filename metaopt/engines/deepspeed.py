@@ -27,6 +27,7 @@ from metaopt.comm.roll_call import RollCall
 from metaopt.comm.tensors import sum_tensors
 from metaopt.engines.base import Update
 from metaopt.engines.gradient import Gradient
+from metaopt.engines.halving import Halving
 from metaopt.engines.local import LocalEngine
 from metaopt.engines.parameters import Parameters, Slot
 from metaopt.engines.scattered import stored_part
@@ -71,7 +72,7 @@ class DeepSpeedEngine(LocalEngine):
     def __init__(
         self, parameters: Parameters, group: Group, cluster: Cluster, zero: Mapping[str, Any]
     ) -> None:
-        super().__init__(parameters, group)
+        super().__init__(parameters, group, Halving(parameters.model, None))
         self.stage = zero["stage"]
         self.kind = f"DeepSpeed stage {self.stage}"
         self.shard_count = group.size if self.stage else 1
@@ -124,7 +125,7 @@ class DeepSpeedEngine(LocalEngine):
             return values
         return sum_per_tensor(self.group, len(self.parameters.slots), shards, values)
 
-    def publish(self, everything: bool = True) -> None:
+    def _share_weights(self, everything: bool) -> None:
         """DeepSpeed's own step publishes an update. It has no call for any other change."""
         if everything and self.stage in (1, 2):
             parts = {shard.slot: shard.part for shard in self.shards}
@@ -135,20 +136,17 @@ class DeepSpeedEngine(LocalEngine):
             sum_tensors(self.group, [slot.parameter for slot in self.parameters.slots])
 
     def _close(self, factor: float, update: Update) -> None:
-        slots = self.parameters.slots
-        local = [self._weight, self._fault is not None, *(slot in self._used for slot in slots)]
-        report = self.group.all_reduce(torch.tensor(local, dtype=torch.float64, device="cpu"))
-        weight, fault, *flags = report.tolist()
-        used = {slot for slot, flag in zip(slots, flags, strict=True) if flag}
+        weight, used, (fault,) = self._tally(self.parameters.slots, [self._fault is not None])
+        self.items += weight
         outcomes: list[Exception | None] = []
 
         def receive(flat: torch.Tensor) -> None:
             outcomes.append(None)
             try:
                 if weight and not fault:  # DeepSpeed has divided by the number of ranks.
-                    self._lend(
-                        self._gradient(flat, used, factor * self.group.size / weight), update
-                    )
+                    gradients = self._gradients(flat, used)
+                    buffers = list(gradients.values())
+                    self._lend(gradients, buffers, factor * self.group.size / weight, update)
             except Exception as error:  # It must finish its step, or its next one is wrong.
                 outcomes[0] = error
             for shard, offset in self._offsets.items() if self.stage else ():
@@ -164,8 +162,8 @@ class DeepSpeedEngine(LocalEngine):
         elif not weight:
             update(None)
         elif not outcomes:  # It found inf or NaN, and has dropped the gradient.
-            nan = torch.full((1,), math.nan, device=self.device)
-            self._lend(Gradient([], [], [nan], 1.0, self.group), update)
+            nan = {self.parameters.slots[0]: torch.full((1,), math.nan, device=self.device)}
+            self._run_update(Gradient([], [], nan, 1.0, self.group), update)
         elif outcomes[0] is not None:
             raise outcomes[0]
 
@@ -178,19 +176,18 @@ class DeepSpeedEngine(LocalEngine):
             )
         return True
 
-    def _gradient(self, flat: torch.Tensor, used: set[Slot], factor: float) -> Gradient:
-        shards = [shard for shard in self.shards if shard.slot in used]
-        for shard in shards:
-            whole = flat.grad if self.stage else shard.slot.parameter.grad
-            assert whole is not None
-            offset, like = whole.storage_offset() + self._offsets[shard], shard.weight
-            shard.attach(whole.as_strided(like.shape, like.stride(), offset))
+    def _gradients(self, flat: torch.Tensor, used: set[Slot]) -> dict[Shard, torch.Tensor]:
+        gradients = {}
+        for shard in self.shards:
+            if shard.slot in used:
+                whole = flat.grad if self.stage else shard.slot.parameter.grad
+                assert whole is not None
+                offset, like = whole.storage_offset() + self._offsets[shard], shard.weight
+                gradients[shard] = whole.as_strided(like.shape, like.stride(), offset)
         if self.stage == 0:
             for slot in self.parameters.slots:
                 slot.parameter.grad = None
-        tensors = [shard.gradient for shard in shards]
-        share = tensors if self.stage else tensors[self.group.rank :: self.group.size]
-        return Gradient(shards, tensors, share, factor, self.group)
+        return gradients
 
 
 class PartitionedDeepSpeedEngine(DeepSpeedEngine):
@@ -200,7 +197,7 @@ class PartitionedDeepSpeedEngine(DeepSpeedEngine):
         """DeepSpeed pairs up ranks' tensors by the order in which they come, and checks nothing."""
         self._roll_call = RollCall(group, REMEDY)
         self._end_point = self._roll_call.point("had finished its backward pass")
-        self._backwards = 0
+        self._has_gradient = False
         if self.stage == 3:
             for name, module in self.parameters.model.named_modules():
                 point = self._roll_call.point(f"entered {name or 'the model'}")
@@ -222,6 +219,7 @@ class PartitionedDeepSpeedEngine(DeepSpeedEngine):
                 "optimizer.backward(loss). Use that, stage 1, or engine='native'."
             )
         self._roll_call.answer(point)
+        self._has_collected = True
         self._received.add(slot)
         if not weight:
             return torch.zeros_like(gradient)
@@ -233,20 +231,20 @@ class PartitionedDeepSpeedEngine(DeepSpeedEngine):
         self._deepspeed.optimizer.clear_backward_seen_flag()
         with loss.register_hook(lambda _: self._deepspeed._backward_prologue()):
             self._deepspeed.backward(loss, scale_wrt_gas=False)
-        self._backwards += 1
+        self._has_gradient = True
 
-    def _add(self, slot: Slot, gradient: torch.Tensor, weight: float) -> None:
+    def _add(self, gradients: dict[Slot, torch.Tensor], weight: float) -> None:
         raise MetaoptError(
-            f"{slot.name} had a .grad that DeepSpeed's stages 2 and 3 can't take in. Use "
-            "optimizer.backward(loss), stage 1, or engine='native'."
+            f"{next(iter(gradients)).name} had a .grad that DeepSpeed's stages 2 and 3 can't take "
+            "in. Use optimizer.backward(loss), stage 1, or engine='native'."
         )
 
     def _end(self) -> None:
         self._roll_call.answer(self._end_point)
 
     def _hand_over(self) -> bool:
-        backwards, self._backwards = self._backwards, 0
-        return backwards > 0
+        has_gradient, self._has_gradient = self._has_gradient, False
+        return has_gradient
 
     def _sum_state(self) -> Any:
         raise CheckpointError(

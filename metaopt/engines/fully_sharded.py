@@ -6,7 +6,6 @@ gathered parameter as soon as autograd leaves it there, and FSDP finds nothing t
 
 from __future__ import annotations
 
-import collections
 import functools
 import math
 import weakref
@@ -22,7 +21,7 @@ from metaopt import torch_private
 from metaopt.comm.group import Group
 from metaopt.comm.layout import lay_out_rows
 from metaopt.comm.roll_call import RollCall
-from metaopt.engines.blocks import Unit
+from metaopt.engines.blocks import Unit, shardable
 from metaopt.engines.bucket import Bucket, RowBucket
 from metaopt.engines.forward import map_tensors
 from metaopt.engines.guard import holds_values
@@ -61,15 +60,17 @@ class FullyShardedEngine(ShardedGradientEngine):
         self._gathers: list[_Gather] = []
 
         model = self.parameters.model
-        shardable = {unit.module: _shardable(unit.parameters) for unit in units}
-        taken = {parameter for parameters in shardable.values() for parameter in parameters}
+        cut = {unit.module: shardable(unit.parameters, self.halving.dtype_of) for unit in units}
+        taken = {parameter for parameters in cut.values() for parameter in parameters}
         whole = {parameter for parameter in model.parameters() if parameter not in taken}
         first.fill([t for t in self.parameters.all_tensors().values() if t not in taken])
+        self.halving.cast(whole)
 
         mesh = DeviceMesh.from_group(group.handle, self.device.type)
         for unit in units:
-            first.fill(shardable[unit.module])
-            own = set(shardable[unit.module])
+            first.fill(cut[unit.module])
+            self.halving.cast(cut[unit.module], rows_of=(group.rank, group.size))
+            own = set(cut[unit.module])
             places = [
                 (module, name, parameter)
                 for module in unit.module.modules()
@@ -117,17 +118,16 @@ class FullyShardedEngine(ShardedGradientEngine):
         ready = self._count_ready()
         count = self._roll_call.answer(points[self.in_backward], ready)
         with self._device_module.stream(self._stream):
-            for _ in range(count):
-                self._send(self._due.popleft())
+            self._send_due(count)
 
     def _send_ready(self) -> None:
         if not self._reshards:  # Then backward gathers nothing.
             super()._send_ready()
 
-    def _begin(self, last: bool) -> None:
+    def _begin(self, weight: float, last: bool) -> None:
         self._roll_call.answer(self._begin_point)
         self._stream = self._device_module.current_stream()
-        super()._begin(last)
+        super()._begin(weight, last)
 
     def _end(self) -> None:
         self._roll_call.answer(self._end_point)
@@ -145,7 +145,7 @@ class FullyShardedEngine(ShardedGradientEngine):
             bucket_bytes=self._bucket_bytes,
             ranks=self.shard_group.size,
         )
-        buckets: list[Bucket] = [RowBucket(each, rows, self.shard_group, 2) for each in layouts]
+        buckets = [self._make_bucket(RowBucket, layout, rows, 2) for layout in layouts]
         buckets += super()._make_buckets([s for s in slots if not is_scattered(s.parameter)])
         return sorted(buckets, key=lambda bucket: -min(slot.index for slot in bucket.slots))
 
@@ -247,16 +247,3 @@ def _copy_views(module: Any, arguments: Any, output: Any) -> Any:
 def _reshard_unless_training(module: Any, *_: Any) -> None:
     if not torch.is_grad_enabled():
         module.reshard()
-
-
-def _shardable(parameters: Sequence[nn.Parameter]) -> list[nn.Parameter]:
-    """`fully_shard` takes tensors that have rows, lie in row order, and share one dtype."""
-    fit = [
-        p
-        for p in parameters
-        if p.ndim and p.numel() and p.is_contiguous() and p.is_floating_point()
-    ]
-    sizes: collections.Counter[torch.dtype] = collections.Counter()
-    for parameter in fit:
-        sizes[parameter.dtype] += parameter.numel()
-    return [p for p in fit if p.dtype == sizes.most_common(1)[0][0]]

@@ -3,12 +3,13 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
 import torch
 import torch.distributed as dist
 
 from metaopt.comm.group import Group
+from metaopt.engines.parameters import Slot
 from metaopt.engines.shard import Shard
 from metaopt.optim.norms import squared_norms
 
@@ -23,27 +24,25 @@ class Gradient:
         buffers: The memory behind those gradients, in few tensors.
         share: The values that this rank counts. Together, the group's shares cover each once.
         factor: What turns the values into the gradient.
-        squares: Each shard's sum of squares, where the group is one rank and knows them.
     """
 
     def __init__(
         self,
         shards: Sequence[Shard],
         buffers: Sequence[torch.Tensor],
-        share: Sequence[torch.Tensor],
+        share: Mapping[Slot, torch.Tensor],
         factor: float,
         group: Group,
-        squares: Sequence[float] | None = None,
     ) -> None:
         self.shards = shards
+        self.finished: set[Slot] = set()
+        """Those whose gradient has the optimizer's momentum and decay in it already."""
         self._buffers = buffers
-        self._share = share
+        self._counted, self._share = list(share), list(share.values())
         self._factor = factor
         self._group = group
         self._measured: tuple[float, bool] | None = None
-        self._squares = squares
-        if squares is not None and math.isfinite(total := sum(squares)):
-            self._measured = (math.sqrt(total), True)
+        self._squares: torch.Tensor | None = None
 
     def scale(self, factor: float) -> None:
         self._factor *= factor
@@ -59,9 +58,17 @@ class Gradient:
 
     def squares(self) -> torch.Tensor:
         """Each shard's sum of squares. Before `read`, they may be known already."""
-        if self._squares is None or not math.isfinite(sum(self._squares)):
+        known = self._measured is not None and len(self._counted) == len(self.shards)
+        if not known or self._squares is None:
             return squared_norms([shard.gradient for shard in self.read()], self._group.device)
-        return torch.tensor(self._squares, dtype=torch.float64, device="cpu") * self._factor**2
+        return self._squares * self._factor**2
+
+    def share_of_squares(self) -> tuple[list[Slot], torch.Tensor]:
+        """This rank's part in each parameter's sum of squares. It is free after `norm`."""
+        squares = self._squares
+        if squares is None:
+            squares = squared_norms(self._share, self._group.device)
+        return self._counted, squares * self._factor**2
 
     def norm(self) -> float:
         """Collective."""
@@ -73,8 +80,11 @@ class Gradient:
 
     def _measure(self) -> tuple[float, bool]:
         if self._measured is None:
-            norm = self._norm_of(self._share)
-            self._measured = (norm, True) if math.isfinite(norm) else self._measure_with_care()
+            squares = squared_norms(self._share, self._group.device)
+            if math.isfinite(norm := self._root_of_sum(squares)):
+                self._measured, self._squares = (norm, True), squares
+            else:
+                self._measured = self._measure_with_care()
         return self._measured
 
     def _measure_with_care(self) -> tuple[float, bool]:
@@ -86,8 +96,8 @@ class Gradient:
         largest, has_nan = self._group.all_reduce(extremes, dist.ReduceOp.MAX).tolist()
         if has_nan or largest == math.inf:
             return math.nan if has_nan else math.inf, False
-        return largest * self._norm_of([part / largest for part in self._share]), True
+        squares = squared_norms([part / largest for part in self._share], self._group.device)
+        return largest * self._root_of_sum(squares), True
 
-    def _norm_of(self, parts: Sequence[torch.Tensor]) -> float:
-        total = squared_norms(parts, self._group.device).sum(0, keepdim=True)
-        return math.sqrt(self._group.all_reduce(total).item())
+    def _root_of_sum(self, squares: torch.Tensor) -> float:
+        return math.sqrt(self._group.all_reduce(squares.sum(0, keepdim=True)).item())

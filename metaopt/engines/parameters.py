@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import weakref
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -16,7 +16,7 @@ from metaopt.engines.scattered import is_scattered, store, whole_shape
 from metaopt.errors import MetaoptError
 
 
-@dataclass(eq=False)
+@dataclass(eq=False, slots=True)
 class Slot:
     """One parameter that is, or once was, being trained."""
 
@@ -33,12 +33,23 @@ class Slot:
 
     shape: torch.Size = field(init=False)
     """Of the whole tensor."""
+    size: int = field(init=False)
+    scattered: bool = field(init=False)
 
     def __post_init__(self) -> None:
         self.note_form()
 
     def note_form(self) -> None:
-        self.form, self.shape = _form(self.parameter), whole_shape(self.parameter)
+        self.scattered, self.shape = is_scattered(self.parameter), whole_shape(self.parameter)
+        self.size, self.form = self.shape.numel(), self.current_form()
+
+    def current_form(self) -> tuple[Any, ...]:
+        parameter = self.parameter
+        if not self.scattered:
+            return parameter.dtype, parameter.device, parameter.shape, parameter.stride()
+        if hasattr(parameter, "device_mesh"):  # A DTensor ignores an assignment to `.data`.
+            return (torch_private.storage_identity(parameter),)
+        return (parameter.dtype,)  # DeepSpeed changes the rest as it gathers and frees.
 
 
 class Parameters:
@@ -50,6 +61,8 @@ class Parameters:
         self.slots: list[Slot] = []
         self.loaded: set[Slot] = set()
         """Those that `load_state_dict` has written. Whoever acts on that clears the set."""
+        self.on_load: Callable[[Slot, torch.Tensor], None] = lambda slot, value: None
+        """Hears of the whole tensor that `load_state_dict` is about to write."""
         self._by_id: dict[int, Slot] = {}
         self.remember_names()
         for module in model.modules():
@@ -83,7 +96,7 @@ class Parameters:
                 for parameter in group["params"]:
                     if known := self._by_id.get(id(parameter)):
                         known.group_index, known.trainable = group_index, parameter.requires_grad
-                        if known.form != _form(parameter):
+                        if known.form != known.current_form():
                             raise MetaoptError(
                                 f"{known.name} changed its dtype, device, shape or memory format "
                                 "after compose, or at stage 3 its .data was assigned. Call "
@@ -106,10 +119,13 @@ class Parameters:
         for name, parameter in module.named_parameters(recurse=False):
             if (value := state.get(prefix + name)) is None:
                 continue
+            whole = isinstance(value, torch.Tensor) and not is_scattered(value)
+            fits = whole and value.shape == whole_shape(parameter)
             if slot := self.slot_of(parameter):
                 self.loaded.add(slot)
-            whole = isinstance(value, torch.Tensor) and not is_scattered(value)
-            if whole and is_scattered(parameter) and value.shape == whole_shape(parameter):
+                if fits:
+                    self.on_load(slot, value)
+            if fits and is_scattered(parameter):
                 store(parameter, value)
                 state[prefix + name] = parameter.detach()  # The module then copies it onto itself.
 
@@ -171,14 +187,6 @@ def rekey(state: dict[torch.Tensor, Any], keys: Mapping[torch.Tensor, torch.Tens
 def plain_name(name: str) -> str:
     """A name without the level that `torch.compile` adds."""
     return ".".join(part for part in name.split(".") if part != "_orig_mod")
-
-
-def _form(parameter: torch.Tensor) -> tuple[Any, ...]:
-    if hasattr(parameter, "device_mesh"):  # A DTensor ignores an assignment to `.data`.
-        return (torch_private.storage_identity(parameter),)
-    if is_scattered(parameter):
-        return (parameter.dtype,)  # DeepSpeed changes the rest as it gathers and frees.
-    return parameter.dtype, parameter.device, parameter.shape, parameter.stride()
 
 
 class _LoadWatcher:

@@ -31,7 +31,7 @@ class Replicas:
         """The ranks of this replica that hold the same shards."""
 
     def bundle(self, shards: Sequence[Shard]) -> list[Bundle]:
-        weights = [shard.weight for shard in shards]
+        weights = [shard.stored for shard in shards]
         runs = pack([w.nbytes for w in weights], [w.dtype for w in weights], BUNDLE_BYTES)
         return [Bundle([shards[index] for index in run], self) for run in runs]
 
@@ -48,7 +48,7 @@ class Replicas:
             if key != "step"  # For a 0-dim parameter, its shape gives no clue.
             and isinstance(value, torch.Tensor)
             and value.is_floating_point()
-            and value.shape == shard.weight.shape
+            and value.shape == shard.stored.shape
         }
         # A replica that never used a parameter has no state for it.
         offers = self.counterparts.gather_objects({k: (v.shape, v.dtype) for k, v in own.items()})
@@ -72,35 +72,28 @@ class Bundle:
 
     def __init__(self, shards: Sequence[Shard], replicas: Replicas) -> None:
         self.shards = shards
+        self.counterparts = replicas.counterparts
         self._replicas = replicas
-        self._sizes = [shard.weight.numel() for shard in shards]
+        self._sizes = [len(shard.elements) for shard in shards]
         self._grid = (replicas.copies.size, replicas.counterparts.size)
         self._share = -(-sum(self._sizes) // (self._grid[0] * self._grid[1]))
 
-    def share(self) -> torch.Tensor:
-        """This rank's share of its own weights."""
-        return self._own(self._gather(lambda shard: flat_view(shard.weight))).clone()
+    def rows(self) -> torch.Tensor:
+        """This rank's own weights in its piece, with a row for each replica's share."""
+        return self._gather(lambda shard: flat_view(shard.weight))[self._replicas.copies.rank]
 
     def mask(self, names: Collection[str]) -> torch.Tensor:
         """Which elements of the share belong to these parameters."""
-        return self._own(self._gather(lambda shard: shard.name in names)) != 0
+        vector = self._gather(lambda shard: shard.name in names)
+        return vector[self._replicas.copies.rank, self.counterparts.rank] != 0
 
-    def mean_share(self) -> torch.Tensor:
-        """Collective. This rank's share of the mean of the replicas' weights."""
-        vector = self._gather(lambda shard: flat_view(shard.weight))
-        piece, group = vector[self._replicas.copies.rank].view(-1), self._replicas.counterparts
-        if self._share:
-            group.start_reduce_scatter(piece, range(0, len(piece) + 1, self._share)).wait()
-        return self._own(vector) / group.size
-
-    def spread(self, share: torch.Tensor, names: Collection[str]) -> None:
-        """Collective. Join all ranks' shares, and make that the weights of these parameters."""
-        if not self._share:
-            return
-        vector = self._empty()
-        self._own(vector).copy_(share)
-        self._replicas.counterparts.gather_rows(vector[self._replicas.copies.rank])
-        self._replicas.copies.gather_rows(vector.flatten(1))
+    def spread(self, rows: torch.Tensor, names: Collection[str]) -> None:
+        """Collective. Join the copies' pieces, and make that the weights of these parameters."""
+        copies, vector = self._replicas.copies, rows
+        if copies.size > 1 and self._share:
+            vector = self._empty()
+            vector[copies.rank] = rows
+            copies.gather_rows(vector.flatten(1))
         for shard, place in self._places(vector):
             if shard.name in names:
                 flat_view(shard.weight).copy_(place)
@@ -113,7 +106,7 @@ class Bundle:
         for shard, size in zip(self.shards, self._sizes, strict=True):
             start, stop = max(offset, 0), min(offset + size, self._share)
             if start < stop:
-                part = (shard.part or range(size))[start - offset : stop - offset]
+                part = shard.elements[start - offset : stop - offset]
                 pieces.append(Piece(key, shard.name, part, share[start:stop]))
             offset += size
         return pieces
@@ -131,6 +124,3 @@ class Bundle:
     def _places(self, vector: torch.Tensor) -> list[tuple[Shard, torch.Tensor]]:
         places = vector.view(-1)[: sum(self._sizes)].split(self._sizes)
         return list(zip(self.shards, places, strict=True))
-
-    def _own(self, vector: torch.Tensor) -> torch.Tensor:
-        return vector[self._replicas.copies.rank, self._replicas.counterparts.rank]

@@ -10,6 +10,7 @@ import torch
 
 from metaopt.comm.group import Group
 from metaopt.comm.layout import flat_view
+from metaopt.engines.master import Master
 from metaopt.engines.parameters import Slot
 from metaopt.engines.scattered import is_scattered, stored_values
 from metaopt.errors import MetaoptError
@@ -18,12 +19,13 @@ from metaopt.errors import MetaoptError
 class Shard:
     """A whole tensor in its own shape, or a flat slice of one. Edit its tensors in place."""
 
-    __slots__ = ("_gradient", "_weight", "part", "slot")
+    __slots__ = ("_gradient", "_weight", "master", "part", "slot")
 
     def __init__(self, slot: Slot, part: range | None = None) -> None:
         self.slot = slot
         self.part = None if part == range(slot.shape.numel()) else part
         """The elements of a slice, in memory order. `None` for a whole tensor."""
+        self.master: Master | None = None
         self._gradient: torch.Tensor | None = None
         self._weight: torch.Tensor | None = None
 
@@ -40,12 +42,22 @@ class Shard:
         return self.slot.shape
 
     @property
+    def elements(self) -> range:
+        """Like `part`, for a whole tensor too."""
+        return range(self.slot.size) if self.part is None else self.part
+
+    @property
     def weight(self) -> torch.Tensor:
+        """What an update changes: the master where there is one, else the model's own values."""
         if self._weight is not None:
             return self._weight
+        return self.stored if self.master is None else self.master.read(self.stored)
+
+    @property
+    def stored(self) -> torch.Tensor:
         # Made afresh, since the user may have given the parameter other memory through `.data`.
         parameter = self.slot.parameter
-        if is_scattered(parameter):
+        if self.slot.scattered:
             return stored_values(parameter).view(self.shape if self.part is None else -1)
         return parameter if self.part is None else flat_view(parameter, self.part)
 
@@ -72,6 +84,10 @@ class Shard:
         """The user's optimizer's state for this shard. A rule keeps its own there too."""
         return self.slot.optimizer.state[self.slot.parameter]  # type: ignore[no-any-return]
 
+    def load_master(self, flat: torch.Tensor) -> None:
+        if self.master is not None:
+            self.master.load(self.stored, flat)
+
     def attach(self, gradient: torch.Tensor | None, weight: torch.Tensor | None = None) -> None:
         """`weight` stands in for the parameter's own memory until the next call."""
         self._gradient, self._weight = gradient, weight
@@ -84,6 +100,8 @@ class Piece(NamedTuple):
     name: str
     part: range
     values: torch.Tensor
+    of_replica: bool = False
+    """Whether each replica has values of its own, which follow its shards."""
 
 
 sharded_optimizers: weakref.WeakSet[torch.optim.Optimizer] = weakref.WeakSet()

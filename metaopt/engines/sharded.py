@@ -8,8 +8,10 @@ import torch
 
 from metaopt.comm.group import Group
 from metaopt.comm.layout import flat_view
+from metaopt.comm.tensors import sum_tensors
 from metaopt.engines.bucket import Bucket
 from metaopt.engines.data_parallel import DataParallelEngine
+from metaopt.engines.halving import Halving
 from metaopt.engines.parameters import Parameters, Slot
 from metaopt.engines.shard import Shard, sum_per_tensor
 
@@ -24,20 +26,22 @@ class ShardedEngine(DataParallelEngine):
         self,
         parameters: Parameters,
         group: Group,
+        halving: Halving,
         bucket_mb: float,
+        wire: torch.dtype | None,
         shard_group: Group,
         copies: Group,
         keep_whole: bool = False,
     ) -> None:
         """`shard_group` shares out one copy, and `copies` hold this rank's share in the others."""
-        super().__init__(parameters, group, bucket_mb)
+        super().__init__(parameters, group, halving, bucket_mb, wire)
         shard_group.scratch = group.scratch
         self.shard_group, self.shard_count = shard_group, shard_group.size
         self.keep_whole = keep_whole
         self._copies = copies
         self._parts: dict[Bucket, list[list[tuple[Slot, range]]]] = {}
 
-    def publish(self, everything: bool = True) -> None:
+    def _share_weights(self, everything: bool) -> None:
         for bucket in self._agreed_buckets if everything else self._buckets_in_use():
             if bucket in self._parts and bucket.layout.size:
                 parts = [
@@ -48,6 +52,9 @@ class ShardedEngine(DataParallelEngine):
                 transfer = self.shard_group.start_all_gather(parts, bucket.layout.bounds)
                 self._transfers.append(transfer)
         self._settle()
+
+    def _add_shares(self, tensors: Sequence[torch.Tensor]) -> None:
+        sum_tensors(self.shard_group, tensors)
 
     def sum_per_tensor(self, shards: Sequence[Shard], values: torch.Tensor) -> torch.Tensor:
         if self.keep_whole:
@@ -67,11 +74,6 @@ class ShardedEngine(DataParallelEngine):
             ]
         return buckets
 
-    def _complete(self, buckets: Sequence[Bucket]) -> list[torch.Tensor]:
-        self._transfers.extend(self._copies.start_all_reduce(bucket.total) for bucket in buckets)
-        self._settle()
-        return [b.total.tensor_split(self._copies.size)[self._copies.rank] for b in buckets]
-
 
 class ShardedGradientEngine(ShardedEngine):
     """Stage 2. Every micro-batch is reduced at once, so a rank keeps only its share of the sum."""
@@ -79,15 +81,17 @@ class ShardedGradientEngine(ShardedEngine):
     kind = "stage 2"
     stage = 2
 
-    def _begin(self, last: bool) -> None:
-        super()._begin(last=True)
+    def _begin(self, weight: float, last: bool) -> None:
+        super()._begin(weight, last=True)
 
     def _count_ready(self) -> int:
         # One unused parameter must not keep all other gradients in memory: once two buckets
         # wait for it, they go with those before them. Should it come after all, its bucket
         # goes again.
         complete = [
-            i for i, b in enumerate(self._due) if b.unsent is not None and not self._awaited[b]
+            index
+            for index, bucket in enumerate(self._due)
+            if not self._awaited[bucket] and any(slot.trainable for slot in bucket.slots)
         ]
         return max(super()._count_ready(), complete[-1] + 1 if len(complete) > 1 else 0)
 

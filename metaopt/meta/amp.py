@@ -5,10 +5,10 @@ from dataclasses import asdict, dataclass, replace
 from typing import Any, Literal
 
 import torch
-from torch import nn
 
-from metaopt.engines.forward import WrappedForward, entry_points, labels_of, map_tensors
-from metaopt.engines.parameters import plain_name
+from metaopt.engines.casting import cast_forwards
+from metaopt.engines.create import Parallelism
+from metaopt.engines.halving import HalfPrecision
 from metaopt.meta.base import MetaOptimizer, Refusal
 from metaopt.meta.context import Context
 from metaopt.optim.loss_scale import LossScale
@@ -18,7 +18,11 @@ from metaopt.registry import register
 
 @register
 class Amp(MetaOptimizer):
-    """Runs forward under `torch.autocast`. Weights, gradients and outputs keep their dtype.
+    """Runs forward in half precision. Outputs keep their dtype.
+
+    In mode `autocast` so do the weights. The other two store the weights, and send weights and
+    gradients, in half precision. `master` updates a float32 copy of each shard. `memory_efficient`
+    keeps none, and rounds each update to bfloat16 up or down at random, which is right on average.
 
     float16 would lose small gradients, so there the loss is scaled up. A dynamic scale shrinks
     when the gradient overflows, and grows after a run of windows in which it did not.
@@ -33,13 +37,16 @@ class Amp(MetaOptimizer):
     tier = "precision"
     order = 0
     needs = "elementwise"
+    automatic = True
 
     @dataclass
     class Config:
         dtype: Literal["auto", "bfloat16", "float16"] = option(
             "auto", "auto is bfloat16 where the device has it. Only float16 scales the loss."
         )
-        mode: Literal["autocast"] = option("autocast", "How the half precision is applied.")
+        mode: Literal["autocast", "master", "memory_efficient"] = option(
+            "autocast", "The last two halve the weights too, with or without float32 masters."
+        )
         keep_fp32: list[str | type] = option(
             [], "Modules that run in float32, by name or by class. A class is kept as its name."
         )
@@ -73,9 +80,22 @@ class Amp(MetaOptimizer):
         config = cls.config_in(context)
         if config.dtype == "bfloat16" and not context.has_bfloat16:
             return Refusal("this device has no bfloat16. Set dtype to 'float16' or 'auto'.")
+        if config.mode != "autocast" and context.strategy.engine == "deepspeed":
+            return Refusal("DeepSpeed's engine needs float32 weights here. Use engine='native'.")
         if problem := context.unknown_module("keep_fp32", config.keep_fp32):
             return Refusal(problem)
         return True
+
+    @classmethod
+    def advice(cls, context: Context) -> str | None:
+        fast = cls._dtype(context) in context.fast_half_dtypes
+        return "the device is faster in half precision" if fast else None
+
+    @classmethod
+    def configure_engine(cls, wanted: Parallelism, context: Context) -> Parallelism:
+        config = cls.config_in(context)
+        half = HalfPrecision(cls._dtype(context), config.keep_fp32, config.mode == "master")
+        return wanted if config.mode == "autocast" else replace(wanted, half=half)
 
     @classmethod
     def narrow(cls, context: Context) -> Context:
@@ -89,6 +109,10 @@ class Amp(MetaOptimizer):
     def notes(cls, context: Context) -> list[str]:
         config, dtype = cls.config_in(context), cls._dtype(context)
         notes = [f"runs in {dtype}".replace("torch.", "")] if config.dtype == "auto" else []
+        if dtype not in context.fast_half_dtypes:
+            notes.append(f"this device has no fast path for {dtype}".replace("torch.", ""))
+        if dtype is torch.float16 and config.mode == "memory_efficient":
+            notes.append("float16 rounds to the nearest value, so very small updates are lost")
         if dtype is torch.float16 and config.first_scale != config.init_loss_scaling:
             notes.append(f"the loss scale starts at its bound, {config.first_scale:g}")
         return notes
@@ -101,6 +125,12 @@ class Amp(MetaOptimizer):
 
     @classmethod
     def to_deepspeed(cls, config: Config) -> dict[str, Any] | Refusal:
+        if config.mode == "master" and not config.keep_fp32 and config.dtype != "float16":
+            return {"bf16": {"enabled": True}}
+        if config.mode != "autocast":
+            return Refusal(
+                "only mode 'master' in bfloat16, with no keep_fp32, means the same there."
+            )
         defaults = cls.Config(dtype=config.dtype)
         if config.keep_fp32 or (config.dtype == "float16" and config != defaults):
             return Refusal("its autocast has no keep_fp32 and no settings for the loss scale.")
@@ -110,14 +140,10 @@ class Amp(MetaOptimizer):
         }
 
     def setup(self) -> None:
-        dtype, device_type = self._dtype(self.context), self.context.device_type
+        dtype, halving = self._dtype(self.context), self._run.engine.halving
         self._scale = LossScale(self.config.first_scale) if dtype is torch.float16 else None
-        for name, module in self.model.named_modules():
-            if not labels_of(plain_name(name), type(module)).isdisjoint(self.config.keep_fp32):
-                for entry in entry_points(module):
-                    _FullPrecision(entry, device_type, dtype)
-        for entry in entry_points(self.model):
-            _Autocast(entry, device_type, dtype)
+        keep_fp32 = self.config_in(self.context).keep_fp32
+        cast_forwards(self.model, self.context.device_type, dtype, keep_fp32, halving)
 
     def loss_scale(self) -> float | None:
         inner = self.inner.loss_scale()
@@ -142,31 +168,3 @@ class Amp(MetaOptimizer):
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         if self._scale is not None and state and self.config.use_dynamic_loss_scaling:
             self._scale = LossScale(**state)
-
-
-class _InPrecision(WrappedForward):
-    def __init__(self, module: nn.Module, device_type: str, half: torch.dtype) -> None:
-        super().__init__(module)
-        self.device_type = device_type
-        self.half = half
-        dtypes = [p.dtype for p in module.parameters() if p.is_floating_point()]
-        all_half = dtypes and all(dtype.itemsize == 2 for dtype in dtypes)
-        self.full = dtypes[0] if all_half else torch.float32
-
-    def widen(self, tensor: torch.Tensor) -> torch.Tensor:
-        """To the dtype that it would have without autocast."""
-        return tensor.to(self.full) if tensor.dtype == self.half else tensor
-
-
-class _Autocast(_InPrecision):
-    def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        with torch.autocast(self.device_type, self.half):
-            output = self.__wrapped__(*args, **kwargs)
-        return map_tensors(self.widen, output)
-
-
-class _FullPrecision(_InPrecision):
-    def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        args, kwargs = map_tensors(self.widen, (args, kwargs))
-        with torch.autocast(self.device_type, enabled=False):
-            return self.__wrapped__(*args, **kwargs)

@@ -9,6 +9,8 @@ from typing import Any, ClassVar
 import torch
 from torch import nn
 
+from metaopt.engines.create import Parallelism
+from metaopt.engines.footprint import Footprint
 from metaopt.engines.gradient import Gradient
 from metaopt.engines.shard import Piece, Shard
 from metaopt.errors import MetaoptError
@@ -73,9 +75,15 @@ class MetaOptimizer(Layer):
     """What it may wrap: names or whole tiers."""
     black_list: ClassVar[Collection[str]] = frozenset()
     """What it never shares a stack with: names or whole tiers."""
+    clash_reason: ClassVar[str] = ""
+    """Why its lists keep others out, for the plan to say."""
     needs: ClassVar[Needs] = "global"
     """What `shards` must give it: any slices, whole tensors, or all tensors at once."""
     on_by_default: ClassVar[bool] = False
+    automatic: ClassVar[bool] = False
+    """Whether `strategy.auto` follows its `advice`, rather than only passing it on."""
+    keeps_own_gradient: ClassVar[bool] = False
+    """Whether its state belongs to one rank's data, whatever the sharding."""
 
     @dataclass
     class Config:
@@ -98,6 +106,11 @@ class MetaOptimizer(Layer):
         return True
 
     @classmethod
+    def advice(cls, context: Context) -> str | None:
+        """Why this job would gain from the toggle, if it would."""
+        return None
+
+    @classmethod
     def enable(cls, strategy: DistributedStrategy, context: Context) -> None:
         """Turn the toggle on, with settings that suit the context."""
         setattr(strategy, cls.name, True)
@@ -117,6 +130,15 @@ class MetaOptimizer(Layer):
     def narrow(cls, context: Context) -> Context:
         """The context for those inside."""
         return context
+
+    @classmethod
+    def configure_engine(cls, wanted: Parallelism, context: Context) -> Parallelism:
+        """Add to what the members outside have asked of the engine."""
+        return wanted
+
+    @classmethod
+    def estimate(cls, footprint: Footprint, context: Context) -> None:
+        """Add what this member will hold and send."""
 
     @classmethod
     def notes(cls, context: Context) -> list[str]:
@@ -146,6 +168,14 @@ class MetaOptimizer(Layer):
     def pieces(self) -> list[Piece]:
         """Views of per-element state that is spread over all ranks, so that it can be resharded."""
         return []
+
+    def averages(self) -> dict[Shard, torch.Tensor] | None:
+        """What `optimizer.averaged_weights` puts in the place of each shard's weight."""
+        return None
+
+    def stats(self) -> dict[str, float]:
+        """Its entries of `optimizer.stats`, for the time since the last call."""
+        return {}
 
     def flush(self) -> None:
         if TIERS.index(self.tier) <= TIERS.index("window"):
@@ -207,6 +237,10 @@ class MetaOptimizer(Layer):
             engine.factor *= factor
         else:
             engine.gradient.scale(factor)
+
+    def report_trust_ratios(self, ratios: torch.Tensor) -> None:
+        """For `optimizer.layer_norms`: a rule's ratio for each of `shards()`."""
+        self._run.last_gradient.trust_ratios = ratios
 
     def gradient_norm(self) -> float:
         """Collective. The 2-norm of the replica's whole gradient, as it is now."""

@@ -1,31 +1,21 @@
 """Blockwise model-update filtering."""
 
 import copy
-from collections.abc import Mapping, Set
+from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any, Literal
 
 import torch
 
-from metaopt.comm.tensors import average_buffers, broadcast_tensors, persistent_buffers
-from metaopt.engines.replicas import Bundle
-from metaopt.engines.shard import Piece
-from metaopt.meta.replica import REPLICA_SIZE_DOC, ReplicaTier
+from metaopt.comm.tensors import broadcast_tensors, persistent_buffers
+from metaopt.meta.block import COMM_DTYPE_DOC, BlockTier
+from metaopt.meta.replica import REPLICA_SIZE_DOC
 from metaopt.options import option
 from metaopt.registry import register
 
 
-@dataclass
-class _Filter:
-    """This rank's share of a bundle's anchor and block velocity."""
-
-    bundle: Bundle
-    anchor: torch.Tensor
-    velocity: torch.Tensor
-
-
 @register
-class Bmuf(ReplicaTier):
+class Bmuf(BlockTier):
     """Replicas train apart for a block of windows, then take one momentum step together.
 
         s ← block_momentum·s + block_lr·(a − mean over replicas of w)
@@ -55,57 +45,37 @@ class Bmuf(ReplicaTier):
         )
         average_sync: bool = option(False, "Average the optimizer's moments when replicas meet.")
         replica_size: int | Literal["node"] = option(1, REPLICA_SIZE_DOC, at_least=1)
+        comm_dtype: Literal["float16", "bfloat16"] | None = option(None, COMM_DTYPE_DOC)
 
     config: Config
 
-    def setup(self) -> None:
-        super().setup()
-        self._filters: list[_Filter] = []
-        self._warming_up = self.config.warmup_iterations > 0
-        self._first_state: dict[str, dict[str, Any]] = {}
-        self._thawed: set[str] = set()
-        """The parameters that were not frozen throughout this block."""
-        self._anchor_newcomers()
+    @classmethod
+    def block_length(cls, config: Config) -> int:
+        return config.global_sync_iter
 
-    def step(self) -> None:
-        self._anchor_newcomers()
-        self._thawed.update(s.name for s in self._run.engine.parameters.slots if s.trainable)
-        self.step_apart()
-        if self._warming_up:
-            if self.windows >= self.config.warmup_iterations:
-                self.meet()
-                self._end_warm_up()
-        elif self.windows % self.config.global_sync_iter == 0:
-            self.meet()
-            self._block_step()
-
-    def synchronize(self) -> None:
-        self._anchor_newcomers()
-        self.meet()
-        self.inner.synchronize()
-        if self._thawed:
-            self._block_step()
-        else:  # With no window since the last one, a block step would move by momentum alone.
-            average_buffers(self.replicas.everyone, self.model)
-
-    def weights_loaded(self, names: Set[str]) -> None:
-        self._restart(names)
-
-    def _block_step(self) -> None:
+    def descent(self, drift: torch.Tensor, velocity: torch.Tensor) -> tuple[torch.Tensor, float]:
         config, momentum = self.config, self.config.block_momentum
         if momentum is None:
             momentum = 1 - 1 / self.replicas.counterparts.size
-        self._restart({shard.name for shard in self.shards()} - self._thawed)
-        for each in self._filters:
-            block_gradient = each.anchor - each.bundle.mean_share()
-            each.velocity.mul_(momentum).add_(block_gradient, alpha=config.block_lr)
-            each.anchor.sub_(each.velocity, alpha=1 + momentum if config.use_nbm else 1)
-            each.bundle.spread(each.anchor, self._thawed)
-        self.publish()
-        average_buffers(self.replicas.everyone, self.model)
-        if config.average_sync:
+        velocity.mul_(momentum).add_(drift, alpha=config.block_lr)
+        return velocity, 1 + momentum if config.use_nbm else 1
+
+    def setup(self) -> None:
+        self._warming_up = self.config.warmup_iterations > 0
+        self._first_state: dict[str, dict[str, Any]] = {}
+        super().setup()
+
+    def _after_window(self) -> None:
+        if not self._warming_up:
+            super()._after_window()
+        elif self.windows >= self.config.warmup_iterations:
+            self.meet()
+            self._end_warm_up()
+
+    def _block_step(self) -> None:
+        super()._block_step()
+        if self.config.average_sync:
             self.replicas.average_state(self.shards())
-        self._thawed.clear()
 
     def _end_warm_up(self) -> None:
         shards = self.shards()
@@ -123,39 +93,17 @@ class Bmuf(ReplicaTier):
         self._warming_up, self._first_state = False, {}
         self._thawed.clear()
 
-    def _restart(self, names: Set[str]) -> None:
-        """a ← w and s ← 0, for these parameters."""
-        for each in self._filters:
-            if any(shard.name in names for shard in each.bundle.shards):
-                mask = each.bundle.mask(names)
-                torch.where(mask, each.bundle.share(), each.anchor, out=each.anchor)
-                each.velocity.masked_fill_(mask, 0)
-
     def _anchor_newcomers(self) -> None:
-        """Parameters that were added or unfrozen come last, and have not been updated yet."""
-        newcomers = self.shards()[sum(len(each.bundle.shards) for each in self._filters) :]
-        for bundle in self.replicas.bundle(newcomers):
-            anchor = bundle.share()
-            self._filters.append(_Filter(bundle, anchor, torch.zeros_like(anchor)))
         if self._warming_up and not self.config.average_sync:
+            newcomers = self.shards()[self._anchored :]
             self._first_state |= {s.name: copy.deepcopy(s.state) for s in newcomers if s.state}
-
-    def pieces(self) -> list[Piece]:
-        self._anchor_newcomers()
-        return [
-            piece
-            for each in self._filters
-            for key, share in (("anchor", each.anchor), ("velocity", each.velocity))
-            for piece in each.bundle.pieces(key, share)
-        ]
+        super()._anchor_newcomers()
 
     def state_dict(self) -> dict[str, Any]:
-        return {
-            "warming_up": self._warming_up,
-            "first_state": self._first_state,
-            "thawed": sorted(self._thawed),
-        }
+        own = {"warming_up": self._warming_up, "first_state": self._first_state}
+        return super().state_dict() | own
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
-        self._warming_up, self._thawed = state["warming_up"], set(state["thawed"])
+        super().load_state_dict(state)
+        self._warming_up = state["warming_up"]
         self._first_state = copy.deepcopy(state["first_state"])

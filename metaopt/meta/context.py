@@ -9,7 +9,9 @@ from typing import Any, Self
 import torch
 from torch import nn
 
+from metaopt.engines.blocks import find_blocks
 from metaopt.engines.forward import labels_of
+from metaopt.engines.hardware import fast_half_dtypes
 from metaopt.engines.parameters import held, plain_name
 from metaopt.optim.needs import NEEDS, Needs, needs_of
 from metaopt.options import suggest
@@ -41,6 +43,17 @@ class Context:
     """The class that needs it."""
     skips_nonfinite: bool = False
     """Whether a member outside relies on updates with inf or NaN being skipped."""
+    scatters_gradients: bool = False
+    """Whether each micro-batch's gradient leaves a rank as it is made."""
+    micro_batches: int = 1
+    """In a full window."""
+    has_blocks: bool = False
+    """Whether the model repeats a layer."""
+    model_bytes: int = 0
+    trainable_bytes: int = 0
+    fast_half_dtypes: frozenset[torch.dtype] = frozenset()
+    memory: int = 0
+    """Bytes that a rank has, or 0 if that is unknown."""
 
     @classmethod
     def of(
@@ -51,8 +64,14 @@ class Context:
         *,
         hosts: Sequence[str],
         device: torch.device,
+        memory: int = 0,
     ) -> Self:
         """Describe a job. It needs no running cluster, and the model may be on the meta device."""
+        trainable = {
+            name: parameter
+            for name, (parameter, *_) in held(model, optimizers).items()
+            if parameter.requires_grad
+        }
         context = cls(
             strategy=strategy,
             optimizer_classes=tuple(type(optimizer) for optimizer in optimizers),
@@ -61,11 +80,7 @@ class Context:
                 for optimizer in optimizers
                 for group in optimizer.param_groups
             ),
-            parameter_shapes={
-                name: parameter.shape
-                for name, (parameter, *_) in held(model, optimizers).items()
-                if parameter.requires_grad
-            },
+            parameter_shapes={name: parameter.shape for name, parameter in trainable.items()},
             module_classes={plain_name(name): type(m) for name, m in model.named_modules()},
             device_type=device.type,
             has_bfloat16=device.type != "cuda"
@@ -73,6 +88,11 @@ class Context:
             or torch.cuda.is_bf16_supported(including_emulation=False),
             hosts=tuple(hosts),
             replicas=(tuple(range(len(hosts))),),
+            has_blocks=bool(find_blocks(model)),
+            model_bytes=sum(p.nbytes for p in {*model.parameters(), *trainable.values()}),
+            trainable_bytes=sum(p.nbytes for p in trainable.values()),
+            fast_half_dtypes=fast_half_dtypes(device),
+            memory=memory,
         )
         for optimizer_class in context.optimizer_classes:
             context = context.needing(needs_of(optimizer_class), optimizer_class)
@@ -91,6 +111,16 @@ class Context:
     @property
     def replica_size(self) -> int:
         return len(self.replicas[0])
+
+    @property
+    def more_ranks(self) -> str:
+        """How to make a replica larger, in words."""
+        return "Raise replica_size" if self.world_size > 1 else "Start more ranks"
+
+    def is_tight(self, stage: int, degree: int) -> bool:
+        """Whether weights, gradients and two moments would take over half of a rank's memory."""
+        parts = [2 * self.trainable_bytes, self.trainable_bytes, self.model_bytes]
+        return 0 < self.memory / 2 < sum(parts[:stage]) / degree + sum(parts[stage:])
 
     def unknown_module(self, option: str, labels: Sequence[str]) -> str | None:
         """What to say if one of `labels` is neither a module's name nor its class's."""

@@ -14,7 +14,11 @@ class UserOptimizer(Layer):
     def step(self) -> None:
         engine = self._run.engine
         assert engine.gradient is not None
-        shards = engine.gradient.read()
+        shards, finished = engine.gradient.read(), engine.gradient.finished
+        for shard in shards if finished else ():
+            if shard.slot in finished:
+                shard.weight.sub_(shard.gradient, alpha=float(shard.group["lr"]))
+        shards = [shard for shard in shards if shard.slot not in finished]
         for optimizer in engine.parameters.optimizers:
             step_on_shards(optimizer, [s for s in shards if s.slot.optimizer is optimizer])
 

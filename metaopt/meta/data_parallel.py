@@ -1,12 +1,12 @@
 """Plain data parallel."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
-from metaopt.engines.create import Parallelism
+from metaopt.engines.create import BUCKET_MB, Parallelism
 from metaopt.meta.base import Refusal
 from metaopt.meta.context import Context
-from metaopt.meta.parallel import BUCKET_DOC, BUCKET_MB, ParallelTier
+from metaopt.meta.parallel import BUCKET_DOC, ParallelTier
 from metaopt.options import option
 from metaopt.registry import register
 
@@ -36,5 +36,5 @@ class DataParallel(ParallelTier):
         return {}
 
     @classmethod
-    def parallelism(cls, context: Context) -> Parallelism:
-        return Parallelism(bucket_mb=cls.config_in(context).bucket_mb)
+    def configure_engine(cls, wanted: Parallelism, context: Context) -> Parallelism:
+        return replace(wanted, bucket_mb=cls.config_in(context).bucket_mb)

@@ -1,9 +1,10 @@
 """One update for several micro-batches."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from metaopt.meta.base import MetaOptimizer, Refusal
+from metaopt.meta.context import Context
 from metaopt.options import option
 from metaopt.registry import register
 
@@ -36,6 +37,10 @@ class GradientAccumulation(MetaOptimizer):
         if not config.avg:
             return Refusal("it always takes the mean. Set avg, and raise the learning rate.")
         return {"gradient_accumulation_steps": config.k_steps}
+
+    @classmethod
+    def narrow(cls, context: Context) -> Context:
+        return replace(context, micro_batches=cls.config_in(context).k_steps)
 
     def closes_window(self) -> bool:
         return self.micro_batches + 1 >= self.config.k_steps and self.inner.closes_window()

@@ -39,10 +39,19 @@ class GradientClip(MetaOptimizer):
             return Refusal("it clips by norm only. Use max_norm.")
         return {"gradient_clipping": config.max_norm}
 
+    def setup(self) -> None:
+        self._seen = self._clipped = 0
+
     def step(self) -> None:
         if (limit := self.config.max_value) is not None:
             for shard in self.shards():
                 shard.gradient.clamp_(-limit, limit)
         else:
-            self.scale_gradient(min(self.config.max_norm / (self.gradient_norm() + 1e-6), 1.0))
+            factor = min(self.config.max_norm / (self.gradient_norm() + 1e-6), 1.0)
+            self.scale_gradient(factor)
+            self._seen, self._clipped = self._seen + 1, self._clipped + (factor < 1)
         self.inner.step()
+
+    def stats(self) -> dict[str, float]:
+        share, self._seen, self._clipped = self._clipped / max(self._seen, 1), 0, 0
+        return {"clipped_share": share} if self.config.max_value is None else {}

@@ -4,13 +4,11 @@ from __future__ import annotations
 
 from metaopt.comm.agreement import agree
 from metaopt.comm.tensors import average_buffers, broadcast_tensors, describe_buffers
-from metaopt.engines.create import Parallelism
 from metaopt.engines.gradient import Gradient
 from metaopt.engines.scattered import is_scattered
 from metaopt.meta.base import MetaOptimizer
-from metaopt.meta.context import Context
+from metaopt.meta.run import LastGradient
 
-BUCKET_MB = 16.0
 BUCKET_DOC = "Gradients travel in buckets of this many MiB. A larger tensor has one to itself."
 
 
@@ -19,10 +17,7 @@ class ParallelTier(MetaOptimizer):
 
     tier = "parallel"
     needs = "elementwise"
-
-    @classmethod
-    def parallelism(cls, context: Context) -> Parallelism:
-        raise NotImplementedError
+    owns_engine = True
 
     def step(self) -> None:
         self._run.engine.close_window(self._update)
@@ -31,7 +26,8 @@ class ParallelTier(MetaOptimizer):
         if gradient is None:
             self.outcome.reason = "empty"
             return
-        self.outcome.grad_norm = gradient.norm()
+        self.outcome.grad_norm = norm = gradient.norm()
+        self._run.last_gradient = LastGradient(norm, *gradient.share_of_squares(), gradient.shards)
         self.inner.step()
         if self.outcome.applied:
             self._run.engine.publish(everything=False)

@@ -59,6 +59,7 @@ class ReplicaTier(MetaOptimizer):
     def setup(self) -> None:
         partition = self.narrow(self.context).replicas
         self.replicas = Replicas(self._run.cluster, partition, self._run.engine)
+        self._run.counterparts = self.replicas.counterparts
         self._failure: MetaoptError | None = None
 
     def step_apart(self) -> None:

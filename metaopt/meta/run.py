@@ -2,12 +2,18 @@
 
 from __future__ import annotations
 
+import math
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 
+import torch
 from torch import nn
 
 from metaopt.cluster import Cluster
+from metaopt.comm.group import Group
 from metaopt.engines.base import Engine
+from metaopt.engines.parameters import Slot
+from metaopt.engines.shard import Shard
 
 
 @dataclass
@@ -25,9 +31,25 @@ class Outcome:
 
 
 @dataclass
+class LastGradient:
+    """What this rank knows of the last window that had a gradient."""
+
+    norm: float = math.nan
+    slots: Sequence[Slot] = ()
+    squares: torch.Tensor = field(default_factory=lambda: torch.zeros(0, dtype=torch.float64))
+    """This rank's part in the sum of squares of each of `slots`."""
+    shards: Sequence[Shard] = ()
+    trust_ratios: torch.Tensor | None = None
+    """For each of `shards`, if a rule has any."""
+
+
+@dataclass
 class Run:
     cluster: Cluster
     model: nn.Module
     engine: Engine
     updates: int = 0
     outcome: Outcome = field(default_factory=Outcome)
+    last_gradient: LastGradient = field(default_factory=LastGradient)
+    counterparts: Group | None = None
+    """Where there are replicas: one rank of each, all holding the same shards."""

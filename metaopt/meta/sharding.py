@@ -1,14 +1,16 @@
 """Sharded optimizer state, gradients and weights."""
 
+import itertools
 from dataclasses import dataclass, replace
 from typing import Any, Literal
 
-from metaopt.engines.create import Parallelism
+from metaopt.engines.create import BUCKET_MB, Parallelism
 from metaopt.meta.base import MetaOptimizer, Refusal
 from metaopt.meta.context import Context
-from metaopt.meta.parallel import BUCKET_DOC, BUCKET_MB, ParallelTier
+from metaopt.meta.parallel import BUCKET_DOC, ParallelTier
 from metaopt.options import option
 from metaopt.registry import register
+from metaopt.strategy import DistributedStrategy
 
 
 @register
@@ -25,6 +27,7 @@ class Sharding(ParallelTier):
 
     name = "sharding"
     order = 0
+    automatic = True
 
     @dataclass
     class Config:
@@ -49,8 +52,9 @@ class Sharding(ParallelTier):
     @classmethod
     def can_apply(cls, context: Context) -> bool | Refusal:
         if context.replica_size == 1:
-            remedy = "Raise replica_size" if context.world_size > 1 else "Start more ranks"
-            return Refusal(f"a replica is one rank, so there is nothing to shard. {remedy}.")
+            return Refusal(
+                f"a replica is one rank, so there is nothing to shard. {context.more_ranks}."
+            )
         if context.needs == "global" and (source := context.needed_by):
             remedy = (
                 f"set {source.__name__}.needs to 'elementwise' or 'per_tensor'"
@@ -84,7 +88,34 @@ class Sharding(ParallelTier):
     def narrow(cls, context: Context) -> Context:
         # ZeRO drops a gradient with inf or NaN before the stack sees it.
         deepspeed = context.strategy.engine == "deepspeed"
-        return replace(context, skips_nonfinite=True) if deepspeed else context
+        return replace(
+            context,
+            skips_nonfinite=context.skips_nonfinite or deepspeed,
+            scatters_gradients=cls.config_in(context).stage > 1,
+        )
+
+    @classmethod
+    def advice(cls, context: Context) -> str | None:
+        if context.is_tight(stage=0, degree=1):
+            return "unsharded, weights, gradients and state take more than half the memory"
+        return "stage 1 sends no more than data parallel, and each rank does less of the update"
+
+    @classmethod
+    def enable(cls, strategy: DistributedStrategy, context: Context) -> None:
+        """The lowest stage that leaves half the memory free, within a node if that will do."""
+        super().enable(strategy, context)
+        size, hosts = context.replica_size, [context.hosts[rank] for rank in context.replicas[0]]
+        node = hosts.count(hosts[0])
+        runs = [hosts[start : start + node] for start in range(0, size, node)]
+        in_nodes = 1 < node < size and all(run == run[:1] * node for run in runs)
+        # Stages 2 and 3 send in every micro-batch, which the links inside a node bear best.
+        degrees = [node, None] if in_nodes and strategy.engine == "native" else [None]
+        choices = [(1, None), *itertools.product((2, 3), degrees)]
+        choices = choices if context.needs == "elementwise" else choices[: 1 + len(degrees)]
+        fitting = (c for c in choices if not context.is_tight(c[0], c[1] or size))
+        stage, degree = next(fitting, choices[-1])
+        if stage > 1:
+            strategy.sharding_configs = {"stage": stage, "sharding_degree": degree}
 
     @classmethod
     def notes(cls, context: Context) -> list[str]:
@@ -100,9 +131,10 @@ class Sharding(ParallelTier):
         return notes
 
     @classmethod
-    def parallelism(cls, context: Context) -> Parallelism:
+    def configure_engine(cls, wanted: Parallelism, context: Context) -> Parallelism:
         config = cls.config_in(context)
-        return Parallelism(
+        return replace(
+            wanted,
             stage=config.stage,
             degree=cls._degree(context),
             bucket_mb=config.bucket_mb,

@@ -7,13 +7,24 @@ import torch
 from metaopt import torch_private
 
 _CHUNK = 2**18
+_FEW = 2**12
 
 
 def squared_norms(tensors: Sequence[torch.Tensor], device: torch.device) -> torch.Tensor:
     """The sum of squares of each tensor, as one float64 vector on `device`."""
     if not tensors or tensors[0].is_cpu:
-        return torch.tensor(list(map(squared_norm, tensors)), dtype=torch.float64, device=device)
-    norms = torch_private.norms([tensor.to(widened(tensor.dtype)) for tensor in tensors])
+        # For a small tensor, a call from Python costs more than the sum.
+        small = {i: t for i, t in enumerate(tensors) if t.numel() <= _FEW and t.itemsize >= 4}
+        squares = [0.0 if i in small else squared_norm(t) for i, t in enumerate(tensors)]
+        result = torch.tensor(squares, dtype=torch.float64, device="cpu")
+        if small:
+            result[list(small)] = _at_once(list(small.values()))
+        return result.to(device)
+    return _at_once([tensor.to(widened(tensor.dtype)) for tensor in tensors])
+
+
+def _at_once(tensors: Sequence[torch.Tensor]) -> torch.Tensor:
+    norms = torch_private.norms(tensors)
     return torch.stack(norms).double().square_()
 
 

@@ -10,6 +10,7 @@ import torch.nn.functional as F
 from torch import nn
 
 import metaopt
+from metaopt.engines.halving import precise_weights
 from metaopt.engines.scattered import gathered
 from tests.support.oracle import Oracle, as_list
 
@@ -149,7 +150,8 @@ def assert_equals_oracle(cluster, optimizer, oracle, tolerance=1e-9):
 
 def weights(optimizer):
     groups = [group for each in as_list(optimizer) for group in each.param_groups]
-    return [gathered(p) for group in groups for p in group["params"]]
+    precise = precise_weights(optimizer._run.model) if hasattr(optimizer, "plan") else {}
+    return [precise[p] if p in precise else gathered(p) for g in groups for p in g["params"]]
 
 
 def assert_close(actual, expected, tolerance=1e-9):

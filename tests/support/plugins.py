@@ -7,14 +7,15 @@ from metaopt import registry
 @contextlib.contextmanager
 def registered(*classes):
     """Register plugins for one test only."""
+    registry.members()
+    before = dict(registry._members)
     try:
         for cls in classes:
             metaopt.register(cls)
         yield
     finally:
-        for cls in classes:
-            if registry._members.get(getattr(cls, "name", None)) is cls:
-                del registry._members[cls.name]
+        registry._members.clear()
+        registry._members.update(before)
 
 
 def plugin(name, tier="gradient", **attributes):

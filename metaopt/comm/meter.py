@@ -1,0 +1,18 @@
+"""Counts what this process sends through its groups."""
+
+from dataclasses import dataclass
+
+
+@dataclass
+class Meter:
+    bytes_sent: float = 0.0
+    """By the textbook: an all-reduce of n bytes among N ranks sends 2n(N − 1)/N from each."""
+    collectives: int = 0
+    seconds_waiting: float = 0.0
+
+    def count(self, size: float) -> None:
+        self.bytes_sent += size
+        self.collectives += 1
+
+
+meter = Meter()

@@ -1,0 +1,54 @@
+"""Gradients that travel in half precision."""
+
+from dataclasses import dataclass, replace
+from typing import Any, Literal
+
+import torch
+
+from metaopt.engines.create import Parallelism
+from metaopt.meta.base import Refusal
+from metaopt.meta.compression import CompressionTier
+from metaopt.meta.context import Context
+from metaopt.options import option
+from metaopt.registry import register
+
+
+@register
+class Fp16Allreduce(CompressionTier):
+    """Halves the bytes of gradients, at every stage, and still overlaps backward.
+
+        g = half(Σ over ranks of half(the rank's weighted sum / the total weight))
+
+    What is rounded off is not kept.
+
+        strategy.fp16_allreduce = True
+        strategy.fp16_allreduce_configs = {"dtype": "bfloat16"}
+    """
+
+    name = "fp16_allreduce"
+    order = 0
+
+    @dataclass
+    class Config:
+        dtype: Literal["float16", "bfloat16"] = option(
+            "float16", "float16 is finer. Below 6e-8 it sends 0, and above 65,504 inf."
+        )
+
+    @classmethod
+    def advice(cls, context: Context) -> str | None:
+        if len({context.hosts[rank] for rank in context.replicas[0]}) > 1:
+            return "it halves the gradients' bytes between nodes, and rounds them"
+        return None
+
+    @classmethod
+    def narrow(cls, context: Context) -> Context:
+        overflows = cls.config_in(context).dtype == "float16"
+        return replace(context, skips_nonfinite=context.skips_nonfinite or overflows)
+
+    @classmethod
+    def configure_engine(cls, wanted: Parallelism, context: Context) -> Parallelism:
+        return replace(wanted, wire=getattr(torch, cls.config_in(context).dtype))
+
+    @classmethod
+    def to_deepspeed(cls, config: Config) -> dict[str, Any] | Refusal:
+        return {"communication_data_type": "fp16" if config.dtype == "float16" else "bf16"}

@@ -1,0 +1,141 @@
+"""Every pair of meta-optimizers, and a seeded sample of larger sets, against the oracle."""
+
+import itertools
+import random
+import re
+
+import pytest
+import torch
+
+import metaopt
+from metaopt import registry
+from metaopt.plan import make_plan
+from tests.support import jobs
+from tests.support.jobs import CLIP, ENGINES, LARS, Job, accumulate, toggle
+from tests.support.oracle import Oracle
+
+# Each has settings under which it acts within a few windows. Several are tried in several forms.
+FORMS = {
+    "recompute": [toggle("recompute")],
+    "gradient_accumulation": [accumulate(2)],
+    "ema": [toggle("ema", decay=0.7)],
+    "bmuf": [toggle("bmuf", global_sync_iter=2, comm_dtype=d) for d in (None, "bfloat16")],
+    "localsgd": [toggle("localsgd", k_steps=3, comm_dtype=d) for d in (None, "float16")],
+    "adaptive_localsgd": [toggle("adaptive_localsgd", init_k_steps=2)],
+    "diloco": [toggle("diloco", inner_steps=2, comm_dtype=d) for d in (None, "bfloat16")],
+    "sharding": [ENGINES[f"stage{stage}"] for stage in (1, 2, 3)],
+    "data_parallel": [{"data_parallel": True}],
+    "fp16_allreduce": [toggle("fp16_allreduce", dtype=d) for d in ("float16", "bfloat16")],
+    "powersgd": [toggle("powersgd", start_step=1)],
+    "dgc": [toggle("dgc", rampup_begin_step=1, rampup_step=4, sparsity=[0.5, 0.8], min_numel=20)],
+    "amp": [
+        toggle("amp", dtype="float16", init_loss_scaling=2.0**17, incr_every_n_steps=2),
+        toggle("amp", mode="master"),
+        toggle("amp", mode="memory_efficient"),
+    ],
+    "skip_nonfinite": [{"skip_nonfinite": True}],
+    "gradient_clip": [CLIP],
+    "lars": [LARS],
+    "lamb": [toggle("lamb")],
+}
+TIER = {member.name: member.tier for member in registry.members()}
+
+
+def refusal_for(fields):
+    """Why a set is refused. These are all the causes that there may be."""
+    names = [name for name in FORMS if fields.get(name)]
+    for tier in ("replica", "parallel", "compression", "rule"):
+        if sum(TIER[name] == tier for name in names) > 1:
+            return f"both of the {tier} tier|needs .* inside|has no form for"
+    if "dgc" in names and {"lars", "lamb"} & set(names):
+        return "no other rule can follow|has no form for AdamW"
+    if {"dgc", "powersgd"} & set(names) and fields.get("sharding_configs", {}).get("stage", 1) > 1:
+        return "which no rank has once gradients are sharded"
+    return None
+
+
+def job_for(forms):
+    fields = dict(ENGINES["data_parallel"])
+    for form in forms:
+        fields |= form
+    tiers = {TIER[name] for name in FORMS if fields.get(name)}
+    # Within a replica of one rank there would be nothing to shard or compress.
+    pairs = "replica" in tiers and bool("compression" in tiers or fields.get("sharding"))
+    for name in FORMS:
+        if pairs and TIER.get(name) == "replica" and fields.get(name):
+            fields[f"{name}_configs"] = {**fields[f"{name}_configs"], "replica_size": 2}
+    autocast = fields.get("amp") and "mode" not in fields["amp_configs"]
+    job = Job(
+        fields,
+        model=jobs.casting_mlp if autocast else jobs.mlp,
+        optimizer=jobs.adamw if fields.get("lamb") else jobs.sgd,
+        scheduler=jobs.halving,
+        steps=11 if fields.get("gradient_accumulation") else 6,
+    )
+    return job, pairs
+
+
+def label(forms):
+    values = [(k, v) for form in forms for k, v in form.items()]
+    details = ("stage", "mode", "dtype", "comm_dtype")
+    return "+".join(
+        k if v is True else ",".join(str(v[d]) for d in details if v.get(d)) for k, v in values
+    ).replace("++", "+")
+
+
+def pairs():
+    """Each form of one meets the other, so forms are not multiplied."""
+    for one, other in itertools.combinations(FORMS.values(), 2):
+        count = max(len(one), len(other))
+        yield from itertools.islice(zip(itertools.cycle(one), itertools.cycle(other)), count)
+
+
+def larger_sets():
+    generator = random.Random(0)
+    while True:
+        names = generator.sample(sorted(FORMS), generator.randint(3, 8))
+        forms = [generator.choice(FORMS[name]) for name in names]
+        if not refusal_for(job_for(forms)[0].strategy):
+            yield forms
+
+
+SETS = [*pairs(), *itertools.islice(larger_sets(), 40)]
+ACCEPTED = [forms for forms in SETS if not refusal_for(job_for(forms)[0].strategy)]
+REFUSED = [forms for forms in SETS if forms not in ACCEPTED]
+
+
+def test_every_registered_meta_optimizer_takes_part():
+    assert set(FORMS) == set(TIER)
+
+
+@pytest.mark.parametrize("number", range(len(ACCEPTED)), ids=lambda n: label(ACCEPTED[n]))
+def test_an_accepted_set_equals_the_oracle(on_ranks, number):
+    job, needs_four = job_for(ACCEPTED[number])
+    on_ranks(4 if needs_four else 3 if number % 3 == 0 else 2, equals_the_oracle, job=job)
+
+
+def equals_the_oracle(cluster, job):
+    model, optimizer = jobs.check(cluster, job)
+    assert {name for name in FORMS if job.strategy.get(name)} <= set(optimizer.plan.applied)
+    assert optimizer.updates >= 2
+    if (
+        job.strategy.get("ema")
+        and job.strategy.get("amp_configs", {}).get("mode") != "memory_efficient"
+    ):
+        replicas = Oracle(job, cluster.world_size).run().replicas
+        copies = zip(*(replica.averages.values() for replica in replicas), strict=True)
+        with optimizer.averaged_weights():
+            found = list(metaopt.full_state_dict(model).values())
+        jobs.assert_close(found, [sum(each) / len(each) for each in copies])
+
+
+@pytest.mark.parametrize("forms", REFUSED, ids=label)
+def test_a_refused_set_has_its_reason(forms):
+    job, _ = job_for(forms)
+    model = job.model()
+    strategy = metaopt.DistributedStrategy(**job.strategy)
+    context = metaopt.Context.of(
+        model, [job.optimizer(model)], strategy, hosts="aaaa", device=torch.device("cpu")
+    )
+    (reason,) = make_plan(context).disabled.values()
+    assert re.search(refusal_for(job.strategy), reason)
