@@ -6,6 +6,7 @@ from metaopt.meta import (  # noqa: F401
     data_parallel,
     gradient_accumulation,
     gradient_clip,
+    lamb,
     lars,
     sharding,
     skip_nonfinite,

@@ -59,7 +59,7 @@ class Lars(MetaOptimizer):
             if found is not torch.optim.SGD:  # A subclass's own step would be passed over.
                 return Refusal(
                     f"lars needs torch.optim.SGD inside, but got {found.__name__}. "
-                    "Use SGD with momentum, or turn lars off."
+                    "Use SGD with momentum, or for Adam and AdamW use strategy.lamb."
                 )
         return Refusal(problem) if (problem := _unsupported(context.groups)) else True
 

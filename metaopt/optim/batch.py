@@ -1,0 +1,129 @@
+"""Hands an update rule a few tensors at a time, in a form that fused kernels take."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any, NamedTuple
+
+import torch
+
+from metaopt.comm.layout import is_dense
+from metaopt.optim.norms import widened
+
+# A CPU does best to finish a tensor while it is in the cache, and a GPU with few launches.
+_CPU_ELEMENTS = 2**16
+_GPU_ELEMENTS = 2**26
+
+_GOLDEN_RATIO = (math.sqrt(5) - 1) / 2
+
+
+class Entry(NamedTuple):
+    """A tensor to update, or a slice of one."""
+
+    weight: torch.Tensor
+    gradient: torch.Tensor
+    state: dict[str, Any]
+    group: Mapping[str, Any]
+
+
+class Batch:
+    """Entries with one group, step count, device and dtype.
+
+    Its tensors are real, in at least float32, and laid out like their weights. Those that had to
+    be copied for that are written back by `finish`. `gradients` are for reading only.
+    """
+
+    def __init__(self, entries: Sequence[Entry], indices: list[int]) -> None:
+        self.indices = indices
+        self._entries = [entries[index] for index in indices]
+        self.group = self._entries[0].group
+        self.step: int = self._entries[0].state["step"]
+        """Counts from 1."""
+        self._wide = [_wide(entry.weight) for entry in self._entries]
+        self._moments: dict[str, list[torch.Tensor]] = {}
+        self.weights = list(map(real, self._wide))
+        self.gradients = [
+            real(_like(weight, entry.gradient))
+            for weight, entry in zip(self._wide, self._entries, strict=True)
+        ]
+
+    def moments(self, key: str, initial: float = 0.0) -> list[torch.Tensor]:
+        """State with a value for each element, to edit in place. A mean square ends in `_sq`."""
+        moments = self._moments[key] = []
+        for weight, entry in zip(self._wide, self._entries, strict=True):
+            if key in entry.state:
+                moments.append(_like(weight, entry.state[key]))
+            elif f"{key}_root" in entry.state:
+                moments.append(_like(weight, entry.state[f"{key}_root"]).square_())
+            else:
+                moments.append(torch.empty_like(weight))
+                real(moments[-1]).fill_(initial)
+        return list(map(real, moments))
+
+    @property
+    def states(self) -> list[dict[str, Any]]:
+        return [entry.state for entry in self._entries]
+
+    def finish(self) -> None:
+        for weight, entry in zip(self._wide, self._entries, strict=True):
+            if weight is not entry.weight:
+                entry.weight.copy_(weight)
+        name = self.group.get("state_dtype")
+        dtype = getattr(torch, name) if name and not self._wide[0].is_complex() else None
+        for key, moments in self._moments.items():
+            # The square of a gradient below 2e-4 is 0 in float16, but its root is not.
+            rooted = dtype is torch.float16 and key.endswith("_sq")
+            kept, other = (f"{key}_root", key) if rooted else (key, f"{key}_root")
+            for moment, state in zip(moments, self.states, strict=True):
+                value = moment.sqrt() if rooted else moment
+                state[kept] = _dithered(value, dtype, self.step) if dtype else value
+                state.pop(other, None)
+
+
+def batches(entries: Sequence[Entry]) -> Iterator[Batch]:
+    """Count a step for each entry, and yield them all. A batch is finished when the next is due."""
+    filling: dict[tuple[Any, ...], tuple[list[int], int]] = {}
+    full = []
+    for index, (weight, _, state, group) in enumerate(entries):
+        state["step"] = int(state.get("step", 0)) + 1
+        key = (id(group), state["step"], weight.device, weight.dtype)
+        indices, size = filling.get(key, ([], 0))
+        indices.append(index)
+        filling[key] = (indices, size + weight.numel())
+        if filling[key][1] >= (_CPU_ELEMENTS if weight.is_cpu else _GPU_ELEMENTS):
+            full.append(filling.pop(key)[0])
+    for indices in [*full, *(indices for indices, _ in filling.values())]:
+        batch = Batch(entries, indices)
+        yield batch
+        batch.finish()
+
+
+def real(tensor: torch.Tensor) -> torch.Tensor:
+    return torch.view_as_real(tensor) if tensor.is_complex() else tensor
+
+
+def _wide(weight: torch.Tensor) -> torch.Tensor:
+    if weight.dtype.itemsize < 4:
+        weight = weight.to(widened(weight.dtype))
+    return weight if weight.is_contiguous() or is_dense(weight) else weight.contiguous()
+
+
+def _like(weight: torch.Tensor, tensor: torch.Tensor) -> torch.Tensor:
+    if tensor.dtype == weight.dtype and tensor.stride() == weight.stride():
+        return tensor
+    return torch.empty_like(weight).copy_(tensor)
+
+
+def _dithered(value: torch.Tensor, dtype: torch.dtype, step: int) -> torch.Tensor:
+    """`value` in `dtype`, rounded so that there is no bias over the steps.
+
+    To the nearest bfloat16, 0.999·v is v, and an average would never decay. The threshold here
+    sweeps evenly from step to step. It depends on nothing else, so slices round as whole tensors
+    do, and a resumed run as an unbroken one.
+    """
+    if dtype.itemsize >= 4:
+        return value.to(dtype)
+    unit = 1 << (16 if dtype is torch.bfloat16 else 13)  # In float32's last places.
+    bits = value.float().view(torch.int32) + int(step * _GOLDEN_RATIO % 1 * unit)
+    return bits.bitwise_and_(-unit).view(torch.float32).to(dtype)
