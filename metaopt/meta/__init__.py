@@ -11,6 +11,7 @@ from metaopt.meta import (  # noqa: F401
     fp16_allreduce,
     gradient_accumulation,
     gradient_clip,
+    lamb,
     lars,
     localsgd,
     powersgd,
