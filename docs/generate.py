@@ -6,7 +6,7 @@ from pathlib import Path
 import torch
 
 from metaopt import Context, DistributedStrategy, registry
-from metaopt.options import options_of
+from metaopt.catalogue import catalogue
 from metaopt.plan import make_plan
 
 
@@ -18,17 +18,22 @@ def options_page() -> str:
         "",
         "`strategy.NAME` turns a meta-optimizer on, and `strategy.NAME_configs` holds its options.",
         "They are listed from the outside of a stack to the inside. The formulas are in",
-        "[Mathematics](mathematics.md).",
+        "[Mathematics](mathematics.md). `metaopt list` prints the same, plugins included.",
     ]
-    for member in registry.members():
-        facts = [member.__doc__.splitlines()[0], f"Tier: `{member.tier}`."]
-        facts += ["On by default."] * member.on_by_default
-        facts += [f"Also answers to `{alias}`." for alias in member.aliases]
-        lines += ["", f"## `{member.name}`", "", *facts, ""]
+    entries = catalogue()
+    lines += ["", "| Name | Tier | Never stacks with |", "|---|---|---|"]
+    for entry in entries:
+        clashes = ", ".join(f"`{name}`" for name in entry["clashes_with"])
+        lines.append(f"| `{entry['name']}` | `{entry['tier']}` | {clashes} |")
+    lines += ["", "[Engines](engines.md) has the limits that depend on the stage or the optimizer."]
+    for entry in entries:
+        facts = [entry["summary"], *["On by default."] * entry["on_by_default"]]
+        facts += [f"Also answers to `{alias}`." for alias in entry["aliases"]]
+        lines += ["", f"## `{entry['name']}`", "", *facts, ""]
         lines += ["| Option | Default | Values | Meaning |", "|---|---|---|---|"]
-        for key, option in options_of(member.Config).items():
-            default = getattr(member.Config(), key)
-            lines.append(f"| `{key}` | `{default!r}` | {option.expected} | {option.doc} |")
+        for key, option in entry["options"].items():
+            default, values, meaning = option.values()
+            lines.append(f"| `{key}` | `{default!r}` | {values} | {meaning} |")
     return "\n".join(lines) + "\n"
 
 
@@ -39,7 +44,9 @@ FEATURES = {
         for member in registry.members()
         if member.tier not in ("parallel", "replica")
     },
-    "`bmuf`": ({"bmuf": True, "bmuf_configs": {"replica_size": 2}}, SGD),
+    "`lamb`": ({"lamb": True}, torch.optim.AdamW),
+    "`amp` with halved weights": ({"amp": True, "amp_configs": {"mode": "master"}}, SGD),
+    "The `replica` tier": ({"bmuf": True, "bmuf_configs": {"replica_size": 2}}, SGD),
     "`sharding_degree`": ({"sharding_configs": {"sharding_degree": 2}}, SGD),
     "`offload`": ({"sharding_configs": {"offload": True}}, SGD),
     "An elementwise optimizer, such as AdamW": ({}, torch.optim.AdamW),
@@ -51,7 +58,7 @@ FEATURES = {
 def refusals(engine: str, stage: int, fields: dict, optimizer_class: type) -> list[str]:
     strategy = DistributedStrategy(engine=engine, sharding=stage > 0, **fields)
     strategy.sharding_configs = {"stage": max(stage, 1)}
-    model = torch.nn.Linear(2, 2, bias=False, device="meta")
+    model = torch.nn.Sequential(*(torch.nn.Linear(2, 2, False, "meta") for _ in range(2)))
     optimizers = [optimizer_class(model.parameters())]
     context = Context.of(model, optimizers, strategy, hosts="aaaa", device=torch.device("cpu"))
     return [f"`{name}` is left out: {why}" for name, why in make_plan(context).disabled.items()]

@@ -32,6 +32,7 @@ _HOMES = {
     "load": "checkpoint",
     "register": "registry",
     "save": "checkpoint",
+    "verify": "verification",
 }
 
 if TYPE_CHECKING:
@@ -47,6 +48,7 @@ if TYPE_CHECKING:
     from metaopt.registry import register
     from metaopt.state import full_state_dict
     from metaopt.strategy import DistributedStrategy
+    from metaopt.verification import verify
 else:
 
     def __getattr__(name: str) -> Any:
@@ -82,4 +84,5 @@ __all__ = [
     "load",
     "register",
     "save",
+    "verify",
 ]

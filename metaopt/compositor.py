@@ -12,7 +12,7 @@ from torch import nn
 from torch.optim import Optimizer
 
 from metaopt import inspection
-from metaopt.cluster import init
+from metaopt.cluster import Cluster, init
 from metaopt.comm.agreement import together
 from metaopt.comm.split import everyone
 from metaopt.engines.create import create_engine
@@ -52,7 +52,17 @@ def compose(
     A toggle that can't be applied is left out with a `StrategyWarning`, and `optimizer.plan` says
     why. With `strategy.strict` it is a `StrategyError`.
     """
-    cluster = init()
+    return compose_on(init(), model, optimizer, strategy, weights)
+
+
+def compose_on(
+    cluster: Cluster,
+    model: Model,
+    optimizer: Optimizer | Sequence[Optimizer],
+    strategy: DistributedStrategy,
+    weights: str | os.PathLike[str] | None = None,
+) -> tuple[Model, ComposedOptimizer]:
+    """Collective over `cluster`."""
     facts: dict[str, str] = {}
     memory = -everyone(cluster).largest([-memory_of(cluster.device, cluster.local_world_size)])[0]
     with together(everyone(cluster), facts):
@@ -75,7 +85,7 @@ def compose(
         facts["the plan"] = ", ".join(plan.applied)
         facts["what the stack needs to see"] = plan._stack[0].context.needs
         for name, reason in plan.disabled.items():
-            warnings.warn(f"{name} is left out: {reason}", StrategyWarning, stacklevel=2)
+            warnings.warn(f"{name} is left out: {reason}", StrategyWarning, stacklevel=3)
 
     undo_halving(model)
     unwrap_forwards(model)

@@ -170,8 +170,8 @@ def _assemble(chosen: Collection[Member], context: Context) -> list[Placed] | _O
         if member not in chosen and (member.tier in filled or not member.is_required(context)):
             continue
         for outer, _ in stack:
-            if clash := _clash(outer, member):
-                return _Objection(None, f"{clash} Turn one of them off.")
+            if reason := clash(outer, member):
+                return _Objection(None, f"{reason} Turn one of them off.")
         if not (verdict := member.can_apply(context)):
             vague = "its can_apply says that it does not suit this job."
             return _Objection(member, verdict.reason if isinstance(verdict, Refusal) else vague)
@@ -180,7 +180,8 @@ def _assemble(chosen: Collection[Member], context: Context) -> list[Placed] | _O
     return stack
 
 
-def _clash(outer: Member, inner: Member) -> str | None:
+def clash(outer: Member, inner: Member) -> str | None:
+    """Why these two never share a stack, whatever the job."""
     if outer.tier == inner.tier and outer.tier in registry.EXCLUSIVE_TIERS:
         return f"{outer.name} and {inner.name} are both of the {outer.tier} tier, which holds one."
     for one, other in ((outer, inner), (inner, outer)):

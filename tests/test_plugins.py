@@ -155,3 +155,27 @@ def test_a_plugin_skips_updates_and_keeps_state(cluster):
     assert (outcome.applied, outcome.reason, first.updates) == (False, "resting", 0)
     second.load_state_dict(first.state_dict())
     assert second.minimize(*regression(other, 0, 0)).applied
+
+
+def test_an_installed_package_adds_members_and_a_broken_one_only_warns(tmp_path, monkeypatch):
+    (tmp_path / "their_plugins.py").write_text(
+        "import metaopt\n"
+        "metaopt.DistributedStrategy().to_dict()\n"
+        "class Theirs(metaopt.MetaOptimizer):\n"
+        "    name, tier = 'theirs', 'gradient'\n"
+    )
+    (info := tmp_path / "theirs-1.dist-info").mkdir()
+    (info / "METADATA").write_text("Name: theirs\nVersion: 1\n")
+    (info / "entry_points.txt").write_text(
+        "[metaopt.meta_optimizers]\ngood = their_plugins:Theirs\nbad = no_such_module:Member\n"
+    )
+    monkeypatch.syspath_prepend(tmp_path)
+    with registered():
+        metaopt.registry._undiscovered.cache_clear()
+        with pytest.warns(metaopt.StrategyWarning, match="plugin bad .* does not load"):
+            assert metaopt.DistributedStrategy(theirs=True).theirs
+
+
+def test_a_plugin_keeps_its_name_when_a_built_in_member_takes_it_later():
+    with registered(mine := plugin("ema")):
+        assert metaopt.registry.names()["ema"] is mine

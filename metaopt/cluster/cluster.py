@@ -150,6 +150,19 @@ class Cluster:
                 finally:
                     self._replay.end()
 
+    def _alone(self) -> Cluster:
+        """This rank as a job of its own, for a stack that sends nothing."""
+        return Cluster(
+            rank=0,
+            local_rank=0,
+            local_world_size=1,
+            device=self.device,
+            launcher=self.launcher,
+            hosts=(self._hosts[self.rank],),
+            timeout=self._timeout,
+            group=self._group,
+        )
+
     def _start_pass(self, loader: Iterable[Any]) -> int:
         """Collective. Put samplers on one epoch, and return the shortest loader's known length."""
         length, sampler = 0, _sampler_of(loader)

@@ -121,7 +121,7 @@ class Group:
         flat = next(itertools.chain(*parts)).new_empty(bounds[-1])
         self._count(flat.nbytes)
         chunks = _chunks(flat, bounds)
-        torch_private.copy_all(_places(chunks[self.rank], parts[self.rank]), parts[self.rank])
+        torch_private.copy_all(places(chunks[self.rank], parts[self.rank]), parts[self.rank])
         if _even(chunks):
             work = self._start(torch_private.all_gather_single, flat, chunks[self.rank])
         else:
@@ -129,7 +129,7 @@ class Group:
 
         def unpack() -> None:
             for peer in self._peers():
-                torch_private.copy_all(parts[peer], _places(chunks[peer], parts[peer]))
+                torch_private.copy_all(parts[peer], places(chunks[peer], parts[peer]))
 
         return Transfer([work]).then(unpack)
 
@@ -237,7 +237,7 @@ class GlooGroup(Group):
 
         def unpack() -> None:
             for peer in bundles.keys() - {self.rank}:
-                torch_private.copy_all(small[peer], _places(bundles[peer], small[peer]))
+                torch_private.copy_all(small[peer], places(bundles[peer], small[peer]))
 
         return Transfer(works).then(unpack)
 
@@ -263,7 +263,7 @@ def _even(chunks: Sequence[torch.Tensor]) -> bool:
     return len({len(chunk) for chunk in chunks}) == 1
 
 
-def _places(buffer: torch.Tensor, parts: Sequence[torch.Tensor]) -> Sequence[torch.Tensor]:
+def places(buffer: torch.Tensor, parts: Sequence[torch.Tensor]) -> Sequence[torch.Tensor]:
     """Room for each of `parts`, one after the other, from the start of `buffer`."""
     sizes = [len(part) for part in parts]
     return buffer[: sum(sizes)].split(sizes) if sizes else []

@@ -11,6 +11,7 @@ import torch.distributed as dist
 from metaopt.cluster import Cluster
 from metaopt.cluster.faults import communicating
 from metaopt.comm.group import GlooGroup, Group
+from metaopt.comm.shared import with_shared_memory
 
 # One entry for each call of `split` that made process groups, in the same order on every rank.
 _made: weakref.WeakKeyDictionary[Cluster, list[tuple[weakref.ref[Group], dist.ProcessGroup]]]
@@ -23,11 +24,13 @@ def everyone(cluster: Cluster) -> Group:
     return GlooGroup(range(cluster.world_size), cluster.rank, torch.device("cpu"), cluster._group)
 
 
-def split(cluster: Cluster, partition: Sequence[Sequence[int]], device: torch.device) -> Group:
+def split(
+    cluster: Cluster, partition: Sequence[Sequence[int]], device: torch.device, bulky: bool = False
+) -> Group:
     """Collective. This rank's part of `partition`, with a process group that nothing else uses.
 
     The parts are of one size, and each lists its ranks in rising order. The group takes tensors
-    on `device` and on the CPU.
+    on `device` and on the CPU. `bulky` says that its messages are worth setting up shared memory.
     """
     ranks = next(part for part in partition if cluster.rank in part)
     kind, backend = (GlooGroup, "gloo") if device.type == "cpu" else (Group, "cpu:gloo,cuda:nccl")
@@ -41,20 +44,24 @@ def split(cluster: Cluster, partition: Sequence[Sequence[int]], device: torch.de
         )
     group = kind(ranks, ranks.index(cluster.rank), device, handle)
     _made[cluster].append((weakref.ref(group), handle))
-    return group
+    on_one_host = len({cluster._hosts[rank] for rank in ranks}) == 1
+    return with_shared_memory(group) if bulky and on_one_host and device.type == "cpu" else group
 
 
 def lasting_split(
-    cluster: Cluster, partition: Sequence[Sequence[int]], device: torch.device
+    cluster: Cluster, partition: Sequence[Sequence[int]], device: torch.device, bulky: bool = False
 ) -> Group:
     """Collective. Like `split`, but one group serves all who ask for it, and it is never freed.
 
     It suits collectives that are waited for at once. A device mesh needs it, since torch takes
     meshes over the same ranks for equal, and its caches mix up their groups.
     """
-    groups, key = _lasting.setdefault(cluster, {}), (tuple(map(tuple, partition)), device.type)
+    groups, key = (
+        _lasting.setdefault(cluster, {}),
+        (tuple(map(tuple, partition)), device.type, bulky),
+    )
     if key not in groups:
-        groups[key] = split(cluster, partition, device)
+        groups[key] = split(cluster, partition, device, bulky)
     return groups[key]
 
 

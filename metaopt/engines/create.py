@@ -9,6 +9,7 @@ import torch
 
 from metaopt.cluster import Cluster
 from metaopt.comm.roll_call import RollCall
+from metaopt.comm.shared import LEAST_BYTES
 from metaopt.comm.split import lasting_split, split, subdivide
 from metaopt.engines.base import Engine
 from metaopt.engines.blocks import find_units
@@ -63,8 +64,9 @@ def create_engine(
     if wanted.stage < 3 or name == "deepspeed":
         first.fill(list(parameters.all_tensors().values()))
         halving.cast(parameters.model.parameters())
+    bulky = name == "native" and sum(p.nbytes for p in parameters.model.parameters()) > LEAST_BYTES
     # DeepSpeed does the sending on groups of its own, and at stage 3 never lets go of a model.
-    group = (lasting_split if name == "deepspeed" else split)(cluster, replicas, device)
+    group = (lasting_split if name == "deepspeed" else split)(cluster, replicas, device, bulky)
 
     engine: Engine
     if name == "deepspeed" and wanted.stage < 2:
@@ -78,7 +80,7 @@ def create_engine(
         engine = DataParallelEngine(parameters, group, halving, wanted.bucket_mb, wanted.wire)
     else:
         sharers, copies = subdivide(replicas, wanted.degree)
-        sharing = group if wanted.degree == group.size else split(cluster, sharers, device)
+        sharing = group if wanted.degree == group.size else split(cluster, sharers, device, bulky)
         groups = sharing, split(cluster, copies, device)
         arguments = (parameters, group, halving, wanted.bucket_mb, wanted.wire, *groups)
         if wanted.stage < 3:
@@ -92,7 +94,7 @@ def create_engine(
                 find_units(parameters.model, wanted.wrap),
                 first,
                 RollCall(split(cluster, replicas, device), fully_sharded.REMEDY),
-                lasting_split(cluster, sharers, device),
+                lasting_split(cluster, sharers, device, bulky),
                 wanted.reshard_after_forward,
             )
     engine.offloads = wanted.offload and device.type != "cpu"

@@ -100,6 +100,8 @@ class Lars(MetaOptimizer):
             weight_norms, gradient_norms, column(decays), config.lars_coeff, config.epsilon
         ).masked_fill(column(excluded, dtype=torch.bool), 1.0)
 
+        self.report_trust_ratios(ratios)
+
         for shard, weight in zip(shards, weights, strict=True):
             if "velocity" not in shard.state:
                 shard.state["velocity"] = torch.zeros_like(weight)

@@ -1,46 +1,60 @@
-"""The tensor bytes that a rank holds between updates."""
-
-import gc
+"""The bytes that a rank holds between updates, and those that half precision saves."""
 
 import pytest
 import torch
 from torch import nn
 
 from tests.support import jobs
-from tests.support.jobs import Job
+from tests.support.jobs import Job, accumulate, toggle
+from tests.support.measure import bytes_written, needs_proc, over_sockets, tensor_bytes
 
 BUCKET_BYTES = 2**16
+MASTER = toggle("amp", mode="master")
 
 
-def tensor_bytes():
-    gc.collect()
-    storages = {}
-    for thing in gc.get_objects():
-        if type(thing) in (torch.Tensor, nn.Parameter) and thing.is_cpu and not thing.is_sparse:
-            thing = thing.untyped_storage()
-        if type(thing) is torch.UntypedStorage and thing.device.type == "cpu":
-            storages[thing._cdata] = thing.nbytes() if real(thing) else 0
-    return sum(storages.values())
-
-
-def real(storage):
-    try:
-        return storage.data_ptr() != 0
-    except RuntimeError:  # A DTensor's own, which has a size but no memory.
-        return False
-
-
-@pytest.mark.ranks(2, 3)
-@pytest.mark.parametrize(("stage", "whole", "shared"), [(1, 8, 8), (2, 4, 12), (3, 0, 16)])
-def test_a_rank_holds_what_the_formula_says(cluster, stage, whole, shared):
+def start(cluster, stage, fields):
     job = Job(
-        jobs.toggle("sharding", stage=stage, bucket_mb=BUCKET_BYTES / 2**20),
+        toggle("sharding", stage=stage, bucket_mb=BUCKET_BYTES / 2**20) | fields,
         lambda: nn.Sequential(*(nn.Linear(120, 120) for _ in range(16))),
         jobs.adamw,
     )
-    before = tensor_bytes()
-    model, optimizer = jobs.compose(cluster, job)
+    with over_sockets():
+        return jobs.compose(cluster, job)
+
+
+def train(model, optimizer):
     for _ in range(2):
         optimizer.minimize(model(torch.ones(120)).sum())
+
+
+@pytest.mark.ranks(2, 3)
+@pytest.mark.parametrize(
+    ("stage", "fields", "whole", "shared"),
+    [
+        (1, {}, 8, 8),
+        (2, {}, 4, 8),
+        (3, {}, 0, 12),
+        (1, MASTER, 4, 12),
+        (1, MASTER | accumulate(2), 6, 12),
+        (1, toggle("amp", mode="memory_efficient"), 4, 8),
+        (1, {"ema": True}, 8, 12),
+    ],
+)
+def test_a_rank_holds_what_the_formula_says(cluster, stage, fields, whole, shared):
+    before = tensor_bytes()
+    run = start(cluster, stage, fields)
+    train(*run)
     formula = 16 * 120 * 121 * (whole + shared / cluster.world_size)
     assert 0.9 * formula <= tensor_bytes() - before <= 1.1 * formula + 2 * BUCKET_BYTES
+
+
+@needs_proc
+@pytest.mark.ranks(2, 3)
+def test_master_mode_sends_half_the_bytes(cluster):
+    sent = []
+    for fields in ({}, MASTER):
+        run = start(cluster, 1, fields)
+        before = bytes_written()
+        train(*run)
+        sent.append(cluster.mean(bytes_written() - before))
+    assert sent[1] / sent[0] == pytest.approx(0.5, abs=0.01)

@@ -132,20 +132,47 @@ def check(cluster, job, loop=micro_batch, tolerance=1e-9):
     scheduler = job.scheduler and optimizer.wrap_scheduler(job.scheduler(optimizer))
     train(cluster, job, model, optimizer, range(job.steps), loop, scheduler)
     optimizer.flush()
-    assert_equals_oracle(cluster, optimizer, Oracle(job, cluster.world_size).run(), tolerance)
+    assert_ends_as(optimizer, oracle_ending(cluster, job), tolerance)
     return model, optimizer
 
 
+def oracle_ending(cluster, job):
+    """Collective. Rank 0 alone runs the oracle, since it takes as long as the job."""
+    endings = None
+    if cluster.is_main:
+        oracle = Oracle(job, cluster.world_size).run()
+        endings = [ending_of(oracle, rank) for rank in range(cluster.world_size)]
+    return cluster._exchange(endings, "waiting for the oracle")[0][cluster.rank]
+
+
+def ending_of(oracle, rank):
+    replica = oracle.replica_of(rank)
+    averages = zip(*(each.averages.values() for each in oracle.replicas), strict=True)
+    return {
+        "weights": weights(replica.optimizer),
+        "counts": (replica.updates, oracle.windows, replica.scale),
+        "rates": [group["lr"] for group in replica.groups()],
+        "norms": replica.norms,
+        "averages": [sum(copies) / len(copies) for copies in averages],
+    }
+
+
 def assert_equals_oracle(cluster, optimizer, oracle, tolerance=1e-9):
-    replica = oracle.replica_of(cluster.rank)
-    assert_close(weights(optimizer), weights(replica.optimizer), tolerance)
-    assert (optimizer.updates, optimizer.windows) == (replica.updates, oracle.windows)
-    assert optimizer.last_step.loss_scale == replica.scale
-    assert [g["lr"] for g in optimizer.param_groups] == [g["lr"] for g in replica.groups()]
-    if optimizer.last_step.applied:
-        assert optimizer.last_step.grad_norm == pytest.approx(
-            replica.norms[-1], rel=100 * tolerance
-        )
+    assert_ends_as(optimizer, ending_of(oracle, cluster.rank), tolerance)
+
+
+def assert_ends_as(optimizer, ending, tolerance):
+    assert_close(weights(optimizer), ending["weights"], tolerance)
+    outcome = optimizer.last_step
+    assert (optimizer.updates, optimizer.windows, outcome.loss_scale) == ending["counts"]
+    assert [group["lr"] for group in optimizer.param_groups] == ending["rates"]
+    if outcome.applied:
+        assert outcome.grad_norm == pytest.approx(ending["norms"][-1], rel=100 * tolerance)
+    # With no masters, the model can hold only a rounding of the average.
+    rounds = optimizer.plan.strategy.amp_configs["mode"] == "memory_efficient"
+    if "ema" in optimizer.plan.applied:
+        with optimizer.averaged_weights():
+            assert_close(weights(optimizer), ending["averages"], 2**-7 if rounds else tolerance)
 
 
 def weights(optimizer):

@@ -195,7 +195,8 @@ class Replica:
         for load in [[t for t in terms if t.step == s] for s in steps] if stage > 1 else [terms]:
             unit = sum(term.weight for term in load)
             if stage > 1 or not window or window["k_steps"] == 1:
-                parts = [t.gradients[p] * (t.weight / unit) for t in load if p in t.gradients]
+                own = [(t.gradients[p], t.weight / unit) for t in load if p in t.gradients]
+                parts = [g.to(torch.promote_types(g.dtype, self.wire)) * share for g, share in own]
             else:
                 by_rank = [[term for term in load if term.rank == rank] for rank in self.ranks]
                 parts = [weighted_sum(p, own) / unit for own in by_rank]

@@ -1,0 +1,60 @@
+import os
+from unittest import mock
+
+import pytest
+import torch
+from torch import nn
+
+from metaopt.comm.shared import SharedGroup
+from metaopt.comm.split import split
+from tests.support import jobs
+from tests.support.jobs import Job, accumulate, toggle
+
+pytestmark = pytest.mark.skipif(not hasattr(os, "memfd_create"), reason="needs Linux")
+
+SIZE = 2**17
+
+
+def shared_group(cluster):
+    return split(cluster, [range(cluster.world_size)], torch.device("cpu"), bulky=True)
+
+
+def values(round_, rank):
+    return torch.arange(SIZE, dtype=torch.float64) * (rank + 1) + round_
+
+
+@pytest.mark.ranks(2, 3)
+def test_ranks_that_wait_at_different_times_read_the_right_messages(cluster):
+    group, size = shared_group(cluster), cluster.world_size
+    assert isinstance(group, SharedGroup)
+    bounds = [0, 5, SIZE] if size == 2 else [0, SIZE - 7, SIZE - 7, SIZE]
+    own, pending = slice(*bounds[cluster.rank :][:2]), []
+    for round_ in range(30):
+        flat = values(round_, cluster.rank)
+        pending.append((round_, flat, group.start_reduce_scatter(flat, bounds)))
+        while len(pending) > (0 if round_ == 29 else 2 * cluster.rank):
+            number, flat, transfer = pending.pop(0)
+            transfer.wait()
+            assert torch.equal(flat[own], sum(values(number, rank) for rank in range(size))[own])
+    assert max(span.stop for span in group._taken.values()) <= 10 * SIZE * 8
+
+
+@pytest.mark.ranks(3)
+def test_if_one_rank_cannot_share_memory_none_does(cluster):
+    with mock.patch.dict(os.environ, METAOPT_SHARED_MEMORY=str(cluster.rank)):
+        group = shared_group(cluster)
+    assert not isinstance(group, SharedGroup)
+    assert group.all_reduce(torch.ones(SIZE)).unique().tolist() == [3]
+
+
+@pytest.mark.ranks(2, 3)
+@pytest.mark.parametrize("stage", [0, 1, 2, 3])
+def test_training_through_it_equals_the_oracle(cluster, stage):
+    def wide():
+        inner = [nn.Linear(211, 211), nn.Tanh(), nn.Linear(211, 211)]
+        return nn.Sequential(nn.Linear(5, 211), *inner, nn.Linear(211, 3)).double()
+
+    sharding = toggle("sharding", stage=stage, bucket_mb=0.4) if stage else {}
+    fields = sharding | {"data_parallel_configs": {"bucket_mb": 0.4}} | accumulate(2) | jobs.CLIP
+    _, optimizer = jobs.check(cluster, Job(fields, wide, steps=5))
+    assert optimizer._engine.shard_group._posted > 0

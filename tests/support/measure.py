@@ -1,0 +1,45 @@
+"""What a rank really holds and sends, seen from outside metaopt."""
+
+import contextlib
+import gc
+import os
+import re
+from pathlib import Path
+from unittest import mock
+
+import pytest
+import torch
+from torch import nn
+
+_IO = Path("/proc/self/io")
+needs_proc = pytest.mark.skipif(not _IO.exists(), reason="needs Linux's count of bytes written")
+
+
+def tensor_bytes():
+    gc.collect()
+    storages = {}
+    for thing in gc.get_objects():
+        if type(thing) in (torch.Tensor, nn.Parameter) and thing.is_cpu and not thing.is_sparse:
+            thing = thing.untyped_storage()
+        if type(thing) is torch.UntypedStorage and thing.device.type == "cpu":
+            storages[thing._cdata] = thing.nbytes() if _real(thing) else 0
+    return sum(storages.values())
+
+
+def _real(storage):
+    try:
+        return storage.data_ptr() != 0
+    except RuntimeError:  # A DTensor's own, which has a size but no memory.
+        return False
+
+
+def bytes_written():
+    """To sockets and files, by this process."""
+    return int(re.search(r"wchar: (\d+)", _IO.read_text())[1])
+
+
+@contextlib.contextmanager
+def over_sockets():
+    """What is composed inside sends as it would between hosts."""
+    with mock.patch.dict(os.environ, METAOPT_SHARED_MEMORY="0"):
+        yield

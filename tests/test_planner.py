@@ -1,0 +1,196 @@
+"""`metaopt plan`, `metaopt list` and `strategy.auto`."""
+
+import dataclasses
+import json
+
+import pytest
+import torch
+from torch import nn
+
+import metaopt
+from metaopt import registry
+from metaopt.cli import main
+from metaopt.plan import make_plan
+from metaopt.planner import forecast
+from tests.support import jobs
+from tests.support.jobs import Job, accumulate, toggle
+from tests.support.measure import bytes_written, needs_proc, over_sockets, tensor_bytes
+from tests.support.plugins import plugin, registered
+
+BUCKETS = {"bucket_mb": 0.07}
+MASTER = toggle("amp", mode="master")
+
+
+def layers():
+    return nn.Sequential(*(nn.Linear(132, 132) for _ in range(20)))
+
+
+def seventy_billion():
+    layer = nn.TransformerEncoderLayer(8192, 64, 36864, bias=False)
+    return nn.Sequential(nn.Embedding(32000, 8192), nn.TransformerEncoder(layer, 80, None, False))
+
+
+def stage(number, **more):
+    return toggle("sharding", stage=number, **BUCKETS, **more)
+
+
+@needs_proc
+@pytest.mark.parametrize(
+    ("size", "fields"),
+    [
+        (2, {}),
+        (3, {"fp16_allreduce": True, "ema": True}),
+        (2, stage(1) | MASTER),
+        (3, stage(1) | MASTER | accumulate(2)),
+        (3, stage(2) | accumulate(2)),
+        (3, stage(3)),
+        (4, stage(3, sharding_degree=2) | MASTER),
+        (4, stage(1) | toggle("bmuf", replica_size=2, global_sync_iter=1)),
+        (3, toggle("diloco", inner_steps=1, comm_dtype="bfloat16")),
+        (2, toggle("powersgd", rank=8, start_step=0)),
+        (3, toggle("dgc", sparsity=[0.9])),
+    ],
+    ids=lambda value: (
+        "+".join(k for k, on in value.items() if on is True) if isinstance(value, dict) else None
+    ),
+)
+def test_the_forecast_is_within_a_tenth_of_what_is_measured(on_ranks, size, fields):
+    on_ranks(size, compare_with_measurement, fields=fields)
+
+
+def compare_with_measurement(cluster, fields):
+    fields = {"data_parallel_configs": BUCKETS, **fields}
+    job = Job(fields, layers, jobs.sgd if "dgc" in fields else jobs.adamw)
+    with torch.device("meta"):
+        model = layers()
+    strategy, hosts = metaopt.DistributedStrategy(**fields), ["a"] * cluster.world_size
+    expected = forecast(model, [job.optimizer(model)], strategy, hosts=hosts, device_type="cpu")
+
+    def step(self):
+        if self.windows == 2:
+            held.append(tensor_bytes())
+        self.inner.step()
+
+    held, written = [tensor_bytes()], []
+    with registered(plugin("probe", step=step)), over_sockets():
+        model, optimizer = jobs.compose(
+            cluster, dataclasses.replace(job, strategy=fields | {"probe": True})
+        )
+    while optimizer.updates < 2:
+        if optimizer.minimize(model(torch.ones(132)).sum()).applied:
+            cluster.barrier()
+            written.append(bytes_written())
+    facts = expected.to_dict()
+    memory = sum(facts["memory_per_rank"].values())
+    assert memory == pytest.approx(held[1] - held[0], rel=0.1)
+    sent = sum(kind["inside_nodes"] for kind in facts["sent_per_rank_and_update"].values())
+    assert sent == pytest.approx(cluster.mean(written[1] - written[0]), rel=0.1)
+
+
+def command(capsys, *arguments):
+    status = main([str(each) for each in arguments])
+    return status, "".join(capsys.readouterr())
+
+
+def plan_of(capsys, tmp_path, fields, *options, model="seventy_billion"):
+    metaopt.DistributedStrategy(**fields).save(path := tmp_path / "strategy.yaml")
+    status, out = command(capsys, "plan", path, "--model", f"{__name__}:{model}", *options)
+    assert status == 0, out
+    return json.loads(out) if "--json" in options else out
+
+
+def test_seventy_billion_parameters_on_1024_ranks(capsys, tmp_path):
+    fields = stage(3, sharding_degree=8) | MASTER
+    cluster = ["--nodes", 128, "--procs-per-node", 8, "--device", "cuda", "--json"]
+    facts = plan_of(capsys, tmp_path, fields, *cluster)
+    count = facts["trainable_parameters"]
+    assert count == pytest.approx(70e9, rel=0.01)
+    memory, sent = facts["memory_per_rank"], facts["sent_per_rank_and_update"]
+    assert [memory[k] * 8 / count for k in ("weights", "gradients", "state")] == pytest.approx(
+        [2, 4, 12]
+    )
+    assert sent["weights"] == {"inside_nodes": 2 * 2 * count * 7 // 8, "between_nodes": 0}
+    assert sent["gradients"]["between_nodes"] == pytest.approx(2 * 2 * count / 8 * 127 / 128)
+
+
+def test_the_table_says_what_was_left_out_and_finds_the_optimizer(capsys, tmp_path):
+    out = plan_of(
+        capsys, tmp_path, {"lars": True, "sharding": True, "strict": False}, model="layers"
+    )
+    assert "nothing to shard" in out
+    assert ["optimizer", "SGD"] in [line.split() for line in out.splitlines()]
+    assert ["weights", "1.4", "MB"] in [line.split() for line in out.splitlines()]
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        (["plan", "lars", "--model", "layers"], "package.module:factory"),
+        (["plan", "lars", "--model", f"{__name__}:layer"], "no attribute 'layer'"),
+        (["plan", "lars", "--model", "builtins:dict"], "must return a model"),
+        (["plan", "lars", "--model", "torch.nn:ReLU"], "nothing to train"),
+        (["plan", "lars", "--model", f"{__name__}:layers", "--optimizer", "adan"], "'adam'"),
+        (["plan", "lars", "--model", "a:b", "--nodes", 10**9], "131,072 ranks"),
+        (["list", "shardin"], "Did you mean 'sharding'"),
+    ],
+)
+def test_bad_input_is_one_line(capsys, arguments, message):
+    status, out = command(capsys, *arguments)
+    assert (status, out.count("\n")) == (1, 1)
+    assert message in out
+
+
+def test_the_list_has_every_member_with_its_options_and_partners(capsys):
+    with registered(plugin("mine", black_list={"ema"})):
+        entries = {e["name"]: e for e in json.loads(command(capsys, "list", "--json")[1])}
+        assert list(entries) == [member.name for member in registry.members()]
+    assert list(entries["ema"]["clashes_with"]) == ["mine"]
+    assert {"lars", "lamb", "powersgd"} < set(entries["dgc"]["clashes_with"])
+    assert "sharding" in entries["dgc"]["stacks_with"]
+    assert "k_steps = 1" in command(capsys, "list", "Gradient_Merge")[1]
+
+
+def automatic(memory_per_parameter, hosts="aabb", fast=(), **fields):
+    with torch.device("meta"):
+        model = layers()
+    strategy = metaopt.DistributedStrategy(auto=True, **fields)
+    context = metaopt.Context.of(
+        model, [jobs.adamw(model)], strategy, hosts=hosts, device=torch.device("cpu")
+    )
+    memory = int(memory_per_parameter * context.model_bytes / 4)
+    return make_plan(dataclasses.replace(context, memory=memory, fast_half_dtypes=frozenset(fast)))
+
+
+@pytest.mark.parametrize(
+    ("memory", "hosts", "number", "degree", "recompute"),
+    [
+        (100, "aabb", 1, None, False),
+        (19, "aabb", 2, None, True),
+        (17, "aaaabbbb", 2, 4, True),
+        (9, "aaaabbbb", 3, 4, True),
+        (9, "abababab", 3, None, True),
+        (1, "aabb", 3, None, True),
+    ],
+)
+def test_auto_shards_as_far_as_memory_asks(memory, hosts, number, degree, recompute):
+    plan = automatic(memory, hosts)
+    configs = plan.strategy.sharding_configs
+    assert (configs["stage"], configs["sharding_degree"]) == (number, degree)
+    assert set(plan.chosen) == {"sharding", *["recompute"] * recompute}
+    assert set(plan.suggested) == {"diloco", "fp16_allreduce"}
+    assert set(plan.suggested).isdisjoint(plan.applied)
+
+
+def test_auto_takes_amp_only_where_it_is_fast_and_overrules_nothing():
+    assert list(automatic(100, "a").chosen) == []
+    assert list(automatic(100, "a", fast=[torch.bfloat16]).chosen) == ["amp"]
+    assert automatic(1, sharding=True).strategy.sharding_configs["stage"] == 1
+    assert automatic(100, sharding_configs={"stage": 3}).strategy.sharding_configs["stage"] == 3
+    assert "powersgd" in automatic(1, powersgd=True).applied
+
+
+@pytest.mark.ranks(3)
+def test_auto_keeps_the_mathematics(cluster):
+    _, optimizer = jobs.check(cluster, Job({"auto": True, "strict": True} | jobs.LARS))
+    assert "sharding" in optimizer.plan.applied
+    assert "auto chose" in str(optimizer.plan)
