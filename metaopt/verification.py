@@ -214,7 +214,7 @@ class _Run:
             pull = self._pull.get(name, 1.0)
             gap, change = ((state[name] - expected[name]).abs() for state in (ended, start))
             sums[name] = (gap * pull).sum().item(), (change * pull).sum().item()
-        floor = 1e-3 * sum(sums[name][1] for name in self._pull) / max(len(self._pull), 1)
+        floor = tolerance * sum(sums[name][1] for name in self._pull) / max(len(self._pull), 1)
         shares = {name: gap / max(change, floor, 1e-300) for name, (gap, change) in sums.items()}
         return {name: share for name, share in shares.items() if not share <= tolerance}
 

@@ -104,6 +104,7 @@ class Footprint:
         """Each rank keeps, all-reduces and all-gathers so many numbers in the gradient's place."""
         width = self._precise / max(self.elements, 1)
         self.gradients, self.state = self._precise, self.state + kept * width
+        self.buffers += kept * width  # The next ones, until the update is known to apply.
         self._traffic.pop("gradients", None)
         self._send("gradients", self._replicas, 2 * summed * width, ring=True)
         self._send("gradients", self._replicas, gathered * width * len(self._replicas[0]))
