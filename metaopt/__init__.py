@@ -38,6 +38,7 @@ if TYPE_CHECKING:
     from metaopt.checkpoint import Checkpoints, load, save
     from metaopt.cluster import Cluster, init
     from metaopt.compositor import compose
+    from metaopt.config import from_config
     from metaopt.meta.base import MetaOptimizer, Refusal
     from metaopt.meta.context import Context
     from metaopt.optim.needs import declare
@@ -75,6 +76,7 @@ __all__ = [
     "StrategyWarning",
     "compose",
     "declare",
+    "from_config",
     "full_state_dict",
     "init",
     "load",

@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import codecs
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any, NoReturn
 
@@ -35,16 +35,32 @@ class Section(dict[str, Any]):
         super().__init__()
         self.places: dict[str, str] = {}
 
+    def put(self, key: str, value: Any, place: str | None) -> None:
+        self[key] = value
+        if place is None:
+            self.places.pop(key, None)
+        else:
+            self.places[key] = place
+
+    def without(self, *keys: str) -> Section:
+        """A shallow copy."""
+        rest = Section()
+        for key, value in self.items():
+            if key not in keys:
+                rest.put(key, value, self.places.get(key))
+        return rest
+
 
 def read_document(path: Path) -> Section:
     """The file's top mapping, with keys in lower case and `_` for `-`."""
-    return parse_document(_read_text(path), path, is_json=path.suffix.lower() == ".json")
+    return parse_document(read_text(path), path, is_json=path.suffix.lower() == ".json")
 
 
 def parse_document(text: str, path: Path | str, *, is_json: bool) -> Section:
     """`path` is what errors call the text."""
     if is_json:
         text = text.replace("\t", " ")  # In JSON a raw tab can only be white space.
+        text = re.sub(r'("(?:\\.|[^"\\\n])*+"?)|//.*', r"\1", text)  # DeepSpeed allows comments.
     # Text that was copied from a web page is indented and set off with no-break spaces.
     text = re.sub(r"(?m)(^[ \xa0]*\w*:?)([ \xa0]*)", lambda m: m[0].replace("\xa0", " "), text)
     try:
@@ -60,7 +76,34 @@ def parse_document(text: str, path: Path | str, *, is_json: bool) -> Section:
         raise StrategyError(f"{path}: not a text file: {error}") from None
 
 
-def _read_text(path: Path) -> str:
+def as_document(values: Mapping[Any, Any]) -> Section:
+    """A copy of a mapping in the form, and within the limits, of one that was read from a file."""
+    count = 0
+
+    def convert(value: Any, depth: int) -> Any:
+        nonlocal count
+        count += 1
+        if depth > MAX_DEPTH or count > MAX_VALUES:
+            raise StrategyError(f"The config is {_TOO_DEEP}, or has over {MAX_VALUES:,} values.")
+        if isinstance(value, list | tuple):
+            return [convert(item, depth + 1) for item in value]
+        if not isinstance(value, Mapping):
+            return Text(value) if isinstance(value, str) else value
+        section = Section()
+        for spelling, item in value.items():
+            if (key := key_of(spelling)) in section:
+                raise StrategyError(f"The config gives {key!r} twice, in two spellings.")
+            section[key] = convert(item, depth + 1)
+        return section
+
+    return convert(values, 0)  # type: ignore[no-any-return]
+
+
+def key_of(spelling: object) -> str:
+    return str(spelling).strip().lower().replace("-", "_")
+
+
+def read_text(path: Path) -> str:
     try:
         with path.open("rb") as file:
             data = file.read(MAX_BYTES + 1)
@@ -131,7 +174,7 @@ class _Reader:
             spelling = self._value(event, depth + 1)
             if not isinstance(spelling, Text):
                 self._fail(event, "a key must be a name")
-            key = spelling.strip().lower().replace("-", "_")
+            key = key_of(spelling)
             value = self._value(next(self._events), depth + 1)
             if key == "<<":
                 merged += value if isinstance(value, list) else [value]

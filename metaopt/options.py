@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import copy
 import dataclasses
 import difflib
@@ -12,8 +13,8 @@ import operator
 import sys
 import types
 import typing
-from collections.abc import Iterable, Mapping
-from typing import Any, Literal
+from collections.abc import Iterable, Iterator, Mapping
+from typing import Any, Literal, TypeVar
 
 from metaopt.errors import StrategyError
 
@@ -33,6 +34,8 @@ _NOUNS = {
 _TRUTH = {"true": True, "yes": True, "on": True, "false": False, "no": False, "off": False}
 _NOTHING = {"", "~", "null", "none"}
 _SYNONYMS = {"fp16": "float16", "half": "float16", "bf16": "bfloat16", "fp32": "float32"}
+
+Config = TypeVar("Config")
 
 
 class Text(str):
@@ -71,8 +74,12 @@ class Option:
         """Return `value` in its canonical form, or raise a `StrategyError` about `label`."""
         try:
             result = _convert(value, self.type)
-            if isinstance(result, int | float) and not all(
-                _BOUNDS[kind](result, bound) for kind, bound in self.bounds.items()
+            items = result if isinstance(result, list | tuple) else [result]
+            if not all(
+                _BOUNDS[kind](item, bound)
+                for item in items
+                if isinstance(item, int | float)
+                for kind, bound in self.bounds.items()
             ):
                 raise _Mismatch
         except _Mismatch:
@@ -101,6 +108,63 @@ def options_of(config_class: type) -> dict[str, Option]:
     }
 
 
+def checked(options: Mapping[str, Option], values: Any, label: str) -> dict[str, Any]:
+    """`values` in canonical form. An error about a mapping from a file has the key's line."""
+    if not isinstance(values, Mapping):
+        raise StrategyError(f"{label} must be a mapping, but got {values!r:.80}.")
+    result = {}
+    for key, value in values.items():
+        with located(values, key):
+            if key not in options:
+                raise StrategyError(f"{label} has no key {key!r:.80}. {suggest(key, options)}")
+            result[key] = options[key].check(value, f"{label}.{key}")
+    return result
+
+
+def filled(config_class: type[Config], values: Any, label: str) -> Config:
+    """An instance of a dataclass of options, which may have some without a default."""
+    kind: type = config_class
+    given = checked(options_of(kind), values, label)
+    with located(values):
+        for field in dataclasses.fields(kind):
+            if field.default is field.default_factory and field.name not in given:  # Both MISSING.
+                raise StrategyError(f"{label} needs {field.name}.")
+        try:
+            return config_class(**given)
+        except ValueError as error:
+            raise StrategyError(f"{label}: {error}") from None
+
+
+def place_of(source: object, key: str | None = None) -> str | None:
+    """`file:line` of `key`, or else of the first key, if `source` came from a file."""
+    places: dict[str | None, str] = getattr(source, "places", {})
+    return places.get(key) or next(iter(places.values()), None)
+
+
+@contextlib.contextmanager
+def located(source: object, key: str | None = None) -> Iterator[None]:
+    """Put `place_of(source, key)` before an error that has no place yet."""
+    try:
+        yield
+    except StrategyError as error:
+        place = place_of(source, key)
+        if place is None or str(error).startswith(place.rpartition(":")[0] + ":"):
+            raise
+        raise StrategyError(f"{place}: {error}") from None
+
+
+def pick(name: object, choices: Iterable[str], label: str) -> str:
+    """The choice that `name` spells, in any letter case and with or without `_` and `-`."""
+    by_spelling = {squeezed(choice): choice for choice in choices}
+    if (choice := by_spelling.get(squeezed(name))) is None:
+        raise StrategyError(f"{name!r:.80} is no {label}. {suggest(name, by_spelling.values())}")
+    return choice
+
+
+def squeezed(name: object) -> str:
+    return str(name).strip().lower().replace("_", "").replace("-", "").replace(" ", "")
+
+
 def suggest(name: object, valid: Iterable[str]) -> str:
     """A sentence that points from a wrong name to the nearest valid one."""
     names = sorted(valid)
@@ -123,6 +187,8 @@ def _convert(value: Any, kind: Any) -> Any:
         return _choose(value, arguments)
     if origin in (list, tuple):
         return origin(_convert_items(value, origin, arguments))
+    if origin is object:  # Whoever asked will read it, and may need its lines.
+        return value
     if origin is dict and isinstance(value, Mapping):
         key_kind, item_kind = arguments or (Any, Any)
         return {_convert(k, key_kind): _convert(v, item_kind) for k, v in value.items()}
@@ -209,5 +275,7 @@ def _describe(kind: Any, limits: str) -> str:
         return " or ".join(map(repr, arguments))
     if origin is list and arguments:
         return f"a list, each item {_describe(arguments[0], limits)}"
+    if origin is tuple and len(arguments) > 1 and len(set(arguments)) == 1:
+        return f"a list of {len(arguments)}, each {_describe(arguments[0], limits)}"
     noun = _NOUNS.get(origin, "a class" if origin is type else f"a {origin.__name__}")
     return noun + limits if origin in (int, float) else noun

@@ -28,7 +28,8 @@ class Lamb(MetaOptimizer):
         w ← w − lr·r·u
 
     An excluded tensor has λ = 0 and r = 1. Adam or AdamW gives lr, betas and eps, and its own
-    decay is not applied. A group with `trust_bounds` has r held between those two numbers.
+    decay is not applied. A parameter group may have its own `max_weight_norm`, `trust_ratio` and
+    `trust_bounds`, as in `metaopt.optim.Lamb`.
 
         strategy.lamb = True
         optimizer = torch.optim.AdamW(model.parameters(), lr=6e-3, eps=1e-6)
@@ -105,9 +106,10 @@ class Lamb(MetaOptimizer):
         config = self.config
         decay = config.lamb_weight_decay
         return {
+            "max_weight_norm": config.max_weight_norm,
             **group,
             "weight_decay": 0.0 if excluded else group["weight_decay"] if decay is None else decay,
-            "max_weight_norm": 0.0 if excluded else config.max_weight_norm,
+            "trust_ratio": group.get("trust_ratio", True) and not excluded,
             "bias_correction": config.bias_correction and group.get("bias_correction", True),
         }
 

@@ -10,7 +10,8 @@ from metaopt.engines.shard import Shard
 from metaopt.errors import StrategyError
 from metaopt.meta.base import MetaOptimizer, Refusal
 from metaopt.meta.context import Context
-from metaopt.optim.lars import momentum_step, trust_ratios
+from metaopt.optim.batch import Entry, batches
+from metaopt.optim.lars import batch_step, momentum_step, trust_ratios
 from metaopt.optim.norms import squared_norms
 from metaopt.options import option
 from metaopt.registry import register
@@ -26,7 +27,8 @@ class Lars(MetaOptimizer):
         v ← momentum·v + lr·r·(g + λw)                      λ is lars_weight_decay
         w ← w − v
 
-    An excluded tensor has λ = 0 and r = 1.
+    An excluded tensor has λ = 0 and r = 1. A parameter group may have its own `lars_coeff`, `eps`,
+    `trust_ratio` and `state_dtype`, as in `metaopt.optim.Lars`.
 
         strategy.lars = True
         optimizer = torch.optim.SGD(model.parameters(), lr=2.0, momentum=0.9)
@@ -96,10 +98,23 @@ class Lars(MetaOptimizer):
         excluded = [self._is_excluded(shard) for shard in shards]
         decays = [0.0 if out else self._decay(s) for s, out in zip(shards, excluded, strict=True)]
         column = weight_norms.new_tensor
+        own = [shard.group for shard in shards]
+        plain = [
+            out or not g.get("trust_ratio", True) for g, out in zip(own, excluded, strict=True)
+        ]
         ratios = trust_ratios(
-            weight_norms, gradient_norms, column(decays), config.lars_coeff, config.epsilon
-        ).masked_fill(column(excluded, dtype=torch.bool), 1.0)
+            weight_norms,
+            gradient_norms,
+            column(decays),
+            column([group.get("lars_coeff", config.lars_coeff) for group in own]),
+            column([group.get("eps", config.epsilon) for group in own]),
+        ).masked_fill(column(plain, dtype=torch.bool), 1.0)
+        rates = ratios * column([float(group["lr"]) for group in own])
 
+        if any(group.get("state_dtype") for group in groups):
+            for batch in batches([Entry(s.weight, s.gradient, s.state, s.group) for s in shards]):
+                batch_step(batch, rates[batch.indices], [decays[i] for i in batch.indices])
+            return
         for shard, weight in zip(shards, weights, strict=True):
             if "velocity" not in shard.state:
                 shard.state["velocity"] = torch.zeros_like(weight)
@@ -107,8 +122,8 @@ class Lars(MetaOptimizer):
             weights,
             [shard.gradient for shard in shards],
             [shard.state["velocity"] for shard in shards],
-            rates=ratios * column([float(shard.group["lr"]) for shard in shards]),
-            momenta=[float(shard.group["momentum"]) for shard in shards],
+            rates=rates,
+            momenta=[float(group["momentum"]) for group in own],
             decays=decays,
             foreach=not all(weight.is_cpu for weight in weights),
         )

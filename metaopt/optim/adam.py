@@ -11,7 +11,6 @@ from torch.optim.optimizer import ParamsT
 
 from metaopt.optim.base import BatchedOptimizer, StateDtype
 from metaopt.optim.batch import Batch
-from metaopt.optim.needs import declare
 
 
 class Adam(BatchedOptimizer):
@@ -106,7 +105,3 @@ def adam_step(batch: Batch, targets: list[torch.Tensor], lr: float, decay: float
         eps=eps,
         maximize=group.get("maximize", False),
     )
-
-
-declare(Adam, "elementwise")
-declare(AdamW, "elementwise")

@@ -12,7 +12,7 @@ from metaopt.optim.batch import Batch, Entry, batches
 StateDtype: TypeAlias = torch.dtype | Literal["float32", "bfloat16", "float16"] | None
 
 _STATE_DTYPES = ("float32", "bfloat16", "float16")
-_NOT_NEGATIVE = ("lr", "eps", "weight_decay", "momentum", "alpha", "max_weight_norm")
+_NOT_NEGATIVE = ("lr", "eps", "weight_decay", "momentum", "alpha", "max_weight_norm", "lars_coeff")
 
 
 class BatchedOptimizer(torch.optim.Optimizer):
@@ -20,6 +20,8 @@ class BatchedOptimizer(torch.optim.Optimizer):
 
     Each parameter counts its own steps, and `step` leaves `.grad` as it was.
     """
+
+    _one_at_a_time = False
 
     def _update(self, batch: Batch) -> None:
         raise NotImplementedError
@@ -38,7 +40,7 @@ class BatchedOptimizer(torch.optim.Optimizer):
                 f"{type(self).__name__} takes dense gradients, but got a sparse one."
             )
         with torch.no_grad():
-            for batch in batches(entries):
+            for batch in batches(entries, self._one_at_a_time):
                 self._update(batch)
         return loss
 

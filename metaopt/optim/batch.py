@@ -81,7 +81,7 @@ class Batch:
                 state.pop(other, None)
 
 
-def batches(entries: Sequence[Entry]) -> Iterator[Batch]:
+def batches(entries: Sequence[Entry], singly: bool = False) -> Iterator[Batch]:
     """Count a step for each entry, and yield them all. A batch is finished when the next is due."""
     filling: dict[tuple[Any, ...], tuple[list[int], int]] = {}
     full = []
@@ -91,7 +91,7 @@ def batches(entries: Sequence[Entry]) -> Iterator[Batch]:
         indices, size = filling.get(key, ([], 0))
         indices.append(index)
         filling[key] = (indices, size + weight.numel())
-        if filling[key][1] >= (_CPU_ELEMENTS if weight.is_cpu else _GPU_ELEMENTS):
+        if singly or filling[key][1] >= (_CPU_ELEMENTS if weight.is_cpu else _GPU_ELEMENTS):
             full.append(filling.pop(key)[0])
     for indices in [*full, *(indices for indices, _ in filling.values())]:
         batch = Batch(entries, indices)

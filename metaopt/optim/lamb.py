@@ -22,7 +22,7 @@ class Lamb(BatchedOptimizer):
         r = min(‖w‖, max_weight_norm)/‖u‖        1 if either side is 0
         w ← w − lr·r·u
 
-    So a group with `max_weight_norm` 0 has no ratio. `trust_bounds` holds r between two numbers.
+    `trust_bounds` holds r between two numbers, and without `trust_ratio` it is 1.
     It needs whole tensors. `strategy.lamb` computes the same on slices.
 
     You et al., "Large Batch Optimization for Deep Learning: Training BERT in 76 minutes".
@@ -38,6 +38,7 @@ class Lamb(BatchedOptimizer):
         *,
         bias_correction: bool = True,
         max_weight_norm: float | None = None,
+        trust_ratio: bool = True,
         trust_bounds: tuple[float, float] | None = None,
         state_dtype: StateDtype = None,
     ) -> None:
@@ -48,6 +49,7 @@ class Lamb(BatchedOptimizer):
             "weight_decay": weight_decay,
             "bias_correction": bias_correction,
             "max_weight_norm": max_weight_norm,
+            "trust_ratio": trust_ratio,
             "trust_bounds": trust_bounds,
             "state_dtype": state_dtype,
         }
@@ -105,8 +107,9 @@ def _descend(
 ) -> torch.Tensor:
     """Returns the trust ratios."""
     weight_norms, direction_norms = squares.sqrt().unbind(1)
-    if group["max_weight_norm"] is not None:
-        weight_norms = weight_norms.clamp(max=group["max_weight_norm"])
+    cap = group["max_weight_norm"] if group.get("trust_ratio", True) else 0.0
+    if cap is not None:
+        weight_norms = weight_norms.clamp(max=cap)
     ratios = weight_norms / direction_norms
     if bounds := group.get("trust_bounds"):
         ratios = ratios.clamp(*bounds)

@@ -1,18 +1,83 @@
-"""The arithmetic of LARS. `metaopt.meta.lars` has the formula."""
+"""LARS as a plain optimizer, and the arithmetic that `metaopt.meta.lars` shares with it."""
 
 from collections.abc import Sequence
 
 import torch
+from torch.optim.optimizer import ParamsT
 
 from metaopt import torch_private
+from metaopt.optim.base import BatchedOptimizer, StateDtype
+from metaopt.optim.batch import Batch
+from metaopt.optim.norms import squared_norms
+
+
+class Lars(BatchedOptimizer):
+    """Momentum SGD, with a step for each tensor in proportion to the tensor's norm.
+
+        r = lars_coeff·‖w‖ / (‖g‖ + weight_decay·‖w‖ + eps)      1 if either norm is 0
+        v ← momentum·v + lr·r·(g + weight_decay·w)
+        w ← w − v
+
+    Without `trust_ratio`, r is 1. It needs whole tensors. `strategy.lars` computes the same on
+    slices.
+
+    You, Gitman and Ginsburg, "Large Batch Training of Convolutional Networks".
+    """
+
+    def __init__(
+        self,
+        params: ParamsT,
+        lr: float = 1.0,
+        momentum: float = 0.9,
+        weight_decay: float = 0.0005,
+        *,
+        lars_coeff: float = 0.001,
+        eps: float = 0.0,
+        trust_ratio: bool = True,
+        state_dtype: StateDtype = None,
+    ) -> None:
+        defaults = {
+            "lr": lr,
+            "momentum": momentum,
+            "weight_decay": weight_decay,
+            "lars_coeff": lars_coeff,
+            "eps": eps,
+            "trust_ratio": trust_ratio,
+            "state_dtype": state_dtype,
+        }
+        super().__init__(params, defaults)
+
+    def _update(self, batch: Batch) -> None:
+        group, count = batch.group, len(batch.weights)
+        norms = squared_norms([*batch.weights, *batch.gradients], batch.weights[0].device).sqrt_()
+        ratios = trust_ratios(
+            norms[:count], norms[count:], group["weight_decay"], group["lars_coeff"], group["eps"]
+        )
+        if not group["trust_ratio"]:
+            ratios.fill_(1.0)
+        batch_step(batch, ratios * float(group["lr"]), [group["weight_decay"]] * count)
+
+
+def batch_step(batch: Batch, rates: torch.Tensor, decays: Sequence[float]) -> None:
+    """`momentum_step` on a batch."""
+    foreach = not batch.weights[0].is_cpu
+    momentum_step(
+        batch.weights,
+        [g.clone() for g in batch.gradients] if foreach else batch.gradients,
+        batch.moments("velocity"),
+        rates=rates,
+        momenta=[float(batch.group["momentum"])] * len(decays),
+        decays=decays,
+        foreach=foreach,
+    )
 
 
 def trust_ratios(
     weight_norms: torch.Tensor,
     gradient_norms: torch.Tensor,
-    decays: torch.Tensor,
-    coefficient: float,
-    epsilon: float,
+    decays: torch.Tensor | float,
+    coefficient: torch.Tensor | float,
+    epsilon: torch.Tensor | float,
 ) -> torch.Tensor:
     """One ratio for each tensor, and 1 where either of its norms is 0."""
     ratios = coefficient * weight_norms / (gradient_norms + decays * weight_norms + epsilon)

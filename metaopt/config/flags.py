@@ -1,0 +1,119 @@
+"""Reads the flags of a training command, from a shell script too. Nothing is run."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Iterator, Sequence
+from typing import Any, NamedTuple
+
+from metaopt.document import MAX_BYTES, MAX_VALUES, Section, key_of
+from metaopt.errors import StrategyError
+from metaopt.options import Option, Text
+
+# shlex has no place for each word, and takes quadratic time over a long one.
+_TOKEN = re.compile(
+    r"""(?P<gap>[^\S\n]++|\\[^\S\n]*+(?:\#.*+)?(?:\n|\Z)|\#.*+)
+      | (?P<end>[\n;|&<>])
+      | (?P<word>(?:"(?:\\[\s\S]|[^"\\])*+"|'[^']*+'|\\\S|[^\s"'\\;|&<>])++)
+      | (?P<stray>[\s\S])""",
+    re.VERBOSE,
+)
+_QUOTED = re.compile(r"""'([^']*+)'|"((?:\\[\s\S]|[^"\\])*+)"|\\(.)""")
+_VARIABLE = re.compile(r"\$(?:\{(\w+)\}|(\w+))")
+_FLAG = re.compile(r"--?[^\W\d]")
+_MEANING = Option(Any)
+_MARKS = {"lr", "learning_rate", "optimizer", "lr_scheduler", "lr_schedule"}
+"""Tell the training command from the others of a script."""
+
+
+class _Word(NamedTuple):
+    text: str
+    place: str
+
+
+def looks_like_flags(text: str) -> bool:
+    uncommented = re.sub(r"#.*", "", text[:MAX_BYTES])
+    return re.search(r"(?<!\S)--[^\W\d]", uncommented) is not None
+
+
+def from_words(words: Sequence[Any]) -> Section:
+    """From a list such as `sys.argv`."""
+    if len(words) > MAX_VALUES:
+        raise StrategyError(f"flags: more words than the limit of {MAX_VALUES:,}.")
+    return _flags([_Word(str(word), f"flags:{i + 1}") for i, word in enumerate(words)])
+
+
+def parse(text: str, origin: str) -> Section:
+    """The flags of the one training command. Variables that the script sets are filled in."""
+    if len(text) > MAX_BYTES:
+        raise StrategyError(f"{origin}: larger than the limit of {MAX_BYTES:,} bytes.")
+    commands: list[list[_Word]] = []
+    for words in _commands(text, origin):
+        if commands and words[0].text.startswith("--"):  # A flag to a line, with no backslashes.
+            commands[-1] += words
+        elif any(word.text.startswith("--") for word in words):
+            commands.append(words)
+    if len(commands) > 1:
+        commands = [words for words in commands if _MARKS.intersection(map(_key, words))]
+    if len(commands) != 1:
+        places = " and ".join(words[0].place for words in commands[:3])
+        found = f"there are several, at {places}" if commands else "there is none"
+        raise StrategyError(f"{origin}: expected one training command with flags, but {found}.")
+    return _flags(commands[0])
+
+
+def _commands(text: str, origin: str) -> Iterator[list[_Word]]:
+    variables: dict[str, str] = {}
+    words: list[_Word] = []
+    line, count, budget = 1, 0, MAX_BYTES
+
+    def value_of(match: re.Match[str]) -> str:
+        nonlocal budget
+        value = variables.get(match[1] or match[2], match[0])
+        if (budget := budget - len(value)) < 0:
+            raise StrategyError(f"{origin}:{line}: variables expand past {MAX_BYTES:,} bytes.")
+        return value
+
+    for token in _TOKEN.finditer(text + "\n"):
+        place, count = f"{origin}:{line}", count + 1
+        if count > 4 * MAX_VALUES:
+            raise StrategyError(f"{place}: more words than the limit of {MAX_VALUES:,}.")
+        if token["stray"] and token["stray"] != "\\":
+            raise StrategyError(f"{place}: the quotation mark {token['stray']} is never closed.")
+        if word := token["word"]:
+            quoted = word[0] in "\"'"
+            word = _QUOTED.sub(lambda m: m[m.lastindex or 0], word)
+            filled = _VARIABLE.sub(value_of, word)
+            name, is_assignment, value = filled.partition("=")
+            if is_assignment and name.isidentifier() and all(w.text == "export" for w in words):
+                # One that is set twice may be set in a branch, so it is left open.
+                same = variables.setdefault(name, value) == value
+                variables[name] = value if same else f"${name}"
+            else:
+                parts = filled.split() if filled != word and not quoted else [filled]
+                words += [_Word(part, place) for part in parts]
+        elif token["end"] and words:
+            yield words
+            words = []
+        line += token[0].count("\n")
+
+
+def _key(word: _Word) -> str | None:
+    return key_of(word.text.lstrip("-").partition("=")[0]) if _FLAG.match(word.text) else None
+
+
+def _flags(words: Sequence[_Word]) -> Section:
+    found: list[tuple[str, str, list[Text]]] = []
+    for word in words:
+        if (key := _key(word)) is not None:
+            _, has_value, value = word.text.partition("=")
+            found.append((key, word.place, [Text(value)] if has_value else []))
+        elif found:
+            found[-1][2].append(Text(word.text))
+    section = Section()
+    for key, place, items in found:
+        given = items if len(items) > 1 else (items or [Text("true")])[0]
+        if _MEANING.check(section.get(key, given), key) != _MEANING.check(given, key):
+            raise StrategyError(f"{place}: {key!r} is given twice, first at {section.places[key]}.")
+        section.put(key, given, place)
+    return section

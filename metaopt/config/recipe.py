@@ -1,0 +1,78 @@
+"""Our own format of a recipe, which every importer writes."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import Any
+
+from metaopt.config.groups import Kind, LayerDecay, Rule, Selection
+from metaopt.config.optimizers import Choice
+from metaopt.document import Section
+from metaopt.errors import StrategyError
+from metaopt.optim.curves import Curve, read_curve
+from metaopt.options import Option, Text, checked, filled, located
+from metaopt.strategy import DistributedStrategy
+
+FORMAT_VERSION = 1
+
+KEYS = {
+    "version": Option(int, bounds={"at_least": 1}),
+    "optimizer": Option(object),
+    "schedule": Option(object),
+    "no_decay": Option(list[Kind]),
+    "groups": Option(list[object]),
+    "layer_decay": Option(object),
+    "strategy": Option(object),
+}
+
+
+@dataclass
+class Recipe:
+    """All that can be checked without a model has been."""
+
+    optimizer: Choice | None
+    schedule: Curve | None
+    rules: list[Rule]
+    layer_decay: LayerDecay | None
+    strategy: DistributedStrategy
+
+    @classmethod
+    def read(cls, document: Section) -> Recipe:
+        with located(document, "version"):
+            version = KEYS["version"].check(document.get("version", 1), "version")
+            if version > FORMAT_VERSION:
+                raise StrategyError(
+                    f"the format's version is {version}, but this metaopt reads up to "
+                    f"{FORMAT_VERSION}. Upgrade metaopt."
+                )
+        empty = [key for key in KEYS if _is_empty(document.get(key))]
+        values = checked(KEYS, document.without(*empty), "A recipe")
+        recipe = cls(None, None, [], None, DistributedStrategy())
+        for key, value in values.items():
+            with located(document, key):
+                recipe._take(key, value)
+        if "schedule" in values:
+            with located(document, "schedule"):
+                lr = recipe.optimizer.settings["lr"] if recipe.optimizer else 1.0
+                recipe.schedule = read_curve(values["schedule"], lr)
+        return recipe
+
+    def _take(self, key: str, value: Any) -> None:
+        if key == "optimizer":
+            self.optimizer = Choice.read(value, key)
+        elif key == "no_decay":
+            rule = Rule(Selection(kind=value), label=key)
+            rule.settings["weight_decay"] = 0.0
+            self.rules.insert(0, rule)
+        elif key == "groups":
+            self.rules += [Rule.read(spec, f"groups[{i}]") for i, spec in enumerate(value)]
+        elif key == "layer_decay":
+            self.layer_decay = filled(LayerDecay, value, key)
+        elif key == "strategy" and isinstance(value, str):
+            self.strategy = DistributedStrategy.load(value)
+        elif key == "strategy":
+            self.strategy = DistributedStrategy.from_dict(value)
+
+
+def _is_empty(value: object) -> bool:
+    return value in (None, [], {}) or (isinstance(value, Text) and value.is_null)

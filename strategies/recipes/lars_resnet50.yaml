@@ -1,0 +1,21 @@
+# ResNet-50 on ImageNet with batches of 32,768 for 90 epochs, at 39 updates to an epoch: LARS, five
+# epochs of warm-up, then quadratic decay. The method is that of You, Gitman and Ginsburg, "Large
+# Batch Training of Convolutional Networks".
+version: 1
+optimizer:
+  type: lars
+  lr: 29.0
+  momentum: 0.9
+  weight_decay: 1.0e-4
+  lars_coeff: 0.001
+schedule:
+  type: polynomial
+  power: 2
+  steps: 3510
+  warmup_steps: 195
+groups:
+  - kind: [bias, norm]
+    weight_decay: 0
+    trust_ratio: false
+strategy:
+  amp: true
