@@ -213,6 +213,8 @@ def _convert_scalar(value: Any, kind: type) -> Any:
     if isinstance(value, bool) and kind is not bool:
         raise _Mismatch
     if kind is int and isinstance(value, numbers.Integral):
+        if abs(int(value)) > sys.float_info.max:
+            raise _Mismatch
         return int(value)
     if kind is float and isinstance(value, numbers.Real):
         if abs(value) > sys.float_info.max or math.isnan(value):  # type: ignore[operator]

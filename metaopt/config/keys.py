@@ -42,6 +42,8 @@ class Job:
         """Reading goes on past a blank, so that one error can name them all."""
         try:
             yield
+        except OverflowError:
+            raise StrategyError("its numbers are too large to work out a schedule.") from None
         except StrategyError:
             if not self.missing:
                 raise
@@ -63,7 +65,7 @@ class Keys:
 
     def __contains__(self, names: str) -> bool:
         """Whether it has a value. This does not tick the key off."""
-        return any(not _is_null(self.raw.get(key)) for key in names.split("|"))
+        return any(not is_null(self.raw.get(key)) for key in names.split("|"))
 
     def is_blank(self, key: str) -> bool:
         value = self.raw.get(key)
@@ -157,7 +159,7 @@ class Keys:
             if isinstance(value, Section):
                 value = value.get("enabled", value)
             if not (
-                _is_null(value) or str(value).strip().lower() in ("false", "no", "off", "0", "0.0")
+                is_null(value) or str(value).strip().lower() in ("false", "no", "off", "0", "0.0")
             ):
                 self.note(key, consequence)
 
@@ -228,8 +230,10 @@ def fixed_scale(scale: float) -> dict[str, Any]:
     return {"init_loss_scaling": scale, "use_dynamic_loss_scaling": False}
 
 
-def _is_null(value: object) -> bool:
-    return value is None or value in ([], {}) or (isinstance(value, Text) and value.is_null)
+def is_null(value: object) -> bool:
+    if isinstance(value, Text):
+        return value.is_null or value.strip() in ("[]", "()")
+    return value in (None, [], {})
 
 
 def _items(value: Any) -> Any:
@@ -238,5 +242,5 @@ def _items(value: Any) -> Any:
         return value
     words = " ".join(map(str, value)) if isinstance(value, list) else value
     if isinstance(words, str):
-        return [Text(word) for word in re.findall(r"[^\s,()\[\]]+", words)]
+        return [Text(word) for word in re.findall(r"[^\s,()\[\]]+", words) or [words]]
     return [value]

@@ -5,12 +5,14 @@ from __future__ import annotations
 from dataclasses import dataclass
 from typing import Any
 
+from metaopt import registry
 from metaopt.config.groups import Kind, LayerDecay, Rule, Selection
+from metaopt.config.keys import is_null
 from metaopt.config.optimizers import Choice
 from metaopt.document import Section
 from metaopt.errors import StrategyError
 from metaopt.optim.curves import Curve, read_curve
-from metaopt.options import Option, Text, checked, filled, located
+from metaopt.options import Option, checked, filled, located
 from metaopt.strategy import DistributedStrategy
 
 FORMAT_VERSION = 1
@@ -45,7 +47,11 @@ class Recipe:
                     f"the format's version is {version}, but this metaopt reads up to "
                     f"{FORMAT_VERSION}. Upgrade metaopt."
                 )
-        empty = [key for key in KEYS if _is_empty(document.get(key))]
+        for key in document:
+            if key.removesuffix("_configs") in registry.names():
+                with located(document, key):
+                    raise StrategyError(f"{key} is a field of a strategy. Put it under strategy.")
+        empty = [key for key in KEYS if is_null(document.get(key))]
         values = checked(KEYS, document.without(*empty), "A recipe")
         recipe = cls(None, None, [], None, DistributedStrategy())
         for key, value in values.items():
@@ -72,7 +78,3 @@ class Recipe:
             self.strategy = DistributedStrategy.load(value)
         elif key == "strategy":
             self.strategy = DistributedStrategy.from_dict(value)
-
-
-def _is_empty(value: object) -> bool:
-    return value in (None, [], {}) or (isinstance(value, Text) and value.is_null)

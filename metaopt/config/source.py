@@ -133,7 +133,11 @@ def _read(source: Source, job: Job) -> tuple[str, Section, str | None]:
 def _recognise(document: Section, job: Job) -> str:
     if job.flags:
         return "graphcore" if graphcore.recognises(document) else "fairseq"
-    if document.keys() & (recipe.KEYS.keys() - {"optimizer"}):
+    optimizer = document.get("optimizer")
+    # Where `type` and `lr` stand side by side, a key of another format is a slip in ours.
+    if document.keys() & (recipe.KEYS.keys() - {"optimizer"}) or (
+        isinstance(optimizer, Section) and {"type", "lr"} <= optimizer.keys()
+    ):
         return "metaopt"
     return next(
         (k for k, importer in IMPORTERS.items() if importer.recognises(document)), "metaopt"

@@ -130,9 +130,8 @@ def _optimizer(section: Keys) -> dict[str, Any]:
             spec["amsgrad"] = True
     if name == "lamb":
         spec["trust_bounds"] = [own.number("min_coeff", 0.01), own.number("max_coeff", 10.0)]
-        own.note(
-            None, "Lamb is the paper's. DeepSpeed's kernel puts bias correction outside the ratio"
-        )
+        if spec["bias_correction"]:
+            own.note(None, "Lamb is the paper's. DeepSpeed corrects the bias outside the ratio")
     if name == "muon":
         muon = {"type": "muon", "lr": own.number("muon_lr", spec["lr"])}
         muon |= {"momentum": own.number("momentum", 0.95), "weight_decay": spec["weight_decay"]}

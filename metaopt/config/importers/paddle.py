@@ -143,7 +143,7 @@ _SPECIAL = {
 
 def _optimizer(own: Keys, strategy: dict[str, Any]) -> dict[str, Any]:
     name = own.choice("type", ["Momentum", "SGD", "Adam", "AdamW", "Lamb"], "optimizer of Paddle")
-    spec: dict[str, Any] = {"type": name.lower(), "lr": own.number("learning_rate|lr", 0.001)}
+    spec: dict[str, Any] = {"type": name.lower(), "lr": own.number("learning_rate", 0.001)}
     decay = "weight_decay|regularization|lamb_weight_decay"
     spec["weight_decay"] = own.number(decay, 0.01 if name in ("AdamW", "Lamb") else 0.0)
     if name in ("Momentum", "SGD"):
