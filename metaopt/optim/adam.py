@@ -57,8 +57,8 @@ class Adam(BatchedOptimizer):
         super().__init__(params, defaults)
 
     def _update(self, batch: Batch) -> None:
-        group = batch.group
-        adam_step(batch, batch.weights, float(group["lr"]), group["weight_decay"])
+        lr, decay = float(batch.group["lr"]), batch.group["weight_decay"]
+        adam_step(batch, batch.weights, lr, decay, batch.group["decoupled_weight_decay"])
         torch.autograd.graph.increment_version(batch.weights)
 
 
@@ -79,7 +79,9 @@ class AdamW(Adam):
         super().__init__(params, lr, betas, eps, weight_decay, amsgrad, **settings)
 
 
-def adam_step(batch: Batch, targets: list[torch.Tensor], lr: float, decay: float) -> None:
+def adam_step(
+    batch: Batch, targets: list[torch.Tensor], lr: float, decay: float, decoupled: bool
+) -> None:
     """Advance the moments, and take lr·m̂/(√v̂ + eps) from `targets`, in one pass over memory."""
     group, amsgrad = batch.group, batch.group.get("amsgrad", False)
     (beta1, beta2), eps = map(float, group["betas"]), group["eps"]
@@ -96,7 +98,7 @@ def adam_step(batch: Batch, targets: list[torch.Tensor], lr: float, decay: float
         list(counts.unbind()),
         foreach=False,
         fused=True,
-        decoupled_weight_decay=group.get("decoupled_weight_decay", False),
+        decoupled_weight_decay=decoupled,
         amsgrad=amsgrad,
         beta1=beta1,
         beta2=beta2,

@@ -9,11 +9,13 @@ from typing import Any, NamedTuple
 import torch
 
 from metaopt.comm.layout import is_dense
+from metaopt.comm.scratch import Scratch
 from metaopt.optim.norms import widened
 
 # A CPU does best to finish a tensor while it is in the cache, and a GPU with few launches.
-_CPU_ELEMENTS = 2**16
+_CPU_ELEMENTS = 2**19
 _GPU_ELEMENTS = 2**26
+_SPARE_BYTES = 2**27
 
 _GOLDEN_RATIO = (math.sqrt(5) - 1) / 2
 
@@ -34,8 +36,9 @@ class Batch:
     be copied for that are written back by `finish`. `gradients` are for reading only.
     """
 
-    def __init__(self, entries: Sequence[Entry], indices: list[int]) -> None:
-        self.indices = indices
+    def __init__(self, entries: Sequence[Entry], indices: list[int], spare: Scratch) -> None:
+        self.indices, self._spare = indices, spare
+        self._borrowed: list[torch.Tensor] = []
         self._entries = [entries[index] for index in indices]
         self.group = self._entries[0].group
         self.step: int = self._entries[0].state["step"]
@@ -61,11 +64,20 @@ class Batch:
                 real(moments[-1]).fill_(initial)
         return list(map(real, moments))
 
+    def scratch(self) -> list[torch.Tensor]:
+        """A tensor like each weight, with arbitrary contents, until the batch is finished."""
+        first, sizes = self.weights[0], [weight.numel() for weight in self.weights]
+        self._borrowed.append(self._spare.take(sum(sizes), first.dtype, first.device))
+        parts = zip(self._borrowed[-1].split(sizes), self.weights, strict=True)
+        return [part.as_strided(weight.shape, weight.stride()) for part, weight in parts]
+
     @property
     def states(self) -> list[dict[str, Any]]:
         return [entry.state for entry in self._entries]
 
     def finish(self) -> None:
+        for buffer in self._borrowed:
+            self._spare.give_back(buffer)
         for weight, entry in zip(self._wide, self._entries, strict=True):
             if weight is not entry.weight:
                 entry.weight.copy_(weight)
@@ -93,8 +105,9 @@ def batches(entries: Sequence[Entry], singly: bool = False) -> Iterator[Batch]:
         filling[key] = (indices, size + weight.numel())
         if singly or filling[key][1] >= (_CPU_ELEMENTS if weight.is_cpu else _GPU_ELEMENTS):
             full.append(filling.pop(key)[0])
+    spare = Scratch(_SPARE_BYTES)
     for indices in [*full, *(indices for indices, _ in filling.values())]:
-        batch = Batch(entries, indices)
+        batch = Batch(entries, indices, spare)
         yield batch
         batch.finish()
 

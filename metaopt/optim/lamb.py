@@ -92,10 +92,11 @@ def lamb_step(
 
 def _directions(batch: Batch) -> tuple[list[torch.Tensor], torch.Tensor]:
     """u for each tensor, and a row with its ‖w‖² and ‖u‖²."""
-    directions = [weight * batch.group["weight_decay"] for weight in batch.weights]
-    device = directions[0].device
-    weight_squares = squared_norms(batch.weights, device)
-    adam_step(batch, directions, lr=-1.0, decay=0.0)
+    directions, device = batch.scratch(), batch.weights[0].device
+    torch_private.copy_all(directions, batch.weights)
+    weight_squares = squared_norms(directions, device)
+    # AdamW makes (1 − lr·decay)·w − lr·m̂/(√v̂ + eps) of w, and with these settings that is u.
+    adam_step(batch, directions, lr=-1.0, decay=batch.group["weight_decay"] - 1, decoupled=True)
     return directions, torch.stack([weight_squares, squared_norms(directions, device)], dim=1)
 
 

@@ -91,7 +91,8 @@ def _cnn(keys: Keys) -> dict[str, Any]:
 def _cnn_schedule(keys: Keys) -> Any:
     name = keys.choice("lr_schedule", ["step", "cosine", "exponential"], "lr_schedule", "step")
     warm, drops = keys.number("warmup_epoch", 0), keys.get("lr_epoch_decay", list[float], [])
-    frequency, gamma = keys.number("lr_scheduler_freq", 0), keys.number("lr_decay", 0.5)
+    frequency = keys.get("lr_scheduler_freq", float, 0, at_least=0, at_most=1e9)
+    gamma = keys.get("lr_decay", float, 0.5, at_least=0, at_most=1)
     if name == "step" and not (warm or drops):
         return None
     epoch = keys.per_epoch("lr_schedule")
