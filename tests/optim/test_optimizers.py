@@ -196,3 +196,16 @@ def test_half_moments_decay_and_hold_small_gradients(state_dtype):
 def test_a_bad_setting_is_named(setting):
     with pytest.raises(ValueError, match=next(iter(setting))):
         optim.Lamb(parameters(), **setting)
+
+
+@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
+@each_of_ours
+def test_a_gpu_gives_what_a_cpu_does(build):
+    on_cpu = parameters()
+    on_gpu = [nn.Parameter(p.detach().cuda()) for p in on_cpu]
+    ours, theirs = build(on_gpu), build(on_cpu)
+    for step in range(3):
+        for p, twin in zip(on_gpu, train(theirs, on_cpu, [step]), strict=True):
+            p.grad = twin.grad.cuda()
+        ours.step()
+    jobs.assert_close([p.cpu() for p in on_gpu], on_cpu, 1e-5)
