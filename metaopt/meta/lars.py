@@ -111,6 +111,8 @@ class Lars(MetaOptimizer):
         ).masked_fill(column(plain, dtype=torch.bool), 1.0)
         rates = ratios * column([float(group["lr"]) for group in own])
 
+        self.report_trust_ratios(ratios)
+
         if any(group.get("state_dtype") for group in groups):
             for batch in batches([Entry(s.weight, s.gradient, s.state, s.group) for s in shards]):
                 batch_step(batch, rates[batch.indices], [decays[i] for i in batch.indices])
