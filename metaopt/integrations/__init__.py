@@ -1,0 +1,1 @@
+"""Other projects' trainers on top of `compose`. Each module imports its trainer's package."""

@@ -1,0 +1,54 @@
+"""Makes one strategy out of the user's and the settings that a trainer has for the same things."""
+
+from __future__ import annotations
+
+import copy
+from typing import Any
+
+from metaopt.errors import StrategyError
+from metaopt.optimizer import ComposedOptimizer
+from metaopt.strategy import DistributedStrategy
+
+
+def own_copy(strategy: DistributedStrategy | None) -> DistributedStrategy:
+    if strategy is None:
+        return DistributedStrategy.from_env()
+    if not isinstance(strategy, DistributedStrategy):
+        raise StrategyError(
+            f"strategy must be a DistributedStrategy, but got {strategy!r:.80}. For a file or a "
+            "preset, use DistributedStrategy.load."
+        )
+    return copy.deepcopy(strategy)
+
+
+def adopt(strategy: DistributedStrategy, setting: str, toggle: str, **options: Any) -> None:
+    """Turn `toggle` on with `options`, as the trainer's `setting` asks. They must not conflict."""
+    configs = getattr(strategy, f"{toggle}_configs")
+    if getattr(strategy, toggle):
+        for key, value in options.items():
+            if configs[key] not in (value, "auto"):
+                raise StrategyError(
+                    f"The trainer has {setting}, but strategy.{toggle}_configs[{key!r}] is "
+                    f"{configs[key]!r}. Set it in one place."
+                )
+    setattr(strategy, toggle, True)
+    configs.update(options)
+
+
+def k_steps(strategy: DistributedStrategy) -> int:
+    configs = strategy.gradient_accumulation_configs
+    return int(configs["k_steps"]) if strategy.gradient_accumulation else 1
+
+
+def require_window(optimizer: ComposedOptimizer, setting: str, micro_batches: int) -> None:
+    """The trainer counts steps by its own windows, so the stack's must be the same ones."""
+    if (ours := k_steps(optimizer.plan.strategy)) != micro_batches:
+        raise StrategyError(
+            f"The trainer has {setting}={micro_batches}, but the optimizer's windows have {ours} "
+            "micro-batches. The number can't change once training has begun."
+        )
+
+
+def holds_schedule(optimizer: ComposedOptimizer) -> bool:
+    """Whether schedulers should let the latest window pass. Replicas count all, to keep one rate."""
+    return not optimizer.last_step.applied and len(optimizer._replicas) == 1
