@@ -14,7 +14,7 @@ from torch import nn
 
 try:
     import transformers
-    from accelerate.optimizer import AcceleratedOptimizer
+    from accelerate.optimizer import AcceleratedOptimizer  # type: ignore[import-untyped]
     from transformers.trainer_pt_utils import find_batch_size
     from transformers.trainer_utils import has_length
 except ModuleNotFoundError as error:
@@ -40,7 +40,7 @@ _STATE_FOLDER = "metaopt"
 _IGNORED_LABEL = -100
 _EVEN = "Every rank needs as many batches as the others. Pad or cut the data."
 _REFUSED = {
-    "deepspeed": "Use strategy.sharding, with strategy.engine = 'deepspeed' if you want its engine.",
+    "deepspeed": "Use strategy.sharding. For its engine, set strategy.engine = 'deepspeed'.",
     "fsdp": "Use strategy.sharding.",
     "parallelism_config": "Every rank must run the whole model.",
     "auto_find_batch_size": "One rank would start again without the others.",
@@ -77,7 +77,7 @@ class Trainer(transformers.Trainer):
         """
         labels = inputs.get("shift_labels", inputs.get("labels"))
         if not isinstance(labels, torch.Tensor) or labels.is_floating_point():
-            return find_batch_size(inputs) or 1
+            return find_batch_size(inputs) or 1  # type: ignore[no-untyped-call]
         if "shift_labels" not in inputs and _is_causal(self.model):
             labels = labels[..., 1:]
         return int(labels.ne(_IGNORED_LABEL).sum())
@@ -105,7 +105,7 @@ class Trainer(transformers.Trainer):
         accelerator.clip_grad_norm_ = lambda *_: None
 
     def _refuse_unsupported(self) -> None:
-        args = self.args
+        args: Any = self.args
         for name, remedy in _REFUSED.items():
             if getattr(args, name, None):
                 raise StrategyError(f"metaopt's Trainer does not take {name}. {remedy}")
@@ -204,8 +204,7 @@ class Trainer(transformers.Trainer):
     # Evaluating
 
     def evaluation_loop(self, *args: Any, **kwargs: Any) -> Any:
-        if self._composed:
-            self._composed.synchronize()
+        settings.synchronize(self._composed)
         return super().evaluation_loop(*args, **kwargs)
 
     def autocast_smart_context_manager(self, cache_enabled: bool | None = True) -> Any:
@@ -217,7 +216,12 @@ class Trainer(transformers.Trainer):
         """Collective. Save whole weights, which `from_pretrained` loads."""
         state = full_state_dict(self.model)
         if self.args.should_save:
+            dtype = next(value.dtype for value in state.values() if value.is_floating_point())
             self._save(output_dir, state_dict=state)
+            if isinstance(self.model, transformers.PreTrainedModel) and self.model.dtype != dtype:
+                # These are masters, which the saved config would have loaded in half precision.
+                self.model.config.dtype = dtype
+                self.model.config.save_pretrained(output_dir or str(self.args.output_dir))
         if self.args.push_to_hub and not _internal_call:
             self.push_to_hub(commit_message="Model save", revision=self.args.hub_revision)
 

@@ -39,6 +39,9 @@ from metaopt.strategy import DistributedStrategy
 
 __all__ = ["MetaoptStrategy"]
 
+FORMAT_VERSION = 1
+"""Of what a checkpoint's file holds in the place of the optimizer's state."""
+
 _ROOT = "_metaopt_root"
 _MEMBER_TABLES = (
     "_modules",
@@ -135,6 +138,9 @@ class MetaoptStrategy(DDPStrategy):
         root = vars(self._module).get(_ROOT)
         if root is None or trainer.state.fn == "fit":
             super().setup(trainer)
+            if optimizer := self._composed:
+                # `self.optimizers()` would otherwise run this method on its own state, not ours.
+                vars(self._lightning_optimizers[0])["averaged_weights"] = optimizer.averaged_weights
             return
         self.model = root
         # Weights that are gathered in inference mode could never be trained again.
@@ -158,13 +164,13 @@ class MetaoptStrategy(DDPStrategy):
             super().teardown()
             return
         # The stack holds views of the weights, so they stay on their device.
-        parts = (
+        parts: tuple[Any, ...] = (
             self.cluster_environment,
             self.precision_plugin,
             self.accelerator,
             self.checkpoint_io,
         )
-        for part in filter(None, parts):
+        for part in parts:
             part.teardown()
 
     # Training
@@ -206,7 +212,7 @@ class MetaoptStrategy(DDPStrategy):
         return loss
 
     def on_train_end(self) -> None:
-        self._synchronize()
+        settings.synchronize(self._composed)
 
     # Evaluating
 
@@ -225,11 +231,7 @@ class MetaoptStrategy(DDPStrategy):
         if any(map(is_scattered, self._module.parameters())):
             field = "the number of batches, for each of which stage 3 gathers weights"
             agree(everyone(self._cluster), {field: str(batches)})
-        self._synchronize()
-
-    def _synchronize(self) -> None:
-        if self._composed:
-            self._composed.synchronize()
+        settings.synchronize(self._composed)
 
     # Saving. The file has whole weights, and names a checkpoint of ours in a folder beside it.
 
@@ -240,7 +242,7 @@ class MetaoptStrategy(DDPStrategy):
         return state
 
     def optimizer_state(self, optimizer: torch.optim.Optimizer) -> dict[str, Any]:
-        return {"metaopt": self.broadcast(secrets.token_hex(8))}
+        return {"metaopt": self.broadcast(secrets.token_hex(8)), "version": FORMAT_VERSION}
 
     def save_checkpoint(
         self, checkpoint: dict[str, Any], filepath: Any, storage_options: Any = None
@@ -273,6 +275,11 @@ class MetaoptStrategy(DDPStrategy):
         path = Path(str(self._module.trainer.ckpt_path))
         folder = _beside(path.resolve()) / state["metaopt"]  # last.ckpt may be a link.
         with together(everyone(self._cluster)):
+            if state["version"] > FORMAT_VERSION:
+                raise CheckpointError(
+                    f"{path} has version {state['version']}, but this metaopt reads up to "
+                    f"{FORMAT_VERSION}. Upgrade metaopt."
+                )
             if not folder.is_dir():
                 raise CheckpointError(
                     f"The optimizer's state of {path} belongs in {folder}, which is missing. Copy "

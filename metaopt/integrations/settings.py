@@ -1,4 +1,4 @@
-"""Makes one strategy out of the user's and the settings that a trainer has for the same things."""
+"""Reconciles a trainer's settings and loop with a strategy and its optimizer."""
 
 from __future__ import annotations
 
@@ -50,5 +50,11 @@ def require_window(optimizer: ComposedOptimizer, setting: str, micro_batches: in
 
 
 def holds_schedule(optimizer: ComposedOptimizer) -> bool:
-    """Whether schedulers should let the latest window pass. Replicas count all, to keep one rate."""
+    """Whether schedulers should sit out the latest window. Replicas never do, to keep one rate."""
     return not optimizer.last_step.applied and len(optimizer._replicas) == 1
+
+
+def synchronize(optimizer: ComposedOptimizer | None) -> None:
+    """Collective. Give all ranks one model to evaluate. Inside `averaged_weights` they have one."""
+    if optimizer is not None and not optimizer._averages_are_in:
+        optimizer.synchronize()

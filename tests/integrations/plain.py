@@ -56,6 +56,9 @@ def follow(model, loss_of, batches, rate_at, max_norm=None, lamb=True):
     return history
 
 
+MASTER = {"amp": True, "amp_configs": {"mode": "master", "dtype": "bfloat16"}}
+
+
 def strategy(stage=None, **fields):
     if stage:
         fields |= {"sharding": True, "sharding_configs": {"stage": stage}}

@@ -1,3 +1,5 @@
+import warnings
+
 import pytest
 import torch
 
@@ -42,6 +44,7 @@ def trainer_of(folder, strategy, data, model=None, kind=InOrder, parts=None, **a
         "disable_tqdm": True,
         **arguments,
     }
+    warnings.filterwarnings("ignore", "mtime may not be reliable")  # Saves come within a second.
     args = transformers.TrainingArguments(str(folder), **arguments)
     trainer = kind(model or gpt2(), args, None, data, data[:5], strategy=strategy, **(parts or {}))
     trainer.remove_callback(transformers.PrinterCallback)
@@ -156,11 +159,11 @@ BMUF = {"bmuf": True, "bmuf_configs": {"global_sync_iter": 3}}
 @pytest.mark.parametrize(
     ("size", "fields", "arguments"),
     [
-        (2, {"stage": 2}, {"bf16": True}),
-        (3, {"stage": 3}, {}),
+        (2, {"stage": 2, **plain.MASTER}, {"bf16": True}),
+        (3, {"stage": 3, "recompute": True}, {}),
         (2, BMUF, {}),
     ],
-    ids=["stage 2 bf16", "stage 3", "bmuf"],
+    ids=["stage 2 master", "stage 3", "bmuf"],
 )
 def test_it_resumes_bit_for_bit(on_ranks, tmp_path, size, fields, arguments):
     on_ranks(size, resume, folder=tmp_path, fields=fields, arguments=arguments)
@@ -188,6 +191,37 @@ def resume(cluster, folder, fields, arguments):
     plain.assert_same_on_all_ranks(cluster, unbroken[1])
     for step in (2, 3):  # At the end of an epoch, and inside one.
         assert_equal(run(str(folder / f"checkpoint-{step}")), unbroken)
+
+
+@pytest.mark.ranks(2)
+def test_masters_and_averages_are_saved_in_full_precision(cluster, tmp_path):
+    trainer = trainer_of(tmp_path, strategy(3, ema=True, **plain.MASTER), plain.rows(8))
+    trainer.train()
+    assert trainer.model.dtype is torch.bfloat16
+    last = trainer.evaluate()["eval_loss"]
+    with trainer.optimizer.averaged_weights():
+        assert trainer.evaluate()["eval_loss"] > last
+        trainer.save_model()
+        averages = weights(trainer)
+    cluster.barrier()
+    loaded = GPT2LMHeadModel.from_pretrained(tmp_path)
+    assert loaded.dtype is torch.float32
+    assert_equal(loaded.state_dict(), averages)
+
+
+@pytest.mark.ranks(2)
+def test_the_stock_trainers_checkpoint_resumes(cluster, tmp_path):
+    class Stock(transformers.Trainer):
+        def __init__(self, *args, strategy):
+            super().__init__(*args)
+
+    data = [row for row in plain.rows(10) if (row["labels"] != -100).any()]
+    stock = trainer_of(tmp_path, None, data, kind=Stock, save_strategy="epoch")
+    stock.train()
+    cluster.barrier()
+    ours = trainer_of(tmp_path, strategy(1), data, kind=Trainer)
+    ours.train(str(tmp_path / "checkpoint-2"))
+    assert_close(weights(ours), weights(stock))
 
 
 def test_it_resumes_on_another_number_of_ranks(on_ranks, tmp_path):

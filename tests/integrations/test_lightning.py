@@ -12,6 +12,7 @@ from torch.utils.data import DataLoader
 import metaopt
 from tests.integrations import plain
 from tests.integrations.plain import RATE, assert_close, assert_equal, strategy
+from tests.support.commands import ROOT
 
 pl = pytest.importorskip("lightning.pytorch")
 
@@ -95,7 +96,8 @@ def trainer_of(cluster, strategy, *callbacks, **arguments):
     with mock.patch.dict(os.environ), warnings.catch_warnings():  # Lightning unsets WORLD_SIZE.
         warnings.simplefilter("ignore", PossibleUserWarning)
         warnings.filterwarnings("ignore", "Checkpoint directory .* exists|.* following callbacks")
-        yield pl.Trainer(strategy=MetaoptStrategy(strategy), callbacks=list(callbacks), **arguments)
+        strategy = strategy if isinstance(strategy, str) else MetaoptStrategy(strategy)
+        yield pl.Trainer(strategy=strategy, callbacks=list(callbacks), **arguments)
 
 
 class Batches:
@@ -196,8 +198,8 @@ FLOAT16 = {"amp": True, "amp_configs": {"dtype": "float16", "incr_every_n_steps"
 
 @pytest.mark.parametrize(
     ("size", "fields"),
-    [(2, {"stage": 2, **FLOAT16}), (3, {"stage": 3}), (2, BMUF)],
-    ids=["stage 2 float16", "stage 3", "bmuf"],
+    [(2, {"stage": 2, **FLOAT16}), (3, {"stage": 3, **plain.MASTER}), (2, BMUF)],
+    ids=["stage 2 float16", "stage 3 master", "bmuf"],
 )
 def test_it_resumes_bit_for_bit(on_ranks, tmp_path, size, fields):
     on_ranks(size, resume, folder=tmp_path, fields=fields)
@@ -256,9 +258,10 @@ def start_on_three(cluster, folder):
 def end_on_two(cluster, folder):
     data, model = plain.rows(24), Net()
     plain.follow(model, Net.loss, plain.windows(data, 12, 2), rate_at)
-    with trainer_of(cluster, strategy(3, lamb=True), accumulate_grad_batches=3) as trainer:
-        trainer.fit(Net(), in_order(cluster, data), ckpt_path=folder / "link.ckpt")
-    assert_close(weights(trainer), model.state_dict())
+    for checkpoint in (folder / "link.ckpt", ROOT / "tests/fixtures/lightning-v1/three.ckpt"):
+        with trainer_of(cluster, strategy(3, lamb=True), accumulate_grad_batches=3) as trainer:
+            trainer.fit(Net(), in_order(cluster, data), ckpt_path=checkpoint)
+        assert_close(weights(trainer), model.state_dict())
     with (
         trainer_of(cluster, strategy(lamb=True)) as trainer,
         pytest.raises(metaopt.CheckpointError, match=r"alone\.ckpt\.metaopt.* is missing"),
@@ -281,6 +284,41 @@ def test_validation_sees_one_model_and_the_best_comes_back(cluster, tmp_path, fi
     first, second, best = seen
     assert not torch.equal(first["bias"], second["bias"])
     assert_equal(best, first)
+
+
+@pytest.mark.ranks(2)
+def test_validating_the_averages_leaves_training_as_it_was(cluster):
+    class Averaged(Net):
+        def on_validation_start(self):
+            scope.enter_context(self.optimizers().averaged_weights())
+
+        def on_validation_epoch_end(self):
+            scope.close()
+
+    scope, data, results = contextlib.ExitStack(), plain.rows(12), []
+    for validation in (loader(data), None):
+        with trainer_of(cluster, strategy(ema=True, **BMUF)) as trainer:
+            trainer.fit(Averaged(), in_order(cluster, data), validation)
+        results.append(weights(trainer))
+    assert_equal(*results)
+
+
+@pytest.mark.ranks(2)
+def test_the_checkpoint_of_ddp_resumes(cluster, tmp_path):
+    data = [row for row in plain.rows(10) if (row["labels"] != -100).any()]
+
+    class Unweighted(Net):
+        def training_step(self, batch):
+            return self.loss(batch)
+
+    def save(trainer, _):
+        trainer.save_checkpoint(tmp_path / f"{trainer.current_epoch}.ckpt")
+
+    with trainer_of(cluster, "ddp", LambdaCallback(on_train_epoch_end=save)) as stock:
+        stock.fit(Unweighted(), loader(data))
+    with trainer_of(cluster, strategy(1)) as ours:
+        ours.fit(Unweighted(), loader(data), ckpt_path=tmp_path / "0.ckpt")
+    assert_close(weights(ours), weights(stock))
 
 
 @pytest.mark.ranks(2)
