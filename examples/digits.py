@@ -22,7 +22,9 @@ import metaopt
 
 def parse_arguments() -> argparse.Namespace:
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
-    parser.add_argument("--strategy", default="lars", metavar="FILE_OR_PRESET")
+    parser.add_argument(
+        "--strategy", metavar="FILE_OR_PRESET", help="default: the launcher's, or lars"
+    )
     parser.add_argument("--epochs", type=positive, default=60)
     parser.add_argument("--batch", type=positive, default=128, help="images in a window, all ranks")
     parser.add_argument("--lr", type=float, help="default: 2.0 with lars, 0.1 without")
@@ -46,7 +48,10 @@ def load_data() -> tuple[TensorDataset, TensorDataset]:
 
 def main() -> None:
     args = parse_arguments()
-    strategy = metaopt.DistributedStrategy.load(args.strategy)
+    if args.strategy is None:
+        strategy = metaopt.DistributedStrategy.from_env("lars")
+    else:
+        strategy = metaopt.DistributedStrategy.load(args.strategy)
     checkpoints = resuming.checkpoints_in(args.checkpoints)
     cluster = metaopt.init(handle_signals=checkpoints is not None)
     train, held_out = load_data()

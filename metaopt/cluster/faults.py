@@ -36,7 +36,10 @@ def _diagnosis() -> str:
     if heartbeat is None:
         return "It has ended, is stuck, or did not make the same call."
     if (silent := heartbeat.find_silent()) is None:
-        return "Dead or frozen: rank 0 or its launcher, since the job's store does not answer."
+        return (
+            "Dead or frozen: rank 0 or its launcher, since the job's store does not answer. "
+            "Or the network between here and there is down."
+        )
     if silent:
         return f"Dead or frozen: {', '.join(f'rank {rank}' for rank in silent[:16])}."
     return "All ranks are alive, so one is stuck, is too slow, or did not make the same call."

@@ -6,14 +6,13 @@ import atexit
 import math
 import os
 import signal
-import socket
 from datetime import timedelta
 
 import torch
 import torch.distributed as dist
 
 from metaopt import torch_private
-from metaopt.cluster import faults
+from metaopt.cluster import faults, network, placement
 from metaopt.cluster.cluster import Cluster
 from metaopt.cluster.faults import communicating
 from metaopt.cluster.heartbeat import Heartbeat, collective_timeout
@@ -28,7 +27,7 @@ _joined: tuple[dist.ProcessGroup | None, Cluster] | None = None
 def init(
     backend: str | None = None, timeout: float | None = None, handle_signals: bool = False
 ) -> Cluster:
-    """Collective. Join the job that torchrun, mpirun, srun or plain python started.
+    """Collective. Join the job that torchrun, mpirun, srun, Kubernetes or python started.
 
     Later calls return the same `Cluster`. A process group that already exists is adopted.
 
@@ -74,21 +73,25 @@ def _join(backend: str | None, timeout: timedelta) -> Cluster:
         store = torch_private.new_store_connection()
         faults.heartbeat = Heartbeat(store, rank, dist.get_world_size(), timeout)
         atexit.register(_stop_heartbeat)
-    hosts = [""] * dist.get_world_size()
-    dist.all_gather_object(hosts, socket.gethostname(), group=group)
+    seats = [placement.Seat.here()] * dist.get_world_size()
+    dist.all_gather_object(seats, seats[rank], group=group)
+    hosts = placement.name_hosts(seats)
 
     local_rank, local_world_size = hosts[:rank].count(hosts[rank]), hosts.count(hosts[rank])
     if launcher is not None and launcher.local_rank is not None:
         local_rank = launcher.local_rank
         local_world_size = launcher.local_world_size or local_world_size
-    _share_cores(local_world_size)
+    if "OMP_NUM_THREADS" not in os.environ:
+        on_host = [seat.cores for seat, h in zip(seats, hosts, strict=True) if h == hosts[rank]]
+        share = placement.thread_share(seats[rank].cores, on_host, placement.cpu_quota())
+        torch.set_num_threads(min(share, torch.get_num_threads()))
     return Cluster(
         rank=rank,
         local_rank=local_rank,
         local_world_size=local_world_size,
         device=_claim_gpu(local_rank) if on_gpu else torch.device("cpu"),
         launcher="external" if launcher is None else launcher.name,
-        hosts=tuple(hosts),
+        hosts=hosts,
         timeout=collective_timeout(timeout),
         group=group,
     )
@@ -105,17 +108,36 @@ def _launcher_of_existing_group() -> Launcher | None:
 
 
 def _start_group(launcher: Launcher, backend: str, timeout: timedelta) -> None:
-    if launcher.local_world_size == launcher.world_size:
+    store = _connect(launcher, timeout)
+    if launcher.world_size in (1, launcher.local_world_size):
         # One host needs no network, and its name need not resolve.
-        for interface in {"lo", "lo0"} & {name for _, name in socket.if_nameindex()}:
-            os.environ.setdefault("GLOO_SOCKET_IFNAME", interface)
+        network.use_interface_of(network.LOOPBACK)
+    else:
+        network.use_interface_of(network.own_address(store, launcher.address, launcher.world_size))
     dist.init_process_group(
         backend,
-        store=launcher.connect(timeout),
+        store=store,
         rank=launcher.rank,
         world_size=launcher.world_size,
         timeout=collective_timeout(timeout),
     )
+
+
+def _connect(launcher: Launcher, timeout: timedelta) -> dist.Store:
+    try:
+        return launcher.connect(timeout)
+    except dist.DistNetworkError as error:
+        if "EADDRINUSE" in str(error) or "already in use" in str(error):
+            problem = "its port is taken. Set MASTER_PORT to a free one, the same for all ranks"
+        else:
+            problem = (
+                f"{launcher.address} does not answer. Check that the first host is running, that "
+                "MASTER_ADDR names it on every host, and that no firewall is between them"
+            )
+        detail = str(error).partition("\n")[0]
+        raise faults.LostContact(
+            f"Rank {launcher.rank} can't join the job: {problem}. The backend says: {detail}"
+        ) from error
 
 
 def _stop_heartbeat() -> None:
@@ -130,12 +152,6 @@ def _leave() -> None:
     _joined = None
     if dist.is_initialized():
         dist.destroy_process_group()
-
-
-def _share_cores(local_world_size: int) -> None:
-    if local_world_size > 1 and "OMP_NUM_THREADS" not in os.environ:
-        share = max(1, (os.cpu_count() or 1) // local_world_size)
-        torch.set_num_threads(min(share, torch.get_num_threads()))
 
 
 def _claim_gpu(local_rank: int) -> torch.device:

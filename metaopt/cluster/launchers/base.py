@@ -9,6 +9,7 @@ from typing import ClassVar
 
 import torch.distributed as dist
 
+from metaopt.cluster.network import LOOPBACK
 from metaopt.errors import ClusterError
 
 Environment = Mapping[str, str]
@@ -24,6 +25,8 @@ class Launcher(abc.ABC):
     local_rank: int | None = None
     """`None` where the launcher does not say. The host names then decide."""
     local_world_size: int | None = None
+    address: str = LOOPBACK
+    """Where this rank finds the store. It may be known only after `connect`."""
 
     def __init__(self, environment: Environment) -> None:
         self.environment = environment

@@ -7,6 +7,7 @@ from typing import Any
 
 import torch.distributed as dist
 
+from metaopt.cluster import network
 from metaopt.cluster.launchers.base import Environment, Launcher
 from metaopt.errors import ClusterError
 
@@ -54,13 +55,16 @@ class Mpirun(Launcher):
                 _abort_on_exception()
 
     def _share_store(self, world: Any, timeout: timedelta) -> dist.Store:
-        host = "127.0.0.1" if self.local_world_size == self.world_size else socket.gethostname()
         if self.rank == 0:
-            store = dist.TCPStore(host, 0, is_master=True, timeout=timeout, wait_for_workers=False)
-            world.bcast((host, store.port))
+            store = dist.TCPStore(
+                self.address, 0, is_master=True, timeout=timeout, wait_for_workers=False
+            )
+            world.bcast((socket.gethostname(), network.outward_addresses(), store.port))
             return store
-        host, port = world.bcast(None)
-        return dist.TCPStore(host, port, timeout=timeout)
+        name, addresses, port = world.bcast(None)
+        if self.local_world_size != self.world_size:
+            self.address = network.first_to_answer(name, addresses, port)
+        return dist.TCPStore(self.address, port, timeout=timeout)
 
 
 def _abort_on_exception() -> None:

@@ -22,9 +22,15 @@ class Srun(Launcher):
         self._read_ranks("SLURM_PROCID", "SLURM_STEP_NUM_TASKS", "SLURM_LOCALID", local_size="")
         if environment.get("SLURM_STEP_NUM_NODES") == "1":
             self.local_world_size = self.world_size
-        self.address = environment.get("MASTER_ADDR") or first_host(
-            self._text("SLURM_STEP_NODELIST")
-        )
+        self._serves = self.rank == 0
+        if address := environment.get("MASTER_ADDR"):
+            self.address = address
+        else:
+            if environment.get("SLURM_NODEID") and self.local_rank is not None:
+                # Rank 0 need not be on the first node, which is the one that all can name.
+                self._serves = self._number("SLURM_NODEID", 0) == self.local_rank == 0
+            if not self._serves and self.local_world_size != self.world_size:
+                self.address = first_host(self._text("SLURM_STEP_NODELIST"))
         if environment.get("MASTER_PORT"):
             self.port = self._number("MASTER_PORT", 1, 65535)
         else:
@@ -42,7 +48,7 @@ class Srun(Launcher):
         if self.world_size == 1:
             return dist.HashStore()
         return dist.TCPStore(
-            self.address, self.port, self.world_size, is_master=self.rank == 0, timeout=timeout
+            self.address, self.port, self.world_size, is_master=self._serves, timeout=timeout
         )
 
 

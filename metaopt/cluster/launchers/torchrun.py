@@ -12,10 +12,11 @@ from metaopt.errors import ClusterError
 
 class Torchrun(Launcher):
     name = "torchrun"
+    rank_variable = "RANK"
 
     def __init__(self, environment: Environment) -> None:
         super().__init__(environment)
-        self._read_ranks("RANK", "WORLD_SIZE", "LOCAL_RANK", "LOCAL_WORLD_SIZE")
+        self._read_ranks(self.rank_variable, "WORLD_SIZE", "LOCAL_RANK", "LOCAL_WORLD_SIZE")
         if self.world_size > 1:
             self.address = self._text("MASTER_ADDR")
             self.port = self._number("MASTER_PORT", 1, 65535)

@@ -1,0 +1,106 @@
+"""Finds the network interface through which a rank meets the others.
+
+Left alone, gloo listens where the host's name resolves to, which on many machines is loopback.
+"""
+
+from __future__ import annotations
+
+import ipaddress
+import os
+import socket
+from collections.abc import Sequence
+
+import psutil
+import torch.distributed as dist
+
+from metaopt.errors import ClusterError
+
+LOOPBACK = "127.0.0.1"
+
+_KNOCK_SECONDS = 3.0
+
+
+def interfaces() -> dict[str, str]:
+    """This host's addresses, each with the name of its interface."""
+    return {
+        entry.address.partition("%")[0]: name
+        for name, entries in psutil.net_if_addrs().items()
+        for entry in entries
+        if entry.family in (socket.AF_INET, socket.AF_INET6)
+    }
+
+
+def outward_addresses() -> list[str]:
+    """Those at which another host might reach this one."""
+    parsed = map(ipaddress.ip_address, interfaces())
+    return [str(each) for each in parsed if not (each.is_loopback or each.is_link_local)]
+
+
+def is_loopback(address: str) -> bool:
+    return ipaddress.ip_address(address).is_loopback
+
+
+def resolve(host: str) -> list[str]:
+    """IPv4 first, as gloo takes an interface's addresses. Empty for an unknown name."""
+    try:
+        found = socket.getaddrinfo(host.strip("[]"), None, type=socket.SOCK_STREAM)
+    except (OSError, UnicodeError):
+        return []
+    return sorted((str(entry[4][0]) for entry in found), key=lambda address: ":" in address)
+
+
+def source_towards(host: str) -> str:
+    """The address of this host that packets to `host` come from. Nothing is sent."""
+    for address in resolve(host):
+        family = socket.AF_INET6 if ":" in address else socket.AF_INET
+        try:
+            with socket.socket(family, socket.SOCK_DGRAM) as probe:
+                probe.connect((address, 1))
+                return str(probe.getsockname()[0]).partition("%")[0]
+        except OSError:
+            continue
+    raise ClusterError(
+        f"{socket.gethostname()} has no route to {host}. Put the hosts on one network, or name "
+        "the interface that joins them in GLOO_SOCKET_IFNAME."
+    )
+
+
+def first_to_answer(name: str, addresses: Sequence[str], port: int) -> str:
+    """The address at which rank 0's host, which has this name and these addresses, can be met."""
+    own, named = interfaces(), resolve(name)
+    if name == socket.gethostname() and set(addresses) <= own.keys():
+        return LOOPBACK
+    # An address that both hosts have, such as that of Docker's bridge, would lead back here.
+    theirs = sorted((a for a in addresses if a not in own), key=lambda a: a not in named)
+    for address in theirs:
+        try:
+            socket.create_connection((address, port), _KNOCK_SECONDS).close()
+        except OSError:
+            continue
+        return address
+    raise ClusterError(
+        f"{socket.gethostname()} can't reach rank 0 on {name}: port {port} does not answer at "
+        f"{', '.join(theirs) or 'any address'}. Allow TCP between the hosts, on all ports."
+    )
+
+
+def own_address(store: dist.Store, store_host: str, world_size: int) -> str:
+    """Collective. This rank's address on the network that joins it to the store's host.
+
+    Ranks on that host may reach the store over loopback. They face a rank that does not.
+    """
+    outsider = "metaopt/network/outsider"
+    address = source_towards(store_host)
+    if not is_loopback(address):
+        store.compare_set(outsider, "", address)
+    if store.add("metaopt/network/ranks", 1) == world_size:
+        store.compare_set(outsider, "", LOOPBACK)
+    return source_towards(store.get(outsider).decode()) if is_loopback(address) else address
+
+
+def use_interface_of(address: str) -> None:
+    """Have the backends listen there, unless the user has chosen for them."""
+    if name := interfaces().get(LOOPBACK if is_loopback(address) else address):
+        os.environ.setdefault("GLOO_SOCKET_IFNAME", name)
+        if not is_loopback(address):
+            os.environ.setdefault("NCCL_SOCKET_IFNAME", f"={name}")

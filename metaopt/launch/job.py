@@ -1,0 +1,64 @@
+"""What the user asked to have started."""
+
+from __future__ import annotations
+
+import os
+import shlex
+import sys
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+
+from metaopt.launch.hostfile import Host
+
+_SHARED_VARIABLES = ("PATH", "PYTHONPATH", "LD_LIBRARY_PATH", "OMP_NUM_THREADS")
+_SHARED_PREFIXES = ("NCCL_", "GLOO_", "TORCH_")
+
+
+@dataclass(frozen=True)
+class Job:
+    script: str
+    arguments: Sequence[str] = ()
+    is_module: bool = False
+    name: str = "metaopt"
+    nodes: int = 1
+    procs_per_node: int = 1
+    hosts: Sequence[Host] = ()
+    """From a hostfile. Their slots, all of them known, take the place of `procs_per_node`."""
+    environment: Mapping[str, str] = field(default_factory=dict)
+    """What the ranks must have besides what they inherit. The strategy is in it."""
+    options: Sequence[str] = ()
+    """For torchrun, mpirun, sbatch or kubectl, as they are."""
+    max_restarts: int | None = None
+    node_rank: int | None = None
+    master_addr: str | None = None
+    master_port: int | None = None
+    ssh: str | None = None
+    gpus: bool = False
+    detach: bool = False
+    image: str | None = None
+    volumes: Sequence[str] = ()
+
+    @property
+    def script_words(self) -> list[str]:
+        """What follows the options of torchrun, or of `metaopt launch`."""
+        return [*["--module"] * self.is_module, "--", self.script, *self.arguments]
+
+    @property
+    def rank_command(self) -> list[str]:
+        return [sys.executable, "-u", *["-m"] * self.is_module, self.script, *self.arguments]
+
+    @property
+    def remote_environment(self) -> dict[str, str]:
+        """For hosts that inherit nothing: also what decides which code runs, and how it talks."""
+        shared = {
+            name: value
+            for name, value in os.environ.items()
+            if name in _SHARED_VARIABLES or name.startswith(_SHARED_PREFIXES)
+        }
+        return {**shared, **self.environment}
+
+
+def shell_line(environment: Mapping[str, str], command: Sequence[str]) -> str:
+    """`command` with these variables, for a POSIX shell."""
+    settings = [f"{name}={value}" for name, value in environment.items()]
+    return shlex.join([*["env"] * bool(settings), *settings, *command])

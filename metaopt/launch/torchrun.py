@@ -1,0 +1,85 @@
+"""This host's ranks, under torchrun.
+
+It runs inside this process, because as a program it ends with status 1 whatever the ranks' was.
+"""
+
+from __future__ import annotations
+
+import os
+import signal
+import sys
+
+from metaopt.errors import ClusterError
+from metaopt.launch.janitor import janitor
+from metaopt.launch.job import Job, shell_line
+from metaopt.launch.supervision import exit_status, stop_signals
+
+DEFAULT_PORT = 29500
+
+
+def describe(job: Job) -> str:
+    command = [sys.executable, "-m", "torch.distributed.run", *_arguments(job)]
+    return shell_line(job.environment, command)
+
+
+def run(job: Job) -> int:
+    from torch.distributed import DistError
+    from torch.distributed import run as torchrun
+    from torch.distributed.elastic.multiprocessing.api import SignalException
+    from torch.distributed.elastic.multiprocessing.errors import ChildFailedError
+
+    from metaopt.cluster import placement
+
+    os.environ.update(job.environment)
+    cores = placement.allowed_cores()
+    share = placement.thread_share(cores, [cores] * job.procs_per_node, placement.cpu_quota())
+    if job.procs_per_node > 1:  # torchrun would give each rank one thread.
+        os.environ.setdefault("OMP_NUM_THREADS", str(share))
+    try:
+        with janitor():
+            torchrun.run(torchrun.parse_args(_arguments(job)))
+    except SignalException as stop:
+        return 128 + stop.sigval
+    except ChildFailedError as error:
+        # The ranks that torchrun ended itself are not the cause.
+        rank, failure = min(
+            error.failures.items(), key=lambda item: item[1].exitcode == -signal.SIGTERM
+        )
+        status = exit_status(failure.exitcode)
+        print(f"error: rank {rank} ended with status {status}.", file=sys.stderr)
+        return status
+    except DistError as error:
+        raise ClusterError(
+            f"The nodes did not meet at {job.master_addr}, port {job.master_port or DEFAULT_PORT}. "
+            "Check that node 0 is there, or choose another --master-port. torchrun says: "
+            + str(error).partition("\n")[0]
+        ) from None
+    return 0
+
+
+def _arguments(job: Job) -> list[str]:
+    if job.nodes == 1:
+        meeting = ["--standalone", "--local-addr=127.0.0.1"]
+    elif job.node_rank is None or job.master_addr is None:
+        raise ClusterError(
+            f"--nodes {job.nodes} needs a --hostfile. Or run the command on every node, with "
+            "--node-rank and --master-addr."
+        )
+    else:
+        address = f"[{job.master_addr.strip('[]')}]" if ":" in job.master_addr else job.master_addr
+        meeting = [
+            f"--nnodes={job.nodes}",
+            f"--node-rank={job.node_rank}",
+            f"--master-addr={address}",
+            f"--master-port={job.master_port or DEFAULT_PORT}",
+            f"--rdzv-id={job.name}",
+        ]
+    return [
+        *meeting,
+        f"--nproc-per-node={job.procs_per_node}",
+        f"--max-restarts={job.max_restarts or 0}",
+        f"--signals-to-handle={','.join(number.name for number in stop_signals())}",
+        *job.options,
+        # torchrun reads each of these as a template, in which `$$` stands for `$`.
+        *(word.replace("$", "$$") for word in job.script_words),
+    ]
