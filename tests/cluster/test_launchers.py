@@ -16,6 +16,7 @@ SRUN = ALLOCATION | {
     "SLURM_STEP_NUM_TASKS": "8",
     "SLURM_STEP_NODELIST": "n[01-03,07]",
 }
+POD = {"JOB_COMPLETION_INDEX": "3", "WORLD_SIZE": "4", "MASTER_ADDR": "j-0.j", "MASTER_PORT": "1"}
 
 
 @pytest.mark.parametrize(
@@ -36,6 +37,8 @@ SRUN = ALLOCATION | {
         (SRUN | {"SLURM_STEP_ID": "4294967290"}, ("python", 0, 1)),
         (SRUN | {"SLURM_PTY_PORT": "40001"}, ("python", 0, 1)),
         ({"KUBERNETES_SERVICE_HOST": "x", "JOB_COMPLETION_INDEX": "3"}, ("python", 0, 1)),
+        (POD, ("kubernetes", 3, 4)),
+        (POD | TORCHRUN, ("torchrun", 1, 2)),
     ],
 )
 def test_the_innermost_launcher_counts(environment, expected):
@@ -54,6 +57,7 @@ def test_the_innermost_launcher_counts(environment, expected):
         (TORCHRUN | {"MASTER_ADDR": ""}, "^MASTER_ADDR is not set"),
         (TORCHRUN | {"MASTER_PORT": "99999"}, "^MASTER_PORT must be"),
         (SRUN | {"SLURM_STEP_NODELIST": "n[01"}, "^SLURM_STEP_NODELIST"),
+        (POD | {"WORLD_SIZE": "3"}, "^JOB_COMPLETION_INDEX must be a whole number from 0 to 2"),
     ],
 )
 def test_a_broken_environment_is_an_error_that_names_the_variable(environment, message):
@@ -72,6 +76,11 @@ def test_a_broken_environment_is_an_error_that_names_the_variable(environment, m
 )
 def test_the_first_of_a_node_list(nodes, first):
     assert first_host(nodes) == first
+
+
+def test_slurms_jobs_and_steps_on_one_host_get_different_ports():
+    steps = [{"SLURM_JOB_ID": str(j), "SLURM_STEP_ID": str(s)} for j in range(99) for s in range(9)]
+    assert len({detect(SRUN | step).port for step in steps}) == len(steps)
 
 
 @pytest.mark.parametrize(
