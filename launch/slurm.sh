@@ -8,15 +8,15 @@
 command=("${PYTHON:-python}" -u "${1:?usage: sbatch slurm.sh SCRIPT [ARGUMENT...]}" "${@:2}")
 # As one word, because srun takes a lone ":" for its own.
 srun --kill-on-bad-exit bash -c "exec $(printf '%q ' "${command[@]}")" &
-step=$! interrupted=
-trap 'interrupted=1; kill -USR1 "$step"' USR1 # The time limit is near.
-trap : TERM # The ranks get it from Slurm, and need time to save.
+step=$! saving='' preempted=''
+trap 'saving=1; kill -USR1 "$step"' USR1 # The time limit is near.
+trap 'saving=' TERM # Cancelled, or requeued by Slurm. The ranks get it too, and need time.
 while :; do # A signal ends the wait, but not the step.
   wait "$step"
   status=$?
   kill -0 "$step" 2>/dev/null || break
 done
 # A job that ends by itself in a pre-emption's grace time would count as finished.
-[[ $(squeue -h -j "$SLURM_JOB_ID" -O PreemptTime) == [0-9]* ]] && interrupted=1
-[[ $interrupted && $status == 0 ]] && scontrol requeue "$SLURM_JOB_ID"
+[[ $(squeue -h -j "$SLURM_JOB_ID" -O PreemptTime) == [0-9]* ]] && preempted=1
+[[ $preempted || ($saving && $status == 0) ]] && scontrol requeue "$SLURM_JOB_ID"
 exit "$status"

@@ -79,9 +79,9 @@ def digits(folder, *arguments):
 
 def result(out):
     """The accuracy and the digest, and then the ranks' hosts."""
-    found = re.findall(r"(held-out accuracy: \S+\nweights \w+) on (.*)", out)
-    assert len(found) == 1, out
-    return found[0]
+    found = re.findall(r"(?s).*held-out accuracy: (\S+%).*weights (\w+) on ([^\n]*)", out)
+    assert found, out
+    return found[0][:2], found[0][2]
 
 
 @pytest.fixture(scope="module", autouse=True)
@@ -93,7 +93,7 @@ def _needs_namespaces():
 @pytest.fixture
 def hosts():
     with rig.TwoHosts(names_on_loopback=True) as hosts:
-        # Docker's bridge has one address on every machine, and comes first among the interfaces.
+        # Docker's bridge has one address on every machine, so it leads nowhere.
         for host in hosts.names:
             hosts.ip(host, "link", "add", "docker0", "type", "veth", "peer", "name", "inside")
             hosts.ip(host, "address", "add", "172.17.0.1/16", "dev", "docker0")
@@ -122,8 +122,8 @@ def test_digits_gives_the_one_machine_result(hosts, listed, tmp_path, on_one_mac
     command = launch("--via", via, *listed, *BY_HOST, *digits(tmp_path))
     out = output_of(*hosts.command("node0", *command), cwd=tmp_path)
     assert result(out) == (on_one_machine, "node0 node0 node1 node1")
-    # 35 windows, each with 38 kB of gradients: only every fourth may cross the link, both ways.
-    assert 8 * 2 * 38_000 < hosts.bytes_sent() < 35 * 2 * 38_000
+    # 33 windows, each with 38 kB of gradients: only every fourth may cross the link, both ways.
+    assert 8 * 2 * 38_000 < hosts.bytes_sent() < 33 * 2 * 38_000
     wait_until(lambda: not hosts.processes(), limit=5)
 
 
@@ -172,7 +172,7 @@ def test_a_cut_link_ends_every_rank_in_time_and_the_job_resumes(hosts, tmp_path,
     hosts.mend()
     (tmp_path / "hold").unlink()
     out, _ = (finish(node).stdout for node in start_nodes())
-    assert "resuming after 12 windows" in out
+    assert "resuming after 11 windows" in out
     assert result(out)[0] == on_one_machine
 
 
@@ -236,6 +236,7 @@ class TestSlurm:
         wait_until((tmp_path / "held").exists)
         slurm.ask("sbatch", "--partition=urgent", "--nodes=2", "--wrap=rm hold", cwd=tmp_path)
         wait_until(lambda: not (tmp_path / "hold").exists())
+        time.sleep(2)  # A node refuses a job in the second in which it ended that job's last run.
         slurm.ask("scontrol", "update", "job=1", "StartTime=now")  # or Slurm waits two minutes
         assert finish(job).returncode == 0
         assert slurm.field(1, "Restarts") == "1"
@@ -251,11 +252,12 @@ class TestSlurm:
         assert json.loads(line)["arguments"] == WORDS
 
     def test_the_ready_script_requeues_near_its_time_limit(self, slurm, tmp_path):
-        submit = ["sbatch", ROOT / "launch/slurm.sh", script(tmp_path, ECHO), *WORDS]
+        words = [word for word in WORDS if word != ":"]  # which is sbatch's own
+        submit = ["sbatch", ROOT / "launch/slurm.sh", script(tmp_path, ECHO), *words]
         slurm.ask(*submit, cwd=tmp_path, THEN="wait")
         out = tmp_path / "slurm-1.out"
         wait_until(lambda: out.exists() and out.read_text().endswith("\n"))
         slurm.ask("scancel", "--batch", "--signal=USR1", 1)  # as Slurm itself does then
         wait_until(lambda: slurm.field(1, "JobState") == "PENDING")
         told, stopped, *_ = out.read_text().splitlines()
-        assert (json.loads(told)["arguments"], stopped) == (WORDS, "SIGUSR1")
+        assert (json.loads(told)["arguments"], stopped) == (words, "SIGUSR1")

@@ -1,4 +1,4 @@
-"""Words that a shell, a launcher or a scheduler might take for its own, and a script to hear them."""
+"""Words that a shell or a launcher might take for its own, and a script that reports them."""
 
 WORDS = [
     *("--", "two words", "", "'", '"quoted"', "back\\slash", "*", "#", "~", "é"),

@@ -17,7 +17,6 @@ import socket
 import subprocess
 import sys
 import tempfile
-import threading
 
 _PRELOAD = [
     "torch._dynamo",

@@ -1,7 +1,10 @@
 """mpirun of Open MPI or MPICH. MPI only tells the ranks where rank 0 listens."""
 
+import contextlib
+import itertools
 import socket
 import sys
+import time
 from datetime import timedelta
 from typing import Any
 
@@ -15,6 +18,9 @@ _OPEN_MPI = tuple(
     f"OMPI_COMM_WORLD_{name}" for name in ("RANK", "SIZE", "LOCAL_RANK", "LOCAL_SIZE")
 )
 _MPICH = ("PMI_RANK", "PMI_SIZE", "MPI_LOCALRANKID", "MPI_LOCALNRANKS")
+_MOST_ADDRESSES = 20  # The name service takes 1,024 characters.
+
+_joins = itertools.count()
 
 
 class Mpirun(Launcher):
@@ -46,7 +52,7 @@ class Mpirun(Launcher):
                 "It is bound to another MPI: use that one's mpirun, or install mpi4py again."
             )
         try:
-            return self._share_store(MPI.COMM_WORLD, timeout)
+            return self._share_store(MPI, timeout)
         finally:
             # Left to the exit, finalizing waits for all ranks: one that raised would hang the job.
             if not in_use:
@@ -54,17 +60,36 @@ class Mpirun(Launcher):
             else:
                 _abort_on_exception()
 
-    def _share_store(self, world: Any, timeout: timedelta) -> dist.Store:
+    def _share_store(self, mpi: Any, timeout: timedelta) -> dist.Store:
         if self.rank == 0:
             store = dist.TCPStore(
                 self.address, 0, is_master=True, timeout=timeout, wait_for_workers=False
             )
-            world.bcast((socket.gethostname(), network.outward_addresses(), store.port))
+            addresses = network.outward_addresses()[:_MOST_ADDRESSES]
+            place = " ".join([str(store.port), socket.gethostname(), *addresses])
+            self._tell(mpi, place, timeout)
             return store
-        name, addresses, port = world.bcast(None)
+        port, name, *addresses = self._tell(mpi, "", timeout).split(" ")
         if self.local_world_size != self.world_size:
-            self.address = network.first_to_answer(name, addresses, port)
-        return dist.TCPStore(self.address, port, timeout=timeout)
+            self.address = network.first_to_answer(name, addresses, int(port))
+        return dist.TCPStore(self.address, int(port), timeout=timeout)
+
+    def _tell(self, mpi: Any, text: str, timeout: timedelta) -> str:
+        """Collective. Rank 0's `text`."""
+        if _OPEN_MPI[1] not in self.environment or self.local_world_size == self.world_size:
+            return str(mpi.COMM_WORLD.bcast(text))
+        # Open MPI's messages hang between hosts that have an address in common, as all with Docker
+        # do. Its name service goes by way of mpirun, which has reached every host already.
+        service = f"metaopt-{self.environment.get('PMIX_NAMESPACE', '')[-100:]}-{next(_joins)}"
+        if self.rank == 0:
+            mpi.Publish_name(service, text)
+            return text
+        deadline = time.monotonic() + timeout.total_seconds()
+        while time.monotonic() < deadline:
+            with contextlib.suppress(mpi.Exception):
+                return str(mpi.Lookup_name(service))
+            time.sleep(0.1)
+        raise ClusterError(f"Rank 0 did not join within {timeout.total_seconds():g} seconds.")
 
 
 def _abort_on_exception() -> None:
