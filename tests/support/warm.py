@@ -17,11 +17,14 @@ import socket
 import subprocess
 import sys
 import tempfile
+import threading
 
 _PRELOAD = [
     "torch._dynamo",
     "torch.distributed.run",
     "metaopt.checkpoint",
+    "metaopt.launch.doctor",
+    "metaopt.launch.handover",
     "metaopt.compositor",
     "sklearn.datasets",
     "sklearn.model_selection",
@@ -125,7 +128,26 @@ def _become(streams, pid, folder, variables, words):
         runpy.run_path(words[0], run_name="__main__")
 
 
+def _run(request):
+    """End as Python does, but without taking thousands of modules apart, which costs a second."""
+    code = 0
+    try:
+        _become(*request)
+    except SystemExit as stop:
+        code = stop.code or 0
+        if not isinstance(code, int):
+            print(code, file=sys.stderr)
+            code = 1
+    except BaseException:
+        sys.excepthook(*sys.exc_info())
+        code = 1
+    threading._shutdown()
+    atexit._run_exitfuncs()
+    sys.stdout.flush()
+    os._exit(code)
+
+
 if __name__ == "__main__":
     if sys.argv[2:]:
         _ask(sys.argv[1], sys.argv[2:])
-    _become(*_serve(sys.argv[1]))
+    _run(_serve(sys.argv[1]))
