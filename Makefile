@@ -16,7 +16,7 @@ lint: .venv/has-dev
 	"$(BIN)/ruff" check
 	"$(BIN)/ruff" format --check
 	"$(BIN)/mypy"
-	"$(BIN)/shellcheck" launch/*.sh .ci/run
+	"$(BIN)/shellcheck" launch/*.sh docker/*.sh .ci/run
 
 docs: .venv/has-dev
 	"$(PYTHON)" docs/generate.py

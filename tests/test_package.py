@@ -36,11 +36,11 @@ def test_the_wheel_trains_outside_the_checkout_without_the_extras(tmp_path):
 
 
 LAYERS = [
-    {"cli"},
-    {"checkpoint"},
+    {"cli", "integrations", "launch"},
+    {"checkpoint", "config"},
     {"compositor", "plan"},
     {"meta"},
-    {"engines"},
+    {"engines", "optim"},
     {"comm"},
     {"cluster"},
 ]

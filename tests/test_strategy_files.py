@@ -136,7 +136,7 @@ def test_any_text_loads_or_is_a_strategy_error(tmp_path_factory, pieces):
         assert isinstance(DistributedStrategy.load(path).amp, bool)
 
 
-@pytest.mark.parametrize("path", sorted((ROOT / "strategies").iterdir()), ids=lambda p: p.stem)
+@pytest.mark.parametrize("path", sorted((ROOT / "strategies").glob("*.yaml")), ids=lambda p: p.stem)
 def test_a_preset_loads_by_name(path):
     assert DistributedStrategy.load(path.stem) == DistributedStrategy.load(path)
 

@@ -33,7 +33,7 @@ def noting_signals() -> Iterator[list[signal.Signals]]:
         yield noted
     finally:
         for number, handler in before.items():
-            signal.signal(number, handler)
+            signal.signal(number, handler or signal.SIG_DFL)  # `None` if it was not Python's.
 
 
 def follow(

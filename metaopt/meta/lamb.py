@@ -95,7 +95,8 @@ class Lamb(MetaOptimizer):
             Entry(s.weight, s.gradient, s.state, settings[id(s.group), self._is_excluded(s)])
             for s in shards
         ]
-        lamb_step(entries, engine.device, self.sum_per_tensor if engine.shard_count > 1 else None)
+        add_up = self.sum_per_tensor if engine.shard_count > 1 else None
+        self.report_trust_ratios(lamb_step(entries, engine.device, add_up))
 
     def _is_excluded(self, shard: Shard) -> bool:
         by_name = any(part in shard.name for part in self.config.exclude_from_weight_decay)
