@@ -22,13 +22,10 @@ docs: .venv/has-dev
 	"$(PYTHON)" docs/generate.py
 
 # timm's own requirements would bring torchvision, and with it another torch.
-bench: .venv/has-deepspeed
+bench: .venv/has-bench
 	$(INSTALL) --no-deps timm
-	launch/torchrun.sh 2 benchmarks/step_time.py
-	launch/python.sh benchmarks/step_time.py
-	launch/torchrun.sh 2 benchmarks/memory.py
-	launch/torchrun.sh 2 benchmarks/checkpoint_time.py
-	launch/python.sh benchmarks/faults.py
+	"$(PYTHON)" benchmarks/run.py
+	"$(PYTHON)" benchmarks/faults.py
 
 .venv/pyvenv.cfg:
 	$(SYSTEM_PYTHON) -m venv .venv

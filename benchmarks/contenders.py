@@ -1,87 +1,131 @@
-"""The benchmark's model, and one way of training it for each contender.
+"""One way of training a model for each contender, with the best settings that we know for it.
 
-Each builder takes a fresh model and returns a `Contender`. All use fused AdamW and clip at 1.0.
+Each builder takes a fresh model. Unless it says otherwise, it uses fused AdamW and clips at 1.0.
 """
 
+import contextlib
 import importlib.util
 import logging
 import os
 import sys
 import types
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
+from unittest import mock
 
 import torch
-import torch.nn.functional as F
 from torch import nn
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import fully_shard
 from torch.nn.parallel import DistributedDataParallel
+from workloads import Batch, loss_of
 
 import metaopt
 
-VOCABULARY = 4096
 MAX_NORM = 1.0
+ADAMW = {"lr": 3e-4, "fused": True}
+DDP = {"gradient_as_bucket_view": True, "static_graph": True, "broadcast_buffers": False}
+MICRO_BATCHES = 4
 
 
 @dataclass
 class Contender:
-    step: Callable[[torch.Tensor], torch.Tensor]
-    """Trains on a batch of tokens, and returns the loss."""
-    optimizer: torch.optim.Optimizer | None = None
+    step: Callable[[Sequence[Batch]], torch.Tensor]
+    """Makes one update from a window's batches, and returns the last loss."""
+    optimizer: torch.optim.Optimizer
+    weights: Callable[[], Sequence[torch.Tensor]]
+    """Collective. Whole parameters, in the model's order."""
 
 
-def transformer(device: torch.device) -> nn.Sequential:
-    """13.8M parameters, the same at every call."""
-    torch.manual_seed(0)
-    layers = [nn.TransformerEncoderLayer(384, 6, 1536, 0.0, batch_first=True) for _ in range(6)]
-    return nn.Sequential(nn.Embedding(VOCABULARY, 384), *layers, nn.Linear(384, VOCABULARY)).to(
-        device
-    )
-
-
-def loss_of(model: nn.Module, tokens: torch.Tensor) -> torch.Tensor:
-    return F.cross_entropy(model(tokens[:, :-1]).flatten(0, 1), tokens[:, 1:].flatten())
+Builder = Callable[[nn.Module], Contender]
 
 
 def adamw(model: nn.Module) -> torch.optim.AdamW:
-    return torch.optim.AdamW(model.parameters(), lr=3e-4, fused=True)
+    return torch.optim.AdamW(model.parameters(), **ADAMW)
 
 
-def plain(model: nn.Module, clip: bool = True) -> Contender:
-    optimizer = adamw(model)
+def composed(
+    model: nn.Module, inner: torch.optim.Optimizer, over_tcp: bool = False, **fields: object
+) -> Contender:
+    """`over_tcp` sends as between hosts, also where ranks could share memory."""
+    strategy = metaopt.DistributedStrategy(strict=True, **fields)
+    with mock.patch.dict(os.environ, {"METAOPT_SHARED_MEMORY": "0"} if over_tcp else {}):
+        model, optimizer = metaopt.compose(model, inner, strategy)
 
-    def step(tokens: torch.Tensor) -> torch.Tensor:
-        loss = loss_of(model, tokens)
-        loss.backward()
+    def step(window: Sequence[Batch]) -> torch.Tensor:
+        for batch in window:
+            loss = loss_of(model, batch)
+            optimizer.backward(loss)
+            optimizer.step()
+            optimizer.zero_grad()
+        return loss
+
+    def weights() -> list[torch.Tensor]:
+        state = metaopt.full_state_dict(model)
+        return [state[name] for name, _ in model.named_parameters()]
+
+    return Contender(step, optimizer, weights)
+
+
+def ours(model: nn.Module, stage: int = 0, clip: bool = True, **more: object) -> Contender:
+    fields = {"gradient_clip": clip, "gradient_clip_configs": {"max_norm": MAX_NORM}}
+    fields |= {"sharding": stage > 0, "sharding_configs": {"stage": max(stage, 1)}}
+    return composed(model, adamw(model), **fields, **more)
+
+
+def plain(
+    model: nn.Module,
+    optimizer: torch.optim.Optimizer | None = None,
+    clip: bool = True,
+    autocast: bool = False,
+) -> Contender:
+    optimizer, parameters = optimizer or adamw(model), list(model.parameters())
+    no_sync = getattr(model, "no_sync", contextlib.nullcontext)
+
+    def micro_batch(batch: Batch, count: int) -> torch.Tensor:
+        with torch.autocast(batch[0].device.type, torch.bfloat16, enabled=autocast):
+            loss = loss_of(model, batch)
+        (loss / count if count > 1 else loss).backward()
+        return loss
+
+    def step(window: Sequence[Batch]) -> torch.Tensor:
+        for batch in window[:-1]:
+            with no_sync():
+                micro_batch(batch, len(window))
+        loss = micro_batch(window[-1], len(window))
         if clip:
-            nn.utils.clip_grad_norm_(model.parameters(), MAX_NORM)
+            nn.utils.clip_grad_norm_(parameters, MAX_NORM)
         optimizer.step()
         optimizer.zero_grad()
         return loss
 
-    return Contender(step, optimizer)
+    def weights() -> list[torch.Tensor]:
+        return [p.full_tensor() if hasattr(p, "full_tensor") else p for p in parameters]
 
-
-def ours(model: nn.Module, stage: int = 0, clip: bool = True) -> Contender:
-    strategy = metaopt.DistributedStrategy(strict=True, gradient_clip=clip, sharding=stage > 0)
-    strategy.gradient_clip_configs = {"max_norm": MAX_NORM}
-    strategy.sharding_configs = {"stage": max(stage, 1)}
-    model, optimizer = metaopt.compose(model, adamw(model), strategy)
-
-    def step(tokens: torch.Tensor) -> torch.Tensor:
-        loss = loss_of(model, tokens)
-        optimizer.backward(loss)
-        optimizer.step()
-        optimizer.zero_grad()
-        return loss
-
-    return Contender(step, optimizer)
+    return Contender(step, optimizer, weights)
 
 
 def ddp(model: nn.Module) -> Contender:
-    return plain(DistributedDataParallel(model, gradient_as_bucket_view=True, static_graph=True))
+    return plain(DistributedDataParallel(model, **DDP))
+
+
+def accumulating_ddp(model: nn.Module) -> DistributedDataParallel:
+    """`static_graph` fails if the first backward pass is under `no_sync`."""
+    return DistributedDataParallel(model, **DDP | {"static_graph": False})
+
+
+def zero_redundancy(model: nn.Module) -> Contender:
+    from torch.distributed.optim import ZeroRedundancyOptimizer
+
+    wrapped = DistributedDataParallel(model, **DDP)
+    optimizer = ZeroRedundancyOptimizer(
+        model.parameters(), torch.optim.AdamW, parameters_as_bucket_view=True, **ADAMW
+    )
+    contender = plain(wrapped, optimizer)
+    contender.optimizer = optimizer.optim
+    return contender
 
 
 def fsdp2(model: nn.Sequential, stage: int) -> Contender:
@@ -90,6 +134,27 @@ def fsdp2(model: nn.Sequential, stage: int) -> Contender:
     for module in [*model[1:-1], model]:
         fully_shard(module, mesh=mesh, reshard_after_forward=stage == 3)
     return plain(model)
+
+
+def accelerate(model: nn.Module) -> Contender:
+    from accelerate import Accelerator, DistributedDataParallelKwargs
+
+    accelerator = Accelerator(
+        cpu=metaopt.init().device.type == "cpu",
+        kwargs_handlers=[DistributedDataParallelKwargs(**DDP)],
+    )
+    parameters = list(model.parameters())
+    model, optimizer = accelerator.prepare(model, adamw(model))
+
+    def step(window: Sequence[Batch]) -> torch.Tensor:
+        loss = loss_of(model, *window)
+        accelerator.backward(loss)
+        accelerator.clip_grad_norm_(parameters, MAX_NORM)
+        optimizer.step()
+        optimizer.zero_grad()
+        return loss
+
+    return Contender(step, optimizer, lambda: parameters)
 
 
 def zero(model: nn.Module, stage: int) -> Contender:
@@ -108,18 +173,63 @@ def zero(model: nn.Module, stage: int) -> Contender:
     inner = adamw(model)
     engine, *_ = deepspeed.initialize(model=model, optimizer=inner, config=config)
 
-    def step(tokens: torch.Tensor) -> torch.Tensor:
-        loss = loss_of(engine, tokens)
+    def step(window: Sequence[Batch]) -> torch.Tensor:
+        loss = loss_of(engine, *window)
         engine.backward(loss)
         engine.step()
         return loss
 
-    return Contender(step, inner)
+    def weights() -> list[torch.Tensor]:
+        with deepspeed.zero.GatheredParameters(list(model.parameters()), enabled=stage == 3):
+            return [p.detach().clone() for p in model.parameters()]
+
+    return Contender(step, inner, weights)
 
 
-def timm_lars() -> type[torch.optim.Optimizer]:
+def our_recipe(model: nn.Module, **more: object) -> Contender:
+    """LARS, bfloat16, accumulation and stage 1."""
+    return composed(
+        model,
+        torch.optim.SGD(model.parameters(), lr=2.0, momentum=0.9),
+        lars=True,
+        amp=True,
+        amp_configs={"dtype": "bfloat16"},
+        gradient_accumulation=True,
+        gradient_accumulation_configs={"k_steps": MICRO_BATCHES},
+        sharding=True,
+        **more,
+    )
+
+
+def recipe_by_hand(model: nn.Module) -> Contender:
+    optimizer = timm_optimizer("Lars")(model.parameters(), 2.0, 0.9, weight_decay=0.0005)
+    return plain(accumulating_ddp(model), optimizer, clip=False, autocast=True)
+
+
+def timm_optimizer(name: str) -> type[torch.optim.Optimizer]:
     """Loaded without timm's `__init__`, which needs torchvision."""
     package = types.ModuleType("timm_optim")
     package.__path__ = [str(Path(importlib.util.find_spec("timm").origin).parent / "optim")]
-    sys.modules[package.__name__] = package
-    return importlib.import_module("timm_optim.lars").Lars
+    sys.modules.setdefault(package.__name__, package)
+    return getattr(importlib.import_module(f"timm_optim.{name.lower()}"), name)
+
+
+def our_name(stage: int, over_tcp: bool = False) -> str:
+    return f"metaopt {f'stage {stage}' if stage else 'data parallel'}{' over TCP' * over_tcp}"
+
+
+NO_COMMUNICATION = "no communication"
+PEERS: list[dict[str, Builder]] = [
+    {"DDP": ddp, "Accelerate": accelerate},
+    {"ZeroRedundancyOptimizer": zero_redundancy, "DeepSpeed ZeRO-1": partial(zero, stage=1)},
+    {"FSDP2 stage 2": partial(fsdp2, stage=2), "DeepSpeed ZeRO-2": partial(zero, stage=2)},
+    {"FSDP2 stage 3": partial(fsdp2, stage=3), "DeepSpeed ZeRO-3": partial(zero, stage=3)},
+]
+"""For each stage."""
+
+EVERYONE: dict[str, Builder] = {NO_COMMUNICATION: plain}
+for _stage, _peers in enumerate(PEERS):
+    EVERYONE |= {
+        our_name(_stage, t): partial(ours, stage=_stage, over_tcp=t) for t in (False, True)
+    }
+    EVERYONE |= _peers

@@ -1,169 +1,166 @@
 """Step time, traffic and optimizer state of metaopt and its peers, interleaved in one run.
 
-    launch/torchrun.sh 2 benchmarks/step_time.py     beside DDP, FSDP2 and DeepSpeed ZeRO
-    launch/python.sh benchmarks/step_time.py         beside a plain loop, and timm's LARS
+    launch/torchrun.sh 2 benchmarks/step_time.py                 beside every peer
+    launch/torchrun.sh 2 benchmarks/step_time.py --race recipe   four toggles, beside them by hand
+    launch/python.sh benchmarks/step_time.py                     beside a plain loop
 
-The peers need `pip install deepspeed ninja` and `pip install --no-deps timm`.
+It fails unless all who compute the same end with the same weights.
 """
 
-import argparse
 import random
-import statistics
+import sys
 import time
-from collections import defaultdict
-from collections.abc import Callable
+from dataclasses import dataclass
 from functools import partial
-from pathlib import Path
 
 import contenders
+import instruments
+import tables
 import torch
+from contenders import NO_COMMUNICATION, Builder, Contender, our_name
+from workloads import WORKLOADS, Workload
 
 import metaopt
 
-WARM_UP = 3
+FEWEST_ROUNDS = 3
 
-SEVERAL_RANKS = {
-    "no communication": contenders.plain,
-    "DDP": contenders.ddp,
-    "metaopt data parallel": contenders.ours,
-    "metaopt stage 1": partial(contenders.ours, stage=1),
-    "metaopt stage 2": partial(contenders.ours, stage=2),
-    "metaopt stage 3": partial(contenders.ours, stage=3),
-    "FSDP2 stage 2": partial(contenders.fsdp2, stage=2),
-    "FSDP2 stage 3": partial(contenders.fsdp2, stage=3),
-    "DeepSpeed ZeRO-1": partial(contenders.zero, stage=1),
-    "DeepSpeed ZeRO-2": partial(contenders.zero, stage=2),
-    "DeepSpeed ZeRO-3": partial(contenders.zero, stage=3),
+
+@dataclass
+class Race:
+    builders: dict[str, Builder]
+    reference: str
+    """Whose weights the others must reach."""
+    tolerance: float = 0.01
+    """As a share of how far those have moved. Adam turns rounding noise into whole steps."""
+    micro_batches: int = 1
+
+
+RACES = {
+    "peers": Race(contenders.EVERYONE, "DDP"),
+    "ddp": Race({our_name(0): contenders.ours, "DDP": contenders.ddp}, "DDP"),
+    "recipe": Race(
+        {"metaopt, four toggles": contenders.our_recipe, "by hand": contenders.recipe_by_hand},
+        "by hand",
+        micro_batches=contenders.MICRO_BATCHES,
+    ),
+    "alone": Race(
+        {
+            "metaopt, no toggle": partial(contenders.ours, clip=False),
+            "plain loop": partial(contenders.plain, clip=False),
+        },
+        "plain loop",
+    ),
 }
-ONE_RANK = {
-    "plain loop": partial(contenders.plain, clip=False),
-    "metaopt, no toggle": partial(contenders.ours, clip=False),
-}
-RATIOS = [
-    ("metaopt data parallel", "DDP"),
-    ("metaopt stage 1", "DDP"),
-    ("metaopt stage 1", "DeepSpeed ZeRO-1"),
-    ("metaopt stage 1", "no communication"),
-    ("metaopt stage 2", "DeepSpeed ZeRO-2"),
-    ("metaopt stage 2", "FSDP2 stage 2"),
-    ("metaopt stage 3", "DeepSpeed ZeRO-3"),
-    ("metaopt stage 3", "FSDP2 stage 3"),
-    ("metaopt, no toggle", "plain loop"),
-    ("metaopt LARS update", "timm LARS update"),
-]
 
 
-class Stopwatch:
-    def __init__(self, cluster: metaopt.Cluster) -> None:
-        self.cluster = cluster
-        self.seconds: dict[str, list[float]] = defaultdict(list)
-        self.sent: dict[str, list[int]] = defaultdict(list)
+class Field:
+    """All contenders take each window in turn, so that they must end with the same weights."""
 
-    def measure(self, name: str, call: Callable[[], object]) -> object:
-        """From when all ranks start until the last has finished."""
-        self._settle()
-        sent = loopback_bytes()
-        self._settle()
-        start = time.perf_counter()
-        result = call()
-        self._settle()
-        self.seconds[name].append(time.perf_counter() - start)
-        self.sent[name].append(loopback_bytes() - sent)
-        return result
+    def __init__(self, race: Race, workload: Workload) -> None:
+        self._race, self._workload, self._cluster = race, workload, metaopt.init()
+        self._data = torch.Generator().manual_seed(self._cluster.rank)
+        self._order = random.Random(0)
+        self.contenders = {
+            name: build(workload.model(self._cluster.device))
+            for name, build in race.builders.items()
+        }
 
-    def milliseconds(self, name: str) -> list[float]:
-        """The three quartiles."""
-        return [1000 * q for q in statistics.quantiles(self.seconds[name][WARM_UP:], n=4)]
+    def round(self, instrument):
+        """One update of each, in an order in which no one always inherits a warm cache."""
+        draw = partial(self._workload.batch, self._data, self._cluster.device)
+        window = [draw() for _ in range(self._race.micro_batches)]
+        names = self._order.sample(list(self.contenders), len(self.contenders))
+        return {name: instrument(partial(self.contenders[name].step, window)) for name in names}
 
-    def megabytes(self, name: str) -> float:
-        return statistics.median(self.sent[name][WARM_UP:]) / 1e6
+    def times(self, rounds: int, seconds: float) -> dict[str, list[float]]:
+        taken, start = [], time.monotonic()
+        while len(taken) < rounds:
+            taken.append(self.round(instruments.timed))
+            spent = self._cluster.mean(time.monotonic() - start)
+            if len(taken) >= FEWEST_ROUNDS and spent > seconds:
+                break
+        return {name: [each[name] for each in taken] for name in self.contenders}
 
-    def _settle(self) -> None:
-        if self.cluster.device.type == "cuda":
-            torch.cuda.synchronize()
-        self.cluster.barrier()
+    @torch.no_grad()
+    def gaps(self) -> dict[str, float]:
+        """How far each one's weights are from the reference's, over how far those have moved."""
+        names = [name for name in self.contenders if name != NO_COMMUNICATION]
+        if not names:
+            return {}
+        reference = self.contenders.get(self._race.reference, self.contenders[names[0]]).weights()
+
+        def distance(weights) -> float:
+            pairs = zip(weights, reference, strict=True)
+            return sum(torch.dist(a, b).item() ** 2 for a, b in pairs) ** 0.5
+
+        moved = distance(self._workload.model(self._cluster.device).parameters())
+        gaps = {name: distance(self.contenders[name].weights()) / moved for name in names}
+        assert all(gap <= self._race.tolerance for gap in gaps.values()), gaps
+        return gaps
 
 
-def loopback_bytes() -> int:
-    counter = Path("/sys/class/net/lo/statistics/tx_bytes")
-    return int(counter.read_text()) if counter.exists() else 0
-
-
-def state_bytes(optimizer: torch.optim.Optimizer) -> int:
-    values = [value for state in optimizer.state.values() for value in state.values()]
+def state_megabytes(contender: Contender) -> float:
+    values = [value for state in contender.optimizer.state.values() for value in state.values()]
     tensors = [value for value in values if isinstance(value, torch.Tensor)]
-    return sum((t.to_local() if hasattr(t, "to_local") else t).nbytes for t in tensors)
+    size = sum((t.to_local() if hasattr(t, "to_local") else t).nbytes for t in tensors)
+    return instruments.most_of_any_rank(size / 1e6)[0]
 
 
-def race_steps(watch: Stopwatch, builders: dict, rounds: int) -> dict[str, str]:
-    """Take one step of each in turn, on the same batch. Returns the last columns of the table."""
-    cluster = watch.cluster
-    field = {
-        name: build(contenders.transformer(cluster.device)) for name, build in builders.items()
-    }
-    batches, order, losses = torch.Generator().manual_seed(cluster.rank), random.Random(0), {}
-    for _ in range(WARM_UP + rounds):
-        # Few distinct tokens, so that there is something to learn and a wrong update shows.
-        tokens = torch.randint(64, (2, 129), generator=batches).to(cluster.device)
-        for name in order.sample(list(field), len(field)):  # No one always inherits a warm cache.
-            losses[name] = watch.measure(name, partial(field[name].step, tokens)).item()
-    columns = {}
-    for name, contender in field.items():
-        state = cluster.gather(torch.tensor(state_bytes(contender.optimizer))).max() / 1e6
-        columns[name] = (
-            f"{watch.megabytes(name):.2f} | {state:.1f} | {cluster.mean(losses[name]):.4f}"
-        )
-    return columns
+def wait_for_link(link: str) -> None:
+    if metaopt.init().is_main:
+        print(f"Set the link to {link}", flush=True)
+        sys.stdin.readline()
+    instruments.settle()
 
 
-def race_lars(watch: Stopwatch, rounds: int) -> dict[str, str]:
-    """All of `step()`, which for us includes the check for inf and NaN."""
-    models = [contenders.transformer(watch.cluster.device) for _ in range(2)]
-    sgd = torch.optim.SGD(models[0].parameters(), lr=2.0, momentum=0.9)
-    _, ours = metaopt.compose(models[0], sgd, metaopt.DistributedStrategy(lars=True, strict=True))
-    timm = contenders.timm_lars()(models[1].parameters(), 2.0, 0.9, weight_decay=0.0005)
-    field = {"metaopt LARS update": (models[0], ours), "timm LARS update": (models[1], timm)}
-    for seed in range(WARM_UP + rounds):
-        for name, (model, optimizer) in field.items():
-            torch.manual_seed(seed)
-            # Both get gradients that outlive the step, so that neither pays for freeing them.
-            gradients = [torch.randn_like(p) for p in model.parameters()]
-            for p, gradient in zip(model.parameters(), gradients, strict=True):
-                p.grad = gradient
-            watch.measure(name, optimizer.step)
-    for mine, theirs in zip(*(model.parameters() for model in models), strict=True):
-        torch.testing.assert_close(mine, theirs, rtol=0, atol=1e-3)
-    return {
-        name: f" | {state_bytes(optimizer) / 1e6:.1f} | " for name, (_, optimizer) in field.items()
-    }
+def link_rate() -> float:
+    """Megabytes each second and each way, in an all-reduce."""
+    cluster = metaopt.init()
+    message = torch.zeros(2**22, device=cluster.device)
+    sent = 2 * message.nbytes * (1 - 1 / cluster.world_size)
+    return sent / instruments.timed(lambda: torch.distributed.all_reduce(message)) / 1e3
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
-    parser.add_argument("--rounds", type=int, default=40)
+    parser = instruments.parser_for(__doc__)
+    parser.add_argument("--race", choices=RACES, help="default: peers, or in one process alone")
+    parser.add_argument("--model", choices=WORKLOADS, default="transformer")
     parser.add_argument("--only", nargs="+", default=[""], help="parts of contenders' names")
+    parser.add_argument("--rounds", type=int, default=40)
+    parser.add_argument("--seconds", type=float, default=1e9, help="end the rounds after this long")
+    parser.add_argument(
+        "--links", nargs="+", metavar="RATE", help="race once for each, after a line on stdin"
+    )
     args = parser.parse_args()
     cluster = metaopt.init()
     torch.set_num_threads(1)
 
-    watch = Stopwatch(cluster)
-    builders = ONE_RANK if cluster.world_size == 1 else SEVERAL_RANKS
-    builders = {k: v for k, v in builders.items() if any(part in k for part in args.only)}
-    columns = race_steps(watch, builders, args.rounds)
-    if cluster.world_size == 1:
-        columns |= race_lars(watch, args.rounds)
+    race = RACES[args.race or ("alone" if cluster.world_size == 1 else "peers")]
+    race.builders = {k: v for k, v in race.builders.items() if any(p in k for p in args.only)}
+    field = Field(race, WORKLOADS[args.model])
+    for _ in range(instruments.WARM_UP):
+        field.round(instruments.timed)
+    sent, calls = field.round(instruments.bytes_sent), field.round(instruments.collectives)
+    times, rates = {}, {}
+    for link in args.links or ["loopback"]:
+        if args.links:
+            wait_for_link(link)
+            rates[link] = link_rate()
+        times[link] = field.times(args.rounds, args.seconds)
 
-    cluster.print(f"\n{cluster}, torch {torch.__version__}, {args.rounds} rounds\n")
-    cluster.print("| Contender | Median ms | Quartiles | MB sent | MB of state | Last loss |")
-    cluster.print("|---|--:|--:|--:|--:|--:|")
-    for name, rest in columns.items():
-        low, median, high = watch.milliseconds(name)
-        cluster.print(f"| {name} | {median:.1f} | {low:.0f}–{high:.0f} | {rest} |")
-    cluster.print("\n| Ours | Against | Ratio of medians |\n|---|---|--:|")
-    for ours, peer in RATIOS:
-        if ours in columns and peer in columns:
-            ratio = watch.milliseconds(ours)[1] / watch.milliseconds(peer)[1]
-            cluster.print(f"| {ours} | {peer} | {ratio:.3f} |")
+    gaps = field.gaps()
+    facts = {
+        name: {
+            "sent": sent[name] / 1e6,
+            "collectives": calls[name][0],
+            "sends": calls[name][1],
+            "state": state_megabytes(contender),
+            "gap": gaps.get(name),
+        }
+        for name, contender in field.contenders.items()
+    }
+    figures = {"model": WORKLOADS[args.model].title, "ms": times, "rates": rates, "facts": facts}
+    instruments.publish(args, figures, tables.steps)
 
 
 if __name__ == "__main__":

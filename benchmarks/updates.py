@@ -6,20 +6,19 @@ It needs `pip install --no-deps timm`. LARS and LAMB are timed through `compose`
 checks for inf and NaN, and as plain optimizers.
 """
 
-import argparse
-import importlib
 import random
-import statistics
 import time
 from collections.abc import Callable, Iterator
 
 import contenders
+import instruments
+import tables
 import torch
+from instruments import WARM_UP
 from torch import nn
+from workloads import TRANSFORMER
 
 import metaopt
-
-WARM_UP = 3
 
 Builder = Callable[[nn.Module], torch.optim.Optimizer]
 
@@ -35,9 +34,7 @@ def plain(kind: type, **settings: object) -> Builder:
 
 def races() -> Iterator[dict[str, Builder]]:
     """Those in one race compute the same. The last is the peer."""
-    lars = contenders.timm_lars()  # This also makes timm's other optimizers importable.
-    lamb = importlib.import_module("timm_optim.lamb").Lamb
-    lion = importlib.import_module("timm_optim.lion").Lion
+    lars, lamb, lion = map(contenders.timm_optimizer, ["Lars", "Lamb", "Lion"])
     yield {
         "metaopt LARS": composed("lars", torch.optim.SGD, lr=2.0, momentum=0.9),
         "metaopt plain LARS": plain(metaopt.optim.Lars, lr=2.0),
@@ -54,14 +51,14 @@ def races() -> Iterator[dict[str, Builder]]:
     }
 
 
-def measure(rounds: int, clock: Callable[[], float] = time.perf_counter) -> dict[str, list[float]]:
-    """The seconds of each contender's `rounds` updates, which are taken in turn."""
+def measure(rounds: int) -> dict[str, list[float]]:
+    """The milliseconds of each contender's `rounds` updates, which are taken in turn."""
     device, order = metaopt.init().device, random.Random(0)
     settle = torch.cuda.synchronize if device.type == "cuda" else lambda: None
-    seconds: dict[str, list[float]] = {}
+    times: dict[str, list[float]] = {}
     for race in races():
-        seconds |= {name: [] for name in race}
-        models = {name: contenders.transformer(device) for name in race}
+        times |= {name: [] for name in race}
+        models = {name: TRANSFORMER.model(device) for name in race}
         optimizers = {name: build(models[name]) for name, build in race.items()}
         *_, peer = models.values()
         for _ in range(WARM_UP + rounds):
@@ -72,30 +69,23 @@ def measure(rounds: int, clock: Callable[[], float] = time.perf_counter) -> dict
                 for p, gradient in zip(models[name].parameters(), gradients, strict=True):
                     p.grad = gradient
                 settle()
-                start = clock()
+                start = time.perf_counter()
                 optimizers[name].step()
                 settle()
-                seconds[name].append(clock() - start)
+                times[name].append(round(1000 * (time.perf_counter() - start), 2))
         for model in models.values():
             for mine, theirs in zip(model.parameters(), peer.parameters(), strict=True):
                 # timm's float32 norms are off by about 1e-4, and its steps with them.
                 assert (mine - theirs).norm() <= 5e-4 * theirs.norm()
-    return {name: values[WARM_UP:] for name, values in seconds.items()}
+    return {name: values[WARM_UP:] for name, values in times.items()}
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
+    parser = instruments.parser_for(__doc__)
     parser.add_argument("--rounds", type=int, default=40)
-    parser.add_argument("--cpu-time", action="store_true", help="for a machine that is busy")
     args = parser.parse_args()
     torch.set_num_threads(1)
-
-    seconds = measure(args.rounds, time.process_time if args.cpu_time else time.perf_counter)
-    medians = {name: statistics.median(values) for name, values in seconds.items()}
-    print("| Contender | Median ms | Of timm's |\n|---|--:|--:|")
-    for name, median in medians.items():
-        peer = medians[f"timm {name.split()[-1]}"]
-        print(f"| {name} | {1000 * median:.1f} | {median / peer:.3f} |")
+    instruments.publish(args, measure(args.rounds), tables.updates)
 
 
 if __name__ == "__main__":

@@ -7,6 +7,7 @@ launch/mpirun.sh 4 examples/digits.py --strategy all_five
 
 import argparse
 import math
+from contextlib import nullcontext
 
 import resuming
 import torch
@@ -20,17 +21,17 @@ from tqdm import tqdm
 import metaopt
 
 
-def parse_arguments() -> argparse.Namespace:
+def parse_arguments(words: list[str] | None = None) -> argparse.Namespace:
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument(
         "--strategy", metavar="FILE_OR_PRESET", help="default: the launcher's, or lars"
     )
     parser.add_argument("--epochs", type=positive, default=60)
     parser.add_argument("--batch", type=positive, default=128, help="images in a window, all ranks")
-    parser.add_argument("--lr", type=float, help="default: 2.0 with lars, 0.1 without")
+    parser.add_argument("--lr", type=float, help="default: 2.0 with lars, 0.02 with lamb, else 0.1")
     parser.add_argument("--seed", type=int, default=0)
     resuming.add_argument(parser)
-    return parser.parse_args()
+    return parser.parse_args(words)
 
 
 def positive(text: str) -> int:
@@ -46,21 +47,25 @@ def load_data() -> tuple[TensorDataset, TensorDataset]:
     return TensorDataset(train_x.float(), train_y), TensorDataset(test_x.float(), test_y)
 
 
-def main() -> None:
-    args = parse_arguments()
-    if args.strategy is None:
-        strategy = metaopt.DistributedStrategy.from_env("lars")
-    else:
-        strategy = metaopt.DistributedStrategy.load(args.strategy)
+def optimizer_for(
+    model: nn.Module, strategy: metaopt.DistributedStrategy, lr: float | None
+) -> torch.optim.Optimizer:
+    if lr is None:
+        lr = 2.0 if strategy.lars else 0.02 if strategy.lamb else 0.1
+    if strategy.lamb:
+        return torch.optim.AdamW(model.parameters(), lr=lr)
+    return torch.optim.SGD(model.parameters(), lr=lr, momentum=0.9)
+
+
+def fit(strategy: metaopt.DistributedStrategy, args: argparse.Namespace) -> float | None:
+    """Returns the held-out accuracy, or `None` if a signal has stopped the run."""
     checkpoints = resuming.checkpoints_in(args.checkpoints)
     cluster = metaopt.init(handle_signals=checkpoints is not None)
     train, held_out = load_data()
 
     torch.manual_seed(args.seed)
     model = nn.Sequential(nn.Linear(64, 128), nn.ReLU(), nn.Linear(128, 10)).to(cluster.device)
-    lr = args.lr if args.lr is not None else 2.0 if strategy.lars else 0.1
-    optimizer = torch.optim.SGD(model.parameters(), lr=lr, momentum=0.9)
-    model, optimizer = metaopt.compose(model, optimizer, strategy)
+    model, optimizer = metaopt.compose(model, optimizer_for(model, strategy, args.lr), strategy)
     cluster.print(optimizer.plan)
 
     k_steps = strategy.gradient_accumulation_configs["k_steps"]
@@ -94,16 +99,26 @@ def main() -> None:
             if optimizer.should_stop:
                 checkpoints.save(model, optimizer)
                 cluster.print(f"stopped and saved after {optimizer.windows} windows")
-                return
+                return None
         optimizer.flush()
         if checkpoints:
             checkpoints.save(model, optimizer, blocking=False)
     optimizer.synchronize()
 
     x, y = (t.to(cluster.device) for t in held_out[list(cluster.sampler(held_out, shuffle=False))])
-    with torch.no_grad():
+    with torch.no_grad(), optimizer.averaged_weights() if strategy.ema else nullcontext():
         hits = model(x).argmax(dim=1) == y
-    cluster.print(f"held-out accuracy: {cluster.mean(hits.float().mean(), weight=len(y)):.1%}")
+    return float(cluster.mean(hits.float().mean(), weight=len(y)))
+
+
+def main() -> None:
+    args = parse_arguments()
+    if args.strategy is None:
+        strategy = metaopt.DistributedStrategy.from_env("lars")
+    else:
+        strategy = metaopt.DistributedStrategy.load(args.strategy)
+    if (accuracy := fit(strategy, args)) is not None:
+        metaopt.init().print(f"held-out accuracy: {accuracy:.1%}")
 
 
 if __name__ == "__main__":

@@ -13,6 +13,7 @@ from torch.optim import Optimizer
 
 from metaopt import torch_private
 from metaopt.comm.agreement import together
+from metaopt.comm.meter import span
 from metaopt.comm.split import everyone
 from metaopt.comm.tensors import average_tensors, broadcast_tensors
 from metaopt.engines.scattered import is_scattered
@@ -114,13 +115,14 @@ class ComposedOptimizer(Optimizer):
         )
         if not isinstance(number, numbers.Real):
             raise MetaoptError(f"weight must be a single number, but got {weight!r:.80}.")
-        self._catch_up()
-        self._engine.backward(
-            loss,
-            self._counted(float(number)),
-            self._stack.loss_scale(),
-            self._stack.closes_window(),
-        )
+        with span("backward"):
+            self._catch_up()
+            self._engine.backward(
+                loss,
+                self._counted(float(number)),
+                self._stack.loss_scale(),
+                self._stack.closes_window(),
+            )
 
     def step(self, closure: Callable[[], Any] | None = None) -> Any:
         """Collective. End a micro-batch, empty `.grad`, and update if the window is full.
@@ -129,13 +131,14 @@ class ComposedOptimizer(Optimizer):
         """
         with torch.enable_grad():
             loss = None if closure is None else closure()
-        if not self._engine.after_backward:
-            self._catch_up()
-        self._engine.end_micro_batch(
-            self._counted(1.0), self._stack.loss_scale(), self._stack.closes_window()
-        )
-        self._state_is_fresh = False
-        self._descend(self._stack.step)
+        with span("step"):
+            if not self._engine.after_backward:
+                self._catch_up()
+            self._engine.end_micro_batch(
+                self._counted(1.0), self._stack.loss_scale(), self._stack.closes_window()
+            )
+            self._state_is_fresh = False
+            self._descend(self._stack.step)
         return loss
 
     def minimize(self, loss: torch.Tensor, weight: float | torch.Tensor = 1.0) -> Outcome:

@@ -5,6 +5,8 @@ import dataclasses
 import pytest
 import torch
 
+import metaopt
+from tests import test_pairs
 from tests.support import jobs
 from tests.support.pool import Pool
 from tests.test_mixes import FLAVOURS, MIXES, job_for
@@ -31,12 +33,31 @@ def whole_tensors(cluster):
     jobs.check(cluster, on_gpu(job))
 
 
+def every_pair(cluster):
+    for job, needs_four in map(test_pairs.job_for, test_pairs.ACCEPTED):
+        if needs_four == (cluster.world_size == 4):
+            jobs.check(cluster, on_gpu(job))
+
+
+def checkpoints(cluster, folder):
+    for name, engine in jobs.ENGINES.items():
+        job = on_gpu(jobs.Job(engine | jobs.accumulate(2), optimizer=jobs.adamw))
+        first, second = jobs.compose(cluster, job), jobs.compose(cluster, job)
+        jobs.train(cluster, job, *first, range(3))
+        metaopt.save(folder / name, *first)
+        metaopt.load(folder / name, *second)
+        jobs.train(cluster, job, *second, range(3, job.steps))
+        jobs.assert_ends_as(second[1], jobs.oracle_ending(cluster, job), 1e-9)
+
+
 @pytest.mark.parametrize("size", [1, 2, 3, 4])
-@pytest.mark.parametrize("test", [every_mix, whole_tensors])
-def test_on_gpus(test, size):
+@pytest.mark.parametrize("test", [every_mix, whole_tensors, every_pair, checkpoints])
+def test_on_gpus(test, size, tmp_path):
+    if test is every_pair and size == 1:
+        pytest.skip("most pairs need two ranks")
     if torch.cuda.device_count() < size:
         pytest.skip(f"needs {size} GPUs")
     pool = Pool(size, backend="nccl")
-    failure = pool.run(test, {})
+    failure = pool.run(test, {"folder": tmp_path} if test is checkpoints else {})
     pool.close()
     assert not failure, failure

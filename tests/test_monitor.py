@@ -1,10 +1,12 @@
 import math
+import re
 
 import pytest
 import torch
 from torch import nn
 
 from tests.support import jobs
+from tests.support.commands import ROOT
 from tests.support.jobs import ENGINES, LARS, Job, accumulate, each_engine, regression, toggle
 from tests.support.measure import bytes_written, needs_proc, over_sockets
 from tests.support.oracle import Oracle
@@ -75,3 +77,14 @@ def test_stats(cluster, sharding):
         0,
         0,
     )
+
+
+@pytest.mark.ranks(4)
+def test_spans_show_by_name_in_the_profiler(cluster):
+    job = Job(jobs.ENGINES["stage3"] | jobs.toggle("bmuf", global_sync_iter=1, replica_size=2))
+    model, optimizer = jobs.compose(cluster, job)
+    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU]) as profile:
+        jobs.train(cluster, job, model, optimizer, range(1))
+    names = {event.name for event in profile.events() if event.name.startswith("metaopt::")}
+    assert names == set(re.findall(r"metaopt::\w+", (ROOT / "docs/training.md").read_text()))
+    assert len(names) == 9

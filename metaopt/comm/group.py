@@ -12,7 +12,7 @@ import torch.distributed as dist
 
 from metaopt import torch_private
 from metaopt.cluster.faults import communicating
-from metaopt.comm.meter import meter
+from metaopt.comm.meter import meter, span
 from metaopt.comm.scratch import Scratch
 
 Parts = Sequence[Sequence[torch.Tensor]]
@@ -37,7 +37,7 @@ class Transfer:
     def wait(self) -> None:
         """Call it once. Only then is the result in place."""
         start = time.perf_counter()
-        with communicating("exchanging tensors"):
+        with communicating("exchanging tensors"), span("wait"):
             for work in self._works:
                 work.wait()
         meter.seconds_waiting += time.perf_counter() - start

@@ -1,6 +1,8 @@
-"""Counts what this process sends through its groups."""
+"""Counts what this process sends through its groups, and names its work for the profiler."""
 
 from dataclasses import dataclass
+
+from torch.profiler import record_function
 
 
 @dataclass
@@ -16,3 +18,7 @@ class Meter:
 
 
 meter = Meter()
+
+
+def span(name: str) -> record_function:
+    return record_function(f"metaopt::{name}")

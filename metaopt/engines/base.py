@@ -17,6 +17,7 @@ import torch.distributed as dist
 
 from metaopt.comm.group import Group
 from metaopt.comm.layout import balance, flat_view
+from metaopt.comm.meter import span
 from metaopt.engines import guard
 from metaopt.engines.gradient import Gradient
 from metaopt.engines.halving import Halving
@@ -184,8 +185,9 @@ class Engine(abc.ABC):
 
     def publish(self, everything: bool = True) -> None:
         """Collective. Copy shards to the model on all ranks: all, or those that had a gradient."""
-        self.halving.write_back(f"{self.windows} {everything}")
-        self._share_weights(everything)
+        with span("publish"):
+            self.halving.write_back(f"{self.windows} {everything}")
+            self._share_weights(everything)
 
     def join(
         self, parts: Mapping[Shard, torch.Tensor], slots: Sequence[Slot]

@@ -21,6 +21,7 @@ from metaopt import torch_private
 from metaopt.comm.agreement import agree
 from metaopt.comm.group import Group, Transfer
 from metaopt.comm.layout import Layout, flat_view, lay_out
+from metaopt.comm.meter import span
 from metaopt.engines.base import Engine, Update
 from metaopt.engines.bucket import Bucket
 from metaopt.engines.halving import Halving
@@ -163,7 +164,8 @@ class DataParallelEngine(Engine):
         # This must not wait for another rank, which may be inside a collective of the model's.
         while self._transfers and self._transfers[0].has_arrived():
             self._transfers.popleft().wait()
-        self._transfers.append(bucket.send(self._unit))
+        with span("send"):
+            self._transfers.append(bucket.send(self._unit))
 
     def _settle(self, leave: int = 0) -> None:
         """Wait for all but the newest `leave` transfers."""

@@ -20,6 +20,7 @@ from torch.distributed.fsdp import fully_shard
 from metaopt import torch_private
 from metaopt.comm.group import Group
 from metaopt.comm.layout import lay_out_rows
+from metaopt.comm.meter import span
 from metaopt.comm.roll_call import RollCall
 from metaopt.engines.blocks import Unit, shardable
 from metaopt.engines.bucket import Bucket, RowBucket
@@ -204,7 +205,8 @@ class _Gather:
     def __call__(self, output_tensor: torch.Tensor, **_: Any) -> None:
         self._engine.before_gather(self._points)
         if not self._reuses():
-            self._group.gather_rows(output_tensor.view(self._group.size, -1))  # Ours is in place.
+            with span("gather"):  # Our own row is in place.
+                self._group.gather_rows(output_tensor.view(self._group.size, -1))
         self.kept = output_tensor if self._keeps and not self._engine.in_backward else None
 
     def _reuses(self) -> bool:

@@ -7,6 +7,7 @@ from typing import Any
 
 import torch
 
+from metaopt.comm.meter import span
 from metaopt.comm.tensors import average_buffers
 from metaopt.engines.anchor import Anchor
 from metaopt.engines.footprint import Footprint
@@ -82,10 +83,11 @@ class BlockTier(ReplicaTier):
 
     def _block_step(self) -> None:
         self._restart({shard.name for shard in self.shards()} - self._thawed)
-        for anchor in self._anchors:
-            anchor.move(*self.descent(anchor.drift(), anchor.velocity), self._thawed)
-        self.publish()
-        average_buffers(self.replicas.everyone, self.model)
+        with span("block_step"):
+            for anchor in self._anchors:
+                anchor.move(*self.descent(anchor.drift(), anchor.velocity), self._thawed)
+            self.publish()
+            average_buffers(self.replicas.everyone, self.model)
         self._thawed.clear()
 
     def _restart(self, names: Set[str]) -> None:

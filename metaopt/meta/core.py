@@ -1,5 +1,6 @@
 """The two layers that every stack has, and that no toggle names."""
 
+from metaopt.comm.meter import span
 from metaopt.engines.update import step_on_shards
 from metaopt.meta.base import Layer
 from metaopt.meta.run import Run
@@ -36,7 +37,7 @@ class CountUpdates(Layer):
     """Sits just outside the `rule` tier: a step that gets this far is an update."""
 
     def step(self) -> None:
-        with self._run.engine.updating():
+        with span("update"), self._run.engine.updating():
             self.inner.step()
         self._run.outcome.applied = True
         self._run.updates += 1

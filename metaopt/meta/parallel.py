@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from metaopt.comm.agreement import agree
+from metaopt.comm.meter import span
 from metaopt.comm.tensors import average_buffers, broadcast_tensors, describe_buffers
 from metaopt.engines.gradient import Gradient
 from metaopt.engines.scattered import is_scattered
@@ -26,7 +27,8 @@ class ParallelTier(MetaOptimizer):
         if gradient is None:
             self.outcome.reason = "empty"
             return
-        self.outcome.grad_norm = norm = gradient.norm()
+        with span("norm"):
+            self.outcome.grad_norm = norm = gradient.norm()
         self._run.last_gradient = LastGradient(norm, *gradient.share_of_squares(), gradient.shards)
         self.inner.step()
         if self.outcome.applied:

@@ -1,0 +1,148 @@
+"""Runs the benchmarks, keeps their figures in one JSON file, and writes the report from it.
+
+    python benchmarks/run.py                 all parts
+    python benchmarks/run.py peers memory    these, keeping the other parts' figures
+
+It uses GPUs and NCCL where there are any. Parts on two hosts need root and iproute2.
+"""
+
+import argparse
+import importlib.metadata
+import json
+import os
+import platform
+import re
+import subprocess
+import sys
+import tempfile
+from dataclasses import dataclass
+from pathlib import Path
+
+import report
+import torch
+
+HERE = Path(__file__).resolve().parent
+sys.path.insert(0, str(HERE.parent))
+from tests.support import hosts as rig  # noqa: E402
+
+PEERS = ["torch", "deepspeed", "accelerate", "timm"]
+SLOW_LINKS = "--links 1gbit 100mbit"
+
+
+@dataclass
+class Part:
+    command: str
+    ranks: int = 2
+    apart: bool = False
+    """Whether each rank has a host of its own."""
+    rate: str | None = None
+
+
+PARTS = {
+    "peers": Part("step_time.py --rounds 30"),
+    "alone": Part("step_time.py --rounds 150", ranks=1),
+    "recipe": Part("step_time.py --race recipe --rounds 20"),
+    **{
+        f"{model}-{place}": Part(
+            f"step_time.py --race ddp --model {model} --rounds 100 --seconds 45 {links}",
+            apart=bool(links),
+        )
+        for model in ("transformer", "large", "resnet", "tensors")
+        for place, links in (("loopback", ""), ("apart", SLOW_LINKS))
+    },
+    "updates": Part("updates.py", ranks=1),
+    "memory": Part("memory.py"),
+    "convergence": Part("convergence.py", apart=True, rate="100mbit"),
+    "savings": Part("savings.py", apart=True),
+    "accuracy": Part("accuracy.py"),
+    "scaling": Part("scaling.py"),
+    "checkpoints": Part("checkpoint_time.py --rounds 8"),
+    "planning": Part("planning.py", ranks=1),
+}
+
+
+def measure(part: Part) -> object:
+    script, *words = part.command.split()
+    with tempfile.NamedTemporaryFile("r") as figures:
+        arguments = [str(HERE / script), *words, "--json", figures.name]
+        if part.apart:
+            on_two_hosts(arguments, part.rate)
+        elif part.ranks == 1:
+            subprocess.run([sys.executable, *arguments], check=True)
+        else:
+            launcher = [HERE.parent / "launch/torchrun.sh", str(part.ranks)]
+            subprocess.run([*launcher, *arguments], check=True)
+        return json.load(figures)
+
+
+def on_two_hosts(arguments: list[str], rate: str | None) -> None:
+    """Rank 0 may ask for another rate, so that it can warm up on a fast link."""
+    with rig.TwoHosts() as hosts:
+        hosts.limit_rate(rate)
+        place = {"WORLD_SIZE": "2", "LOCAL_WORLD_SIZE": "1", "LOCAL_RANK": "0"}
+        place |= {"MASTER_ADDR": "node0", "MASTER_PORT": "29500"}
+        place |= {"NCCL_P2P_DISABLE": "1", "NCCL_SHM_DISABLE": "1"}
+        first, second = (
+            subprocess.Popen(
+                hosts.command(host, sys.executable, *arguments),
+                env=os.environ | place | {"RANK": str(rank), "CUDA_VISIBLE_DEVICES": gpu(rank)},
+                stdin=subprocess.PIPE,
+                stdout=subprocess.PIPE if rank == 0 else None,
+                text=True,
+            )
+            for rank, host in enumerate(hosts.names)
+        )
+        for line in first.stdout:
+            if wish := re.fullmatch(r"Set the link to (\w+)\n", line):
+                hosts.limit_rate(wish[1])
+                print(file=first.stdin, flush=True)
+            print(line, end="", flush=True)
+        if first.wait() or second.wait():
+            raise subprocess.CalledProcessError(first.returncode or second.returncode, arguments)
+
+
+def gpu(rank: int) -> str:
+    visible = os.environ.get("CUDA_VISIBLE_DEVICES", "0,1").split(",")
+    return visible[rank] if rank < len(visible) else ""
+
+
+def why_left_out(part: Part) -> str | None:
+    if 0 < torch.cuda.device_count() < part.ranks:
+        return f"it needs {part.ranks} GPUs"
+    return rig.why_unavailable() if part.apart else None
+
+
+def machine() -> str:
+    if torch.cuda.is_available():
+        hardware = f"{torch.cuda.device_count()} × {torch.cuda.get_device_name()}, NCCL"
+    else:
+        found = re.search(r"model name\s*: (.*)", Path("/proc/cpuinfo").read_text())
+        name = re.sub(r"\((R|TM)\)", "", found[1]) if found else platform.machine()
+        hardware = f"{os.cpu_count()} cores of an {name}, gloo"
+    versions = (f"{name} {importlib.metadata.version(name)}" for name in PEERS)
+    return ", ".join([hardware, *versions])
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
+    parser.add_argument("parts", nargs="*", metavar="PART", help=", ".join(PARTS))
+    names = parser.parse_args().parts
+    if unknown := set(names) - set(PARTS):
+        parser.error(f"there is no part {min(unknown)!r}. Choose from: {', '.join(PARTS)}")
+    os.environ.update(PYTHON=sys.executable, OMP_NUM_THREADS="1")
+
+    results = report.load() if names and report.RESULTS.exists() else {}
+    if results.get("machine") != machine():  # One report never mixes machines.
+        results = {"machine": machine()}
+    for name in names or PARTS:
+        print(f"\n{name}", flush=True)
+        if reason := why_left_out(PARTS[name]):
+            print(f"Left out: {reason}.")
+            continue
+        results[name] = measure(PARTS[name])
+        report.save(results)
+    report.write(results)
+
+
+if __name__ == "__main__":
+    main()

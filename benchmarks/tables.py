@@ -1,0 +1,171 @@
+"""Each benchmark's figures as Markdown."""
+
+import random
+import statistics
+from collections.abc import Iterable, Sequence
+from statistics import median
+
+
+def table(header: Sequence[str], rows: Iterable[Sequence[object]], texts: int = 1) -> str:
+    """The first `texts` columns are aligned left, and the others right."""
+    rule = "|" + "---|" * texts + "--:|" * (len(header) - texts)
+    head, *body = (f"| {' | '.join(map(str, row))} |" for row in [header, *rows])
+    return "\n".join([head, rule, *body])
+
+
+def number(value: float) -> str:
+    return f"{value:,.0f}" if value >= 100 else f"{value:.1f}" if value >= 1 else f"{value:.2f}"
+
+
+def quartiles(values: Sequence[float]) -> str:
+    low, _, high = statistics.quantiles([*values] * 2, n=4, method="inclusive")
+    return f"{number(low)}–{number(high)}"
+
+
+def ratio(ours: Sequence[float], theirs: Sequence[float]) -> float:
+    return median(ours) / median(theirs)
+
+
+def spread(ours: Sequence[float], theirs: Sequence[float]) -> str:
+    """The middle 90% of `ratio`, when the rounds are drawn again with replacement."""
+    chance, rounds = random.Random(0), list(zip(ours, theirs, strict=True))
+    drawn = (chance.choices(rounds, k=len(rounds)) for _ in range(1000))
+    ratios = sorted(ratio(*zip(*each, strict=True)) for each in drawn)
+    return f"{ratios[50]:.2f}–{ratios[-50]:.2f}"
+
+
+def steps(figures: dict) -> str:
+    header = ["Contender", "Median ms", "Quartiles", "MB sent", "Collectives", "Sends"]
+    parts = []
+    for link, times in figures["ms"].items():
+        rows = [
+            [
+                name,
+                number(median(times[name])),
+                quartiles(times[name]),
+                f"{facts['sent']:.2f}",
+                facts["collectives"],
+                facts["sends"],
+                facts["state"],
+                "" if facts["gap"] is None else f"{facts['gap']:.1e}" if facts["gap"] else 0,
+            ]
+            for name, facts in figures["facts"].items()
+        ]
+        rounds = len(next(iter(times.values())))
+        parts.append(f"{figures['model']}, {link}, {rounds} rounds:")
+        parts.append(table([*header, "MB of state", "Gap"], rows))
+    return "\n\n".join(parts)
+
+
+def links(races: Iterable[dict]) -> str:
+    """For races of two."""
+    rows = []
+    for figures in races:
+        for link, times in figures["ms"].items():
+            ours, theirs = times.values()
+            medians = [number(median(each)) for each in (ours, theirs)]
+            verdict = [f"{ratio(ours, theirs):.3f}", spread(ours, theirs)]
+            rows.append([figures["model"], link, len(ours), *medians, *verdict])
+    return table(["Model", "Link", "Rounds", "Our ms", "DDP's ms", "Ratio", "Spread"], rows, 2)
+
+
+def memory(figures: dict) -> str:
+    rows = [[name, each["held"], each["peak"]] for name, each in figures.items()]
+    return table(["Contender", "MB between updates", "Peak MB"], rows)
+
+
+def updates(times: dict) -> str:
+    rows = []
+    for name, own in times.items():
+        peer = times[f"timm {name.split()[-1]}"]
+        rows.append([name, number(median(own)), quartiles(own), f"{ratio(own, peer):.2f}"])
+    return table(["Contender", "Median ms", "Quartiles", "Of timm's"], rows)
+
+
+def checkpoints(times: dict) -> str:
+    rows = [
+        [a, b, *(number(median(times[n])) for n in (a, b)), f"{ratio(times[a], times[b]):.2f}"]
+        for a, b in [("save", "DCP save"), ("load", "DCP load"), ("background save", "save")]
+    ]
+    return table(["Ours", "Against", "Our ms", "Its ms", "Ratio"], rows, 2)
+
+
+def _settings(configs: dict) -> str:
+    return ", ".join(f"`{key}` {value}" for key, value in configs.items())
+
+
+def accuracy(figures: dict) -> str:
+    rows = [[f"`{k}`", _settings(v["configs"]), f"{v['accuracy']:.1%}"] for k, v in figures.items()]
+    return table(["Toggle", "Settings", "Held-out accuracy"], rows, 2)
+
+
+def savings(figures: dict) -> str:
+    plain, held = figures["traffic"]["data_parallel"]["sent"], figures["activations"]
+    rows = [
+        [
+            f"`{name}`",
+            _settings(each["configs"]),
+            f"{each['sent']:.3f}",
+            f"{plain / each['sent']:.3f}",
+        ]
+        for name, each in figures["traffic"].items()
+    ]
+    return (
+        table(["Toggle", "Settings", "MB for an update", "Times fewer"], rows, 2)
+        + f"\n\nA forward pass leaves {held['plain']} MB of activations, "
+        + f"and {held['recompute']} MB with `recompute`."
+    )
+
+
+def scaling(figures: dict) -> str:
+    rows = []
+    for small, large in figures.values():
+        for column, unit in enumerate(["ms", "peak MB"]):
+            pairs = [(small["costs"][k][column], v[column]) for k, v in large["costs"].items()]
+            cells = [f"{number(a)} → {number(b)} (×{b / a:.1f})" for a, b in pairs]
+            rows.append([f"{small['title']} → {large['title']}" * (not column), unit, *cells])
+    calls = [[each["title"], *each["calls"][::-1]] for pair in figures.values() for each in pair]
+    return (
+        table(["From → to", "", *(f"`{key}`" for key in large["costs"])], rows, 2)
+        + "\n\n"
+        + table(["Model", "Buckets", "Collectives in an update"], calls)
+    )
+
+
+def arrivals(figures: dict, name: str) -> list[float]:
+    """The seconds to the target, for each seed. A run that never got there took for ever."""
+    ends = [run[name][-1] for run in figures["runs"]]
+    return [seconds if loss <= figures["target"] else float("inf") for _, seconds, loss in ends]
+
+
+def convergence(figures: dict) -> str:
+    rows = [
+        [
+            name,
+            ", ".join(str(run[name][-1][0]) for run in figures["runs"]),
+            ", ".join(map(number, arrivals(figures, name))),
+            f"{ratio(arrivals(figures, name), arrivals(figures, 'DDP')):.3f}",
+        ]
+        for name in figures["runs"][0]
+    ]
+    goal = f"Updates to a loss of {figures['target']}"
+    return table(["Contender", goal, "Seconds", "Of DDP's"], rows)
+
+
+def planning(figures: dict) -> str:
+    return (
+        f"A plan for {figures['parameters'] / 1e9:.0f} billion parameters on {figures['ranks']:,} "
+        f"ranks takes {figures['seconds']:.1f} s after imports, building the model included."
+    )
+
+
+def projection(figures: dict, compute_ms: float, inside: float, between: float) -> str:
+    """The rates are in MB each second: of a rank inside its node, and of a node's one link."""
+    rows = []
+    for name, sizes in figures["traffic"].items():
+        cells = []
+        for near, far in sizes.values():
+            seconds = compute_ms / 1000 + near / inside + far * figures["per_node"] / between
+            cells.append(f"{seconds:.2f} s ({number(far)} MB)")
+        rows.append([name, *cells])
+    return table(["Projection", *(f"{int(ranks):,} ranks" for ranks in sizes)], rows)
