@@ -9,6 +9,7 @@ import logging
 import os
 import sys
 import types
+import warnings
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import partial
@@ -23,6 +24,8 @@ from torch.nn.parallel import DistributedDataParallel
 from workloads import Batch, loss_of
 
 import metaopt
+
+warnings.filterwarnings("ignore", category=FutureWarning)  # The peers' own, about torch.
 
 MAX_NORM = 1.0
 ADAMW = {"lr": 3e-4, "fused": True}
@@ -201,9 +204,11 @@ def our_recipe(model: nn.Module, **more: object) -> Contender:
     )
 
 
-def recipe_by_hand(model: nn.Module) -> Contender:
+def recipe_by_hand(model: nn.Module, communicate: bool = True) -> Contender:
     optimizer = timm_optimizer("Lars")(model.parameters(), 2.0, 0.9, weight_decay=0.0005)
-    return plain(accumulating_ddp(model), optimizer, clip=False, autocast=True)
+    return plain(
+        accumulating_ddp(model) if communicate else model, optimizer, clip=False, autocast=True
+    )
 
 
 def timm_optimizer(name: str) -> type[torch.optim.Optimizer]:
@@ -214,8 +219,8 @@ def timm_optimizer(name: str) -> type[torch.optim.Optimizer]:
     return getattr(importlib.import_module(f"timm_optim.{name.lower()}"), name)
 
 
-def our_name(stage: int, over_tcp: bool = False) -> str:
-    return f"metaopt {f'stage {stage}' if stage else 'data parallel'}{' over TCP' * over_tcp}"
+def our_name(stage: int) -> str:
+    return f"metaopt stage {stage}" if stage else "metaopt data parallel"
 
 
 NO_COMMUNICATION = "no communication"
@@ -229,7 +234,6 @@ PEERS: list[dict[str, Builder]] = [
 
 EVERYONE: dict[str, Builder] = {NO_COMMUNICATION: plain}
 for _stage, _peers in enumerate(PEERS):
-    EVERYONE |= {
-        our_name(_stage, t): partial(ours, stage=_stage, over_tcp=t) for t in (False, True)
-    }
+    EVERYONE[our_name(_stage)] = partial(ours, stage=_stage)
+    EVERYONE[f"{our_name(_stage)} over TCP"] = partial(ours, stage=_stage, over_tcp=True)
     EVERYONE |= _peers

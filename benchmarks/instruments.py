@@ -105,9 +105,10 @@ def held_and_peak() -> tuple[float, float]:
         return figures
     gc.collect()
     ctypes.CDLL(None).malloc_trim(0)
-    status = dict(re.findall(r"(\w+):\s+(\d+) kB", Path("/proc/self/status").read_text()))
+    text = Path("/proc/self/status").read_text() + Path("/proc/self/smaps_rollup").read_text()
+    status = dict(re.findall(r"(\w+):\s+(\d+) kB", text))
     Path("/proc/self/clear_refs").write_text("5")  # Resets the peak.
-    others = int(status["RssShmem"]) * (1 - 1 / cluster.local_world_size)
+    others = int(status["RssShmem"]) - int(status["Pss_Shmem"])
     held, peak = ((int(status[key]) - others) * 1024 / 1e6 for key in ("VmRSS", "VmHWM"))
     return held, peak
 

@@ -71,8 +71,8 @@ def goals(results: dict) -> Iterator[Goal]:
         times = results["alone"]["ms"]["loopback"]
         yield "One process with no toggle, step", "a plain loop", *times.values(), 1.03
     with contextlib.suppress(KeyError):
-        times = results["recipe"]["ms"]["loopback"]
-        yield "`lars`, `amp`, accumulation and stage 1", "the same by hand", *times.values(), 0.95
+        own, theirs, _ = results["recipe"]["ms"]["loopback"].values()
+        yield "`lars`, `amp`, accumulation and stage 1", "the same by hand", own, theirs, 0.95
     with contextlib.suppress(KeyError):
         times = results["updates"]
         for rule, limit in [("LARS", 0.75), ("LAMB", 0.75), ("Lion", 1.0)]:

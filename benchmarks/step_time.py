@@ -39,7 +39,11 @@ RACES = {
     "peers": Race(contenders.EVERYONE, "DDP"),
     "ddp": Race({our_name(0): contenders.ours, "DDP": contenders.ddp}, "DDP"),
     "recipe": Race(
-        {"metaopt, four toggles": contenders.our_recipe, "by hand": contenders.recipe_by_hand},
+        {
+            "metaopt, four toggles": contenders.our_recipe,
+            "by hand": contenders.recipe_by_hand,
+            NO_COMMUNICATION: partial(contenders.recipe_by_hand, communicate=False),
+        },
         "by hand",
         micro_batches=contenders.MICRO_BATCHES,
     ),

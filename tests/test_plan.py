@@ -29,7 +29,8 @@ def plan_of(*args, **kwargs):
 
 def test_the_table_of_a_full_stack():
     fields = FIVE | toggle("bmuf", replica_size="node") | toggle("lars", lars_coeff=0.01)
-    assert str(plan_of(fields, "aabb")) == (
+    context = dataclasses.replace(context_of(fields, "aabb"), fast_half_dtypes={torch.bfloat16})
+    assert str(make_plan(context)) == (
         "metaopt plan for 4 ranks on cpu, from the outside in:\n"
         "  window       gradient_accumulation\n"
         "  replica      bmuf                   replica_size='node'; 2 replicas of size 2\n"

@@ -12,6 +12,7 @@ pytestmark = pytest.mark.ranks(2, 3)
 
 def build():
     """Attention has a bias whose gradient is rounding noise, and Adam makes full steps of that."""
+    torch.manual_seed(0)
     layers = [nn.TransformerEncoderLayer(8, 2, 16, dropout=0.2) for _ in range(2)]
     model = nn.Sequential(nn.Linear(5, 8), *layers, nn.Linear(8, 3), nn.BatchNorm1d(3))
     return model, jobs.adamw(model)
@@ -74,11 +75,11 @@ def test_a_plugin_that_is_wrong_on_slices_is_traced_to_its_parameter(cluster):
     def step(self):
         for shard in self.shards():
             if shard.name == "0.weight":
-                shard.gradient.sub_(shard.gradient.mean())
+                shard.gradient = shard.gradient.flatten().flip(0).view_as(shard.gradient)
         self.inner.step()
 
-    with registered(plugin("centre", step=step)):
-        fields = toggle("sharding", bucket_mb=1e-6) | {"centre": True}
+    with registered(plugin("reverse", step=step)):
+        fields = toggle("sharding", bucket_mb=1e-6) | {"reverse": True}
         assert list(verify(cluster.rank, fields, updates=1).differing) == ["0.weight"]
 
 

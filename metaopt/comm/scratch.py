@@ -22,6 +22,10 @@ class Scratch:
                 return torch.empty(0, dtype=dtype, device=device).set_(storage, 0, (size,), (1,))
         return torch.empty(size, dtype=dtype, device=device)
 
+    def keep(self, size: int, dtype: torch.dtype, device: torch.device) -> torch.Tensor:
+        """Like `take`, for a buffer that won't come back."""
+        return torch.empty(size, dtype=dtype, device=device)
+
     def give_back(self, buffer: torch.Tensor) -> None:
         if buffer.is_cpu and buffer.untyped_storage().nbytes() <= self.budget:
             self._free.append(buffer.untyped_storage())

@@ -49,19 +49,16 @@ def split(
 
 
 def lasting_split(
-    cluster: Cluster, partition: Sequence[Sequence[int]], device: torch.device, bulky: bool = False
+    cluster: Cluster, partition: Sequence[Sequence[int]], device: torch.device
 ) -> Group:
     """Collective. Like `split`, but one group serves all who ask for it, and it is never freed.
 
     It suits collectives that are waited for at once. A device mesh needs it, since torch takes
     meshes over the same ranks for equal, and its caches mix up their groups.
     """
-    groups, key = (
-        _lasting.setdefault(cluster, {}),
-        (tuple(map(tuple, partition)), device.type, bulky),
-    )
+    groups, key = _lasting.setdefault(cluster, {}), (tuple(map(tuple, partition)), device.type)
     if key not in groups:
-        groups[key] = split(cluster, partition, device, bulky)
+        groups[key] = split(cluster, partition, device)
     return groups[key]
 
 

@@ -121,7 +121,7 @@ class Engine(abc.ABC):
                 self._run_backward(loss)
         except BaseException as error:
             if self._has_collected:  # What is in the sum can't be taken out again.
-                self._take(self.parameters.slots, weight)
+                self._take(self.parameters.slots, 0.0)
                 self._fault = MetaoptError(f"The window is dropped: backward failed with {error!r}")
             raise
         finally:

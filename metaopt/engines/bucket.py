@@ -204,7 +204,7 @@ class Bucket:
 
     def _home_in(self, dtype: torch.dtype) -> torch.Tensor:
         if self._home is None or self._home.dtype != dtype:
-            home = torch.empty(self.layout.size, dtype=dtype, device=self._group.device)
+            home = self._group.scratch.keep(self.layout.size, dtype, self._group.device)
             self._home_places, self._home_gradients = self._places(home, self._spans), {}
             self._home, self._home_total = home, home[self._kept] if dtype == self._dtype else None
         return self._home

@@ -8,8 +8,8 @@ from dataclasses import dataclass
 import torch
 
 from metaopt.cluster import Cluster
+from metaopt.comm.outbox import LEAST_BYTES
 from metaopt.comm.roll_call import RollCall
-from metaopt.comm.shared import LEAST_BYTES
 from metaopt.comm.split import lasting_split, split, subdivide
 from metaopt.engines.base import Engine
 from metaopt.engines.blocks import find_units
@@ -64,9 +64,12 @@ def create_engine(
     if wanted.stage < 3 or name == "deepspeed":
         first.fill(list(parameters.all_tensors().values()))
         halving.cast(parameters.model.parameters())
-    bulky = name == "native" and sum(p.nbytes for p in parameters.model.parameters()) > LEAST_BYTES
+    bulky = sum(p.nbytes for p in parameters.model.parameters()) > LEAST_BYTES
     # DeepSpeed does the sending on groups of its own, and at stage 3 never lets go of a model.
-    group = (lasting_split if name == "deepspeed" else split)(cluster, replicas, device, bulky)
+    if name == "deepspeed":
+        group = lasting_split(cluster, replicas, device)
+    else:
+        group = split(cluster, replicas, device, bulky)
 
     engine: Engine
     if name == "deepspeed" and wanted.stage < 2:
@@ -94,7 +97,7 @@ def create_engine(
                 find_units(parameters.model, wanted.wrap),
                 first,
                 RollCall(split(cluster, replicas, device), fully_sharded.REMEDY),
-                lasting_split(cluster, sharers, device, bulky),
+                lasting_split(cluster, sharers, device),
                 wanted.reshard_after_forward,
             )
     engine.offloads = wanted.offload and device.type != "cpu"

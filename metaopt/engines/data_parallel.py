@@ -130,6 +130,7 @@ class DataParallelEngine(Engine):
         return self.compressor is not None and self.compressor.is_active()
 
     def _add(self, gradients: dict[Slot, torch.Tensor], weight: float) -> None:
+        self._collect()
         loads: dict[Bucket, dict[Slot, torch.Tensor]] = collections.defaultdict(dict)
         for slot, gradient in gradients.items():
             loads[self._bucket_of[slot]][slot] = gradient
@@ -161,11 +162,17 @@ class DataParallelEngine(Engine):
         self._send_due(len(self._due))
 
     def _send(self, bucket: Bucket) -> None:
-        # This must not wait for another rank, which may be inside a collective of the model's.
-        while self._transfers and self._transfers[0].has_arrived():
-            self._transfers.popleft().wait()
+        self._collect()
         with span("send"):
             self._transfers.append(bucket.send(self._unit))
+
+    def _collect(self) -> None:
+        """Finish what has arrived, which frees its buffers.
+
+        This must not wait for another rank, which may be inside a collective of the model's.
+        """
+        while self._transfers and self._transfers[0].has_arrived():
+            self._transfers.popleft().wait()
 
     def _settle(self, leave: int = 0) -> None:
         """Wait for all but the newest `leave` transfers."""

@@ -68,6 +68,8 @@ class FullyShardedEngine(ShardedGradientEngine):
         self.halving.cast(whole)
 
         mesh = DeviceMesh.from_group(group.handle, self.device.type)
+        # On a GPU, a group of their own lets gathers overlap reductions. On a CPU they share memory.
+        gathering = self.shard_group if self.device.type == "cpu" else group
         for unit in units:
             first.fill(cut[unit.module])
             self.halving.cast(cut[unit.module], rows_of=(group.rank, group.size))
@@ -88,7 +90,8 @@ class FullyShardedEngine(ShardedGradientEngine):
                 old.data = old.new_empty(0)  # Whoever still holds it must not hold its memory.
             # On a GPU the gather overlaps other work, and memory is what is short.
             keeps = reshard and self.device.type == "cpu" and unit in units[-2:]
-            self._connect(module, unit.name or "the model", group, [p[:2] for p in places], keeps)
+            name = unit.name or "the model"
+            self._connect(module, name, gathering, [place[:2] for place in places], keeps)
         self.parameters.remember_names()
 
     def _connect(
@@ -196,7 +199,7 @@ class _Gather:
     def allocate(self, size: Any, *, dtype: torch.dtype, device: torch.device) -> torch.Tensor:
         if self._reuses():
             return self.kept  # type: ignore[return-value]
-        scratch, self.kept = self._engine.group.scratch, None
+        scratch, self.kept = self._group.scratch, None
         buffer = scratch.take(math.prod(size), dtype, device)
         lent = buffer.detach()
         weakref.finalize(lent, scratch.give_back, buffer)  # FSDP does not say when it is done.

@@ -35,7 +35,7 @@ class ShardedEngine(DataParallelEngine):
     ) -> None:
         """`shard_group` shares out one copy, and `copies` hold this rank's share in the others."""
         super().__init__(parameters, group, halving, bucket_mb, wire)
-        shard_group.scratch = group.scratch
+        shard_group.scratch.budget = group.scratch.budget
         self.shard_group, self.shard_count = shard_group, shard_group.size
         self.keep_whole = keep_whole
         self._copies = copies

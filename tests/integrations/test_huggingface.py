@@ -216,6 +216,8 @@ def test_the_stock_trainers_checkpoint_resumes(cluster, tmp_path):
             super().__init__(*args)
 
     data = [row for row in plain.rows(10) if (row["labels"] != -100).any()]
+    for row in data:  # The stock Trainer may count a first label, which is never predicted.
+        row["labels"][0] = -100
     stock = trainer_of(tmp_path, None, data, kind=Stock, save_strategy="epoch")
     stock.train()
     cluster.barrier()

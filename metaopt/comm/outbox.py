@@ -1,0 +1,106 @@
+"""Memory that one rank writes and the other ranks of its Linux host read."""
+
+from __future__ import annotations
+
+import contextlib
+import mmap
+import os
+import weakref
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import torch
+
+from metaopt.comm.scratch import Scratch
+
+LEAST_BYTES = 1 << 18
+"""A smaller message gains nothing from shared memory."""
+
+_PAGE = 4096
+
+
+def create_file(stack: contextlib.ExitStack) -> tuple[str, str]:
+    """One with no name in any folder: it has no quota, and goes when its last user does."""
+    name = f"metaopt-{os.urandom(8).hex()}"
+    descriptor = os.memfd_create(name)
+    stack.callback(os.close, descriptor)
+    # Only the pages that are written take memory.
+    os.ftruncate(descriptor, os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES"))
+    return f"/proc/{os.getpid()}/fd/{descriptor}", name
+
+
+class Outbox:
+    """One rank's file. Its first page says how far that rank has read the others' messages."""
+
+    def __init__(self, path: str, name: str) -> None:
+        if name not in os.readlink(path):  # In another container, that number is another process.
+            raise OSError(path)
+        with open(path, "r+b") as file:
+            self.bytes = np.frombuffer(mmap.mmap(file.fileno(), 0), dtype=np.uint8)
+        self.first_unread = self.bytes[:8].view(np.int64)
+
+    def read(self, start: int, size: int, dtype: torch.dtype) -> torch.Tensor:
+        """`size` elements, from byte `start` on."""
+        return _tensor(self.bytes[start : start + size * dtype.itemsize], dtype)
+
+
+@dataclass
+class _Loan:
+    span: range
+    memory: weakref.ref[Any]
+    """It lives as long as any tensor that views it."""
+    last_round: int = -1
+
+
+class SharedScratch(Scratch):
+    """Lends buffers that lie in this rank's outbox, so that sending one copies nothing.
+
+    A buffer comes back by itself, once no tensor views it and all readers are done with it.
+    """
+
+    def __init__(self, own: Outbox, readers: Sequence[Outbox]) -> None:
+        super().__init__()
+        self._own, self._readers = own, readers
+        self._loans: list[_Loan] = []
+
+    def take(self, size: int, dtype: torch.dtype, device: torch.device) -> torch.Tensor:
+        if size * dtype.itemsize < LEAST_BYTES:
+            return torch.empty(size, dtype=dtype, device=device)
+        return self.take_shared(size, dtype)
+
+    keep = take
+
+    def take_shared(self, size: int, dtype: torch.dtype) -> torch.Tensor:
+        """From the first gap that will do, so that few pages are ever used."""
+        unread = min(int(reader.first_unread[0]) for reader in self._readers)
+        self._loans = [
+            loan for loan in self._loans if loan.memory() is not None or loan.last_round >= unread
+        ]
+        start, length, index = _PAGE, max(size * dtype.itemsize, 1), 0
+        while index < len(self._loans) and start + length > self._loans[index].span.start:
+            start, index = -(-self._loans[index].span.stop // _PAGE) * _PAGE, index + 1
+        if start + length > len(self._own.bytes):
+            raise MemoryError("The messages of this rank need more memory than the host has.")
+        memory = self._own.bytes[start : start + size * dtype.itemsize]
+        self._loans.insert(index, _Loan(range(start, start + length), weakref.ref(memory)))
+        return _tensor(memory, dtype)
+
+    def give_back(self, buffer: torch.Tensor) -> None:
+        pass
+
+    def expose(self, message: torch.Tensor, round_: int) -> int | None:
+        """Keep `message` until all have read that round. Returns its start, if it lies here."""
+        start = message.data_ptr() - self._own.bytes.ctypes.data
+        for loan in self._loans:
+            if start in loan.span:
+                loan.last_round = round_
+                return start
+        return None
+
+
+def _tensor(memory: np.ndarray[Any, Any], dtype: torch.dtype) -> torch.Tensor:
+    if not len(memory):
+        return torch.empty(0, dtype=dtype, device="cpu")
+    return torch.from_numpy(memory).view(dtype)
