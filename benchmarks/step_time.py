@@ -4,7 +4,7 @@
     launch/torchrun.sh 2 benchmarks/step_time.py --race recipe   four toggles, beside them by hand
     launch/python.sh benchmarks/step_time.py                     beside a plain loop
 
-It fails unless all who compute the same end with the same weights.
+It fails unless all who compute the same reach the same weights.
 """
 
 import random
@@ -23,6 +23,8 @@ from workloads import WORKLOADS, Workload
 import metaopt
 
 FEWEST_ROUNDS = 3
+TOLERANCE = 0.01
+"""For the gap after the untimed updates. Adam makes steps of rounding noise, so it then grows."""
 
 
 @dataclass
@@ -30,8 +32,6 @@ class Race:
     builders: dict[str, Builder]
     reference: str
     """Whose weights the others must reach."""
-    tolerance: float = 0.01
-    """As a share of how far those have moved. Adam turns rounding noise into whole steps."""
     micro_batches: int = 1
 
 
@@ -88,19 +88,15 @@ class Field:
     @torch.no_grad()
     def gaps(self) -> dict[str, float]:
         """How far each one's weights are from the reference's, over how far those have moved."""
-        names = [name for name in self.contenders if name != NO_COMMUNICATION]
-        if not names:
-            return {}
-        reference = self.contenders.get(self._race.reference, self.contenders[names[0]]).weights()
+        last = list(self.contenders.values())[-1]
+        reference = self.contenders.get(self._race.reference, last).weights()
 
         def distance(weights) -> float:
             pairs = zip(weights, reference, strict=True)
             return sum(torch.dist(a, b).item() ** 2 for a, b in pairs) ** 0.5
 
         moved = distance(self._workload.model(self._cluster.device).parameters())
-        gaps = {name: distance(self.contenders[name].weights()) / moved for name in names}
-        assert all(gap <= self._race.tolerance for gap in gaps.values()), gaps
-        return gaps
+        return {name: distance(each.weights()) / moved for name, each in self.contenders.items()}
 
 
 def state_megabytes(contender: Contender) -> float:
@@ -145,6 +141,9 @@ def main() -> None:
     for _ in range(instruments.WARM_UP):
         field.round(instruments.timed)
     sent, calls = field.round(instruments.bytes_sent), field.round(instruments.collectives)
+    gaps = field.gaps()
+    assert all(gaps[name] <= TOLERANCE for name in gaps.keys() - {NO_COMMUNICATION}), gaps
+
     times, rates = {}, {}
     for link in args.links or ["loopback"]:
         if args.links:
@@ -159,7 +158,7 @@ def main() -> None:
             "collectives": calls[name][0],
             "sends": calls[name][1],
             "state": state_megabytes(contender),
-            "gap": gaps.get(name),
+            "gap": gaps[name],
         }
         for name, contender in field.contenders.items()
     }

@@ -47,7 +47,7 @@ def steps(figures: dict) -> str:
                 facts["collectives"],
                 facts["sends"],
                 facts["state"],
-                "" if facts["gap"] is None else f"{facts['gap']:.1e}" if facts["gap"] else 0,
+                f"{facts['gap']:.1e}" if facts["gap"] else 0,
             ]
             for name, facts in figures["facts"].items()
         ]

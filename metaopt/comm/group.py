@@ -133,8 +133,13 @@ class Group:
 
         return Transfer([work]).then(unpack)
 
-    def gather_rows(self, rows: torch.Tensor) -> None:
-        """Copy `rows[r]` from rank r to the other ranks, in place."""
+    def gather_rows(self, rows: torch.Tensor, barrier: Callable[[], None] | None = None) -> None:
+        """Copy `rows[r]` from rank r to the other ranks, in place.
+
+        `barrier` is called first. It returns on no rank before all have called it.
+        """
+        if barrier is not None:
+            barrier()
         self.start_gather_rows(rows).wait()
 
     def start_gather_rows(self, rows: torch.Tensor) -> Transfer:

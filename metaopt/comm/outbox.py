@@ -32,7 +32,7 @@ def create_file(stack: contextlib.ExitStack) -> tuple[str, str]:
 
 
 class Outbox:
-    """One rank's file. Its first page says how far that rank has read the others' messages."""
+    """One rank's file. Its first page holds a few numbers, and the rest its messages."""
 
     def __init__(self, path: str, name: str) -> None:
         if name not in os.readlink(path):  # In another container, that number is another process.
@@ -40,6 +40,9 @@ class Outbox:
         with open(path, "r+b") as file:
             self.bytes = np.frombuffer(mmap.mmap(file.fileno(), 0), dtype=np.uint8)
         self.first_unread = self.bytes[:8].view(np.int64)
+        """The first round in which its owner has yet to read the others' messages."""
+        self.starts = self.bytes[8:24].view(np.int64)
+        """Of its owner's last two messages that were not announced."""
 
     def read(self, start: int, size: int, dtype: torch.dtype) -> torch.Tensor:
         """`size` elements, from byte `start` on."""

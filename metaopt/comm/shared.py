@@ -21,6 +21,9 @@ from metaopt.comm.outbox import LEAST_BYTES, Outbox, SharedScratch, create_file
 
 SWITCH = "METAOPT_SHARED_MEMORY"
 
+Read = Callable[[Sequence[int]], None]
+"""Takes in a round's messages, given the start of each in its sender's outbox."""
+
 
 def with_shared_memory(group: Group) -> Group:
     """Collective. Switch `group`, whose ranks are on one host, over if all of them can."""
@@ -50,7 +53,7 @@ class SharedGroup(GlooGroup):
         self._plain = group  # Its process group lives as long as it does.
         self._outboxes = outboxes
         self.scratch = SharedScratch(outboxes[self.rank], [outboxes[p] for p in self._peers()])
-        self._rounds = 0
+        self._rounds = self._side = 0
         self._unread: set[int] = set()
         """The rounds in which this rank has yet to read the others' messages."""
 
@@ -65,14 +68,13 @@ class SharedGroup(GlooGroup):
         first, last = bounds[self.rank], bounds[self.rank + 1]
         own = flat[first:last]
         if (start := self._expose(flat)) is None:
-            copy = self.scratch.take_shared(len(flat), flat.dtype)
+            copy, start = self._new_message(len(flat), flat.dtype)
             copy[:first], copy[last:] = flat[:first], flat[last:]
-            start = self._expose(copy)
 
-        def read(starts: dict[int, int]) -> None:
+        def read(starts: Sequence[int]) -> None:
             chunks = [
-                self._outboxes[peer].read(start + first * flat.itemsize, len(own), flat.dtype)
-                for peer, start in starts.items()
+                self._outboxes[p].read(starts[p] + first * flat.itemsize, len(own), flat.dtype)
+                for p in self._peers()
             ]
             add_up(own, chunks, own if out is None else out)
 
@@ -82,33 +84,55 @@ class SharedGroup(GlooGroup):
     def start_all_gather(self, parts: Parts, bounds: Sequence[int]) -> Transfer:
         if sum(part.nbytes for part in itertools.chain(*parts)) < LEAST_BYTES:
             return super().start_all_gather(parts, bounds)
+        return self._announce(*self._offer(parts))
+
+    def gather_rows(self, rows: torch.Tensor, barrier: Callable[[], None] | None = None) -> None:
+        if barrier is None or rows.nbytes < LEAST_BYTES:
+            return super().gather_rows(rows, barrier)
+        # The barrier serves as the announcement. A peer is at most one barrier behind.
+        start, read = self._offer([[row] for row in rows])
+        self._side, finish = 1 - self._side, self._open_round(read)
+        self._outboxes[self.rank].starts[self._side] = start
+        barrier()
+        finish([int(outbox.starts[self._side]) for outbox in self._outboxes])
+
+    def _offer(self, parts: Parts) -> tuple[int, Read]:
+        """For an all-gather: the start of this rank's message, and how to read the others'."""
         own, dtype = parts[self.rank], next(itertools.chain(*parts)).dtype
         if len(own) != 1 or (start := self._expose(own[0])) is None:
-            copy = self.scratch.take_shared(sum(map(len, own)), dtype)
+            copy, start = self._new_message(sum(map(len, own)), dtype)
             torch_private.copy_all(places(copy, own), own)
-            start = self._expose(copy)
 
-        def read(starts: dict[int, int]) -> None:
-            for peer, start in starts.items():
-                message = self._outboxes[peer].read(start, sum(map(len, parts[peer])), dtype)
+        def read(starts: Sequence[int]) -> None:
+            for peer in self._peers():
+                message = self._outboxes[peer].read(starts[peer], sum(map(len, parts[peer])), dtype)
                 torch_private.copy_all(parts[peer], places(message, parts[peer]))
 
         meter.count(sum(part.nbytes for part in own) * (self.size - 1))
-        return self._announce(start, read)
+        return start, read
 
     def _expose(self, message: torch.Tensor) -> int | None:
-        return self.scratch.expose(message, self._rounds) if len(message) else 0
+        return self.scratch.expose(message, self._rounds)
 
-    def _announce(self, start: int | None, read: Callable[[dict[int, int]], None]) -> Transfer:
-        """Collective. `wait` calls `read` with the start of each peer's message."""
+    def _new_message(self, size: int, dtype: torch.dtype) -> tuple[torch.Tensor, int]:
+        message = self.scratch.take_shared(size, dtype)
+        return message, self._expose(message) or 0  # An empty one lies nowhere.
+
+    def _announce(self, start: int, read: Read) -> Transfer:
+        """Collective."""
+        own = [start if rank == self.rank else 0 for rank in range(self.size)]
+        starts, finish = torch.tensor(own, dtype=torch.long, device="cpu"), self._open_round(read)
+        work = self._start(torch.distributed.all_reduce, starts)
+        return Transfer([work]).then(lambda: finish(starts.tolist()))
+
+    def _open_round(self, read: Read) -> Read:
+        """What is returned reads, and then tells the others that they may reuse the memory."""
         number, self._rounds = self._rounds, self._rounds + 1
         self._unread.add(number)
-        own = [start if rank == self.rank else 0 for rank in range(self.size)]
-        starts = torch.tensor(own, dtype=torch.long, device="cpu")
 
-        def finish() -> None:
-            read({peer: start for peer, start in enumerate(starts.tolist()) if peer != self.rank})
+        def finish(starts: Sequence[int]) -> None:
+            read(starts)
             self._unread.remove(number)
             self._outboxes[self.rank].first_unread[0] = min(self._unread, default=self._rounds)
 
-        return Transfer([self._start(torch.distributed.all_reduce, starts)]).then(finish)
+        return finish

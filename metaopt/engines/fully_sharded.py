@@ -206,10 +206,12 @@ class _Gather:
         return lent
 
     def __call__(self, output_tensor: torch.Tensor, **_: Any) -> None:
-        self._engine.before_gather(self._points)
-        if not self._reuses():
-            with span("gather"):  # Our own row is in place.
-                self._group.gather_rows(output_tensor.view(self._group.size, -1))
+        roll_call = functools.partial(self._engine.before_gather, self._points)
+        with span("gather"):
+            if self._reuses():
+                roll_call()
+            else:  # Our own row is in place.
+                self._group.gather_rows(output_tensor.view(self._group.size, -1), roll_call)
         self.kept = output_tensor if self._keeps and not self._engine.in_backward else None
 
     def _reuses(self) -> bool:

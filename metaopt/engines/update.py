@@ -21,7 +21,8 @@ def step_on_shards(optimizer: Optimizer, shards: Sequence[Shard]) -> None:
         if weight is not shard.slot.parameter
     }
     for shard, weight in zip(shards, weights, strict=True):
-        weight.grad = shard.gradient.to(weight.dtype)
+        gradient = shard.gradient
+        weight.grad = gradient if gradient.dtype is weight.dtype else gradient.to(weight.dtype)
     try:
         with _holding(optimizer, slices) if slices else contextlib.nullcontext():
             optimizer.step()

@@ -19,9 +19,9 @@ class UserOptimizer(Layer):
         for shard in shards if finished else ():
             if shard.slot in finished:
                 shard.weight.sub_(shard.gradient, alpha=float(shard.group["lr"]))
-        shards = [shard for shard in shards if shard.slot not in finished]
         for optimizer in engine.parameters.optimizers:
-            step_on_shards(optimizer, [s for s in shards if s.slot.optimizer is optimizer])
+            own = [s for s in shards if s.slot.optimizer is optimizer and s.slot not in finished]
+            step_on_shards(optimizer, own)
 
     def synchronize(self) -> None:
         pass

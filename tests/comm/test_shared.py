@@ -1,10 +1,14 @@
+import functools
+import math
 import os
+import time
 from unittest import mock
 
 import pytest
 import torch
 from torch import nn
 
+from metaopt.comm.outbox import Outbox
 from metaopt.comm.shared import SharedGroup
 from metaopt.comm.split import split
 from tests.support import jobs
@@ -36,7 +40,29 @@ def test_ranks_that_wait_at_different_times_read_the_right_messages(cluster):
             number, flat, transfer = pending.pop(0)
             transfer.wait()
             assert torch.equal(flat[own], sum(values(number, rank) for rank in range(size))[own])
-    assert max(span.stop for span in group._taken.values()) <= 10 * SIZE * 8
+    assert max(loan.span.stop for loan in group.scratch._loans) <= 10 * SIZE * 8
+
+
+@pytest.mark.ranks(2, 3)
+def test_a_buffer_is_not_lent_again_while_a_slow_rank_may_read_it(cluster):
+    group, size = shared_group(cluster), cluster.world_size
+    bounds = [SIZE * rank // size for rank in range(size + 1)]
+    own, sums = slice(*bounds[cluster.rank :][:2]), torch.empty(SIZE, dtype=torch.float64)
+    take = functools.partial(group.scratch.take, SIZE, torch.float64, group.device)
+
+    flat = take().copy_(values(0, cluster.rank))
+    address, transfer = flat.data_ptr(), group.start_reduce_scatter(flat, bounds, sums[own])
+    if cluster.is_main:
+        transfer.wait()
+        del flat, transfer
+        assert take().fill_(math.nan).data_ptr() != address
+    cluster.barrier()
+    if not cluster.is_main:
+        transfer.wait()
+        del flat, transfer
+    assert torch.equal(sums[own], sum(values(0, rank) for rank in range(size))[own])
+    cluster.barrier()
+    assert take().data_ptr() == address
 
 
 @pytest.mark.ranks(3)
@@ -56,5 +82,12 @@ def test_training_through_it_equals_the_oracle(cluster, stage):
 
     sharding = toggle("sharding", stage=stage, bucket_mb=0.4) if stage else {}
     fields = sharding | {"data_parallel_configs": {"bucket_mb": 0.4}} | accumulate(2) | jobs.CLIP
-    _, optimizer = jobs.check(cluster, Job(fields, wide, steps=5))
-    assert optimizer._engine.shard_group._posted > 0
+
+    def dawdle(*arguments):
+        time.sleep(0.003 * (cluster.rank == 1))  # The others get as far ahead as they can.
+        return read(*arguments)
+
+    read = Outbox.read
+    with mock.patch.object(Outbox, "read", dawdle):
+        _, optimizer = jobs.check(cluster, Job(fields, wide, steps=5))
+    assert optimizer._engine.shard_group._rounds > 0
