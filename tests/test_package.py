@@ -1,6 +1,8 @@
 import ast
+import re
 import subprocess
 import sys
+import tomllib
 
 import pytest
 
@@ -33,6 +35,21 @@ def test_the_wheel_trains_outside_the_checkout_without_the_extras(tmp_path):
     ]
     subprocess.run([*pip, "--target", tmp_path / "site", ROOT], check=True, capture_output=True)
     assert output_of(sys.executable, "-c", TRAIN, cwd=tmp_path, PYTHONPATH="site") == "lars True\n"
+
+
+def test_what_the_package_imports_is_required_or_an_extra():
+    project = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]
+    required = {re.match(r"\w+", each)[0] for each in project["dependencies"]}
+    imported = {
+        name.partition(".")[0]
+        for path in (ROOT / "metaopt").rglob("*.py")
+        for node in ast.walk(ast.parse(path.read_text()))
+        if isinstance(node, ast.Import | ast.ImportFrom)
+        for name in ([node.module] if hasattr(node, "module") else [a.name for a in node.names])
+    }
+    extras = {"deepspeed", "mpi4py", "transformers", "accelerate", "lightning"}
+    foreign = imported - {"metaopt", *sys.stdlib_module_names} - extras
+    assert foreign == required - {"pyyaml"} | {"yaml"}
 
 
 LAYERS = [

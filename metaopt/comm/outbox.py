@@ -38,7 +38,9 @@ class Outbox:
         if name not in os.readlink(path):  # In another container, that number is another process.
             raise OSError(path)
         with open(path, "r+b") as file:
-            self.bytes = np.frombuffer(mmap.mmap(file.fileno(), 0), dtype=np.uint8)
+            memory = mmap.mmap(file.fileno(), 0)
+        memory.madvise(mmap.MADV_DONTDUMP)  # Or a core dump would be as large as the file.
+        self.bytes = np.frombuffer(memory, dtype=np.uint8)
         self.first_unread = self.bytes[:8].view(np.int64)
         """The first round in which its owner has yet to read the others' messages."""
         self.starts = self.bytes[8:24].view(np.int64)
