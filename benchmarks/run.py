@@ -41,7 +41,7 @@ class Part:
 PARTS = {
     "peers": Part("step_time.py --rounds 30"),
     "alone": Part("step_time.py --rounds 150", ranks=1),
-    "recipe": Part("step_time.py --race recipe --rounds 20"),
+    "recipe": Part("step_time.py --race recipe --rounds 12"),
     **{
         f"{model}-{place}": Part(
             f"step_time.py --race ddp --model {model} --rounds 100 --seconds 45 {links}",

@@ -68,7 +68,7 @@ class FullyShardedEngine(ShardedGradientEngine):
         self.halving.cast(whole)
 
         mesh = DeviceMesh.from_group(group.handle, self.device.type)
-        # On a GPU, a group of their own lets gathers overlap reductions. On a CPU they share memory.
+        # On a GPU, a group of their own lets gathers overlap reductions. A CPU shares buffers.
         gathering = self.shard_group if self.device.type == "cpu" else group
         for unit in units:
             first.fill(cut[unit.module])

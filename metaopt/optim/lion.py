@@ -10,7 +10,7 @@ from torch.optim.optimizer import ParamsT
 from metaopt.optim.base import BatchedOptimizer, StateDtype
 from metaopt.optim.batch import Batch
 
-_CHUNK = 2**18
+_CHUNK = 2**16
 
 
 class Lion(BatchedOptimizer):

@@ -1,18 +1,19 @@
-# ResNet-50 on ImageNet with batches of 32,768 for 90 epochs, at 39 updates to an epoch: LARS, five
+# ResNet-50 on ImageNet with batches of 16,384 for 90 epochs, at 78 updates to an epoch: LARS, five
 # epochs of warm-up, then quadratic decay. The method is that of You, Gitman and Ginsburg, "Large
-# Batch Training of Convolutional Networks".
+# Batch Training of Convolutional Networks", and the rates are MLPerf's for that batch.
 version: 1
 optimizer:
   type: lars
-  lr: 29.0
+  lr: 25.0
   momentum: 0.9
   weight_decay: 1.0e-4
   lars_coeff: 0.001
 schedule:
   type: polynomial
   power: 2
-  steps: 3510
-  warmup_steps: 195
+  steps: 7020
+  end_lr: 1.0e-4
+  warmup_steps: 390
 groups:
   - kind: [bias, norm]
     weight_decay: 0

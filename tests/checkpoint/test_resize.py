@@ -132,3 +132,16 @@ FIXTURE_JOB = job_of(
 def test_a_checkpoint_of_version_1_goes_on(cluster):
     """Written by `train_and_save(cluster, FIXTURE_JOB, folder, 7)`, inside a window and a block."""
     resume_and_check(cluster, FIXTURE_JOB, ROOT / "tests/fixtures/checkpoint-v1")
+
+
+@pytest.mark.ranks(2)
+def test_a_state_dict_of_version_1_goes_on(cluster):
+    """Each rank's file has the model's and the optimizer's, after 5 micro-batches of this job."""
+    fields = ENGINES["stage2"] | jobs.LARS | jobs.FLOAT16 | accumulate(2) | CLIP
+    job = Job(fields, jobs.casting_mlp, steps=12)
+    model, optimizer = jobs.compose(cluster, job)
+    saved = torch.load(ROOT / f"tests/fixtures/state-dict-v1/rank-{cluster.rank}.pt")
+    model.load_state_dict(saved["model"])
+    optimizer.load_state_dict(saved["optimizer"])
+    jobs.train(cluster, job, model, optimizer, range(5, job.steps))
+    jobs.assert_equals_oracle(cluster, optimizer, Oracle(job, 2).run())
