@@ -110,6 +110,17 @@ def plain(
     return Contender(step, optimizer, weights)
 
 
+def checking_plain(model: nn.Module) -> Contender:
+    """Takes the norm and tests it, as metaopt does with no toggle."""
+    optimizer, parameters = adamw(model), list(model.parameters())
+
+    def check(*_: object) -> None:
+        nn.utils.get_total_norm([p.grad for p in parameters], error_if_nonfinite=True)
+
+    optimizer.register_step_pre_hook(check)
+    return plain(model, optimizer, clip=False)
+
+
 def ddp(model: nn.Module) -> Contender:
     return plain(DistributedDataParallel(model, **DDP))
 

@@ -68,8 +68,8 @@ def goals(results: dict) -> Iterator[Goal]:
         model, link, times = max(races, key=lambda race: tables.ratio(*race[2].values()))
         yield f"Data parallel, step at its worst: {model}, {link}", "DDP", *times.values(), 1.03
     with contextlib.suppress(KeyError):
-        times = results["alone"]["ms"]["loopback"]
-        yield "One process with no toggle, step", "a plain loop", *times.values(), 1.03
+        own, theirs, *_ = results["alone"]["ms"]["loopback"].values()
+        yield "One process with no toggle, step", "a plain loop", own, theirs, 1.03
     with contextlib.suppress(KeyError):
         own, theirs, _ = results["recipe"]["ms"]["loopback"].values()
         yield "`lars`, `amp`, accumulation and stage 1", "the same by hand", own, theirs, 0.95

@@ -40,7 +40,7 @@ class Part:
 
 PARTS = {
     "peers": Part("step_time.py --rounds 30"),
-    "alone": Part("step_time.py --rounds 150", ranks=1),
+    "alone": Part("step_time.py --rounds 120", ranks=1),
     "recipe": Part("step_time.py --race recipe --rounds 12"),
     **{
         f"{model}-{place}": Part(

@@ -51,6 +51,7 @@ RACES = {
         {
             "metaopt, no toggle": partial(contenders.ours, clip=False),
             "plain loop": partial(contenders.plain, clip=False),
+            "plain loop that checks for inf and NaN": contenders.checking_plain,
         },
         "plain loop",
     ),
