@@ -16,11 +16,11 @@ from workloads import WORKLOADS, Workload, small_tensors, vectors
 import metaopt
 
 PAIRS = {
-    "parameters": (WORKLOADS["transformer"], WORKLOADS["large"]),
     "tensors": tuple(
         Workload(f"{count:,} small tensors", partial(small_tensors, count), vectors)
         for count in (500, 5000)
     ),
+    "parameters": (WORKLOADS["transformer"], WORKLOADS["large"]),
 }
 
 
@@ -47,9 +47,10 @@ def life(workload: Workload) -> dict[str, list[float]]:
 
 
 def medians(lives: list[dict[str, list[float]]]) -> dict[str, list[float]]:
+    """The peak is the first life's, since later ones reuse small objects' freed memory."""
     return {
-        key: [statistics.median(each[key][column] for each in lives) for column in (0, 1)]
-        for key in lives[0]
+        key: [statistics.median(each[key][0] for each in lives), peak]
+        for key, (_, peak) in lives[0].items()
     }
 
 
@@ -65,7 +66,7 @@ def main() -> None:
     parser = instruments.parser_for(__doc__)
     parser.add_argument("--rounds", type=int, default=3)
     args = parser.parse_args()
-    life(PAIRS["tensors"][0])  # This one pays for imports and caches.
+    life(Workload("", partial(small_tensors, 2), vectors))  # This one pays for imports and caches.
 
     figures = {}
     for kind, pair in PAIRS.items():

@@ -23,8 +23,8 @@ from workloads import WORKLOADS, Workload
 import metaopt
 
 FEWEST_ROUNDS = 3
-TOLERANCE = 0.01
-"""For the gap after the untimed updates. Adam makes steps of rounding noise, so it then grows."""
+CHECKED_UPDATES, TOLERANCE = 2, 0.001
+"""For the gap. Training magnifies a difference in rounding, so later it proves less."""
 
 
 @dataclass
@@ -139,11 +139,12 @@ def main() -> None:
     race = RACES[args.race or ("alone" if cluster.world_size == 1 else "peers")]
     race.builders = {k: v for k, v in race.builders.items() if any(p in k for p in args.only)}
     field = Field(race, WORKLOADS[args.model])
-    for _ in range(instruments.WARM_UP):
+    for _ in range(CHECKED_UPDATES):
         field.round(instruments.timed)
-    sent, calls = field.round(instruments.bytes_sent), field.round(instruments.collectives)
     gaps = field.gaps()
     assert all(gaps[name] <= TOLERANCE for name in gaps.keys() - {NO_COMMUNICATION}), gaps
+    field.round(instruments.timed)  # DDP makes its buckets anew in this one.
+    sent, calls = field.round(instruments.bytes_sent), field.round(instruments.collectives)
 
     times, rates = {}, {}
     for link in args.links or ["loopback"]:

@@ -83,7 +83,7 @@ def unpack_state(packed: Mapping[str, Any], run: Run, members: Sequence[MetaOpti
 
     if (ours := packed.get("metaopt")) is not None:
         run.updates, engine.windows = ours["updates"], ours["windows"]
-        engine.load_window_state(ours["window"])
+        engine.load_window_state(ours["window"], (ours["place"] or {}).get("layout", []))
         for shard in engine.shards:
             if shard.name in ours.get("masters", ()):
                 shard.load_master(ours["masters"][shard.name])
@@ -120,14 +120,12 @@ def _check(packed: Mapping[str, Any], run: Run) -> None:
             f"The state's version is {ours['version']}, but this metaopt reads up to "
             f"{FORMAT_VERSION}. Upgrade metaopt."
         )
-    here = place_of(run)
-    for key, value in (ours["place"] or {}).items():
-        if value != here[key]:
-            raise CheckpointError(
-                f"This state is one rank's own, and was saved with another {key}: {value!r:.100} "
-                f"there, {here[key]!r:.100} here. Each rank must load what it saved itself, into "
-                "the same model and strategy."
-            )
+    if key := misfit_of(there := ours["place"] or {}, run):
+        raise CheckpointError(
+            f"This state is one rank's own, and was saved with another {key}: {there[key]!r:.100} "
+            f"there, {place_of(run)[key]!r:.100} here. Each rank must load what it saved itself, "
+            "into the same model and strategy."
+        )
 
 
 def place_of(run: Run) -> dict[str, Any]:
@@ -140,6 +138,15 @@ def place_of(run: Run) -> dict[str, Any]:
         "number of shards": run.engine.shard_count,
         "layout": run.engine.layout(),
     }
+
+
+def misfit_of(place: Mapping[str, Any], run: Run) -> str | None:
+    """The first entry of a saved `place_of` that keeps its state from being loaded here."""
+    here = place_of(run)
+    for key, value in place.items():
+        if not (run.engine.accepts(value) if key == "layout" else value == here[key]):
+            return key
+    return None
 
 
 def _shift(key: Any, offset: int) -> Any:

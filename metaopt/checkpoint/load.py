@@ -24,7 +24,7 @@ from metaopt.engines.parameters import plain_name
 from metaopt.engines.scattered import is_scattered, store, stored_part, stored_values, whole_shape
 from metaopt.errors import CheckpointError, StrategyWarning
 from metaopt.optimizer import ComposedOptimizer
-from metaopt.state import place_of
+from metaopt.state import misfit_of
 
 _OFFER = "To start afresh from its weights, load it with weights_only=True."
 
@@ -94,9 +94,9 @@ class _Restoration:
         self._admit_saved_parameters()
         self._prepare_masters(sources, self._replica)
         place = self._reader.indices[self._twin]["place"]
-        same_layout = self._same_ranks and place == place_of(self._optimizer._run)
+        same_layout = self._same_ranks and not misfit_of(place, self._optimizer._run)
         self._prepare_state()
-        self._prepare_progress(same_layout)
+        self._prepare_progress(same_layout, place["layout"])
         self._prepare_members(same_layout)
         self._do(self._optimizer._resumed)
         # What no rank needs must be sound too, or a damaged checkpoint would pass for a good one.
@@ -214,12 +214,12 @@ class _Restoration:
         for group, saved in zip(self._optimizer.param_groups, settings, strict=True):
             self._do(group.update, {k: v for k, v in saved.items() if k not in _IMPLEMENTATION})
 
-    def _prepare_progress(self, same_layout: bool) -> None:
+    def _prepare_progress(self, same_layout: bool, layout: list[list[str]]) -> None:
         reader, optimizer, saved = self._reader, self._optimizer, self._saved
         self._do(setattr, optimizer._run, "updates", reader.value(self._twin, "updates"))
         self._do(setattr, self._engine, "windows", saved["windows"])
         window = reader.value(self._twin, "window") if same_layout else None
-        self._do(self._engine.load_window_state, window)
+        self._do(self._engine.load_window_state, window, layout)
         if saved["micro_batches"] and not same_layout:
             self.remarks[
                 f"the {saved['micro_batches']} micro-batches of its open window are dropped, since "

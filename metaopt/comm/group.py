@@ -52,6 +52,9 @@ class Group:
     for its members. A group of one rank has no process group and sends nothing.
     """
 
+    overlaps = True
+    """Whether its messages travel while the ranks compute."""
+
     def __init__(
         self,
         ranks: Sequence[int],

@@ -43,16 +43,18 @@ def lay_out(
     bucket_bytes: int,
     ranks: int,
     keep_whole: bool = False,
+    first_bytes: int | None = None,
 ) -> list[Layout]:
     """Pack tensors, in order, into buckets of one dtype, and split each bucket among `ranks`.
 
     A bucket is split evenly, through tensors where need be. With `keep_whole`, each tensor gets
     one owner instead, and the ranks' totals over all buckets are as even as that allows.
+    With `first_bytes`, buckets start at that size and double.
     """
     owners = balance(sizes, ranks) if keep_whole else None
     layouts = []
     costs = [size * dtype.itemsize for size, dtype in zip(sizes, dtypes, strict=True)]
-    for members in pack(costs, dtypes, bucket_bytes):
+    for members in pack(costs, dtypes, bucket_bytes, first_bytes):
         if owners is None:
             share = -(-sum(sizes[i] for i in members) // ranks)
             shares = [share] * ranks
@@ -80,20 +82,24 @@ def lay_out_rows(
     return [Layout(c.members, c.spans, b) for c, b in zip(chunks, bounds, strict=True)]
 
 
-def pack(costs: Sequence[int], kinds: Sequence[Hashable], limit: int) -> list[list[int]]:
+def pack(
+    costs: Sequence[int], kinds: Sequence[Hashable], limit: int, first: int | None = None
+) -> list[list[int]]:
     """Indices in runs of one kind that cost `limit` at most, or hold a single item.
 
     Runs are ordered by their last item, which is when a backward pass completes them.
+    With `first`, the limit starts there and doubles with each run.
     """
     runs: list[list[int]] = []
     filling: dict[Hashable, tuple[list[int], int]] = {}
+    size = min(first or limit, limit)
     for index, (cost, kind) in enumerate(zip(costs, kinds, strict=True)):
-        run, total = filling.get(kind, ([], 0))
-        if not run or total + cost > limit:
-            run, total = [], 0
+        run, room = filling.get(kind, ([], 0))
+        if not run or cost > room:
+            run, room, size = [], size, min(2 * size, limit)
             runs.append(run)
         run.append(index)
-        filling[kind] = (run, total + cost)
+        filling[kind] = (run, room - cost)
     return sorted(runs, key=lambda run: run[-1])
 
 

@@ -46,6 +46,7 @@ class SharedGroup(GlooGroup):
     returned here. Leave what was sent unchanged until a later collective has ended, or drop it.
     """
 
+    overlaps = False
     scratch: SharedScratch
 
     def __init__(self, group: Group, outboxes: Sequence[Outbox]) -> None:

@@ -27,6 +27,7 @@ from metaopt.engines.shard import Shard, fit_state
 from metaopt.errors import MetaoptError
 
 Update = Callable[[Gradient | None], None]
+Names = list[list[str]]
 
 SMALL = 2**14
 """Gradients of fewer elements wait in `.grad` and are moved together, which spares Python."""
@@ -237,9 +238,13 @@ class Engine(abc.ABC):
         if self.after_backward:
             raise MetaoptError(f"{call}() came between backward() and step(). Call step() first.")
 
-    def layout(self) -> list[list[str]]:
+    def layout(self) -> Names:
         """The names of the parameters, grouped as the engine stores them."""
         return [[slot.name for slot in self.parameters.slots]]
+
+    def accepts(self, layout: Names) -> bool:
+        """Whether a rank's own state fits, if it was saved with that `layout`."""
+        return layout == self.layout()
 
     def window_state(self) -> dict[str, Any] | None:
         """This rank's open window, if there is one."""
@@ -254,8 +259,8 @@ class Engine(abc.ABC):
             "sum": self._sum_state(),
         }
 
-    def load_window_state(self, state: Mapping[str, Any] | None) -> None:
-        """Replace the open window. `None` empties it."""
+    def load_window_state(self, state: Mapping[str, Any] | None, layout: Names) -> None:
+        """Replace the open window by one that was saved with `layout`. `None` empties it."""
         self._release()
         self._empty_window()
         if state is not None:
@@ -267,7 +272,7 @@ class Engine(abc.ABC):
             ]
             self._scale = state["scale"]
             self._used = {slot for slot in self.parameters.slots if slot.name in used}
-            self._load_sum_state(state["sum"])
+            self._load_sum_state(state["sum"], layout)
 
     def _checked(self, weight: float) -> float:
         if 0 <= weight < math.inf:
@@ -403,7 +408,7 @@ class Engine(abc.ABC):
     def _sum_state(self) -> Any: ...
 
     @abc.abstractmethod
-    def _load_sum_state(self, state: Any) -> None: ...
+    def _load_sum_state(self, state: Any, layout: Names) -> None: ...
 
 
 def _on_gradient(reference: weakref.ref[Engine], index: int, _: torch.Tensor) -> None:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
@@ -265,6 +266,20 @@ class RowBucket(Bucket):
         """A tensor's place in the chunk of each rank."""
         span = self._spans[slot]
         return load.view(self._group.size, -1)[:, span.start : span.stop]
+
+
+def own_sums(
+    state: Mapping[str, Any], slots: Sequence[Slot], group: Group
+) -> dict[Slot, torch.Tensor]:
+    """From the `state_dict` of a bucket at stage 0: this rank's term of each slot's sum."""
+    unsent, total = state["unsent"], state["total"]
+    if total is not None:  # It is reduced already, so each rank answers for one chunk.
+        unsent = torch.zeros_like(total) if unsent is None else unsent.clone()
+        unsent.view(group.size, -1)[group.rank] += total.view(group.size, -1)[group.rank]
+    if unsent is None:
+        return {}
+    flat, starts = unsent.to(group.device), itertools.accumulate((s.size for s in slots), initial=0)
+    return {s: _view(flat, start, s.parameter) for s, start in zip(slots, starts, strict=False)}
 
 
 def _view(flat: torch.Tensor, start: int, like: torch.Tensor) -> torch.Tensor:

@@ -22,12 +22,15 @@ from metaopt.comm.agreement import agree
 from metaopt.comm.group import Group, Transfer
 from metaopt.comm.layout import Layout, flat_view, lay_out
 from metaopt.comm.meter import span
-from metaopt.engines.base import Engine, Update
-from metaopt.engines.bucket import Bucket
+from metaopt.engines.base import Engine, Names, Update
+from metaopt.engines.bucket import Bucket, own_sums
 from metaopt.engines.halving import Halving
 from metaopt.engines.parameters import Parameters, Slot
 from metaopt.engines.scattered import is_scattered
 from metaopt.engines.shard import Shard
+
+FIRST_BUCKET_BYTES = 2**20
+"""Small, so that the link is busy early in backward."""
 
 
 class Compressor(Protocol):
@@ -82,8 +85,13 @@ class DataParallelEngine(Engine):
         self._agreed_buckets, self._agreed_slots = list(self._buckets), list(self.parameters.slots)
         self._suspects = set()
 
-    def layout(self) -> list[list[str]]:
+    def layout(self) -> Names:
         return [[slot.name for slot in bucket.slots] for bucket in self._buckets]
+
+    def accepts(self, layout: Names) -> bool:
+        if self.stage:
+            return super().accepts(layout)
+        return sorted(itertools.chain(*layout)) == sorted(itertools.chain(*self.layout()))
 
     def _admit(self, slots: Sequence[Slot]) -> list[Shard]:
         buckets = self._make_buckets(slots[::-1])  # Backward meets them in roughly this order.
@@ -100,6 +108,7 @@ class DataParallelEngine(Engine):
             bucket_bytes=self._bucket_bytes,
             ranks=self.shard_group.size,
             keep_whole=self.keep_whole,
+            first_bytes=FIRST_BUCKET_BYTES if self.group.overlaps and not self.stage else None,
         )
         return [self._make_bucket(Bucket, layout, slots, self.stage) for layout in layouts]
 
@@ -237,11 +246,17 @@ class DataParallelEngine(Engine):
             bucket.clear()
 
     def _sum_state(self) -> list[Any]:
+        self._settle()  # Buckets may have left for a window that then did not close.
         return [bucket.state_dict() for bucket in self._buckets]
 
-    def _load_sum_state(self, state: list[Any]) -> None:
-        for bucket, saved in zip(self._buckets, state, strict=True):
-            bucket.load_state_dict(saved)
+    def _load_sum_state(self, state: list[Any], layout: Names) -> None:
+        if layout == self.layout():
+            for bucket, saved in zip(self._buckets, state, strict=True):
+                bucket.load_state_dict(saved)
+            return
+        slots = {slot.name: slot for slot in self.parameters.slots}
+        for names, saved in zip(layout, state, strict=True):
+            self._add(own_sums(saved, [slots[name] for name in names], self.group), 1.0)
 
 
 def _checksum(tensor: torch.Tensor) -> int:

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 
 from metaopt.comm.group import Group
-from metaopt.engines.base import SMALL, Engine, Update
+from metaopt.engines.base import SMALL, Engine, Names, Update
 from metaopt.engines.halving import Halving
 from metaopt.engines.parameters import Parameters, Slot
 from metaopt.engines.shard import Shard
@@ -68,7 +68,7 @@ class LocalEngine(Engine):
         tensors = {slot.name: total.clone() for slot, total in self._sums.items()}
         return {"unit": self._unit, "tensors": tensors}
 
-    def _load_sum_state(self, state: dict[str, Any]) -> None:
+    def _load_sum_state(self, state: dict[str, Any], layout: Names) -> None:
         self._unit = state["unit"]
         for slot in self._used:
             total = torch.empty_like(slot.parameter, dtype=self.halving.sum_dtype(slot))

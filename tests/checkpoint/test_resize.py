@@ -145,3 +145,26 @@ def test_a_state_dict_of_version_1_goes_on(cluster):
     optimizer.load_state_dict(saved["optimizer"])
     jobs.train(cluster, job, model, optimizer, range(5, job.steps))
     jobs.assert_equals_oracle(cluster, optimizer, Oracle(job, 2).run())
+
+
+@pytest.mark.ranks(2, 3)
+@pytest.mark.parametrize("model", [jobs.mlp, Convolution])
+@pytest.mark.parametrize("sends_early", [False, True])
+def test_an_open_window_of_data_parallel_fits_other_buckets(cluster, tmp_path, model, sends_early):
+    """Version 1 may have any: a small first bucket is not part of the format."""
+    saved = Job(ENGINES["data_parallel"] | accumulate(3), model, steps=6)
+    loaded = Job(accumulate(3), model, steps=6)
+    first = jobs.compose(cluster, saved)
+    if sends_early:  # As it does inside a plugin that holds steps back.
+        first[1]._stack.closes_window = lambda: first[1]._engine.micro_batches == 0
+    jobs.train(cluster, saved, *first, range(2))
+    metaopt.save(tmp_path, *first)
+
+    second, third = jobs.compose(cluster, loaded), jobs.compose(cluster, loaded)
+    assert second[1]._engine.layout() != first[1]._engine.layout()
+    metaopt.load(tmp_path, *second)
+    third[1].load_state_dict(first[1].state_dict())
+    ending = jobs.oracle_ending(cluster, loaded)
+    for run in (second, third):
+        jobs.train(cluster, loaded, *run, range(2, 6))
+        jobs.assert_ends_as(run[1], ending, 1e-9)

@@ -2,7 +2,7 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-from metaopt.comm.layout import flat_view, is_dense, lay_out
+from metaopt.comm.layout import flat_view, is_dense, lay_out, pack
 
 tensors = st.lists(st.tuples(st.integers(0, 60), st.sampled_from([torch.float32, torch.float64])))
 cases = given(tensors, st.integers(1, 400), st.integers(1, 7), st.booleans())
@@ -52,3 +52,13 @@ def test_a_flat_view_follows_memory(order):
     assert is_dense(tensor)
     assert not is_dense(tensor[:, ::3].expand(5, -1, -1, -1))
     assert flat_view(tensor, range(2, 5)).tolist() == [8, 9, 10]
+
+
+@given(st.lists(st.integers(0, 50), max_size=40), st.integers(1, 30), st.integers(1, 100))
+def test_runs_double_from_the_first_limit(costs, first, limit):
+    runs = pack(costs, [0] * len(costs), limit, first)
+    assert [index for run in runs for index in run] == list(range(len(costs)))
+    for number, run in enumerate(runs):
+        total, room = sum(costs[index] for index in run), min(first << number, limit)
+        assert total <= room or len(run) == 1
+        assert run[-1] + 1 == len(costs) or total + costs[run[-1] + 1] > room
