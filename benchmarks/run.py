@@ -26,7 +26,6 @@ sys.path.insert(0, str(HERE.parent))
 from tests.support import hosts as rig  # noqa: E402
 
 PEERS = ["torch", "deepspeed", "accelerate", "timm"]
-SLOW_LINKS = "--links 1gbit 100mbit"
 
 
 @dataclass
@@ -43,12 +42,12 @@ PARTS = {
     "alone": Part("step_time.py --rounds 120", ranks=1),
     "recipe": Part("step_time.py --race recipe --rounds 12"),
     **{
-        f"{model}-{place}": Part(
-            f"step_time.py --race ddp --model {model} --rounds 100 --seconds 45 {links}",
-            apart=bool(links),
-        )
-        for model in ("transformer", "large", "resnet", "tensors")
-        for place, links in (("loopback", ""), ("apart", SLOW_LINKS))
+        f"{model}-{place}": Part(f"step_time.py --race ddp --model {model} {more}", apart=apart)
+        for model in report.MODELS
+        for place, apart, more in [
+            ("loopback", False, "--rounds 100 --seconds 45"),
+            ("apart", True, "--rounds 30 --seconds 120 --links 1gbit 100mbit"),
+        ]
     },
     "updates": Part("updates.py", ranks=1),
     "memory": Part("memory.py"),
