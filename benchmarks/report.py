@@ -66,7 +66,7 @@ def goals(results: dict) -> Iterator[Goal]:
             yield f"Stage {stage}, bytes over TCP", "DDP", *sizes, 1.02
     if races := [(r["model"], *each) for r in races_with_ddp(results) for each in r["ms"].items()]:
         model, link, times = max(races, key=lambda race: tables.ratio(*race[2].values()))
-        yield f"Data parallel, step at its worst: {model}, {link}", "DDP", *times.values(), 1.03
+        yield f"Data parallel, step at its worst ({model}, {link})", "DDP", *times.values(), 1.03
     with contextlib.suppress(KeyError):
         own, theirs, *_ = results["alone"]["ms"]["loopback"].values()
         yield "One process with no toggle, step", "a plain loop", own, theirs, 1.03
