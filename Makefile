@@ -1,7 +1,7 @@
 # Every target first makes a virtual environment in .venv, with what that target needs.
 SYSTEM_PYTHON ?= python3
 BIN := $(CURDIR)/.venv/bin
-INSTALL := "$(BIN)/python" -m pip install --quiet --constraint constraints.txt
+INSTALL := "$(BIN)/python" -m pip install --quiet --no-compile --constraint constraints.txt
 export PYTHON := $(BIN)/python
 
 .PHONY: demo test lint docs bench

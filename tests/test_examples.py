@@ -1,6 +1,7 @@
 import re
 
 from tests.support.commands import needs_mpirun, output_of, run
+from tests.support.warm import warm
 
 
 def accuracy(out):
@@ -13,7 +14,7 @@ def test_digits_in_one_process():
 
 @needs_mpirun
 def test_digits_with_all_five_toggles_is_the_same_under_both_launchers():
-    arguments = [4, "examples/digits.py", "--strategy", "all_five"]
+    arguments = [4, *warm("examples/digits.py", "--strategy", "all_five")]
     torchrun, mpirun = (
         output_of(f"launch/{name}.sh", *arguments) for name in ("torchrun", "mpirun")
     )

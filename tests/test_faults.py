@@ -8,6 +8,7 @@ import pytest
 
 from tests.cluster.test_jobs import LAUNCHERS, free_port
 from tests.support.commands import ROOT, finish, needs_mpirun, output_of, run, script, start
+from tests.support.warm import warm
 
 
 def test_a_short_fault_run():
@@ -34,14 +35,14 @@ cluster.print("stopped at", cluster.gather(torch.tensor(optimizer.updates)).uniq
 
 
 def test_a_signal_to_one_rank_stops_all_at_the_same_update(tmp_path):
-    out = output_of("launch/torchrun.sh", 3, script(tmp_path, PREEMPTED), "by itself")
+    out = output_of("launch/torchrun.sh", 3, *warm(script(tmp_path, PREEMPTED), "by itself"))
     assert out.splitlines() == ["ready", "stopped at [4]"]
 
 
 @pytest.mark.parametrize("launcher", LAUNCHERS)
 @pytest.mark.parametrize("number", [signal.SIGTERM, signal.SIGUSR1], ids=["TERM", "USR1"])
 def test_the_launch_scripts_pass_signals_on(tmp_path, launcher, number):
-    job = start(f"launch/{launcher}.sh", 2, script(tmp_path, PREEMPTED))
+    job = start(f"launch/{launcher}.sh", 2, *warm(script(tmp_path, PREEMPTED)))
     assert job.stdout.readline() == "ready\n"
     job.send_signal(number)
     assert re.fullmatch(r"stopped at \[\d+\]\n", finish(job).stdout)
@@ -99,10 +100,10 @@ runpy.run_module("digits", run_name="__main__")
 """
     launch, arguments = ROOT / "launch/torchrun.sh", ["--epochs", 6]
     out = output_of(
-        launch, 2, script(tmp_path, crashing), *arguments, cwd=tmp_path, MAX_RESTARTS="1"
+        launch, 2, *warm(script(tmp_path, crashing), *arguments), cwd=tmp_path, MAX_RESTARTS="1"
     )
     assert re.search("resuming after (22|33) windows", out)
     assert (
         out.splitlines()[-1]
-        == output_of(launch, 2, "examples/digits.py", *arguments).splitlines()[-1]
+        == output_of(launch, 2, *warm("examples/digits.py", *arguments)).splitlines()[-1]
     )

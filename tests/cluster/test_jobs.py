@@ -6,6 +6,7 @@ import sys
 import pytest
 
 from tests.support.commands import finish, needs_mpirun, output_of, run, script, start
+from tests.support.warm import warm
 
 LAUNCHERS = ["torchrun", pytest.param("mpirun", marks=needs_mpirun)]
 
@@ -94,6 +95,11 @@ if attempt < 3:
 """
     torchrun = [sys.executable, "-m", "torch.distributed.run", "--standalone", "--max-restarts", 3]
     out = output_of(
-        *torchrun, "--local-addr", "127.0.0.1", "--nproc-per-node", 2, script(tmp_path, flaky)
+        *torchrun,
+        "--local-addr",
+        "127.0.0.1",
+        "--nproc-per-node",
+        2,
+        *warm(script(tmp_path, flaky)),
     )
     assert out.splitlines() == ["0 0.5", "1 0.5", "2 0.5", "3 0.5"]
