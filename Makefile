@@ -2,6 +2,8 @@
 SYSTEM_PYTHON ?= python3
 BIN := $(CURDIR)/.venv/bin
 INSTALL := "$(BIN)/python" -m pip install --quiet --no-compile --constraint constraints.txt
+# Modules are compiled on first use, which is far fewer of them, and must then be kept.
+unexport PYTHONDONTWRITEBYTECODE
 export PYTHON := $(BIN)/python
 
 .PHONY: demo test lint docs bench
