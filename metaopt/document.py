@@ -76,6 +76,13 @@ def parse_document(text: str, path: Path | str, *, is_json: bool) -> Section:
         raise StrategyError(f"{path}: not a text file: {error}") from None
 
 
+def parse_setting(text: str) -> Any:
+    """The value in `--set NAME=VALUE`, as it would read in a file."""
+    if text.lstrip().startswith(("[", "{")):
+        return parse_document(f"value: {text}", "--set", is_json=False)["value"]
+    return Text(text)
+
+
 def as_document(values: Mapping[Any, Any]) -> Section:
     """A copy of a mapping in the form, and within the limits, of one that was read from a file."""
     count = 0

@@ -210,7 +210,7 @@ class DistributedStrategy:
         """Read a YAML or JSON file or, where there is no such file, the preset of that name."""
         path = Path(path_or_preset)
         if not os.path.exists(path) or os.path.isdir(path):
-            presets = _presets()
+            presets = preset_files()
             if (name := str(path_or_preset).lower().replace("-", "_")) not in presets:
                 raise StrategyError(
                     f"{str(path)!r} is neither a file nor a preset. {suggest(name, presets)}"
@@ -280,11 +280,11 @@ def _default(field: str) -> Any:
     return member.on_by_default if field == member.name else Configs(field, member.Config())
 
 
-def _presets() -> dict[str, Path]:
+def preset_files(subfolder: str = "") -> dict[str, Path]:
     package = Path(__file__).parent
     # A wheel has them inside the package, a checkout beside it.
     folder = next(filter(Path.is_dir, [package / "strategies", package.parent / "strategies"]))
-    return {path.stem: path for path in folder.glob("*.yaml")}
+    return {path.stem: path for path in (folder / subfolder).glob("*.yaml")}
 
 
 @contextlib.contextmanager

@@ -47,18 +47,14 @@ def _convert(args: argparse.Namespace) -> None:
     import yaml
 
     from metaopt.config.source import convert
-    from metaopt.document import parse_document
+    from metaopt.document import parse_setting
     from metaopt.options import Option
-
-    def value_of(text: str) -> object:
-        is_nested = text.lstrip().startswith(("[", "{"))
-        return parse_document(f"v: {text}", "--set", is_json=False)["v"] if is_nested else text
 
     converted = convert(
         args.file,
         kind=args.kind,
         name=args.name,
-        values={key: value_of(text) for key, text in args.set},
+        values={key: parse_setting(text) for key, text in args.set},
         steps_per_epoch=args.steps_per_epoch,
         ranks=args.ranks,
     )

@@ -17,6 +17,7 @@ from metaopt.config.recipe import Recipe
 from metaopt.document import Section, as_document, key_of, parse_document, read_text
 from metaopt.errors import StrategyError
 from metaopt.options import Option, pick, suggest
+from metaopt.strategy import preset_files
 
 Source: TypeAlias = str | os.PathLike[str] | Mapping[str, Any] | Sequence[str]
 
@@ -90,13 +91,6 @@ def blaming(origin: str) -> Iterator[None]:
         raise StrategyError(f"{origin}: {error}") from None
 
 
-def presets() -> dict[str, Path]:
-    package = Path(__file__).parents[1]
-    # A wheel has them inside the package, a checkout beside it.
-    folders = (home / "strategies" / "recipes" for home in (package, package.parent))
-    return {path.stem: path for path in next(filter(Path.is_dir, folders)).glob("*.yaml")}
-
-
 def _read(source: Source, job: Job) -> tuple[str, Section, str | None]:
     """What to call it, its content, and its kind if the form alone tells."""
     if isinstance(source, Mapping):
@@ -111,7 +105,7 @@ def _read(source: Source, job: Job) -> tuple[str, Section, str | None]:
         if isinstance(source, str) and flags.looks_like_flags(source):
             job.flags = True
             return "flags", flags.parse(source, "flags"), None
-        if (name := key_of(source)) not in (known := presets()):
+        if (name := key_of(source)) not in (known := preset_files("recipes")):
             raise StrategyError(
                 f"{str(path)!r:.300} is neither a file nor a preset. {suggest(name, known)}"
             )

@@ -7,9 +7,8 @@ import tempfile
 from collections.abc import Sequence
 from pathlib import Path
 
-from metaopt.document import parse_document
+from metaopt.document import key_of, parse_setting
 from metaopt.errors import StrategyError
-from metaopt.options import Text
 from metaopt.strategy import DistributedStrategy
 
 
@@ -34,10 +33,8 @@ def _apply(strategy: DistributedStrategy, settings: Sequence[str]) -> None:
             raise StrategyError(
                 f"--set takes NAME=VALUE or NAME.OPTION=VALUE, but got {setting!r:.80}."
             )
-        value: object = Text(text)
-        if text.lstrip().startswith(("[", "{")):
-            value = parse_document(f"value: {text}", "--set", is_json=False)["value"]
-        name, dot, key = target.strip().lower().replace("-", "_").partition(".")
+        value = parse_setting(text)
+        name, dot, key = key_of(target).partition(".")
         if dot:
             configs.setdefault(name.removesuffix("_configs"), {})[key] = value
         else:

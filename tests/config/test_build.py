@@ -10,7 +10,7 @@ from torch import nn
 
 import metaopt
 from metaopt.config.optimizers import CLASSES
-from metaopt.config.source import presets
+from metaopt.strategy import preset_files
 from tests.support import jobs, reference
 from tests.support.commands import ROOT
 from tests.support.jobs import ENGINES, Job, Oracle
@@ -216,7 +216,7 @@ def test_a_loss_module_is_trained_and_stays_the_same_on_all_ranks(cluster):
 
 
 @pytest.mark.ranks(2)
-@pytest.mark.parametrize("name", sorted(presets()))
+@pytest.mark.parametrize("name", sorted(preset_files("recipes")))
 def test_a_preset_trains_by_name(cluster, name):
     values = {"replica_size": 1} if name == "bmuf_nodes" else {}  # The ranks share a node.
     torch.manual_seed(0)
