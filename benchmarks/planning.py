@@ -12,7 +12,7 @@ from torch import nn
 from workloads import transformer
 
 import metaopt
-from metaopt.planner import forecast
+from metaopt.planning.forecast import forecast
 
 RANKS, PER_NODE = (8, 64, 1024), 8
 STRATEGIES = {

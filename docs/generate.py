@@ -5,9 +5,10 @@ from pathlib import Path
 
 import torch
 
-from metaopt import Context, DistributedStrategy, registry
-from metaopt.catalogue import catalogue
-from metaopt.plan import make_plan
+from metaopt import Context, DistributedStrategy
+from metaopt.planning.catalogue import catalogue
+from metaopt.planning.plan import make_plan
+from metaopt.plugin import registry
 
 
 def options_page() -> str:

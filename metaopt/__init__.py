@@ -19,20 +19,20 @@ from metaopt.errors import (
 _HOMES = {
     "Checkpoints": "checkpoint",
     "Cluster": "cluster",
-    "ComposedOptimizer": "optimizer",
-    "Context": "meta.context",
+    "ComposedOptimizer": "runtime.optimizer",
+    "Context": "plugin.context",
     "DistributedStrategy": "strategy",
-    "MetaOptimizer": "meta.base",
-    "Refusal": "meta.base",
-    "compose": "compositor",
+    "MetaOptimizer": "plugin.base",
+    "Refusal": "plugin.base",
+    "compose": "runtime.compose",
     "declare": "optim.needs",
     "from_config": "config",
-    "full_state_dict": "state",
+    "full_state_dict": "runtime.state_dict",
     "init": "cluster",
     "load": "checkpoint",
-    "register": "registry",
+    "register": "plugin.registry",
     "save": "checkpoint",
-    "verify": "verification",
+    "verify": "runtime.verify",
 }
 
 if TYPE_CHECKING:
@@ -40,16 +40,16 @@ if TYPE_CHECKING:
     from metaopt.checkpoint.load import load
     from metaopt.checkpoint.save import save
     from metaopt.cluster import Cluster, init
-    from metaopt.compositor import compose
     from metaopt.config import from_config
-    from metaopt.meta.base import MetaOptimizer, Refusal
-    from metaopt.meta.context import Context
     from metaopt.optim.needs import declare
-    from metaopt.optimizer import ComposedOptimizer
-    from metaopt.registry import register
-    from metaopt.state import full_state_dict
+    from metaopt.plugin.base import MetaOptimizer, Refusal
+    from metaopt.plugin.context import Context
+    from metaopt.plugin.registry import register
+    from metaopt.runtime.compose import compose
+    from metaopt.runtime.optimizer import ComposedOptimizer
+    from metaopt.runtime.state_dict import full_state_dict
+    from metaopt.runtime.verify import verify
     from metaopt.strategy import DistributedStrategy
-    from metaopt.verification import verify
 else:
 
     def __getattr__(name: str) -> Any:

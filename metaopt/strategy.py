@@ -13,10 +13,10 @@ from typing import Any, Literal, Self
 
 import yaml
 
-from metaopt import registry
-from metaopt.document import parse_document, read_document
 from metaopt.errors import StrategyError
-from metaopt.options import Option, Text, options_of, suggest
+from metaopt.options.config_file import parse_document, read_document
+from metaopt.options.typed import Option, Text, options_of, suggest
+from metaopt.plugin import registry
 
 FORMAT_VERSION = 1
 

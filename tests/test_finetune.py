@@ -12,7 +12,7 @@ import transformers
 
 import metaopt
 from metaopt.cluster.sampler import ShareSampler
-from metaopt.engines.blocks import find_units
+from metaopt.model.blocks import find_units
 from tests.support.commands import ROOT
 
 MODEL = "distilbert/distilgpt2"

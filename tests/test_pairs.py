@@ -8,8 +8,8 @@ import pytest
 import torch
 
 import metaopt
-from metaopt import registry
-from metaopt.plan import make_plan
+from metaopt.planning.plan import make_plan
+from metaopt.plugin import registry
 from tests.support import jobs
 from tests.support.jobs import CLIP, ENGINES, LARS, Job, accumulate, toggle
 

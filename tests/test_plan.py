@@ -7,8 +7,9 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-from metaopt import Context, DistributedStrategy, StrategyError, registry
-from metaopt.plan import make_plan
+from metaopt import Context, DistributedStrategy, StrategyError
+from metaopt.planning.plan import make_plan
+from metaopt.plugin import registry
 from tests.support import jobs
 from tests.support.jobs import toggle
 from tests.support.plugins import plugin, registered

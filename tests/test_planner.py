@@ -8,10 +8,10 @@ import torch
 from torch import nn
 
 import metaopt
-from metaopt import registry
 from metaopt.cli import main
-from metaopt.plan import make_plan
-from metaopt.planner import forecast
+from metaopt.planning.forecast import forecast
+from metaopt.planning.plan import make_plan
+from metaopt.plugin import registry
 from tests.support import jobs
 from tests.support.jobs import Job, accumulate, toggle
 from tests.support.measure import bytes_written, needs_proc, over_sockets, tensor_bytes

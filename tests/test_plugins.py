@@ -171,11 +171,11 @@ def test_an_installed_package_adds_members_and_a_broken_one_only_warns(tmp_path,
     )
     monkeypatch.syspath_prepend(tmp_path)
     with registered():
-        metaopt.registry._undiscovered.cache_clear()
+        metaopt.plugin.registry._undiscovered.cache_clear()
         with pytest.warns(metaopt.StrategyWarning, match="plugin bad .* does not load"):
             assert metaopt.DistributedStrategy(theirs=True).theirs
 
 
 def test_a_plugin_keeps_its_name_when_a_built_in_member_takes_it_later():
     with registered(mine := plugin("ema")):
-        assert metaopt.registry.names()["ema"] is mine
+        assert metaopt.plugin.registry.names()["ema"] is mine

@@ -19,12 +19,17 @@ from metaopt.cluster import Cluster, init
 from metaopt.cluster.generators import restore_generators
 from metaopt.comm.agreement import together
 from metaopt.comm.layout import flat_view
-from metaopt.comm.split import everyone
-from metaopt.engines.parameters import plain_name
-from metaopt.engines.scattered import is_scattered, store, stored_part, stored_values, whole_shape
 from metaopt.errors import CheckpointError, StrategyWarning
-from metaopt.optimizer import ComposedOptimizer
-from metaopt.state import misfit_of
+from metaopt.parameters.placement import (
+    is_scattered,
+    store,
+    stored_part,
+    stored_values,
+    whole_shape,
+)
+from metaopt.parameters.table import plain_name
+from metaopt.runtime.optimizer import ComposedOptimizer
+from metaopt.runtime.state_dict import misfit_of
 
 _OFFER = "To start afresh from its weights, load it with weights_only=True."
 
@@ -45,7 +50,7 @@ def load(
     writer_of(cluster).finish()
     facts = {"weights_only": str(weights_only)}
     with torch.no_grad(), cluster._replay.paused():
-        with together(everyone(cluster), facts):
+        with together(cluster._everyone, facts):
             require_composed(model, optimizer, "load")
             optimizer._catch_up()
             reader = Reader(Path(folder))

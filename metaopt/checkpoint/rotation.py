@@ -17,9 +17,8 @@ from metaopt.checkpoint.load import load
 from metaopt.checkpoint.save import save_then, writer_of
 from metaopt.cluster import init
 from metaopt.comm.agreement import together
-from metaopt.comm.split import everyone
 from metaopt.errors import CheckpointError, StrategyWarning
-from metaopt.optimizer import ComposedOptimizer
+from metaopt.runtime.optimizer import ComposedOptimizer
 
 
 class Checkpoints:
@@ -67,9 +66,9 @@ class Checkpoints:
         """Collective. Rank 0's view, since a network file system may show others an older one."""
         cluster = init()
         writer_of(cluster).finish()
-        with together(everyone(cluster)):
+        with together(cluster._everyone):
             found = numbered(self.root) if cluster.is_main else {}
-        return dict(everyone(cluster).gather_objects(found)[0])
+        return dict(cluster._everyone.gather_objects(found)[0])
 
     def _prune(self) -> None:
         found = [entry for _, entry in sorted(numbered(self.root).items())]

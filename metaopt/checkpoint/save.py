@@ -22,9 +22,8 @@ from metaopt.checkpoint.storage import write_tensors
 from metaopt.cluster import Cluster, init
 from metaopt.comm.agreement import together
 from metaopt.comm.group import Group
-from metaopt.comm.split import everyone, split
 from metaopt.errors import CheckpointError, StrategyWarning
-from metaopt.optimizer import ComposedOptimizer
+from metaopt.runtime.optimizer import ComposedOptimizer
 
 
 def save(
@@ -59,7 +58,7 @@ def save_then(
     writer = writer_of(cluster)
     writer.finish()
     facts = {"the checkpoint's folder": str(folder), "blocking": str(blocking)}
-    with together(everyone(cluster), facts), torch.no_grad(), cluster._replay.paused():
+    with together(cluster._everyone, facts), torch.no_grad(), cluster._replay.paused():
         require_composed(model, optimizer, "save")
         optimizer._catch_up()
         snapshot = Snapshot(model, optimizer, extra, copy=not blocking)
@@ -81,7 +80,7 @@ class Writer:
 
     def __init__(self, cluster: Cluster) -> None:
         # Its own group, since training's collectives go on meanwhile.
-        self.group = split(cluster, [range(cluster.world_size)], torch.device("cpu"))
+        self.group = cluster._groups.private([range(cluster.world_size)], torch.device("cpu"))
         self._executor = ThreadPoolExecutor(1, "metaopt-save")
         self._pending: Future[None] | None = None
 

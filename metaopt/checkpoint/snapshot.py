@@ -13,10 +13,10 @@ from torch import nn
 from metaopt.checkpoint.codec import encode
 from metaopt.cluster.generators import generator_states
 from metaopt.comm.layout import balance, flat_view, memory_order
-from metaopt.engines.parameters import held, plain_name
-from metaopt.engines.scattered import is_scattered, stored_part, stored_values, whole_shape
-from metaopt.optimizer import ComposedOptimizer
-from metaopt.state import place_of
+from metaopt.parameters.placement import is_scattered, stored_part, stored_values, whole_shape
+from metaopt.parameters.table import held, plain_name
+from metaopt.runtime.optimizer import ComposedOptimizer
+from metaopt.runtime.state_dict import place_of
 
 
 class Contents:

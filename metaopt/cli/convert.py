@@ -47,8 +47,8 @@ def _convert(args: argparse.Namespace) -> None:
     import yaml
 
     from metaopt.config.source import convert
-    from metaopt.document import parse_setting
-    from metaopt.options import Option
+    from metaopt.options.config_file import parse_setting
+    from metaopt.options.typed import Option
 
     converted = convert(
         args.file,

@@ -58,7 +58,7 @@ def _plan(args: argparse.Namespace) -> None:
         raise MetaoptError(f"A plan can have {MAX_RANKS:,} ranks, but this one has {ranks:,}.")
     import torch
 
-    from metaopt import planner
+    from metaopt.planning import forecast as planner
     from metaopt.strategy import DistributedStrategy
 
     strategy = DistributedStrategy.load(args.strategy)
@@ -88,8 +88,8 @@ def _plan(args: argparse.Namespace) -> None:
 
 
 def _list(args: argparse.Namespace) -> None:
-    from metaopt.catalogue import catalogue
-    from metaopt.options import suggest
+    from metaopt.options.typed import suggest
+    from metaopt.planning.catalogue import catalogue
 
     entries = catalogue()
     known = {name: entry for entry in entries for name in (entry["name"], *entry["aliases"])}

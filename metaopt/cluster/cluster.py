@@ -3,25 +3,24 @@
 from __future__ import annotations
 
 import builtins
-import contextlib
-import itertools
 import math
+import warnings
 from collections.abc import Iterable, Iterator, Sequence, Sized
 from datetime import timedelta
 from typing import Any, TypeVar, overload
 
 import torch
 import torch.distributed as dist
-from torch.utils.data import DataLoader, IterableDataset
 
-from metaopt.cluster.faults import communicating
+from metaopt.cluster.iteration import iterate
 from metaopt.cluster.replay import Replay
 from metaopt.cluster.sampler import Samplers, ShareSampler
-from metaopt.errors import ClusterError
+from metaopt.comm import autograd
+from metaopt.comm.process_groups import ProcessGroups
+from metaopt.errors import ClusterError, StrategyWarning
+from metaopt.topology import Topology
 
 Batch = TypeVar("Batch")
-
-_END: Any = object()
 
 
 class Cluster:
@@ -48,9 +47,13 @@ class Cluster:
         # These are for the rest of the package, not for users.
         self._hosts = hosts
         self._timeout = timeout
-        self._group = group
+        self._groups = ProcessGroups(rank, hosts, timeout, group)
+        self._everyone = self._groups.everyone
+        self._topology: Topology | None = None
+        self._readers: Sequence[int] = range(self.world_size)
+        self._warned_of_detaching = False
         self._replay = Replay(device)
-        self._samplers = Samplers()
+        self._samplers = Samplers(rank, self.world_size)
         self._handles_signals = self._signalled = False
 
     def __repr__(self) -> str:
@@ -72,24 +75,26 @@ class Cluster:
 
     def barrier(self) -> None:
         """Collective. Wait for all ranks."""
-        self._reduce(torch.zeros(1, device="cpu"), "waiting at a barrier")
+        self._everyone.all_reduce(torch.zeros(1, device="cpu"))
 
     @overload
     def mean(self, value: float, weight: float | torch.Tensor = 1.0) -> float: ...
     @overload
     def mean(self, value: torch.Tensor, weight: float | torch.Tensor = 1.0) -> torch.Tensor: ...
     def mean(self, value: Any, weight: Any = 1.0) -> Any:
-        """Collective. The weighted mean over ranks of a number, or of a tensor's elements.
+        """Collective. The weighted mean over data ranks of a number, or of a tensor's elements.
 
         A value of weight 0 is left out even if it is NaN. With no weight at all the mean is NaN.
         """
         local = torch.as_tensor(value, dtype=torch.float64).detach().tolist()
-        shares = self._exchange((local, float(weight)), "taking a mean")
+        shares = self._of_each_batch((local, float(weight)))
         values = [torch.tensor(share[0], dtype=torch.float64, device="cpu") for share in shares]
         weights = [share[1] for share in shares]
         _require_equal("cluster.mean needs one shape", [tuple(each.shape) for each in values])
         total = torch.zeros_like(values[0])
-        for rank, (each, count) in enumerate(zip(values, weights, strict=True)):
+        for rank, (each, count) in zip(
+            self._readers, zip(values, weights, strict=True), strict=True
+        ):
             if not 0 <= count < math.inf:
                 raise ClusterError(
                     f"A weight must be finite and >= 0, but rank {rank} gave {count}."
@@ -101,20 +106,33 @@ class Cluster:
             return mean.item()
         return mean.to(value.device, value.dtype if value.is_floating_point() else torch.float64)
 
-    def gather(self, tensor: torch.Tensor) -> torch.Tensor:
-        """Collective. All ranks' tensors in rank order, joined along their first dimension.
+    def gather(self, tensor: torch.Tensor, grad: bool | None = None) -> torch.Tensor:
+        """Collective. The tensors of all data ranks in order, joined along their first dimension.
 
         They may differ in that dimension. A 0-dim tensor counts as one row.
+
+        With `grad=True` it joins those of this rank's replica, and gradients flow back to the rank
+        that each row came from, so all of them must run backward. Otherwise the result is detached.
         """
-        # A clone, because a view would be sent with all of its storage.
-        local = torch.atleast_1d(tensor.detach()).to("cpu", copy=True)
-        parts = self._exchange(local, "gathering")
-        kinds = [f"{part.dtype} rows of shape {tuple(part.shape[1:])}" for part in parts]
-        _require_equal("cluster.gather needs one kind of row", kinds)
+        rows = torch.atleast_1d(tensor)
+        if grad:
+            return self._gather_with_gradient(rows)
+        # A copy, because a view would be sent with all of its storage.
+        parts = self._of_each_batch(rows.detach().to("cpu", copy=True))
+        _require_equal("cluster.gather needs one kind of row", list(map(_kind_of_row, parts)))
+        loses_gradient = grad is None and tensor.requires_grad and torch.is_grad_enabled()
+        if loses_gradient and not self._warned_of_detaching:
+            self._warned_of_detaching = True
+            warnings.warn(
+                "cluster.gather detached a tensor that requires grad. If a loss depends on the "
+                "result, pass grad=True. If none does, pass grad=False.",
+                StrategyWarning,
+                stacklevel=2,
+            )
         return torch.cat(parts).to(tensor.device)
 
     def sampler(self, dataset: Sized, shuffle: bool = True, seed: int = 0) -> ShareSampler:
-        """Gives each item to exactly one rank, with no padding, in a new order each epoch."""
+        """Gives each item to exactly one data rank, with no padding, in a new order each epoch."""
         return self._samplers.add(
             ShareSampler(len(dataset), self.rank, self.world_size, shuffle, seed)
         )
@@ -125,30 +143,7 @@ class Cluster:
         A rank that has run out repeats its last batch, with `replaying` true. Composed optimizers
         give that batch weight 0, and it leaves no trace in their models' buffers.
         """
-        # While every rank is known to have a batch, they need not ask each other.
-        certain = self._start_pass(loader)
-        last = _END
-        # This loop may run inside another one's repeat.
-        with self._replay.paused(), _counting(loader) as batches:
-            for index in itertools.count():
-                batch = next(batches, _END)
-                if index >= certain:
-                    ranks = self._ranks_where(batch is not _END)
-                    if not ranks:
-                        return
-                    if index == 0 and len(ranks) < self.world_size:
-                        last = self._borrow(batch, ranks[0])
-                if batch is not _END:
-                    last = batch
-                    yield batch
-                    continue
-                if last is _END:
-                    raise ClusterError("The loader has a length above 0, but gave no batch.")
-                self._replay.begin()
-                try:
-                    yield last
-                finally:
-                    self._replay.end()
+        return iterate(loader, self._everyone, self._replay)
 
     def _alone(self) -> Cluster:
         """This rank as a job of its own, for a stack that sends nothing."""
@@ -160,80 +155,34 @@ class Cluster:
             launcher=self.launcher,
             hosts=(self._hosts[self.rank],),
             timeout=self._timeout,
-            group=self._group,
+            group=self._everyone.handle,
         )
 
-    def _start_pass(self, loader: Iterable[Any]) -> int:
-        """Collective. Put samplers on one epoch, and return the shortest loader's known length."""
-        length, sampler = 0, _sampler_of(loader)
-        if isinstance(loader, Sequence):
-            length = len(loader)
-        elif isinstance(loader, DataLoader) and not isinstance(loader.dataset, IterableDataset):
-            with contextlib.suppress(TypeError):  # Its sampler need not have a length.
-                length = len(loader)
-        # A rank that peeked at a batch by itself is an epoch ahead.
-        epoch = 0 if sampler is None else sampler.epoch
-        facts = torch.tensor([-length, epoch], device="cpu")
-        shortest, epoch = self._reduce(facts, "starting an epoch", dist.ReduceOp.MAX).tolist()
-        if sampler is not None:
-            sampler.set_epoch(epoch)
-        return int(-shortest)
+    def _follow(self, topology: Topology) -> None:
+        """From now on, data is split and metrics are taken as this topology has it."""
+        self._topology, self._readers = topology, topology._grid.readers
+        self._samplers.split_over(topology.data_rank, topology.data_size)
 
-    def _ranks_where(self, condition: bool) -> list[int]:
-        flags = torch.zeros(self.world_size, dtype=torch.uint8, device="cpu")
-        flags[self.rank] = condition
-        return self._reduce(flags, "waiting for the next batch").nonzero().flatten().tolist()
+    def _of_each_batch(self, value: Any) -> list[Any]:
+        """Collective. The value of one rank for each of the job's distinct batches."""
+        values = self._everyone.gather_objects(value)
+        return [values[rank] for rank in self._readers]
 
-    def _borrow(self, batch: Any, lender: int) -> Any:
-        """Collective. A rank with no data at all needs somebody's batch to repeat."""
-        parcel = [batch if self.rank == lender else None]
-        with communicating("lending a batch"):
-            dist.broadcast_object_list(parcel, src=lender, group=self._group)
-        return parcel[0]
-
-    def _reduce(
-        self, tensor: torch.Tensor, purpose: str, op: Any = dist.ReduceOp.SUM
-    ) -> torch.Tensor:
-        with communicating(purpose):
-            dist.all_reduce(tensor, op, group=self._group)
-        return tensor
-
-    def _exchange(self, value: Any, purpose: str) -> list[Any]:
-        values = [None] * self.world_size
-        with communicating(purpose):
-            dist.all_gather_object(values, value, group=self._group)
-        return values
+    def _gather_with_gradient(self, rows: torch.Tensor) -> torch.Tensor:
+        if self._topology is not None:
+            group = self._topology.collectives("data")
+        else:
+            group = self._groups.shared([range(self.world_size)], self.device)
+        own = (len(rows), _kind_of_row(rows), rows.requires_grad)
+        sizes, kinds, wanted = zip(*group.gather_objects(own), strict=True)
+        _require_equal("cluster.gather needs one kind of row", kinds)
+        if any(wanted) and not rows.requires_grad:  # The others' backward will wait for ours.
+            rows = rows.detach().requires_grad_()
+        return autograd.all_gather(rows, group, 0, sizes, replicated=False)
 
 
-def _sampler_of(loader: Any) -> ShareSampler | None:
-    sampler = getattr(
-        getattr(loader, "batch_sampler", None), "sampler", getattr(loader, "sampler", None)
-    )
-    return sampler if isinstance(sampler, ShareSampler) else None
-
-
-@contextlib.contextmanager
-def _counting(loader: Iterable[Batch]) -> Iterator[Iterator[Batch]]:
-    """The loader's batches. Its sampler hears how many items the loop has had."""
-    sampler = _sampler_of(loader)
-    if sampler is None:
-        yield iter(loader)
-        return
-    size = getattr(getattr(loader, "batch_sampler", None), "batch_size", 1)
-
-    def count(batches: Iterator[Batch]) -> Iterator[Batch]:
-        for number, batch in enumerate(batches, 1):
-            sampler._counted = number * size
-            yield batch
-
-    sampler._counted = 0
-    try:
-        # A DataLoader draws a seed as it starts, which the interrupted pass has done already.
-        with torch.random.fork_rng(devices=[], enabled=sampler._resume_at is not None):
-            batches = iter(loader)
-        yield count(batches)
-    finally:
-        sampler._counted = sampler._pass = None
+def _kind_of_row(tensor: torch.Tensor) -> str:
+    return f"{tensor.dtype} rows of shape {tuple(tensor.shape[1:])}"
 
 
 def _require_equal(rule: str, values: Sequence[object]) -> None:

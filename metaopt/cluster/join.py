@@ -12,11 +12,12 @@ import torch
 import torch.distributed as dist
 
 from metaopt import torch_private
-from metaopt.cluster import faults, network, placement
+from metaopt.cluster import network, placement
 from metaopt.cluster.cluster import Cluster
-from metaopt.cluster.faults import communicating
-from metaopt.cluster.heartbeat import Heartbeat, collective_timeout
 from metaopt.cluster.launchers import Launcher, detect
+from metaopt.comm import faults
+from metaopt.comm.faults import communicating
+from metaopt.comm.heartbeat import Heartbeat, collective_timeout
 from metaopt.errors import ClusterError
 
 DEFAULT_TIMEOUT = 1800.0

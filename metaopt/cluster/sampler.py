@@ -71,23 +71,31 @@ class ShareSampler(Sampler[int]):
 class Samplers:
     """A job's samplers, told apart by their data set's size, `shuffle` and `seed`."""
 
-    def __init__(self) -> None:
+    def __init__(self, data_rank: int, data_size: int) -> None:
+        self._share = (data_rank, data_size)
         self._live: weakref.WeakValueDictionary[_Identity, ShareSampler]
         self._live = weakref.WeakValueDictionary()
         self._restored: dict[_Identity, tuple[int, int | None]] = {}
 
     def add(self, sampler: ShareSampler) -> ShareSampler:
         self._live[sampler._identity] = sampler
+        sampler._rank, sampler._world_size = self._share
         if position := self._restored.pop(sampler._identity, None):
             sampler.epoch, sampler._resume_at = position
             sampler._pass = None
         return sampler
 
+    def split_over(self, data_rank: int, data_size: int) -> None:
+        """Passes that start from now on give each item to one of `data_size` data ranks."""
+        self._share = (data_rank, data_size)
+        for sampler in self._live.values():
+            sampler._rank, sampler._world_size = self._share
+
     def positions(self) -> dict[_Identity, _Position]:
         return {identity: sampler._position() for identity, sampler in self._live.items()}
 
     def restore(self, saved: Sequence[Mapping[_Identity, _Position]]) -> None:
-        """From every saved rank's `positions`. A sampler that is made later gets its own then."""
+        """From every saved data rank's `positions`. A later sampler gets its own when made."""
         self._restored = {}
         for identity, (epoch, start, _, begun) in saved[0].items():
             if all(identity in positions for positions in saved):

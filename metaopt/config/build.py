@@ -15,16 +15,15 @@ from torch.optim.lr_scheduler import ConstantLR
 
 from metaopt.cluster import init
 from metaopt.comm.agreement import together
-from metaopt.comm.split import everyone
-from metaopt.compositor import Model, compose
 from metaopt.config.groups import named_parameters, sort_into_groups
 from metaopt.config.optimizers import as_rule
 from metaopt.config.recipe import Recipe
 from metaopt.config.source import Source, blaming, convert
 from metaopt.errors import MetaoptError, StrategyError, StrategyWarning
 from metaopt.optim import Schedule
-from metaopt.optimizer import ComposedOptimizer
-from metaopt.scheduler import WrappedScheduler
+from metaopt.runtime.compose import Model, compose
+from metaopt.runtime.optimizer import ComposedOptimizer
+from metaopt.runtime.scheduler import WrappedScheduler
 from metaopt.strategy import DistributedStrategy
 
 Toggles: TypeAlias = DistributedStrategy | Mapping[str, Any] | str | os.PathLike[str]
@@ -59,7 +58,7 @@ def from_config(
     """
     cluster = init()
     facts: dict[str, str] = {}
-    with together(everyone(cluster), facts):
+    with together(cluster._everyone, facts):
         if not (isinstance(model, nn.Module) and isinstance(loss, nn.Module | None)):
             raise MetaoptError("from_config needs a torch.nn.Module as the model, and as the loss.")
         converted = convert(

@@ -6,9 +6,9 @@ import re
 from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
-from metaopt.document import MAX_BYTES, MAX_VALUES, Section, key_of
 from metaopt.errors import StrategyError
-from metaopt.options import Option, Text
+from metaopt.options.config_file import MAX_BYTES, MAX_VALUES, Section, key_of
+from metaopt.options.typed import Option, Text
 
 # shlex has no place for each word, and takes quadratic time over a long one.
 _TOKEN = re.compile(

@@ -10,10 +10,10 @@ from typing import Any, Literal, NamedTuple
 from torch import nn
 
 from metaopt.config.optimizers import ALL_SETTINGS, Choice, options_for
-from metaopt.document import Section
-from metaopt.engines.parameters import plain_name
 from metaopt.errors import StrategyError
-from metaopt.options import Option, checked, filled, located, option, options_of, suggest
+from metaopt.options.config_file import Section
+from metaopt.options.typed import Option, checked, filled, located, option, options_of, suggest
+from metaopt.parameters.table import plain_name
 
 Kind = Literal["bias", "norm", "embedding", "vector", "matrix"]
 

@@ -10,9 +10,9 @@ from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 from typing import Any
 
-from metaopt.document import Section
 from metaopt.errors import StrategyError
-from metaopt.options import Option, Text, located, pick, place_of
+from metaopt.options.config_file import Section
+from metaopt.options.typed import Option, Text, located, pick, place_of
 
 REQUIRED: Any = object()
 BLANK = Text("???")

@@ -11,9 +11,9 @@ import torch
 from torch.optim import Optimizer
 
 from metaopt import optim
-from metaopt.document import Section
 from metaopt.errors import StrategyError
-from metaopt.options import Option, checked, located, pick
+from metaopt.options.config_file import Section
+from metaopt.options.typed import Option, checked, located, pick
 from metaopt.strategy import DistributedStrategy
 
 CLASSES: dict[str, type[Optimizer]] = {

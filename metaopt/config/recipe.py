@@ -5,14 +5,14 @@ from __future__ import annotations
 from dataclasses import dataclass
 from typing import Any
 
-from metaopt import registry
 from metaopt.config.groups import Kind, LayerDecay, Rule, Selection
 from metaopt.config.keys import is_null
 from metaopt.config.optimizers import Choice
-from metaopt.document import Section
 from metaopt.errors import StrategyError
 from metaopt.optim.curves import Curve, read_curve
-from metaopt.options import Option, checked, filled, located
+from metaopt.options.config_file import Section
+from metaopt.options.typed import Option, checked, filled, located
+from metaopt.plugin import registry
 from metaopt.strategy import DistributedStrategy
 
 FORMAT_VERSION = 1

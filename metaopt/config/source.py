@@ -14,9 +14,9 @@ from metaopt.config import flags, recipe
 from metaopt.config.importers import cerebras, deepspeed, fairseq, graphcore, paddle, paddle_files
 from metaopt.config.keys import Job, Keys
 from metaopt.config.recipe import Recipe
-from metaopt.document import Section, as_document, key_of, parse_document, read_text
 from metaopt.errors import StrategyError
-from metaopt.options import Option, pick, suggest
+from metaopt.options.config_file import Section, as_document, key_of, parse_document, read_text
+from metaopt.options.typed import Option, pick, suggest
 from metaopt.strategy import preset_files
 
 Source: TypeAlias = str | os.PathLike[str] | Mapping[str, Any] | Sequence[str]

@@ -26,12 +26,11 @@ except ModuleNotFoundError as error:
 from metaopt.checkpoint import load, save
 from metaopt.cluster import init
 from metaopt.comm.agreement import agree, together
-from metaopt.comm.split import everyone
-from metaopt.compositor import compose
 from metaopt.errors import CheckpointError, ClusterError, StrategyError
 from metaopt.integrations import settings
-from metaopt.optimizer import ComposedOptimizer
-from metaopt.state import full_state_dict
+from metaopt.runtime.compose import compose
+from metaopt.runtime.optimizer import ComposedOptimizer
+from metaopt.runtime.state_dict import full_state_dict
 from metaopt.strategy import DistributedStrategy
 
 __all__ = ["Trainer"]
@@ -89,7 +88,7 @@ class Trainer(transformers.Trainer):
         if self.args.gradient_accumulation_steps == 1:
             self.args = copy.copy(self.args)
             self.args.gradient_accumulation_steps = settings.k_steps(self._strategy)
-        with together(everyone(self._cluster)):
+        with together(self._cluster._everyone):
             self._refuse_unsupported()
             self._merged_strategy()
             super().create_accelerator_and_postprocess()
@@ -159,7 +158,7 @@ class Trainer(transformers.Trainer):
 
     def set_initial_training_values(self, args: Any, dataloader: Any, *more: Any) -> Any:
         length = len(dataloader) if has_length(dataloader) else None
-        agree(everyone(self._cluster), {"the number of batches in an epoch": str(length)})
+        agree(self._cluster._everyone, {"the number of batches in an epoch": str(length)})
         return super().set_initial_training_values(args, dataloader, *more)
 
     # Training
@@ -172,7 +171,7 @@ class Trainer(transformers.Trainer):
         batches, cluster = list(itertools.islice(epoch_iterator, num_batches)), self._cluster
         counts = torch.zeros(cluster.world_size + 1, dtype=torch.int64, device="cpu")
         counts[cluster.rank], counts[-1] = len(batches), sum(map(self.count_items, batches))
-        *lengths, items = everyone(cluster).all_reduce(counts).tolist()
+        *lengths, items = cluster._everyone.all_reduce(counts).tolist()
         if min(lengths) != max(lengths):
             early = lengths.index(min(lengths))
             raise ClusterError(f"Rank {early} has run out of data before the others. {_EVEN}")

@@ -28,13 +28,12 @@ from metaopt.checkpoint import load, save
 from metaopt.cluster import init
 from metaopt.cluster.join import DEFAULT_TIMEOUT
 from metaopt.comm.agreement import agree, together
-from metaopt.comm.split import everyone
-from metaopt.compositor import compose
-from metaopt.engines.scattered import is_scattered
 from metaopt.errors import CheckpointError, ClusterError, StrategyError
 from metaopt.integrations import settings
-from metaopt.optimizer import ComposedOptimizer
-from metaopt.state import full_state_dict
+from metaopt.parameters.placement import is_scattered
+from metaopt.runtime.compose import compose
+from metaopt.runtime.optimizer import ComposedOptimizer
+from metaopt.runtime.state_dict import full_state_dict
 from metaopt.strategy import DistributedStrategy
 
 __all__ = ["MetaoptStrategy"]
@@ -102,7 +101,7 @@ class MetaoptStrategy(DDPStrategy):
                 f"num_nodes make {self.world_size}."
             )
         if self._module.trainer.state.fn == "fit":
-            with together(everyone(self._cluster)):
+            with together(self._cluster._everyone):
                 self._refuse_unsupported()
                 self._merged = self._take_over_settings(self._module.trainer)
 
@@ -151,7 +150,7 @@ class MetaoptStrategy(DDPStrategy):
         self.model = vars(self._module).setdefault(_ROOT, _Root(self._module))
 
     def setup_optimizers(self, trainer: pl.Trainer) -> None:
-        with together(everyone(self._cluster)):
+        with together(self._cluster._everyone):
             super().setup_optimizers(trainer)
         _, optimizer = compose(vars(self._module)[_ROOT], self.optimizers[0], self._merged)
         self.optimizers = [optimizer]
@@ -187,7 +186,7 @@ class MetaoptStrategy(DDPStrategy):
             # ReduceLROnPlateau on a metric that was logged without sync_dist would part them.
             "the learning rates": str([float(group["lr"]) for group in optimizer.param_groups]),
         }
-        agree(everyone(self._cluster), facts)
+        agree(self._cluster._everyone, facts)
 
     def training_step(self, *args: Any, **kwargs: Any) -> Any:
         output = super().training_step(*args, **kwargs)
@@ -230,7 +229,7 @@ class MetaoptStrategy(DDPStrategy):
     def _start_pass(self, batches: object) -> None:
         if any(map(is_scattered, self._module.parameters())):
             field = "the number of batches, for each of which stage 3 gathers weights"
-            agree(everyone(self._cluster), {field: str(batches)})
+            agree(self._cluster._everyone, {field: str(batches)})
         settings.synchronize(self._composed)
 
     # Saving. The file has whole weights, and names a checkpoint of ours in a folder beside it.
@@ -253,7 +252,7 @@ class MetaoptStrategy(DDPStrategy):
                 raise CheckpointError(f"{filepath} is no path in a folder that all ranks share.")
             name = checkpoint["optimizer_states"][0]["metaopt"]
             save(self.broadcast(_beside(filepath) / name), optimizer._run.model, optimizer)
-        with together(everyone(self._cluster)):
+        with together(self._cluster._everyone):
             super().save_checkpoint(checkpoint, filepath, storage_options)
         # Only now, so that a kill at any moment leaves a file together with the state it names.
         if self.is_global_zero:
@@ -274,7 +273,7 @@ class MetaoptStrategy(DDPStrategy):
             return
         path = Path(str(self._module.trainer.ckpt_path))
         folder = _beside(path.resolve()) / state["metaopt"]  # last.ckpt may be a link.
-        with together(everyone(self._cluster)):
+        with together(self._cluster._everyone):
             if state["version"] > FORMAT_VERSION:
                 raise CheckpointError(
                     f"{path} has version {state['version']}, but this metaopt reads up to "

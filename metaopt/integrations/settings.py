@@ -6,7 +6,7 @@ import copy
 from typing import Any
 
 from metaopt.errors import StrategyError
-from metaopt.optimizer import ComposedOptimizer
+from metaopt.runtime.optimizer import ComposedOptimizer
 from metaopt.strategy import DistributedStrategy
 
 

@@ -14,9 +14,9 @@ import torch
 import torch.distributed as dist
 
 from metaopt.cluster import Cluster, init
-from metaopt.cluster.faults import communicating
+from metaopt.comm.faults import communicating
 from metaopt.errors import ClusterError
-from metaopt.launch.survey import MUST_AGREE, Problem, Survey, survey
+from metaopt.launch.host_checks import MUST_AGREE, Problem, Survey, survey
 
 _PINGS = 21
 _PAYLOAD_BYTES = 4 << 20
@@ -28,7 +28,7 @@ def examine(timeout: float, shared: Path | None = None) -> int:
     try:
         cluster = init(timeout=timeout)
         own = survey(cluster)
-        surveys: list[Survey] = cluster._exchange(own, "comparing hosts")
+        surveys: list[Survey] = cluster._everyone.gather_objects(own)
         links, problems = _measure(cluster)
         problems += _check_folder(cluster, shared) if shared else []
     except ClusterError as error:
@@ -81,7 +81,7 @@ def _measure(cluster: Cluster) -> tuple[dict[str, str], list[Problem]]:
             _round_trip(cluster, peer, 1, _PINGS),
             _round_trip(cluster, peer, _PAYLOAD_BYTES, 3),
         ]
-        ping, haul = cluster._exchange(timings, "timing a link")[0]
+        ping, haul = cluster._everyone.gather_objects(timings)[0]
         rate = 8 * _PAYLOAD_BYTES / haul
         link = f"rank 0 to rank {peer} on {hosts[peer]}"
         facts[link] = f"latency {ping / 2 * 1e3:.3f} ms, bandwidth {rate / 1e6:,.0f} Mbit/s"
@@ -116,11 +116,11 @@ def _round_trip(cluster: Cluster, peer: int, size: int, repeats: int) -> float:
 
     def exchange() -> None:
         if cluster.is_main:
-            dist.send(payload, peer, cluster._group)
-            dist.recv(receipt, peer, cluster._group)
+            dist.send(payload, peer, cluster._everyone.handle)
+            dist.recv(receipt, peer, cluster._everyone.handle)
         else:
-            dist.recv(payload, 0, cluster._group)
-            dist.send(receipt, 0, cluster._group)
+            dist.recv(payload, 0, cluster._everyone.handle)
+            dist.send(receipt, 0, cluster._everyone.handle)
 
     return _median_seconds(exchange, repeats)
 
@@ -144,9 +144,9 @@ def _check_folder(cluster: Cluster, folder: Path) -> list[Problem]:
     except OSError:
         own = None
     try:
-        files = cluster._exchange(own and os.path.basename(own), "checking the shared folder")
+        files = cluster._everyone.gather_objects(own and os.path.basename(own))
         seen = os.listdir(folder) if cluster.is_main and own else []
-        seen = cluster._exchange(seen, "checking the shared folder")[0]
+        seen = cluster._everyone.gather_objects(seen)[0]
     finally:
         if own:
             os.unlink(own)

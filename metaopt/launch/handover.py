@@ -7,8 +7,8 @@ import tempfile
 from collections.abc import Sequence
 from pathlib import Path
 
-from metaopt.document import key_of, parse_setting
 from metaopt.errors import StrategyError
+from metaopt.options.config_file import key_of, parse_setting
 from metaopt.strategy import DistributedStrategy
 
 

@@ -10,8 +10,8 @@ import sys
 import time
 
 from metaopt.errors import ClusterError
-from metaopt.launch.janitor import janitor
 from metaopt.launch.job import Job, shell_line
+from metaopt.launch.orphan_reaper import janitor
 from metaopt.launch.supervision import GRACE_SECONDS, ask, find_program, follow, noting_signals
 
 

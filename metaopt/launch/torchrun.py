@@ -10,8 +10,8 @@ import signal
 import sys
 
 from metaopt.errors import ClusterError
-from metaopt.launch.janitor import janitor
 from metaopt.launch.job import Job, shell_line
+from metaopt.launch.orphan_reaper import janitor
 from metaopt.launch.supervision import exit_status, stop_signals
 
 DEFAULT_PORT = 29500

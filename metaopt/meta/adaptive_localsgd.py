@@ -8,10 +8,10 @@ from typing import Any, Literal
 import torch
 
 from metaopt.errors import MetaoptError
-from metaopt.meta.block import COMM_DTYPE_DOC, BlockTier
-from metaopt.meta.replica import REPLICA_SIZE_DOC
-from metaopt.options import option
-from metaopt.registry import register
+from metaopt.options.typed import option
+from metaopt.plugin.registry import register
+from metaopt.plugin.tiers.block import COMM_DTYPE_DOC, BlockTier
+from metaopt.plugin.tiers.replica import REPLICA_SIZE_DOC
 
 LONGEST_BLOCK = 16
 

@@ -6,14 +6,14 @@ from typing import Any, Literal
 
 import torch
 
-from metaopt.engines.casting import cast_forwards
-from metaopt.engines.create import Parallelism
-from metaopt.engines.halving import HalfPrecision
-from metaopt.meta.base import MetaOptimizer, Refusal
-from metaopt.meta.context import Context
+from metaopt.meta.casting import cast_forwards
 from metaopt.optim.loss_scale import LossScale
-from metaopt.options import option
-from metaopt.registry import register
+from metaopt.options.typed import option
+from metaopt.parameters.master_weights import HalfPrecision
+from metaopt.plugin.base import MetaOptimizer, Refusal
+from metaopt.plugin.context import Context
+from metaopt.plugin.registry import register
+from metaopt.reduce.create import Parallelism
 
 
 @register

@@ -8,14 +8,14 @@ from typing import Any
 import torch
 
 from metaopt.comm.tensors import average_tensors, gather_tensors
-from metaopt.engines.footprint import Footprint
-from metaopt.engines.parameters import Slot
 from metaopt.errors import StrategyError
-from metaopt.meta.base import Refusal
-from metaopt.meta.compression import FeedbackCompressor, Memory
-from metaopt.meta.context import Context
-from metaopt.options import option
-from metaopt.registry import register
+from metaopt.options.typed import option
+from metaopt.parameters.table import Slot
+from metaopt.plugin.base import Refusal
+from metaopt.plugin.context import Context
+from metaopt.plugin.footprint import Footprint
+from metaopt.plugin.registry import register
+from metaopt.plugin.tiers.compression import FeedbackCompressor, Memory
 
 
 @register

@@ -5,11 +5,11 @@ from typing import Literal
 
 import torch
 
-from metaopt.meta.block import COMM_DTYPE_DOC, BlockTier
-from metaopt.meta.context import Context
-from metaopt.meta.replica import REPLICA_SIZE_DOC
-from metaopt.options import option
-from metaopt.registry import register
+from metaopt.options.typed import option
+from metaopt.plugin.context import Context
+from metaopt.plugin.registry import register
+from metaopt.plugin.tiers.block import COMM_DTYPE_DOC, BlockTier
+from metaopt.plugin.tiers.replica import REPLICA_SIZE_DOC
 from metaopt.strategy import DistributedStrategy
 
 

@@ -7,13 +7,13 @@ import torch
 
 from metaopt import torch_private
 from metaopt.comm.layout import flat_view
-from metaopt.engines.footprint import Footprint
-from metaopt.engines.shard import Piece, Shard
-from metaopt.meta.base import MetaOptimizer
-from metaopt.meta.context import Context
 from metaopt.optim.norms import widened
-from metaopt.options import option
-from metaopt.registry import register
+from metaopt.options.typed import option
+from metaopt.parameters.shard import Piece, Shard
+from metaopt.plugin.base import MetaOptimizer
+from metaopt.plugin.context import Context
+from metaopt.plugin.footprint import Footprint
+from metaopt.plugin.registry import register
 
 
 @register

@@ -5,12 +5,12 @@ from typing import Any, Literal
 
 import torch
 
-from metaopt.engines.create import Parallelism
-from metaopt.meta.base import Refusal
-from metaopt.meta.compression import CompressionTier
-from metaopt.meta.context import Context
-from metaopt.options import option
-from metaopt.registry import register
+from metaopt.options.typed import option
+from metaopt.plugin.base import Refusal
+from metaopt.plugin.context import Context
+from metaopt.plugin.registry import register
+from metaopt.plugin.tiers.compression import CompressionTier
+from metaopt.reduce.create import Parallelism
 
 
 @register

@@ -3,9 +3,9 @@
 from dataclasses import dataclass
 from typing import Any
 
-from metaopt.meta.base import MetaOptimizer, Refusal
-from metaopt.options import option
-from metaopt.registry import register
+from metaopt.options.typed import option
+from metaopt.plugin.base import MetaOptimizer, Refusal
+from metaopt.plugin.registry import register
 
 
 @register

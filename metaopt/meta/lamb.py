@@ -6,15 +6,15 @@ from typing import Any
 
 import torch
 
-from metaopt.engines.shard import Shard
 from metaopt.errors import StrategyError
-from metaopt.meta.base import MetaOptimizer, Refusal
-from metaopt.meta.context import Context
 from metaopt.optim.adam import Adam, AdamW
 from metaopt.optim.batch import Entry
 from metaopt.optim.lamb import lamb_step
-from metaopt.options import option
-from metaopt.registry import register
+from metaopt.options.typed import option
+from metaopt.parameters.shard import Shard
+from metaopt.plugin.base import MetaOptimizer, Refusal
+from metaopt.plugin.context import Context
+from metaopt.plugin.registry import register
 
 _ADAMS = (torch.optim.Adam, torch.optim.AdamW, Adam, AdamW)
 

@@ -7,12 +7,12 @@ from dataclasses import dataclass
 import torch
 
 from metaopt.comm.tensors import average_tensors
-from metaopt.engines.footprint import Footprint
-from metaopt.engines.parameters import Slot
-from metaopt.meta.compression import FeedbackCompressor, Memory
-from metaopt.meta.context import Context
-from metaopt.options import option
-from metaopt.registry import register
+from metaopt.options.typed import option
+from metaopt.parameters.table import Slot
+from metaopt.plugin.context import Context
+from metaopt.plugin.footprint import Footprint
+from metaopt.plugin.registry import register
+from metaopt.plugin.tiers.compression import FeedbackCompressor, Memory
 
 
 @register

@@ -11,12 +11,12 @@ from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 from metaopt import torch_private
-from metaopt.engines.blocks import find_blocks
-from metaopt.engines.forward import WrappedForward
-from metaopt.meta.base import MetaOptimizer, Refusal
-from metaopt.meta.context import Context
-from metaopt.options import option
-from metaopt.registry import register
+from metaopt.model.blocks import find_blocks
+from metaopt.model.forward import WrappedForward
+from metaopt.options.typed import option
+from metaopt.plugin.base import MetaOptimizer, Refusal
+from metaopt.plugin.context import Context
+from metaopt.plugin.registry import register
 
 
 @register

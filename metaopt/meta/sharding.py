@@ -4,12 +4,12 @@ import itertools
 from dataclasses import dataclass, replace
 from typing import Any, Literal
 
-from metaopt.engines.create import BUCKET_MB, Parallelism
-from metaopt.meta.base import MetaOptimizer, Refusal
-from metaopt.meta.context import Context
-from metaopt.meta.parallel import BUCKET_DOC, ParallelTier
-from metaopt.options import option
-from metaopt.registry import register
+from metaopt.options.typed import option
+from metaopt.plugin.base import MetaOptimizer, Refusal
+from metaopt.plugin.context import Context
+from metaopt.plugin.registry import register
+from metaopt.plugin.tiers.parallel import BUCKET_DOC, ParallelTier
+from metaopt.reduce.create import BUCKET_MB, Parallelism
 from metaopt.strategy import DistributedStrategy
 
 

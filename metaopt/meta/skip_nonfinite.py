@@ -5,10 +5,10 @@ from dataclasses import dataclass
 from typing import Any
 
 from metaopt.errors import NonFiniteError
-from metaopt.meta.base import MetaOptimizer, Refusal
-from metaopt.meta.context import Context
-from metaopt.options import option
-from metaopt.registry import register
+from metaopt.options.typed import option
+from metaopt.plugin.base import MetaOptimizer, Refusal
+from metaopt.plugin.context import Context
+from metaopt.plugin.registry import register
 
 
 @register

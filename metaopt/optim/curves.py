@@ -9,9 +9,9 @@ from collections.abc import Callable, Mapping
 from dataclasses import MISSING, dataclass, field
 from typing import Any, Literal
 
-from metaopt.document import Section
 from metaopt.errors import StrategyError
-from metaopt.options import filled, located, option, pick, squeezed
+from metaopt.options.config_file import Section
+from metaopt.options.typed import filled, located, option, pick, squeezed
 
 
 @dataclass(kw_only=True)

@@ -5,7 +5,7 @@ from typing import Literal, get_args
 import torch
 
 from metaopt.errors import StrategyError
-from metaopt.options import suggest
+from metaopt.options.typed import suggest
 
 Needs = Literal["elementwise", "per_tensor", "global"]
 

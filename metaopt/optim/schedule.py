@@ -8,8 +8,8 @@ from typing import Any
 from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler
 
-from metaopt.document import as_document
 from metaopt.optim.curves import Curve, read_curve
+from metaopt.options.config_file import as_document
 
 
 class Schedule(LRScheduler):

@@ -1,8 +1,8 @@
 import pytest
 import torch
 
-from metaopt.comm.group import GlooGroup, Group
-from metaopt.comm.split import split
+from metaopt.comm.backends.gloo import GlooGroup
+from metaopt.comm.group import Group
 
 pytestmark = pytest.mark.ranks(2, 3)
 
@@ -19,7 +19,7 @@ each_kind = pytest.mark.parametrize(
 
 
 def make(cluster, kind, sizes):
-    group = split(cluster, [range(cluster.world_size)], torch.device("cpu"))
+    group = cluster._groups.private([range(cluster.world_size)], torch.device("cpu"))
     group.__class__ = kind
     return group, [sum(sizes[:rank]) for rank in range(group.size + 1)]
 

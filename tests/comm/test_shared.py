@@ -8,9 +8,8 @@ import pytest
 import torch
 from torch import nn
 
-from metaopt.comm.outbox import Outbox
-from metaopt.comm.shared import SharedGroup
-from metaopt.comm.split import split
+from metaopt.comm.backends.shared_memory import SharedGroup
+from metaopt.comm.backends.shm_buffer import Outbox
 from tests.support import jobs
 from tests.support.jobs import Job, accumulate, toggle
 
@@ -20,7 +19,7 @@ SIZE = 2**17
 
 
 def shared_group(cluster):
-    return split(cluster, [range(cluster.world_size)], torch.device("cpu"), bulky=True)
+    return cluster._groups.private([range(cluster.world_size)], torch.device("cpu"), bulky=True)
 
 
 def values(round_, rank):

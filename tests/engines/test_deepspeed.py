@@ -10,7 +10,7 @@ from torch import nn
 
 import metaopt
 from metaopt import DistributedStrategy
-from metaopt.engines.deepspeed import import_deepspeed
+from metaopt.reduce.deepspeed import import_deepspeed
 from tests.engines.test_autograd import Recomputed
 from tests.engines.test_awkward_parameters import Tied
 from tests.engines.test_uneven_ranks import Routed, routed

@@ -6,7 +6,7 @@ import torch
 from torch import nn
 
 import metaopt
-from metaopt.engines.scattered import is_scattered
+from metaopt.parameters.placement import is_scattered
 from tests.engines.test_awkward_parameters import Tied
 from tests.engines.test_stage3 import Tower
 from tests.support import jobs

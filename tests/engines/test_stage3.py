@@ -8,7 +8,7 @@ from torch import nn
 from torch.profiler import profile
 
 import metaopt
-from metaopt.engines.blocks import find_units
+from metaopt.model.blocks import find_units
 from tests.engines.test_uneven_ranks import routed
 from tests.support import jobs
 from tests.support.jobs import CLIP, LARS, Job, accumulate, check, regression

@@ -9,7 +9,7 @@ from unittest import mock
 import pytest
 
 from metaopt.cli import main
-from metaopt.launch.survey import survey
+from metaopt.launch.host_checks import survey
 from tests.support.commands import run
 from tests.support.warm import warm
 

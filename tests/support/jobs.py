@@ -10,8 +10,8 @@ import torch.nn.functional as F
 from torch import nn
 
 import metaopt
-from metaopt.engines.halving import precise_weights
-from metaopt.engines.scattered import gathered
+from metaopt.parameters.master_weights import precise_weights
+from metaopt.parameters.placement import gathered
 from tests.support.oracle import Oracle, as_list
 
 # A few dozen elements, so that even these models fill several buckets and are cut across tensors.
@@ -142,7 +142,7 @@ def oracle_ending(cluster, job):
     if cluster.is_main:
         oracle = Oracle(job, cluster.world_size).run()
         endings = [ending_of(oracle, rank) for rank in range(cluster.world_size)]
-    return cluster._exchange(endings, "waiting for the oracle")[0][cluster.rank]
+    return cluster._everyone.gather_objects(endings)[0][cluster.rank]
 
 
 def ending_of(oracle, rank):

@@ -1,7 +1,7 @@
 import contextlib
 
 import metaopt
-from metaopt import registry
+from metaopt.plugin import registry
 
 
 @contextlib.contextmanager

@@ -21,7 +21,7 @@ _context.set_forkserver_preload(
         "torch._dynamo",
         "torch.distributed.fsdp",
         "metaopt.checkpoint",
-        "metaopt.compositor",
+        "metaopt.runtime.compose",
         "pytest",
     ]
 )

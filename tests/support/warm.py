@@ -25,7 +25,7 @@ _PRELOAD = [
     "metaopt.checkpoint",
     "metaopt.launch.doctor",
     "metaopt.launch.handover",
-    "metaopt.compositor",
+    "metaopt.runtime.compose",
     "sklearn.datasets",
     "sklearn.model_selection",
 ]

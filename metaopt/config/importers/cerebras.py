@@ -7,9 +7,9 @@ import re
 from typing import Any
 
 from metaopt.config.keys import Keys, clip, fixed_scale, toggle, window
-from metaopt.document import Section
 from metaopt.optim.curves import curve_name
-from metaopt.options import located, pick
+from metaopt.options.config_file import Section
+from metaopt.options.typed import located, pick
 
 _OPTIMIZERS = """
     adadelta adafactor adagrad adam adamax adamw asgd lamb lion nadam radam rmsprop rprop sgd

@@ -7,8 +7,8 @@ from typing import Any, Literal
 
 from metaopt.config.keys import BLANK, Keys, clip, fixed_scale, toggle, window
 from metaopt.config.optimizers import defaults_of, options_for
-from metaopt.document import Section
-from metaopt.options import squeezed
+from metaopt.options.config_file import Section
+from metaopt.options.typed import squeezed
 
 _MARKS = """
     train_batch_size train_micro_batch_size_per_gpu gradient_accumulation_steps gradient_clipping

@@ -6,8 +6,8 @@ import re
 from typing import Any
 
 from metaopt.config.keys import Keys, clip, toggle, window
-from metaopt.document import Section
-from metaopt.options import Text
+from metaopt.options.config_file import Section
+from metaopt.options.typed import Text
 
 _SECTIONS = "common distributed_training bmuf ema lr_scheduler optimizer optimization"
 _OTHER_SECTIONS = "task model criterion dataset checkpoint generation hydra defaults common_eval"

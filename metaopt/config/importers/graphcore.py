@@ -6,9 +6,9 @@ import math
 from typing import Any
 
 from metaopt.config.keys import Keys, fixed_scale, toggle, window
-from metaopt.document import Section, key_of
 from metaopt.errors import StrategyError
-from metaopt.options import suggest
+from metaopt.options.config_file import Section, key_of
+from metaopt.options.typed import suggest
 
 _MARKS = """
     lr_schedule loss_scaling gradient_accumulation device_iterations replication_factor replicas

@@ -6,9 +6,9 @@ import re
 from typing import Any
 
 from metaopt.config.keys import Keys, clip, toggle, window
-from metaopt.document import Section
-from metaopt.options import options_of
-from metaopt.registry import names
+from metaopt.options.config_file import Section
+from metaopt.options.typed import options_of
+from metaopt.plugin.registry import names
 
 _SHARED = {
     "lars": "lars_coeff lars_weight_decay epsilon exclude_from_weight_decay",

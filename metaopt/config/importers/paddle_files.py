@@ -11,9 +11,9 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 from metaopt.config.keys import BLANK
-from metaopt.document import MAX_DEPTH, MAX_VALUES, Section, key_of
 from metaopt.errors import StrategyError
-from metaopt.options import Text
+from metaopt.options.config_file import MAX_DEPTH, MAX_VALUES, Section, key_of
+from metaopt.options.typed import Text
 
 MAX_SCRIPT_CHARACTERS = 1 << 18
 

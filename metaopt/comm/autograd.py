@@ -1,0 +1,105 @@
+"""Collectives that autograd can differentiate. All ranks of the group must run their backward.
+
+A tensor is *replicated* if every rank holds the same values, and the same gradient for them.
+"""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+
+from metaopt.comm.group import Group
+
+_Operation = Callable[[torch.Tensor], torch.Tensor]
+
+
+def sum_partial(tensor: torch.Tensor, group: Group) -> torch.Tensor:
+    """The replicated sum of the ranks' tensors."""
+    return _apply(tensor, lambda t: _sum(t, group), lambda gradient: gradient)
+
+
+def sum_gradient(tensor: torch.Tensor, group: Group) -> torch.Tensor:
+    """A replicated tensor, for each rank to use in its own way. Backward sums their gradients."""
+    return _apply(tensor, lambda t: t.view_as(t), lambda gradient: _sum(gradient, group))
+
+
+def all_gather(
+    tensor: torch.Tensor, group: Group, dim: int, sizes: Sequence[int], *, replicated: bool
+) -> torch.Tensor:
+    """The ranks' tensors, joined along `dim`, where they have these `sizes`.
+
+    Unless the result is `replicated`, each rank uses it in its own way, and backward sums.
+    """
+    backward = _own_part if replicated else _reduce_scatter
+    return _apply(
+        tensor, lambda t: _gather(t, group, dim, sizes), lambda g: backward(g, group, dim, sizes)
+    )
+
+
+def scatter(
+    tensor: torch.Tensor, group: Group, dim: int, sizes: Sequence[int], *, replicated: bool
+) -> torch.Tensor:
+    """This rank's part, along `dim`, of a `replicated` tensor, or else of the sum over ranks."""
+    forward = _own_part if replicated else _reduce_scatter
+    return _apply(
+        tensor, lambda t: forward(t, group, dim, sizes), lambda g: _gather(g, group, dim, sizes)
+    )
+
+
+def all_to_all(
+    tensor: torch.Tensor, group: Group, sent: Sequence[int], received: Sequence[int]
+) -> torch.Tensor:
+    """Send `sent[r]` rows to rank r, and get `received[r]` rows from it, both in rank order."""
+    return _apply(
+        tensor,
+        lambda t: group.all_to_all(t, sent, received),
+        lambda gradient: group.all_to_all(gradient, received, sent),
+    )
+
+
+class _Linear(torch.autograd.Function):
+    """A linear operation, given with its transpose."""
+
+    @staticmethod
+    def forward(ctx: Any, tensor: torch.Tensor, forward: _Operation, backward: _Operation) -> Any:
+        ctx.transpose = backward
+        return forward(tensor)
+
+    @staticmethod
+    @torch.autograd.function.once_differentiable
+    def backward(ctx: Any, gradient: torch.Tensor) -> Any:
+        return ctx.transpose(gradient), None, None
+
+
+def _apply(tensor: torch.Tensor, forward: _Operation, backward: _Operation) -> torch.Tensor:
+    return _Linear.apply(tensor, forward, backward)  # type: ignore[no-any-return]
+
+
+def _sum(tensor: torch.Tensor, group: Group) -> torch.Tensor:
+    return group.all_reduce(tensor.clone(memory_format=torch.contiguous_format))
+
+
+def _own_part(tensor: torch.Tensor, group: Group, dim: int, sizes: Sequence[int]) -> torch.Tensor:
+    return tensor.split(list(sizes), dim)[group.rank].clone(memory_format=torch.contiguous_format)
+
+
+def _gather(tensor: torch.Tensor, group: Group, dim: int, sizes: Sequence[int]) -> torch.Tensor:
+    own = tensor.movedim(dim, 0)
+    rows = own.new_empty(group.size, max(sizes), *own.shape[1:])
+    rows[group.rank, : len(own)] = own
+    if rows.numel():
+        group.gather_rows(rows.flatten(1))
+    return torch.cat([row[:n].movedim(0, dim) for row, n in zip(rows, sizes, strict=True)], dim)
+
+
+def _reduce_scatter(
+    tensor: torch.Tensor, group: Group, dim: int, sizes: Sequence[int]
+) -> torch.Tensor:
+    rows = tensor.movedim(dim, 0).clone(memory_format=torch.contiguous_format)
+    if group.size > 1 and rows.numel():
+        bounds = [row * rows[0].numel() for row in itertools.accumulate(sizes, initial=0)]
+        group.start_reduce_scatter(rows.view(-1), bounds).wait()
+    return _own_part(rows.movedim(0, dim), group, dim, sizes)

@@ -1,0 +1,1 @@
+"""What only gloo or shared memory needs."""

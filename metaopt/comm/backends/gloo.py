@@ -1,0 +1,113 @@
+"""Collectives for CPU tensors over gloo."""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Sequence
+
+import torch
+import torch.distributed as dist
+
+from metaopt import torch_private
+from metaopt.comm.faults import communicating
+from metaopt.comm.group import Group, Parts, Transfer, places
+from metaopt.comm.meter import meter
+
+
+class GlooGroup(Group):
+    """gloo's reduce-scatter and all-gather send twice what is needed, or copy it. These don't."""
+
+    OWN_MESSAGE_BYTES = 128 * 1024
+    """From this size on, a message of its own is cheaper for a tensor than two copies."""
+
+    def reduces_in_two_phases(self, dtype: torch.dtype) -> bool:
+        return dtype.itemsize == 2  # gloo would round at every hop.
+
+    def largest(self, numbers: Sequence[int]) -> list[int]:
+        if not 1 < self.size <= 8:
+            return super().largest(numbers)
+        # Paired sends take one hop, and no turn of a worker thread that a transfer may be holding.
+        rows = torch.tensor([numbers] * self.size, dtype=torch.long, device="cpu")
+        self._count(rows.nbytes)
+        with communicating("exchanging a few numbers"):
+            works = [dist.irecv(rows[p], group=self.handle, group_src=p) for p in self._peers()]
+            works += [
+                dist.isend(rows[self.rank], group=self.handle, group_dst=p) for p in self._peers()
+            ]
+        Transfer(works).wait()
+        return rows.amax(0).tolist()
+
+    def start_reduce_scatter(
+        self, flat: torch.Tensor, bounds: Sequence[int], out: torch.Tensor | None = None
+    ) -> Transfer:
+        self._count(flat.nbytes)
+        sizes = [stop - start for start, stop in itertools.pairwise(bounds)]
+        start, stop = bounds[self.rank], bounds[self.rank + 1]
+        own = flat[start:stop]
+        inbox = self.scratch.take((self.size - 1) * len(own), flat.dtype, flat.device)
+
+        # Once to the ranks below and once to those above, since a single all-to-all would also
+        # copy our own chunk. Paired sends would not, but can't say whether they have arrived.
+        below, above = range(self.rank), range(self.rank + 1, self.size)
+        from_below, from_above = inbox.split([len(below) * len(own), len(above) * len(own)])
+        works = [
+            self._start(
+                dist.all_to_all_single,
+                incoming,
+                outgoing,
+                [len(own) if peer in senders else 0 for peer in range(self.size)],
+                [sizes[peer] if peer in receivers else 0 for peer in range(self.size)],
+            )
+            for outgoing, receivers, incoming, senders in (
+                (flat[:start], below, from_above, above),
+                (flat[stop:], above, from_below, below),
+            )
+        ]
+
+        def add() -> None:
+            add_up(own, inbox.view(self.size - 1, len(own)).unbind(), own if out is None else out)
+            self.scratch.give_back(inbox)
+
+        return Transfer(works).then(add)
+
+    def start_all_gather(self, parts: Parts, bounds: Sequence[int]) -> Transfer:
+        if self.size == 1:
+            return Transfer()
+        large = [[p for p in own if p.nbytes >= self.OWN_MESSAGE_BYTES] for own in parts]
+        small = [[p for p in own if 0 < p.nbytes < self.OWN_MESSAGE_BYTES] for own in parts]
+        bundles = {
+            rank: torch.cat(own) if rank == self.rank else own[0].new_empty(sum(map(len, own)))
+            for rank, own in enumerate(small)
+            if own
+        }
+        for rank, bundle in bundles.items():
+            large[rank].append(bundle)
+
+        meter.count(sum(part.nbytes for part in large[self.rank]) * (self.size - 1))
+        works = []
+        with communicating("exchanging tensors"):
+            for peer in self._peers():
+                works += [dist.irecv(p, group=self.handle, group_src=peer) for p in large[peer]]
+            for peer in self._peers():
+                works += [
+                    dist.isend(p, group=self.handle, group_dst=peer) for p in large[self.rank]
+                ]
+
+        def unpack() -> None:
+            for peer in bundles.keys() - {self.rank}:
+                torch_private.copy_all(small[peer], places(bundles[peer], small[peer]))
+
+        return Transfer(works).then(unpack)
+
+    def start_gather_rows(self, rows: torch.Tensor) -> Transfer:
+        return self.start_all_gather([[row] for row in rows], bounds=())
+
+
+def add_up(first: torch.Tensor, others: Sequence[torch.Tensor], out: torch.Tensor) -> None:
+    """Half-precision terms are rounded once, at the end."""
+    running = out
+    if len(others) > 1 and first.dtype.itemsize == 2:
+        first = running = first.float()
+    for other in others[:-1]:
+        first = torch.add(first, other, out=running)
+    torch.add(first, others[-1], out=out)

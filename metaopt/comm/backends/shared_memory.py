@@ -1,0 +1,140 @@
+"""Collectives through shared memory, for CPU ranks on one Linux host.
+
+Over loopback the kernel copies every byte twice, on the cores that should be training. Here ranks
+read a message where it lies, in its sender's outbox. They hear of it through gloo, so a rank that
+dies or freezes is noticed as in any other collective.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import itertools
+import os
+from collections.abc import Callable, Sequence
+
+import torch
+
+from metaopt import torch_private
+from metaopt.comm.backends.gloo import GlooGroup, add_up
+from metaopt.comm.backends.shm_buffer import LEAST_BYTES, Outbox, SharedScratch, create_file
+from metaopt.comm.group import Group, Parts, Transfer, places
+from metaopt.comm.meter import meter
+
+SWITCH = "METAOPT_SHARED_MEMORY"
+
+Read = Callable[[Sequence[int]], None]
+"""Takes in a round's messages, given the start of each in its sender's outbox."""
+
+
+def with_shared_memory(group: Group) -> Group:
+    """Collective. Switch `group`, whose ranks are on one host, over if all of them can."""
+    with contextlib.ExitStack() as stack:
+        address = outboxes = None
+        if hasattr(os, "memfd_create") and os.environ.get(SWITCH) != "0":
+            with contextlib.suppress(OSError):
+                address = create_file(stack)
+        addresses = group.gather_objects(address)
+        if all(addresses):
+            with contextlib.suppress(OSError, ValueError):
+                outboxes = [Outbox(*each) for each in addresses]
+        if not group.largest([outboxes is None])[0] and outboxes:
+            return SharedGroup(group, outboxes)
+    return group
+
+
+class SharedGroup(GlooGroup):
+    """A buffer from `scratch` is sent without a copy, so a slower rank may read it after `wait` has
+    returned here. Leave what was sent unchanged until a later collective has ended, or drop it.
+    """
+
+    overlaps = False
+    scratch: SharedScratch
+
+    def __init__(self, group: Group, outboxes: Sequence[Outbox]) -> None:
+        super().__init__(group.ranks, group.rank, group.device, group.handle)
+        self._plain = group  # Its process group lives as long as it does.
+        self._outboxes = outboxes
+        self.scratch = SharedScratch(outboxes[self.rank], [outboxes[p] for p in self._peers()])
+        self._rounds = self._side = 0
+        self._unread: set[int] = set()
+        """The rounds in which this rank has yet to read the others' messages."""
+
+    def reduces_in_two_phases(self, dtype: torch.dtype) -> bool:
+        return True
+
+    def start_reduce_scatter(
+        self, flat: torch.Tensor, bounds: Sequence[int], out: torch.Tensor | None = None
+    ) -> Transfer:
+        if flat.nbytes < LEAST_BYTES:
+            return super().start_reduce_scatter(flat, bounds, out)
+        first, last = bounds[self.rank], bounds[self.rank + 1]
+        own = flat[first:last]
+        if (start := self._expose(flat)) is None:
+            copy, start = self._new_message(len(flat), flat.dtype)
+            copy[:first], copy[last:] = flat[:first], flat[last:]
+
+        def read(starts: Sequence[int]) -> None:
+            chunks = [
+                self._outboxes[p].read(starts[p] + first * flat.itemsize, len(own), flat.dtype)
+                for p in self._peers()
+            ]
+            add_up(own, chunks, own if out is None else out)
+
+        self._count(flat.nbytes)
+        return self._announce(start, read)
+
+    def start_all_gather(self, parts: Parts, bounds: Sequence[int]) -> Transfer:
+        if sum(part.nbytes for part in itertools.chain(*parts)) < LEAST_BYTES:
+            return super().start_all_gather(parts, bounds)
+        return self._announce(*self._offer(parts))
+
+    def gather_rows(self, rows: torch.Tensor, barrier: Callable[[], None] | None = None) -> None:
+        if barrier is None or rows.nbytes < LEAST_BYTES:
+            return super().gather_rows(rows, barrier)
+        # The barrier serves as the announcement. A peer is at most one barrier behind.
+        start, read = self._offer([[row] for row in rows])
+        self._side, finish = 1 - self._side, self._open_round(read)
+        self._outboxes[self.rank].starts[self._side] = start
+        barrier()
+        finish([int(outbox.starts[self._side]) for outbox in self._outboxes])
+
+    def _offer(self, parts: Parts) -> tuple[int, Read]:
+        """For an all-gather: the start of this rank's message, and how to read the others'."""
+        own, dtype = parts[self.rank], next(itertools.chain(*parts)).dtype
+        if len(own) != 1 or (start := self._expose(own[0])) is None:
+            copy, start = self._new_message(sum(map(len, own)), dtype)
+            torch_private.copy_all(places(copy, own), own)
+
+        def read(starts: Sequence[int]) -> None:
+            for peer in self._peers():
+                message = self._outboxes[peer].read(starts[peer], sum(map(len, parts[peer])), dtype)
+                torch_private.copy_all(parts[peer], places(message, parts[peer]))
+
+        meter.count(sum(part.nbytes for part in own) * (self.size - 1))
+        return start, read
+
+    def _expose(self, message: torch.Tensor) -> int | None:
+        return self.scratch.expose(message, self._rounds)
+
+    def _new_message(self, size: int, dtype: torch.dtype) -> tuple[torch.Tensor, int]:
+        message = self.scratch.take_shared(size, dtype)
+        return message, self._expose(message) or 0  # An empty one lies nowhere.
+
+    def _announce(self, start: int, read: Read) -> Transfer:
+        """Collective."""
+        own = [start if rank == self.rank else 0 for rank in range(self.size)]
+        starts, finish = torch.tensor(own, dtype=torch.long, device="cpu"), self._open_round(read)
+        work = self._start(torch.distributed.all_reduce, starts)
+        return Transfer([work]).then(lambda: finish(starts.tolist()))
+
+    def _open_round(self, read: Read) -> Read:
+        """What is returned reads, and then tells the others that they may reuse the memory."""
+        number, self._rounds = self._rounds, self._rounds + 1
+        self._unread.add(number)
+
+        def finish(starts: Sequence[int]) -> None:
+            read(starts)
+            self._unread.remove(number)
+            self._outboxes[self.rank].first_unread[0] = min(self._unread, default=self._rounds)
+
+        return finish

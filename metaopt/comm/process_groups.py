@@ -1,0 +1,87 @@
+"""Makes groups, and frees the process groups of those that are no longer in use."""
+
+from __future__ import annotations
+
+import weakref
+from collections.abc import Sequence
+from datetime import timedelta
+
+import torch
+import torch.distributed as dist
+
+from metaopt.comm.backends.gloo import GlooGroup
+from metaopt.comm.backends.shared_memory import with_shared_memory
+from metaopt.comm.faults import communicating
+from metaopt.comm.group import Group
+
+Partition = Sequence[Sequence[int]]
+"""All the ranks of a job, in parts of one size. Each part lists its ranks in rising order."""
+
+
+class ProcessGroups:
+    """The groups of one job. All ranks make the same calls, in the same order."""
+
+    def __init__(
+        self, rank: int, hosts: Sequence[str], timeout: timedelta, handle: dist.ProcessGroup
+    ) -> None:
+        self.everyone: Group = GlooGroup(range(len(hosts)), rank, torch.device("cpu"), handle)
+        """All ranks, for CPU tensors and objects."""
+        self._rank, self._hosts, self._timeout = rank, hosts, timeout
+        self._private: list[tuple[weakref.ref[Group], dist.ProcessGroup]] = []
+        self._shared: dict[object, Group] = {}
+
+    def private(self, partition: Partition, device: torch.device, bulky: bool = False) -> Group:
+        """Collective. This rank's part of `partition`, with a process group that nothing else uses.
+
+        The group takes tensors on `device` and on the CPU. `bulky` says that its messages are
+        large enough to be worth setting up shared memory.
+        """
+        if len(partition[0]) == 1:
+            return Group([self._rank], 0, device, None)
+        self._free_unused()
+        group = self._make(partition, device)
+        self._private.append((weakref.ref(group), group.handle))
+        on_one_host = len({self._hosts[rank] for rank in group.ranks}) == 1
+        shares_memory = bulky and on_one_host and device.type == "cpu"
+        return with_shared_memory(group) if shares_memory else group
+
+    def shared(self, partition: Partition, device: torch.device) -> Group:
+        """Collective. Like `private`, but one group serves all who ask, and it is never freed.
+
+        It suits collectives that are waited for at once. A device mesh needs it, since torch takes
+        meshes over the same ranks for equal, and its caches mix up their groups.
+        """
+        key = (tuple(sorted(map(tuple, partition))), device.type)
+        if key not in self._shared:
+            # A rank that runs a job of its own, as in `verify`, can't make a process group alone.
+            is_whole_job = len(self._hosts) == dist.get_world_size()
+            self._shared[key] = (self._make if is_whole_job else self.private)(partition, device)
+        return self._shared[key]
+
+    def _make(self, partition: Partition, device: torch.device) -> Group:
+        ranks = next(part for part in partition if self._rank in part)
+        on_cpu = device.type == "cpu"
+        with communicating("making process groups"):
+            handle, _ = dist.new_subgroups_by_enumeration(
+                [list(part) for part in partition],
+                timeout=self._timeout,
+                backend="gloo" if on_cpu else "cpu:gloo,cuda:nccl",
+            )
+        return (GlooGroup if on_cpu else Group)(ranks, ranks.index(self._rank), device, handle)
+
+    def _free_unused(self) -> None:
+        """Collective. Each holds sockets and threads, so a sweep that composes often would run out.
+
+        The garbage collector runs at different times on different ranks, so they have to agree.
+        """
+        if made := self._private:
+            in_use = self.everyone.largest([group() is not None for group, _ in made])
+            for (_, handle), used in zip(made, in_use, strict=True):
+                if not used:
+                    dist.destroy_process_group(handle)
+            self._private = [entry for entry, used in zip(made, in_use, strict=True) if used]
+
+
+def subdivide(partition: Partition, size: int) -> tuple[Partition, Partition]:
+    runs = [part[start : start + size] for part in partition for start in range(0, len(part), size)]
+    return runs, [part[place::size] for part in partition for place in range(size)]

@@ -1,1 +1,0 @@
-"""Engines gather a window's gradients, reduce them over a replica, and share out the update."""

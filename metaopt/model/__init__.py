@@ -1,0 +1,1 @@
+"""Finds a model's blocks, and wraps their forward."""

@@ -1,0 +1,1 @@
+"""Typed options, and the files that hold them."""

@@ -1,0 +1,215 @@
+"""Reads a YAML or JSON file as people save it, within fixed limits, and remembers its lines.
+
+Both formats go through YAML's event parser: it does not recurse and builds no objects, so the
+limits apply before any work is done and a file can run no code. Scalars stay `Text`.
+"""
+
+from __future__ import annotations
+
+import codecs
+import re
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+from typing import Any, NoReturn
+
+import yaml
+
+from metaopt.errors import StrategyError
+from metaopt.options.typed import Text
+
+MAX_BYTES = 1 << 20
+MAX_DEPTH = 32
+MAX_VALUES = 20_000
+
+_TOO_DEEP = f"nested deeper than the limit of {MAX_DEPTH} levels"
+_LOADER = getattr(yaml, "CSafeLoader", yaml.SafeLoader)
+_PLAIN_TAGS = {None, "!"} | {
+    f"tag:yaml.org,2002:{name}" for name in ("str", "int", "float", "bool", "null", "seq", "map")
+}
+
+
+class Section(dict[str, Any]):
+    """A mapping from a file. `places[key]` is `file:line`."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.places: dict[str, str] = {}
+
+    def put(self, key: str, value: Any, place: str | None) -> None:
+        self[key] = value
+        if place is None:
+            self.places.pop(key, None)
+        else:
+            self.places[key] = place
+
+    def without(self, *keys: str) -> Section:
+        """A shallow copy."""
+        rest = Section()
+        for key, value in self.items():
+            if key not in keys:
+                rest.put(key, value, self.places.get(key))
+        return rest
+
+
+def read_document(path: Path) -> Section:
+    """The file's top mapping, with keys in lower case and `_` for `-`."""
+    return parse_document(read_text(path), path, is_json=path.suffix.lower() == ".json")
+
+
+def parse_document(text: str, path: Path | str, *, is_json: bool) -> Section:
+    """`path` is what errors call the text."""
+    if is_json:
+        text = text.replace("\t", " ")  # In JSON a raw tab can only be white space.
+        text = re.sub(r'("(?:\\.|[^"\\\n])*+"?)|//.*', r"\1", text)  # DeepSpeed allows comments.
+    # Text that was copied from a web page is indented and set off with no-break spaces.
+    text = re.sub(r"(?m)(^[ \xa0]*\w*:?)([ \xa0]*)", lambda m: m[0].replace("\xa0", " "), text)
+    try:
+        return _Reader(path, yaml.parse(text, Loader=_LOADER)).document()
+    except yaml.MarkedYAMLError as error:
+        line = error.problem_mark.line if error.problem_mark else 0
+        tabs = "".join(text.splitlines()[line : line + 1]).lstrip(" ").startswith("\t")
+        problem = "YAML is indented with spaces, but this line has a tab" if tabs else error.problem
+        if "nesting depth" in str(problem):  # The scanner looks ahead, and has a limit of its own.
+            problem = _TOO_DEEP
+        raise StrategyError(f"{path}:{line + 1}: {problem}.") from None
+    except yaml.YAMLError as error:
+        raise StrategyError(f"{path}: not a text file: {error}") from None
+
+
+def parse_setting(text: str) -> Any:
+    """The value in `--set NAME=VALUE`, as it would read in a file."""
+    if text.lstrip().startswith(("[", "{")):
+        return parse_document(f"value: {text}", "--set", is_json=False)["value"]
+    return Text(text)
+
+
+def as_document(values: Mapping[Any, Any]) -> Section:
+    """A copy of a mapping in the form, and within the limits, of one that was read from a file."""
+    count = 0
+
+    def convert(value: Any, depth: int) -> Any:
+        nonlocal count
+        count += 1
+        if depth > MAX_DEPTH or count > MAX_VALUES:
+            raise StrategyError(f"The config is {_TOO_DEEP}, or has over {MAX_VALUES:,} values.")
+        if isinstance(value, list | tuple):
+            return [convert(item, depth + 1) for item in value]
+        if not isinstance(value, Mapping):
+            return Text(value) if isinstance(value, str) else value
+        section = Section()
+        for spelling, item in value.items():
+            if (key := key_of(spelling)) in section:
+                raise StrategyError(f"The config gives {key!r} twice, in two spellings.")
+            section[key] = convert(item, depth + 1)
+        return section
+
+    return convert(values, 0)  # type: ignore[no-any-return]
+
+
+def key_of(spelling: object) -> str:
+    return str(spelling).strip().lower().replace("-", "_")
+
+
+def read_text(path: Path) -> str:
+    try:
+        with path.open("rb") as file:
+            data = file.read(MAX_BYTES + 1)
+    except OSError as error:
+        raise StrategyError(f"{path}: can't be read: {error.strerror}.") from None
+    if len(data) > MAX_BYTES:
+        raise StrategyError(f"{path}: larger than the limit of {MAX_BYTES:,} bytes.")
+    wide = data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
+    try:
+        return data.decode("utf-16" if wide else "utf-8-sig")
+    except UnicodeDecodeError as error:
+        line = data.count(b"\n", 0, error.start) + 1
+        raise StrategyError(f"{path}:{line}: not valid Unicode. Save the file as UTF-8.") from None
+
+
+class _Reader:
+    def __init__(self, path: Path | str, events: Iterator[Any]) -> None:
+        self._path = path
+        self._events = events
+        self._values = 0
+        self._deepest = 0
+        self._anchors: dict[str, tuple[Any, int, int]] = {}  # value, size, height
+
+    def document(self) -> Section:
+        top = Section()
+        for event in self._events:
+            if not isinstance(event, yaml.DocumentStartEvent):
+                continue
+            first = next(self._events)
+            value = self._value(first, depth=0)
+            if isinstance(value, Text) and not value:
+                continue
+            if top:
+                self._fail(event, "a second document starts here, but only one is read")
+            if not isinstance(value, Section):
+                self._fail(first, "expected 'name: value' pairs at the top of the file")
+            top = value
+        return top
+
+    def _value(self, event: Any, depth: int) -> Any:
+        if isinstance(event, yaml.AliasEvent):
+            if event.anchor not in self._anchors:
+                self._fail(event, f"*{event.anchor} does not refer to a finished anchor")
+            value, size, height = self._anchors[event.anchor]
+            self._count(event, size, depth + height)
+            return value
+
+        if event.tag not in _PLAIN_TAGS:
+            self._fail(event, f"the tag {event.tag} is not allowed, only plain values are")
+        values_before, deepest_before, self._deepest = self._values, self._deepest, depth
+        self._count(event, 1, depth)
+        if isinstance(event, yaml.ScalarEvent):
+            value = Text(event.value)
+        elif isinstance(event, yaml.SequenceStartEvent):
+            value = [self._value(item, depth + 1) for item in self._children()]
+        else:
+            value = self._section(depth)
+        if event.anchor:
+            size, height = self._values - values_before, self._deepest - depth
+            self._anchors[event.anchor] = (value, size, height)
+        self._deepest = max(self._deepest, deepest_before)
+        return value
+
+    def _section(self, depth: int) -> Section:
+        section = Section()
+        merged: list[Section] = []
+        for event in self._children():
+            spelling = self._value(event, depth + 1)
+            if not isinstance(spelling, Text):
+                self._fail(event, "a key must be a name")
+            key = key_of(spelling)
+            value = self._value(next(self._events), depth + 1)
+            if key == "<<":
+                merged += value if isinstance(value, list) else [value]
+                if not all(isinstance(source, Section) for source in merged):
+                    self._fail(event, "only mappings can be merged with <<")
+            elif key in section:
+                self._fail(event, f"{key!r} is given twice, first at {section.places[key]}")
+            else:
+                section[key], section.places[key] = value, self._place(event)
+        for source in merged:
+            for key in [key for key in source if key not in section]:
+                section[key], section.places[key] = source[key], source.places[key]
+        return section
+
+    def _children(self) -> Iterator[Any]:
+        while not isinstance(event := next(self._events), yaml.CollectionEndEvent):
+            yield event
+
+    def _count(self, event: Any, values: int, depth: int) -> None:
+        self._values += values
+        self._deepest = max(self._deepest, depth)
+        if depth > MAX_DEPTH:
+            self._fail(event, _TOO_DEEP)
+        if self._values > MAX_VALUES:
+            self._fail(event, f"more values than the limit of {MAX_VALUES:,}, aliases expanded")
+
+    def _place(self, event: Any) -> str:
+        return f"{self._path}:{event.start_mark.line + 1}"
+
+    def _fail(self, event: Any, problem: str) -> NoReturn:
+        raise StrategyError(f"{self._place(event)}: {problem}.")

@@ -1,0 +1,1 @@
+"""The trained parameters: where their elements lie, and which rank updates which."""

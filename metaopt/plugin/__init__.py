@@ -1,0 +1,1 @@
+"""What a meta-optimizer is made from."""

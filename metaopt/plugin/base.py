@@ -1,0 +1,258 @@
+"""The class from which every meta-optimizer derives, built in or not."""
+
+from __future__ import annotations
+
+from collections.abc import Collection, Mapping, Sequence, Set
+from dataclasses import dataclass
+from typing import Any, ClassVar
+
+import torch
+from torch import nn
+
+from metaopt.errors import MetaoptError
+from metaopt.optim.needs import Needs
+from metaopt.parameters.shard import Piece, Shard
+from metaopt.plugin.context import Context
+from metaopt.plugin.footprint import Footprint
+from metaopt.plugin.job import Outcome, Run
+from metaopt.plugin.registry import TIERS
+from metaopt.reduce.create import Parallelism
+from metaopt.reduce.gradient import Gradient
+from metaopt.strategy import DistributedStrategy, config_of
+
+
+@dataclass(frozen=True)
+class Refusal:
+    """A no from `can_apply`, with the reason and the remedy. It counts as false."""
+
+    reason: str
+
+    def __bool__(self) -> bool:
+        return False
+
+
+class Layer:
+    """One layer of a stack. By default, it passes every call on to the next."""
+
+    def __init__(self, inner: Layer, run: Run) -> None:
+        self.inner = inner
+        self._run = run
+
+    def step(self) -> None:
+        """Collective. Runs for each micro-batch, or inside the `window` tier for each window."""
+        self.inner.step()
+
+    def flush(self) -> None:
+        """Collective. Close the window now. Only layers that hold steps back need to tell apart."""
+        self.step()
+
+    def synchronize(self) -> None:
+        """Collective. Make weights and buffers agree on all ranks."""
+        self.inner.synchronize()
+
+    def closes_window(self) -> bool:
+        """Whether the coming `step` will reach the `parallel` tier. It decides overlap only."""
+        return self.inner.closes_window()
+
+    def loss_scale(self) -> float | None:
+        """What to multiply the loss by, if anything. It may change only between windows."""
+        return self.inner.loss_scale()
+
+
+class MetaOptimizer(Layer):
+    """Wraps the next one as `self.inner`. The innermost wraps the user's optimizer.
+
+    Set the class attributes, override `step`, and decorate the class with `metaopt.register`.
+    """
+
+    name: ClassVar[str]
+    """Gives `strategy.NAME` and `strategy.NAME_configs`."""
+    aliases: ClassVar[tuple[str, ...]] = ()
+    tier: ClassVar[str]
+    order: ClassVar[int] = 100
+    """Within a tier, lower is further out. Built-in members are below 100."""
+    white_list: ClassVar[Collection[str]] = frozenset(TIERS)
+    """What it may wrap: names or whole tiers."""
+    black_list: ClassVar[Collection[str]] = frozenset()
+    """What it never shares a stack with: names or whole tiers."""
+    clash_reason: ClassVar[str] = ""
+    """Why its lists keep others out, for the plan to say."""
+    needs: ClassVar[Needs] = "global"
+    """What `shards` must give it: any slices, whole tensors, or all tensors at once."""
+    on_by_default: ClassVar[bool] = False
+    automatic: ClassVar[bool] = False
+    """Whether `strategy.auto` follows its `advice`, rather than only passing it on."""
+    keeps_own_gradient: ClassVar[bool] = False
+    """Whether its state belongs to one rank's data, whatever the sharding."""
+
+    @dataclass
+    class Config:
+        """One field for each option, with its type and default."""
+
+    def __init__(self, inner: Layer, run: Run, context: Context) -> None:
+        super().__init__(inner, run)
+        self.context = context
+        self.config = self.config_in(context)
+
+    # Planning. These see no cluster and no tensor.
+
+    @classmethod
+    def config_in(cls, context: Context) -> Any:
+        """This class's `Config`, as the context's strategy has it."""
+        return config_of(context.strategy, cls.name)
+
+    @classmethod
+    def can_apply(cls, context: Context) -> bool | Refusal:
+        return True
+
+    @classmethod
+    def advice(cls, context: Context) -> str | None:
+        """Why this job would gain from the toggle, if it would."""
+        return None
+
+    @classmethod
+    def enable(cls, strategy: DistributedStrategy, context: Context) -> None:
+        """Turn the toggle on, with settings that suit the context."""
+        setattr(strategy, cls.name, True)
+
+    @classmethod
+    def disable(cls, strategy: DistributedStrategy) -> None:
+        """Turn the toggle off and reset its configs."""
+        setattr(strategy, cls.name, False)
+        delattr(strategy, f"{cls.name}_configs")
+
+    @classmethod
+    def is_required(cls, context: Context) -> bool:
+        """Whether to join the stack with the toggle off, if the tier has room."""
+        return False
+
+    @classmethod
+    def narrow(cls, context: Context) -> Context:
+        """The context for those inside."""
+        return context
+
+    @classmethod
+    def configure_engine(cls, wanted: Parallelism, context: Context) -> Parallelism:
+        """Add to what the members outside have asked of the engine."""
+        return wanted
+
+    @classmethod
+    def estimate(cls, footprint: Footprint, context: Context) -> None:
+        """Add what this member will hold and send."""
+
+    @classmethod
+    def notes(cls, context: Context) -> list[str]:
+        """What the plan should tell the user."""
+        return []
+
+    @classmethod
+    def to_deepspeed(cls, config: Any) -> dict[str, Any] | Refusal:
+        """The entries of a DeepSpeed config that mean the same."""
+        return Refusal("it has no counterpart there. Turn it off, or train through compose.")
+
+    # Hooks. The stack calls them on every member, so they need not be passed on.
+
+    def setup(self) -> None:
+        """Collective. Called once, after all ranks have taken rank 0's weights."""
+
+    def weights_loaded(self, names: Set[str]) -> None:
+        """`load_state_dict` has replaced these parameters' values since the last micro-batch."""
+
+    def state_dict(self) -> dict[str, Any]:
+        """This member's state on this rank, as tensors and plain values."""
+        return {}
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        """Take back what `state_dict` gave."""
+
+    def pieces(self) -> list[Piece]:
+        """Views of per-element state that is spread over all ranks, so that it can be resharded."""
+        return []
+
+    def averages(self) -> dict[Shard, torch.Tensor] | None:
+        """What `optimizer.averaged_weights` puts in the place of each shard's weight."""
+        return None
+
+    def stats(self) -> dict[str, float]:
+        """Its entries of `optimizer.stats`, for the time since the last call."""
+        return {}
+
+    def flush(self) -> None:
+        if TIERS.index(self.tier) <= TIERS.index("window"):
+            self.inner.flush()
+        else:
+            self.step()
+
+    # What the stack offers.
+
+    @property
+    def model(self) -> nn.Module:
+        return self._run.model
+
+    @property
+    def outcome(self) -> Outcome:
+        """Of the current step. To skip an update, set `reason` and don't call `inner.step`."""
+        return self._run.outcome
+
+    @property
+    def micro_batches(self) -> int:
+        """In the open window. During `step`, the current one counts."""
+        return self._run.engine.micro_batches
+
+    @property
+    def windows(self) -> int:
+        """Closed so far, skipped ones too."""
+        return self._run.engine.windows
+
+    def shards(self) -> list[Shard]:
+        """The parts that this rank updates. Inside the `parallel` tier, those with a gradient."""
+        engine = self._run.engine
+        return list(engine.shards) if engine.gradient is None else engine.gradient.read()
+
+    def sum_per_tensor(self, values: torch.Tensor | Sequence[torch.Tensor | float]) -> torch.Tensor:
+        """Collective. Turn sums over shards into sums over their whole tensors, in float64.
+
+        `values` has a number for each of `shards()`, or is a tensor with a row for each.
+        """
+        engine = self._run.engine
+        shards = engine.shards if engine.gradient is None else engine.gradient.shards
+        if not isinstance(values, torch.Tensor):
+            numbers = [torch.as_tensor(v, dtype=torch.float64).to(engine.device) for v in values]
+            values = torch.stack([n.reshape(()) for n in numbers]) if numbers else torch.zeros(0)
+        if len(values) != len(shards):
+            raise MetaoptError(f"sum_per_tensor got {len(values)} values for {len(shards)} shards.")
+        return engine.sum_per_tensor(shards, values.to(engine.device, torch.float64))
+
+    def publish(self) -> None:
+        """Collective. Copy shards to the model on every rank of the replica.
+
+        Needed after changing weights outside the `parallel` tier. Inside it, an update does it.
+        """
+        self._run.engine.publish()
+
+    def scale_gradient(self, factor: float) -> None:
+        """Multiply the window's gradient, at no cost. All ranks must give the same factor."""
+        engine = self._run.engine
+        if engine.gradient is None:
+            engine.factor *= factor
+        else:
+            engine.gradient.scale(factor)
+
+    def report_trust_ratios(self, ratios: torch.Tensor) -> None:
+        """For `optimizer.layer_norms`: a rule's ratio for each of `shards()`."""
+        self._run.last_gradient.trust_ratios = ratios
+
+    def gradient_norm(self) -> float:
+        """Collective. The 2-norm of the replica's whole gradient, as it is now."""
+        return self._gradient().norm()
+
+    def gradient_is_finite(self) -> bool:
+        """Collective. Whether every element on every rank of the replica is finite."""
+        return self._gradient().is_finite()
+
+    def _gradient(self) -> Gradient:
+        if self._run.engine.gradient is None:
+            raise MetaoptError(
+                f"{self.name} asked about the gradient, which exists only inside the parallel tier."
+            )
+        return self._run.engine.gradient

@@ -1,0 +1,135 @@
+"""What a meta-optimizer may know of a job before the job runs."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from typing import Any, Self
+
+import torch
+from torch import nn
+
+from metaopt.model.blocks import find_blocks
+from metaopt.model.forward import labels_of
+from metaopt.optim.needs import NEEDS, Needs, needs_of
+from metaopt.options.typed import suggest
+from metaopt.parameters.table import held, plain_name
+from metaopt.planning.hardware import fast_half_dtypes
+from metaopt.strategy import DistributedStrategy
+
+
+@dataclass(frozen=True, kw_only=True)
+class Context:
+    """Plain data. Each member of a stack may narrow it for those inside."""
+
+    strategy: DistributedStrategy
+    optimizer_classes: tuple[type, ...]
+    """One for each optimizer that was given to `compose`."""
+    groups: tuple[Mapping[str, Any], ...]
+    """The settings of every parameter group."""
+    parameter_shapes: Mapping[str, torch.Size] = field(repr=False)
+    """Of the trainable parameters, by name."""
+    module_classes: Mapping[str, type] = field(repr=False)
+    """Of the model's modules, by name."""
+    device_type: str
+    has_bfloat16: bool
+    hosts: tuple[str, ...]
+    """The host of each rank."""
+    replicas: tuple[tuple[int, ...], ...]
+    """The ranks of each replica."""
+    needs: Needs = "elementwise"
+    """The most that the optimizer or any member of the stack must see at once."""
+    needed_by: type | None = None
+    """The class that needs it."""
+    skips_nonfinite: bool = False
+    """Whether a member outside relies on updates with inf or NaN being skipped."""
+    scatters_gradients: bool = False
+    """Whether each micro-batch's gradient leaves a rank as it is made."""
+    micro_batches: int = 1
+    """In a full window."""
+    has_blocks: bool = False
+    """Whether the model repeats a layer."""
+    model_bytes: int = 0
+    trainable_bytes: int = 0
+    fast_half_dtypes: frozenset[torch.dtype] = frozenset()
+    memory: int = 0
+    """Bytes that a rank has, or 0 if that is unknown."""
+
+    @classmethod
+    def of(
+        cls,
+        model: nn.Module,
+        optimizers: Sequence[torch.optim.Optimizer],
+        strategy: DistributedStrategy,
+        *,
+        hosts: Sequence[str],
+        device: torch.device,
+        memory: int = 0,
+    ) -> Self:
+        """Describe a job. It needs no running cluster, and the model may be on the meta device."""
+        trainable = {
+            name: parameter
+            for name, (parameter, *_) in held(model, optimizers).items()
+            if parameter.requires_grad
+        }
+        context = cls(
+            strategy=strategy,
+            optimizer_classes=tuple(type(optimizer) for optimizer in optimizers),
+            groups=tuple(
+                {key: value for key, value in group.items() if key not in ("params", "param_names")}
+                for optimizer in optimizers
+                for group in optimizer.param_groups
+            ),
+            parameter_shapes={name: parameter.shape for name, parameter in trainable.items()},
+            module_classes={plain_name(name): type(m) for name, m in model.named_modules()},
+            device_type=device.type,
+            has_bfloat16=device.type != "cuda"
+            or not torch.cuda.is_available()
+            or torch.cuda.is_bf16_supported(including_emulation=False),
+            hosts=tuple(hosts),
+            replicas=(tuple(range(len(hosts))),),
+            has_blocks=bool(find_blocks(model)),
+            model_bytes=sum(p.nbytes for p in {*model.parameters(), *trainable.values()}),
+            trainable_bytes=sum(p.nbytes for p in trainable.values()),
+            fast_half_dtypes=fast_half_dtypes(device),
+            memory=memory,
+        )
+        for optimizer_class in context.optimizer_classes:
+            context = context.needing(needs_of(optimizer_class), optimizer_class)
+        return context
+
+    @property
+    def optimizer_class(self) -> type:
+        """The optimizer's class. For a list, the nearest base class that all of them have."""
+        bases = self.optimizer_classes[0].__mro__
+        return next(b for b in bases if all(issubclass(c, b) for c in self.optimizer_classes))
+
+    @property
+    def world_size(self) -> int:
+        return len(self.hosts)
+
+    @property
+    def replica_size(self) -> int:
+        return len(self.replicas[0])
+
+    @property
+    def more_ranks(self) -> str:
+        """How to make a replica larger, in words."""
+        return "Raise replica_size" if self.world_size > 1 else "Start more ranks"
+
+    def is_tight(self, stage: int, degree: int) -> bool:
+        """Whether weights, gradients and two moments would take over half of a rank's memory."""
+        parts = [2 * self.trainable_bytes, self.trainable_bytes, self.model_bytes]
+        return 0 < self.memory / 2 < sum(parts[:stage]) / degree + sum(parts[stage:])
+
+    def unknown_module(self, option: str, labels: Sequence[str]) -> str | None:
+        """What to say if one of `labels` is neither a module's name nor its class's."""
+        known = {label for item in self.module_classes.items() for label in labels_of(*item)}
+        for label in labels:
+            if label not in known:
+                return f"{option} has {label!r}, but no module does. {suggest(label, known)}"
+        return None
+
+    def needing(self, needs: Needs, source: type) -> Self:
+        more = NEEDS.index(needs) > NEEDS.index(self.needs)
+        return replace(self, needs=needs, needed_by=source) if more else self

@@ -1,0 +1,256 @@
+"""Stage 3: `fully_shard` gathers and frees the weights, and our buckets reduce the gradients.
+
+FSDP's own reduction knows no weights and no unused parameters. So each gradient is taken from the
+gathered parameter as soon as autograd leaves it there, and FSDP finds nothing to reduce.
+"""
+
+from __future__ import annotations
+
+import functools
+import math
+import weakref
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import nn
+from torch.distributed.device_mesh import DeviceMesh
+from torch.distributed.fsdp import fully_shard
+
+from metaopt import torch_private
+from metaopt.comm.group import Group
+from metaopt.comm.layout import lay_out_rows
+from metaopt.comm.meter import span
+from metaopt.comm.order_check import RollCall
+from metaopt.errors import MetaoptError
+from metaopt.model.blocks import Unit, shardable
+from metaopt.model.forward import map_tensors
+from metaopt.parameters.initial_values import FirstValues
+from metaopt.parameters.placement import is_scattered
+from metaopt.parameters.table import Slot
+from metaopt.reduce.bucket import Bucket, RowBucket
+from metaopt.reduce.guard import holds_values
+from metaopt.reduce.sharded import ShardedGradientEngine
+
+REMEDY = (
+    "At stage 3, all ranks must run the same blocks in the same order, in evaluation too. Use "
+    "sharding_configs['wrap'] to put a branch inside a larger block, or use stage 2."
+)
+
+
+class FullyShardedEngine(ShardedGradientEngine):
+    """Parameters that `fully_shard` can't take stay whole, and are handled as at stage 2."""
+
+    kind = "stage 3"
+
+    def scatter(
+        self,
+        units: Sequence[Unit],
+        first: FirstValues,
+        roll_call: RollCall,
+        group: Group,
+        reshard: bool,
+    ) -> None:
+        """Collective. Fill and shard one unit at a time, so that no rank holds two whole ones."""
+        self._roll_call, self._reshards = roll_call, reshard
+        self._begin_point = roll_call.point("had finished its forward pass")
+        self._end_point = roll_call.point("had finished its backward pass")
+        self._device_module = torch.get_device_module(self.device)
+        self._stream = self._device_module.current_stream()
+        self._units: list[Any] = []
+        self._gathers: list[_Gather] = []
+
+        model = self.parameters.model
+        cut = {unit.module: shardable(unit.parameters, self.halving.dtype_of) for unit in units}
+        taken = {parameter for parameters in cut.values() for parameter in parameters}
+        whole = {parameter for parameter in model.parameters() if parameter not in taken}
+        first.fill([t for t in self.parameters.all_tensors().values() if t not in taken])
+        self.halving.cast(whole)
+
+        mesh = DeviceMesh.from_group(group.handle, self.device.type)
+        # On a GPU, a group of their own lets gathers overlap reductions. A CPU shares buffers.
+        gathering = self.shard_group if self.device.type == "cpu" else group
+        for unit in units:
+            first.fill(cut[unit.module])
+            self.halving.cast(cut[unit.module], rows_of=(group.rank, group.size))
+            own = set(cut[unit.module])
+            places = [
+                (module, name, parameter)
+                for module in unit.module.modules()
+                for name, parameter in module.named_parameters(
+                    recurse=False, remove_duplicate=False
+                )
+                if parameter in own
+            ]
+            module = fully_shard(
+                unit.module, mesh=mesh, reshard_after_forward=reshard, ignored_params=whole
+            )
+            self.parameters.rebind({old: getattr(holder, name) for holder, name, old in places})
+            for _, _, old in places:
+                old.data = old.new_empty(0)  # Whoever still holds it must not hold its memory.
+            # On a GPU the gather overlaps other work, and memory is what is short.
+            keeps = reshard and self.device.type == "cpu" and unit in units[-2:]
+            name = unit.name or "the model"
+            self._connect(module, name, gathering, [place[:2] for place in places], keeps)
+        self.parameters.remember_names()
+
+    def _connect(
+        self,
+        module: Any,
+        name: str,
+        group: Group,
+        places: Sequence[tuple[nn.Module, str]],
+        keeps: bool,
+    ) -> None:
+        phases = ("", " in optimizer.backward")
+        points = [self._roll_call.point(f"needed the weights of {name}{phase}") for phase in phases]
+        self._gathers.append(_Gather(self, group, points, keeps))
+        module.set_custom_all_gather(self._gathers[-1])
+        if self.device.type == "cpu":  # Nothing overlaps there, so a prefetch only fills the cache.
+            module.set_modules_to_backward_prefetch([module])
+        module.register_forward_pre_hook(_GradientTap(self, places))
+        module.register_forward_hook(_copy_views, prepend=True)
+        module.register_forward_hook(_reshard_unless_training)
+        self._units.append(module)
+
+    @property
+    def in_backward(self) -> bool:
+        return self._collecting is not None
+
+    def before_gather(self, points: Sequence[int]) -> None:
+        """Collective. Buckets leave now, so that all ranks send and gather in one order."""
+        ready = self._count_ready()
+        count = self._roll_call.answer(points[self.in_backward], ready)
+        with self._device_module.stream(self._stream):
+            self._send_due(count)
+
+    def _send_ready(self) -> None:
+        if not self._reshards:  # Then backward gathers nothing.
+            super()._send_ready()
+
+    def _begin(self, weight: float, last: bool) -> None:
+        self._roll_call.answer(self._begin_point)
+        self._stream = self._device_module.current_stream()
+        super()._begin(weight, last)
+
+    def _end(self) -> None:
+        self._roll_call.answer(self._end_point)
+        super()._end()
+        # A forward pass that had no backward leaves weights gathered, which an update would miss.
+        for unit, gather in zip(self._units, self._gathers, strict=True):
+            unit.reshard()
+            gather.kept = None
+
+    def _make_buckets(self, slots: Sequence[Slot]) -> list[Bucket]:
+        rows = [slot for slot in slots if is_scattered(slot.parameter)]
+        layouts = lay_out_rows(
+            [slot.shape for slot in rows],
+            [slot.parameter.dtype for slot in rows],
+            bucket_bytes=self._bucket_bytes,
+            ranks=self.shard_group.size,
+        )
+        buckets = [self._make_bucket(RowBucket, layout, rows, 2) for layout in layouts]
+        buckets += super()._make_buckets([s for s in slots if not is_scattered(s.parameter)])
+        return sorted(buckets, key=lambda bucket: -min(slot.index for slot in bucket.slots))
+
+    def _on_gradient(self, slot: Slot) -> None:
+        if (gradient := slot.parameter.grad) is not None and is_scattered(gradient):
+            slot.parameter.grad = None
+            raise MetaoptError(
+                f"{slot.name} was used outside its block's forward, where at stage 3 a rank has "
+                "only its share. Compute that term inside forward, or use stage 2."
+            )
+        super()._on_gradient(slot)
+
+    def deliver(self, parameter: torch.Tensor, gathered: torch.Tensor) -> None:
+        """Move a whole gradient to the scattered parameter, as if autograd had put it there."""
+        gradient, gathered.grad = gathered.grad, None
+        if gradient is None:
+            return
+        if parameter.grad is None:
+            parameter.grad = gradient
+        else:
+            parameter.grad.add_(gradient)
+        if slot := self.parameters.slot_of(parameter):
+            self._on_gradient(slot)
+
+    def check_clearable(self, parameter: torch.Tensor) -> None:
+        exposed = not self._reshards and torch.is_grad_enabled() and not self.in_backward
+        if exposed and self.parameters.slot_of(parameter) and holds_values(parameter.grad):
+            raise MetaoptError(
+                "Without reshard_after_forward, model.zero_grad() can't reach .grad after forward, "
+                "so .grad must be empty before one. Call step() or zero_grad() first."
+            )
+
+
+class _Gather:
+    """What `set_custom_all_gather` takes.
+
+    With `keeps`, the message from forward serves backward too. That suits the units with which
+    backward starts, since they are in memory at the peak anyway.
+    """
+
+    def __init__(
+        self, engine: FullyShardedEngine, group: Group, points: Sequence[int], keeps: bool
+    ) -> None:
+        self._engine, self._group, self._points, self._keeps = engine, group, points, keeps
+        self.kept: torch.Tensor | None = None
+
+    def allocate(self, size: Any, *, dtype: torch.dtype, device: torch.device) -> torch.Tensor:
+        if self._reuses():
+            return self.kept  # type: ignore[return-value]
+        scratch, self.kept = self._group.scratch, None
+        buffer = scratch.take(math.prod(size), dtype, device)
+        lent = buffer.detach()
+        weakref.finalize(lent, scratch.give_back, buffer)  # FSDP does not say when it is done.
+        return lent
+
+    def __call__(self, output_tensor: torch.Tensor, **_: Any) -> None:
+        roll_call = functools.partial(self._engine.before_gather, self._points)
+        with span("gather"):
+            if self._reuses():
+                roll_call()
+            else:  # Our own row is in place.
+                self._group.gather_rows(output_tensor.view(self._group.size, -1), roll_call)
+        self.kept = output_tensor if self._keeps and not self._engine.in_backward else None
+
+    def _reuses(self) -> bool:
+        return self.kept is not None and self._engine.in_backward
+
+
+class _GradientTap:
+    """Runs after FSDP's own forward hook, when the modules hold the gathered parameters."""
+
+    def __init__(self, engine: FullyShardedEngine, places: Sequence[tuple[nn.Module, str]]) -> None:
+        self._engine = engine
+        self._places = {getattr(module, name): (module, name) for module, name in places}
+        self._untapped = set(self._places)
+
+    @torch.compiler.disable  # type: ignore[untyped-decorator]
+    def __call__(self, *_: Any) -> None:
+        for parameter, place in self._places.items():
+            self._engine.check_clearable(parameter)
+            if parameter.requires_grad and parameter in self._untapped:
+                self._untapped.remove(parameter)
+                hook = functools.partial(
+                    _deliver, weakref.ref(self._engine), weakref.ref(parameter)
+                )
+                getattr(*place).register_post_accumulate_grad_hook(hook)
+
+
+def _deliver(engine: Any, parameter: Any, gathered: torch.Tensor) -> None:
+    engine().deliver(parameter(), gathered)
+
+
+@torch.compiler.disable  # type: ignore[untyped-decorator]
+def _copy_views(module: Any, arguments: Any, output: Any) -> Any:
+    """FSDP's hook on an output that is a view would not survive, say, an in-place ReLU."""
+    return map_tensors(
+        lambda t: t.clone() if t.requires_grad and torch_private.is_view(t) else t, output
+    )
+
+
+@torch.compiler.disable  # type: ignore[untyped-decorator]
+def _reshard_unless_training(module: Any, *_: Any) -> None:
+    if not torch.is_grad_enabled():
+        module.reshard()

@@ -1,0 +1,1 @@
+"""`compose`, and the optimizer that it returns."""

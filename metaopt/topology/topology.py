@@ -1,0 +1,73 @@
+"""One rank's place on the axes of a running job."""
+
+from __future__ import annotations
+
+import functools
+
+import torch
+import torch.distributed as dist
+from torch.distributed.device_mesh import DeviceMesh
+
+from metaopt.comm.group import Group
+from metaopt.comm.process_groups import ProcessGroups
+from metaopt.topology.grid import AXES, Grid
+
+
+class Topology:
+    """Where this rank lies on the axes `replica`, `pipeline`, `data`, `context` and `tensor`.
+
+    An axis that no toggle has claimed has size 1, and `data` takes the ranks that are left.
+    """
+
+    def __init__(self, grid: Grid, groups: ProcessGroups, device: torch.device) -> None:
+        """Collective."""
+        self._grid, self._groups, self._device = grid, groups, device
+        self._ranks = {axis: grid.coordinate(groups.everyone.rank, axis) for axis in AXES}
+        self._known: dict[tuple[str, ...], Group] = {}
+        for axis in AXES:
+            self.collectives(axis)
+
+    def __repr__(self) -> str:
+        places = (f"{axis} {self.rank(axis)} of {self.size(axis)}" for axis in AXES)
+        return f"Topology({', '.join(places)})"
+
+    @property
+    def data_rank(self) -> int:
+        """Which of the job's distinct batches this rank reads."""
+        return self.rank("replica") * self.size("data") + self.rank("data")
+
+    @property
+    def data_size(self) -> int:
+        """The number of distinct batches: `replica` × `data`."""
+        return self.size("replica") * self.size("data")
+
+    def size(self, axis: str) -> int:
+        """The number of ranks along the axis."""
+        return self.collectives(axis).size
+
+    def rank(self, axis: str) -> int:
+        """This rank's place along the axis."""
+        return self._ranks[axis] if self.size(axis) > 1 else 0
+
+    def group(self, axis: str) -> dist.ProcessGroup:
+        """torch's process group of the ranks that differ from this one only on the axis."""
+        return self.collectives(axis).handle  # type: ignore[no-any-return]
+
+    def collectives(self, *axes: str) -> Group:
+        """The ranks that differ from this one only on these axes, as a `metaopt.plugin.Group`.
+
+        Collective the first time that several axes are asked for together.
+        """
+        if axes not in self._known:
+            self._known[axes] = self._groups.shared(self._grid.partition(*axes), self._device)
+        return self._known[axes]
+
+    @functools.cached_property
+    def mesh(self) -> DeviceMesh:
+        """A torch `DeviceMesh` with a dimension for each axis."""
+        return DeviceMesh.from_group(
+            [self.group(axis) for axis in AXES],
+            self._device.type,
+            torch.tensor(self._grid.array, device="cpu"),
+            mesh_dim_names=AXES,
+        )
