@@ -1,12 +1,19 @@
 import codecs
 import contextlib
+import dataclasses
+import json
 from pathlib import Path
+from typing import Literal
 
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
 from metaopt import DistributedStrategy, StrategyError
+from metaopt.config.source import convert
+from metaopt.launch.handover import strategy_text
+from metaopt.options.typed import option
+from tests.support.plugins import plugin, registered
 
 ROOT = Path(__file__).parents[1]
 MEANT = DistributedStrategy(
@@ -170,3 +177,80 @@ def test_a_file_of_version_1_opens():
             "exclude_from_weight_decay": ["bias"],
         },
     )
+
+
+@dataclasses.dataclass
+class Tables:
+    plan: dict[str, Literal["colwise", "rowwise"]] = option({}, "By pattern.")
+    factors: dict[str, float] = option({"Bias": 1.0}, "By name.", at_least=0)
+    by_layer: dict[int, float] = option({}, "By index.")
+    loose: dict = option({}, "Anything.")
+
+
+TABLES = {
+    "plan": {"model.layers.*.Self-Attn.q_proj": "colwise", "*.output.LayerNorm": "rowwise"},
+    "factors": {"LayerNorm": 0.5, "layernorm": 0.5, "a-b": 1.0, "a_b": 2.0, " no": 3.0},
+    "by_layer": {0: 0.5, 11: 1.0},
+    "loose": {"On": {"Deep-Key": [{"X": 1}]}, "1": 2},
+}
+
+
+class TestKeysThatAreData:
+    @pytest.fixture(autouse=True)
+    def tables(self):
+        with registered(plugin("tables", Config=Tables)):
+            yield
+
+    @pytest.mark.parametrize("name", ["s.yaml", "s.json"])
+    def test_a_file_keeps_them(self, tmp_path, name):
+        DistributedStrategy(tables_configs=TABLES).save(tmp_path / name)
+        assert DistributedStrategy.load(tmp_path / name).tables_configs == TABLES
+
+    def test_the_names_around_them_take_any_spelling(self, load):
+        strategy = load("Tables-Configs:\n  <<: {FACTORS: {<<: {A-b: 1e-1}, C.d: 2}}\n  Plan:\n")
+        assert strategy.tables_configs["factors"] == {"A-b": 0.1, "C.d": 2}
+        assert strategy.tables_configs["plan"] == {}
+
+    def test_a_recipe_and_its_values_keep_them(self, tmp_path):
+        recipe = {"Strategy": {"tables_configs": TABLES}}
+        (path := tmp_path / "r.json").write_text(json.dumps(recipe))
+        values = {"plan": {"A.*": "rowwise"}, "strategy.tables_configs.Factors.X.*.y-z": 4}
+        changed = {"plan": {"A.*": "rowwise"}, "factors": TABLES["factors"] | {"X.*.y-z": 4}}
+        for source in (recipe, path):
+            assert convert(source).recipe.strategy.tables_configs == TABLES
+            assert convert(source, values=values).recipe.strategy.tables_configs == TABLES | changed
+
+    @pytest.mark.parametrize(
+        "settings",
+        [
+            [f"tables.{key}={json.dumps(value)}" for key, value in TABLES.items()],
+            [f"Tables-Configs={json.dumps({k.upper(): v for k, v in TABLES.items()})}"],
+            ["tables.factors={}"]
+            + [
+                f"Tables.{name.upper()}.{key}={json.dumps(value).strip(chr(34))}"
+                for name, table in TABLES.items()
+                for key, value in table.items()
+            ],
+        ],
+        ids=["by option", "all at once", "by entry"],
+    )
+    def test_the_launcher_hands_them_over(self, monkeypatch, settings):
+        monkeypatch.setenv("METAOPT_STRATEGY", strategy_text(None, ["tables=true", *settings]))
+        assert DistributedStrategy.from_env().tables_configs == TABLES
+
+    def test_a_default_is_not_shared(self):
+        DistributedStrategy().tables_configs["factors"]["Bias"] = 2.0
+        assert DistributedStrategy().tables_configs["factors"] == {"Bias": 1.0}
+
+    @pytest.mark.parametrize(
+        ("text", "message"),
+        [
+            ("plan: {a: colwise, B: wide}", "each value 'colwise' or 'rowwise', .*{'B': 'wide'}"),
+            ("factors: {a: -1}", r"each value a finite number \(at least 0\)"),
+            ("factors: {A: 1, A: 2}", "'A' is given twice"),
+            ("plan: {*.q_proj: colwise}", "Put the word in quotes"),
+        ],
+    )
+    def test_a_wrong_entry_is_named(self, load, text, message):
+        with pytest.raises(StrategyError, match=f"s.yaml:2: .*{message}"):
+            load(f"tables_configs:\n  {text}\n")

@@ -15,7 +15,14 @@ from metaopt.config.importers import cerebras, deepspeed, fairseq, graphcore, pa
 from metaopt.config.keys import Job, Keys
 from metaopt.config.recipe import Recipe
 from metaopt.errors import StrategyError
-from metaopt.options.config_file import Section, as_document, key_of, parse_document, read_text
+from metaopt.options.config_file import (
+    Section,
+    as_document,
+    key_of,
+    parse_document,
+    read_text,
+    split_keys,
+)
 from metaopt.options.typed import Option, pick, suggest
 from metaopt.strategy import preset_files
 
@@ -31,6 +38,7 @@ IMPORTERS: dict[str, Any] = {
 """Each has `recognises(document)` and `convert(keys)`. The first to recognise a config reads it."""
 
 _COUNT = Option(int | None, bounds={"at_least": 1})
+_VALUES = Option(dict[str, object] | None)
 
 
 @dataclass
@@ -68,10 +76,9 @@ def convert(
             raise StrategyError(
                 f"a name chooses in a Graphcore file, but this is read as {kind}'s."
             )
-        for path, value in as_document(
-            Option(dict[str, object] | None).check(values, "values") or {}
-        ).items():
-            document = _replaced(document, _path_to(path, document), value)
+        for key, value in (_VALUES.check(values, "values") or {}).items():
+            path = _path_to(key, document)
+            document = _replaced(document, path, as_document(value, path))
         if kind == "metaopt":
             return Converted(origin, document, Recipe.read(document), [])
         with job.naming_what_is_missing():
@@ -140,8 +147,8 @@ def _recognise(document: Section, job: Job) -> str:
 
 def _path_to(spelling: str, document: Section) -> list[str]:
     """A key that occurs in one place alone may be given without its path."""
-    path = spelling.split(".")
-    if len(path) > 1 or spelling in document:
+    path = split_keys(spelling)
+    if len(path) > 1 or (spelling := path[0]) in document:
         return path
 
     def paths(section: Section) -> Iterator[list[str]]:

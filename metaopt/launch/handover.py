@@ -4,11 +4,11 @@ from __future__ import annotations
 
 import json
 import tempfile
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 
 from metaopt.errors import StrategyError
-from metaopt.options.config_file import key_of, parse_setting
+from metaopt.options.config_file import as_document, key_of, parse_setting, split_keys
 from metaopt.strategy import DistributedStrategy
 
 
@@ -33,12 +33,20 @@ def _apply(strategy: DistributedStrategy, settings: Sequence[str]) -> None:
             raise StrategyError(
                 f"--set takes NAME=VALUE or NAME.OPTION=VALUE, but got {setting!r:.80}."
             )
-        value = parse_setting(text)
-        name, dot, key = key_of(target).partition(".")
-        if dot:
-            configs.setdefault(name.removesuffix("_configs"), {})[key] = value
-        else:
-            setattr(strategy, name, value)
+        name, dot, rest = target.partition(".")
+        name = key_of(name)
+        if not dot:
+            setattr(strategy, name, as_document(parse_setting(text), [name]))
+            continue
+        name = name.removesuffix("_configs")
+        field, option, *entry = split_keys(f"{name}_configs.{rest}")
+        values, value = configs.setdefault(name, {}), parse_setting(text)
+        if entry:
+            entries = values.get(option, getattr(strategy, field)[option]) or {}
+            if not isinstance(entries, Mapping):
+                raise StrategyError(f"--set {target}: {name}.{option} is not a mapping.")
+            value = {**entries, entry[0]: value}
+        values[option] = value
     for name, values in configs.items():
         setattr(strategy, f"{name}_configs", values)
         if not getattr(strategy, name):

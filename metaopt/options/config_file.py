@@ -2,13 +2,16 @@
 
 Both formats go through YAML's event parser: it does not recurse and builds no objects, so the
 limits apply before any work is done and a file can run no code. Scalars stay `Text`.
+
+Keys are names, and are read in lower case with `_` for `-`. Inside the value of a meta-optimizer's
+option they are the user's data, such as patterns of module names, and stay as they are written.
 """
 
 from __future__ import annotations
 
 import codecs
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any, NoReturn
 
@@ -21,6 +24,7 @@ MAX_BYTES = 1 << 20
 MAX_DEPTH = 32
 MAX_VALUES = 20_000
 
+_IN_AN_OPTION = ("name_configs", "option")
 _TOO_DEEP = f"nested deeper than the limit of {MAX_DEPTH} levels"
 _LOADER = getattr(yaml, "CSafeLoader", yaml.SafeLoader)
 _PLAIN_TAGS = {None, "!"} | {
@@ -52,62 +56,86 @@ class Section(dict[str, Any]):
 
 
 def read_document(path: Path) -> Section:
-    """The file's top mapping, with keys in lower case and `_` for `-`."""
+    """The file's top mapping."""
     return parse_document(read_text(path), path, is_json=path.suffix.lower() == ".json")
 
 
-def parse_document(text: str, path: Path | str, *, is_json: bool) -> Section:
-    """`path` is what errors call the text."""
+def parse_document(
+    text: str, path: Path | str, *, is_json: bool, parents: Sequence[str] = ()
+) -> Section:
+    """`path` is what errors call the text. `parents` are the keys under which it belongs."""
     if is_json:
         text = text.replace("\t", " ")  # In JSON a raw tab can only be white space.
         text = re.sub(r'("(?:\\.|[^"\\\n])*+"?)|//.*', r"\1", text)  # DeepSpeed allows comments.
     # Text that was copied from a web page is indented and set off with no-break spaces.
     text = re.sub(r"(?m)(^[ \xa0]*\w*:?)([ \xa0]*)", lambda m: m[0].replace("\xa0", " "), text)
     try:
-        return _Reader(path, yaml.parse(text, Loader=_LOADER)).document()
+        return _Reader(path, yaml.parse(text, Loader=_LOADER)).document(parents)
     except yaml.MarkedYAMLError as error:
         line = error.problem_mark.line if error.problem_mark else 0
         tabs = "".join(text.splitlines()[line : line + 1]).lstrip(" ").startswith("\t")
         problem = "YAML is indented with spaces, but this line has a tab" if tabs else error.problem
         if "nesting depth" in str(problem):  # The scanner looks ahead, and has a limit of its own.
             problem = _TOO_DEEP
+        if "an alias" in str(error.context):
+            problem = "YAML takes a * at the start of a word for an alias. Put the word in quotes"
         raise StrategyError(f"{path}:{line + 1}: {problem}.") from None
     except yaml.YAMLError as error:
         raise StrategyError(f"{path}: not a text file: {error}") from None
 
 
 def parse_setting(text: str) -> Any:
-    """The value in `--set NAME=VALUE`, as it would read in a file."""
+    """The value in `--set NAME=VALUE`, with its keys as written. Pass it on to `as_document`."""
     if text.lstrip().startswith(("[", "{")):
-        return parse_document(f"value: {text}", "--set", is_json=False)["value"]
+        return parse_document(f"v: {text}", "--set", is_json=False, parents=_IN_AN_OPTION)["v"]
     return Text(text)
 
 
-def as_document(values: Mapping[Any, Any]) -> Section:
-    """A copy of a mapping in the form, and within the limits, of one that was read from a file."""
+def as_document(values: Any, parents: Sequence[str] = ()) -> Any:
+    """A copy in the form, and within the limits, of what a file holds under the keys `parents`."""
     count = 0
 
-    def convert(value: Any, depth: int) -> Any:
+    def convert(value: Any, parents: Sequence[str]) -> Any:
         nonlocal count
         count += 1
-        if depth > MAX_DEPTH or count > MAX_VALUES:
+        if len(parents) > MAX_DEPTH or count > MAX_VALUES:
             raise StrategyError(f"The config is {_TOO_DEEP}, or has over {MAX_VALUES:,} values.")
         if isinstance(value, list | tuple):
-            return [convert(item, depth + 1) for item in value]
+            return [convert(item, [*parents, ""]) for item in value]
         if not isinstance(value, Mapping):
             return Text(value) if isinstance(value, str) else value
         section = Section()
         for spelling, item in value.items():
-            if (key := key_of(spelling)) in section:
+            if (key := _key_under(parents, spelling)) in section:
                 raise StrategyError(f"The config gives {key!r} twice, in two spellings.")
-            section[key] = convert(item, depth + 1)
+            section[key] = convert(item, [*parents, str(key)])
         return section
 
-    return convert(values, 0)  # type: ignore[no-any-return]
+    return convert(values, parents)
 
 
 def key_of(spelling: object) -> str:
     return str(spelling).strip().lower().replace("-", "_")
+
+
+def split_keys(dotted: str) -> list[str]:
+    """The keys of a dotted path. The key of an entry in an option may have dots of its own."""
+    keys: list[str] = []
+    while "." in dotted and not _holds_data(keys):
+        key, _, dotted = dotted.partition(".")
+        keys.append(key_of(key))
+    return [*keys, _key_under(keys, dotted)]
+
+
+def _holds_data(parents: Sequence[str]) -> bool:
+    named = [key for key in parents if key not in ("", "<<")]  # Not a list's item or a merge.
+    return any(key.endswith("_configs") for key in named[:-1])
+
+
+def _key_under(parents: Sequence[str], spelling: Any) -> Any:
+    if not _holds_data(parents):
+        return key_of(spelling)
+    return Text(spelling) if isinstance(spelling, str) else spelling
 
 
 def read_text(path: Path) -> str:
@@ -134,13 +162,13 @@ class _Reader:
         self._deepest = 0
         self._anchors: dict[str, tuple[Any, int, int]] = {}  # value, size, height
 
-    def document(self) -> Section:
+    def document(self, parents: Sequence[str]) -> Section:
         top = Section()
         for event in self._events:
             if not isinstance(event, yaml.DocumentStartEvent):
                 continue
             first = next(self._events)
-            value = self._value(first, depth=0)
+            value = self._value(first, parents)
             if isinstance(value, Text) and not value:
                 continue
             if top:
@@ -150,7 +178,8 @@ class _Reader:
             top = value
         return top
 
-    def _value(self, event: Any, depth: int) -> Any:
+    def _value(self, event: Any, parents: Sequence[str]) -> Any:
+        depth = len(parents)
         if isinstance(event, yaml.AliasEvent):
             if event.anchor not in self._anchors:
                 self._fail(event, f"*{event.anchor} does not refer to a finished anchor")
@@ -165,24 +194,24 @@ class _Reader:
         if isinstance(event, yaml.ScalarEvent):
             value = Text(event.value)
         elif isinstance(event, yaml.SequenceStartEvent):
-            value = [self._value(item, depth + 1) for item in self._children()]
+            value = [self._value(item, [*parents, ""]) for item in self._children()]
         else:
-            value = self._section(depth)
+            value = self._section(parents)
         if event.anchor:
             size, height = self._values - values_before, self._deepest - depth
             self._anchors[event.anchor] = (value, size, height)
         self._deepest = max(self._deepest, deepest_before)
         return value
 
-    def _section(self, depth: int) -> Section:
+    def _section(self, parents: Sequence[str]) -> Section:
         section = Section()
         merged: list[Section] = []
         for event in self._children():
-            spelling = self._value(event, depth + 1)
+            spelling = self._value(event, [*parents, ""])
             if not isinstance(spelling, Text):
                 self._fail(event, "a key must be a name")
-            key = key_of(spelling)
-            value = self._value(next(self._events), depth + 1)
+            key = _key_under(parents, spelling)
+            value = self._value(next(self._events), [*parents, key])
             if key == "<<":
                 merged += value if isinstance(value, list) else [value]
                 if not all(isinstance(source, Section) for source in merged):

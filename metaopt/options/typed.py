@@ -51,14 +51,14 @@ class Text(str):
 
 
 class _Mismatch(Exception):
-    """A value is not of the type that was tried."""
+    """A value is not of the type that was tried. An argument is the part of it that is wrong."""
 
 
 def option(default: Any, doc: str, **bounds: float) -> Any:
     """Declare a field of a `Config`, with bounds `at_least`, `above`, `at_most` or `below`."""
     metadata = {"doc": doc, "bounds": bounds}
-    if isinstance(default, list):
-        return dataclasses.field(default_factory=default.copy, metadata=metadata)
+    if isinstance(default, list | dict):
+        return dataclasses.field(default_factory=lambda: copy.deepcopy(default), metadata=metadata)
     return dataclasses.field(default=default, metadata=metadata)
 
 
@@ -74,7 +74,8 @@ class Option:
         """Return `value` in its canonical form, or raise a `StrategyError` about `label`."""
         try:
             result = _convert(value, self.type)
-            items = result if isinstance(result, list | tuple) else [result]
+            items = list(result.values()) if isinstance(result, dict) else result
+            items = items if isinstance(items, list | tuple) else [items]
             if not all(
                 _BOUNDS[kind](item, bound)
                 for item in items
@@ -82,8 +83,8 @@ class Option:
                 for kind, bound in self.bounds.items()
             ):
                 raise _Mismatch
-        except _Mismatch:
-            found = repr(value)
+        except _Mismatch as error:
+            found = repr(error.args[0] if error.args else value)
             found = found if len(found) <= 80 else found[:77] + "..."
             raise StrategyError(f"{label} must be {self.expected}, but got {found}.") from None
         return result
@@ -189,9 +190,8 @@ def _convert(value: Any, kind: Any) -> Any:
         return origin(_convert_items(value, origin, arguments))
     if origin is object:  # Whoever asked will read it, and may need its lines.
         return value
-    if origin is dict and isinstance(value, Mapping):
-        key_kind, item_kind = arguments or (Any, Any)
-        return {_convert(k, key_kind): _convert(v, item_kind) for k, v in value.items()}
+    if origin in (dict, Mapping):
+        return _convert_entries(value, *(arguments or (Any, Any)))
     if origin is Any:
         return _infer(value)
     return _convert_scalar(_parse(value, origin) if isinstance(value, Text) else value, origin)
@@ -207,6 +207,21 @@ def _convert_items(value: Any, origin: type, arguments: tuple[Any, ...]) -> list
     if len(arguments) != len(value):
         raise _Mismatch
     return [_convert(item, kind) for item, kind in zip(value, arguments, strict=True)]
+
+
+def _convert_entries(value: Any, key_kind: Any, item_kind: Any) -> dict[Any, Any]:
+    if isinstance(value, Text) and value.is_null:
+        return {}
+    if not isinstance(value, Mapping):
+        raise _Mismatch
+    entries = {}
+    for key, item in value.items():
+        kind = str if key_kind is Any and isinstance(key, Text) else key_kind
+        try:
+            entries[_convert(key, kind)] = _convert(item, item_kind)
+        except _Mismatch:
+            raise _Mismatch({key: item}) from None
+    return entries
 
 
 def _convert_scalar(value: Any, kind: type) -> Any:
@@ -277,6 +292,8 @@ def _describe(kind: Any, limits: str) -> str:
         return " or ".join(map(repr, arguments))
     if origin is list and arguments:
         return f"a list, each item {_describe(arguments[0], limits)}"
+    if origin in (dict, Mapping) and arguments and arguments[1] not in (Any, object):
+        return f"a mapping, each value {_describe(arguments[1], limits)}"
     if origin is tuple and len(arguments) > 1 and len(set(arguments)) == 1:
         return f"a list of {len(arguments)}, each {_describe(arguments[0], limits)}"
     noun = _NOUNS.get(origin, "a class" if origin is type else f"a {origin.__name__}")
