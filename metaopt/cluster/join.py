@@ -74,17 +74,19 @@ def _join(backend: str | None, timeout: timedelta) -> Cluster:
         store = torch_private.new_store_connection()
         faults.heartbeat = Heartbeat(store, rank, dist.get_world_size(), timeout)
         atexit.register(_stop_heartbeat)
-    seats = [placement.Seat.here()] * dist.get_world_size()
-    dist.all_gather_object(seats, seats[rank], group=group)
-    hosts = placement.name_hosts(seats)
+    locations = [placement.Location.here()] * dist.get_world_size()
+    dist.all_gather_object(locations, locations[rank], group=group)
+    hosts = placement.name_hosts(locations)
 
     local_rank, local_world_size = hosts[:rank].count(hosts[rank]), hosts.count(hosts[rank])
     if launcher is not None and launcher.local_rank is not None:
         local_rank = launcher.local_rank
         local_world_size = launcher.local_world_size or local_world_size
     if "OMP_NUM_THREADS" not in os.environ:
-        on_host = [seat.cores for seat, h in zip(seats, hosts, strict=True) if h == hosts[rank]]
-        share = placement.thread_share(seats[rank].cores, on_host, placement.cpu_quota())
+        on_host = [
+            location.cores for location, h in zip(locations, hosts, strict=True) if h == hosts[rank]
+        ]
+        share = placement.thread_share(locations[rank].cores, on_host, placement.cpu_quota())
         torch.set_num_threads(min(share, torch.get_num_threads()))
     return Cluster(
         rank=rank,

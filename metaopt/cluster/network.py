@@ -17,7 +17,7 @@ from metaopt.errors import ClusterError
 
 LOOPBACK = "127.0.0.1"
 
-_KNOCK_SECONDS = 3.0
+_CONNECT_SECONDS = 3.0
 
 
 def interfaces() -> dict[str, str]:
@@ -74,7 +74,7 @@ def first_to_answer(name: str, addresses: Sequence[str], port: int) -> str:
     theirs = sorted((a for a in addresses if a not in own), key=lambda a: a not in named)
     for address in theirs:
         try:
-            socket.create_connection((address, port), _KNOCK_SECONDS).close()
+            socket.create_connection((address, port), _CONNECT_SECONDS).close()
         except OSError:
             continue
         return address
@@ -89,13 +89,13 @@ def own_address(store: dist.Store, store_host: str, world_size: int) -> str:
 
     Ranks on that host may reach the store over loopback. They face a rank that does not.
     """
-    outsider = "metaopt/network/outsider"
+    remote_rank = "metaopt/network/remote_rank"
     address = source_towards(store_host)
     if not is_loopback(address):
-        store.compare_set(outsider, "", address)
+        store.compare_set(remote_rank, "", address)
     if store.add("metaopt/network/ranks", 1) == world_size:
-        store.compare_set(outsider, "", LOOPBACK)
-    return source_towards(store.get(outsider).decode()) if is_loopback(address) else address
+        store.compare_set(remote_rank, "", LOOPBACK)
+    return source_towards(store.get(remote_rank).decode()) if is_loopback(address) else address
 
 
 def use_interface_of(address: str) -> None:

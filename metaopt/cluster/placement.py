@@ -14,7 +14,7 @@ from metaopt.cluster import network
 
 
 @dataclass(frozen=True)
-class Seat:
+class Location:
     """Where one rank runs."""
 
     host: str
@@ -22,26 +22,28 @@ class Seat:
     cores: frozenset[int]
 
     @classmethod
-    def here(cls) -> Seat:
+    def here(cls) -> Location:
         # IPv6 addresses come and go by themselves.
         addresses = sorted(a for a in network.outward_addresses() if ":" not in a)
         return cls(socket.gethostname(), tuple(addresses), allowed_cores())
 
 
-def name_hosts(seats: Sequence[Seat]) -> tuple[str, ...]:
+def name_hosts(locations: Sequence[Location]) -> tuple[str, ...]:
     """A name for each rank's host. Machines made from one image may all have the same host name."""
-    machines = {(seat.host, seat.addresses) for seat in seats}
+    machines = {(location.host, location.addresses) for location in locations}
     uses = Counter(host for host, _ in machines)
     return tuple(
-        seat.host if uses[seat.host] == 1 else f"{seat.host} ({', '.join(seat.addresses)})"
-        for seat in seats
+        location.host
+        if uses[location.host] == 1
+        else f"{location.host} ({', '.join(location.addresses)})"
+        for location in locations
     )
 
 
 def thread_share(own: frozenset[int], on_host: Sequence[frozenset[int]], quota: float) -> int:
     """Threads for a rank that may run on the cores `own`, given those of all its host's ranks."""
-    rivals = sum(not own.isdisjoint(cores) for cores in on_host)
-    return max(1, int(min(len(own) / rivals, quota / len(on_host))))
+    sharers = sum(not own.isdisjoint(cores) for cores in on_host)
+    return max(1, int(min(len(own) / sharers, quota / len(on_host))))
 
 
 def allowed_cores() -> frozenset[int]:

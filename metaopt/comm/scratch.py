@@ -4,7 +4,7 @@ import torch
 
 
 class Scratch:
-    """Lends flat buffers, and keeps up to `budget` bytes of those that come back.
+    """A pool of flat buffers, which keeps up to `budget` bytes of those that are given back.
 
     On a CPU, fresh memory costs a page fault for every 4 KiB, which is more than filling it. On a
     GPU, torch's allocator already does this job.

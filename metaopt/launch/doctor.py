@@ -16,7 +16,7 @@ import torch.distributed as dist
 from metaopt.cluster import Cluster, init
 from metaopt.comm.faults import communicating
 from metaopt.errors import ClusterError
-from metaopt.launch.host_checks import MUST_AGREE, Problem, Survey, survey
+from metaopt.launch.host_checks import MUST_AGREE, HostReport, Problem, check_host
 
 _PINGS = 21
 _PAYLOAD_BYTES = 4 << 20
@@ -27,32 +27,32 @@ def examine(timeout: float, shared: Path | None = None) -> int:
     """Collective. Rank 0 prints the report. All return 1 if it has a problem."""
     try:
         cluster = init(timeout=timeout)
-        own = survey(cluster)
-        surveys: list[Survey] = cluster._everyone.gather_objects(own)
+        own = check_host(cluster)
+        reports: list[HostReport] = cluster._everyone.gather_objects(own)
         links, problems = _measure(cluster)
         problems += _check_folder(cluster, shared) if shared else []
     except ClusterError as error:
-        own = survey(None)
-        remedy = "Mend that. If it persists, see that TCP is open between the hosts on all ports."
+        own = check_host(None)
+        remedy = "Fix that. If it persists, see that TCP is open between the hosts on all ports."
         print(report([("this host", own.facts)], [Problem(str(error), remedy), *own.problems]))
         return 1
 
     hosts = cluster._hosts
-    by_host = {host: surveys[hosts.index(host)] for host in hosts}
+    by_host = {host: reports[hosts.index(host)] for host in hosts}
     sections = [(host, each.facts) for host, each in by_host.items()]
     job = {"launcher": cluster.launcher, "ranks": f"{len(hosts)}, on {len(by_host)} host(s)"}
-    for host, each in zip(hosts, surveys, strict=True):
+    for host, each in zip(hosts, reports, strict=True):
         problems += [Problem(f"On {host}: {found}", remedy) for found, remedy in each.problems]
-    problems += disagreements(hosts, surveys)
+    problems += disagreements(hosts, reports)
     cluster.print(report([*sections, ("the job", job | links)], list(dict.fromkeys(problems))))
     cluster.barrier()  # A rank that ended in failure now would have the report cut short.
     return 1 if problems else 0
 
 
-def disagreements(hosts: Sequence[str], surveys: Sequence[Survey]) -> Iterator[Problem]:
+def disagreements(hosts: Sequence[str], reports: Sequence[HostReport]) -> Iterator[Problem]:
     for fact, remedy in MUST_AGREE.items():
         first_with: dict[str, int] = {}
-        for rank, each in enumerate(surveys):
+        for rank, each in enumerate(reports):
             first_with.setdefault(each.facts[fact], rank)
         if len(first_with) > 1:
             sides = [f"rank {rank} on {hosts[rank]} has {v}" for v, rank in first_with.items()]
@@ -81,8 +81,8 @@ def _measure(cluster: Cluster) -> tuple[dict[str, str], list[Problem]]:
             _round_trip(cluster, peer, 1, _PINGS),
             _round_trip(cluster, peer, _PAYLOAD_BYTES, 3),
         ]
-        ping, haul = cluster._everyone.gather_objects(timings)[0]
-        rate = 8 * _PAYLOAD_BYTES / haul
+        ping, transfer = cluster._everyone.gather_objects(timings)[0]
+        rate = 8 * _PAYLOAD_BYTES / transfer
         link = f"rank 0 to rank {peer} on {hosts[peer]}"
         facts[link] = f"latency {ping / 2 * 1e3:.3f} ms, bandwidth {rate / 1e6:,.0f} Mbit/s"
         if rate < _SLOW_BITS_PER_SECOND and hosts[peer] != hosts[0]:
@@ -151,8 +151,8 @@ def _check_folder(cluster: Cluster, folder: Path) -> list[Problem]:
         if own:
             os.unlink(own)
     hosts = cluster._hosts
-    if shut_out := {host for host, name in zip(hosts, files, strict=True) if name is None}:
-        return [Problem(f"{folder} can't be written on {', '.join(sorted(shut_out))}.", remedy)]
+    if unwritable := {host for host, name in zip(hosts, files, strict=True) if name is None}:
+        return [Problem(f"{folder} can't be written on {', '.join(sorted(unwritable))}.", remedy)]
     if apart := {host for host, name in zip(hosts, files, strict=True) if name not in seen}:
         return [Problem(f"Rank 0 does not share {folder} with {', '.join(sorted(apart))}.", remedy)]
     return []

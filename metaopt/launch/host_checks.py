@@ -46,12 +46,12 @@ class Problem(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Survey:
+class HostReport:
     facts: dict[str, str]
     problems: list[Problem]
 
 
-def survey(cluster: Cluster | None) -> Survey:
+def check_host(cluster: Cluster | None) -> HostReport:
     """`cluster` is `None` for a rank that could not join its job."""
     problems = list(_limits(cluster))
     try:
@@ -85,7 +85,7 @@ def survey(cluster: Cluster | None) -> Survey:
         "interface": os.environ.get("GLOO_SOCKET_IFNAME", "not chosen"),
         "strategy": strategy,
     }
-    return Survey(facts, problems)
+    return HostReport(facts, problems)
 
 
 def _version(distribution: str) -> str:

@@ -11,7 +11,7 @@ import time
 
 from metaopt.errors import ClusterError
 from metaopt.launch.job import Job, shell_line
-from metaopt.launch.orphan_reaper import janitor
+from metaopt.launch.orphan_reaper import reaping_orphans
 from metaopt.launch.supervision import GRACE_SECONDS, ask, find_program, follow, noting_signals
 
 
@@ -33,7 +33,7 @@ def describe(job: Job) -> str:
 
 def run(job: Job) -> int:
     environment, command = _command(job)
-    with janitor(), noting_signals() as signals:
+    with reaping_orphans(), noting_signals() as signals:
         mpirun = subprocess.Popen(command, env=os.environ | environment, start_new_session=True)
         deadline = float("inf")
 
@@ -46,7 +46,7 @@ def run(job: Job) -> int:
 
         def poll() -> int | None:
             if time.monotonic() > deadline:
-                return -signal.SIGTERM  # The janitor takes over.
+                return -signal.SIGTERM  # The orphan reaper takes over.
             return mpirun.poll()
 
         status = follow(poll, relay, signals)

@@ -1,6 +1,6 @@
 """Ends what a job leaves running on this host, even if the launcher itself is killed.
 
-A job's processes inherit a mark in their environment. The janitor is a process apart, which waits
+A job's processes inherit a mark in their environment. The reaper is a separate process, which waits
 for the launcher's end of a pipe to close, and then looks for the mark.
 """
 
@@ -22,10 +22,10 @@ _GRACE_SECONDS = 5.0
 
 
 @contextlib.contextmanager
-def janitor() -> Iterator[None]:
+def reaping_orphans() -> Iterator[None]:
     """No process that is started inside the block outlives it."""
     mark = uuid.uuid4().hex
-    # An outer launch's janitor must leave this one to do its work.
+    # An outer launch's reaper must leave this one to do its work.
     os.environ.pop(_MARK, None)
     command = [sys.executable, "-P", __file__, mark]
     with subprocess.Popen(command, stdin=subprocess.PIPE, start_new_session=True):
@@ -36,7 +36,7 @@ def janitor() -> Iterator[None]:
             del os.environ[_MARK]
 
 
-def _sweep(mark: str) -> None:
+def _reap(mark: str) -> None:
     asked: set[psutil.Process] = set()
     deadline = time.monotonic() + _GRACE_SECONDS
     while (left := _marked(mark)) and time.monotonic() < deadline + _GRACE_SECONDS:
@@ -59,4 +59,4 @@ def _marked(mark: str) -> set[psutil.Process]:
 
 if __name__ == "__main__":
     sys.stdin.read()
-    _sweep(sys.argv[1])
+    _reap(sys.argv[1])

@@ -49,18 +49,18 @@ def run(job: Job) -> int:
 
 def take_signals_from_stdin() -> None:
     """For the launcher at the far end. Its ranks get no input."""
-    orders = os.fdopen(os.dup(0), "rb", buffering=0)
+    requests = os.fdopen(os.dup(0), "rb", buffering=0)
     os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
 
-    def obey() -> None:
+    def relay() -> None:
         stopping = False
-        for line in orders:
+        for line in requests:
             os.kill(os.getpid(), int(line))
             stopping = True
         if not stopping:  # A second signal would cut the ranks' time to save short.
             os.kill(os.getpid(), signal.SIGTERM)
 
-    threading.Thread(target=obey, name="metaopt-signals", daemon=True).start()
+    threading.Thread(target=relay, name="metaopt-signals", daemon=True).start()
 
 
 class _Nodes:

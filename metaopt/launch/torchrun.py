@@ -11,7 +11,7 @@ import sys
 
 from metaopt.errors import ClusterError
 from metaopt.launch.job import Job, shell_line
-from metaopt.launch.orphan_reaper import janitor
+from metaopt.launch.orphan_reaper import reaping_orphans
 from metaopt.launch.supervision import exit_status, stop_signals
 
 DEFAULT_PORT = 29500
@@ -36,7 +36,7 @@ def run(job: Job) -> int:
     if job.procs_per_node > 1:  # torchrun would give each rank one thread.
         os.environ.setdefault("OMP_NUM_THREADS", str(share))
     try:
-        with janitor():
+        with reaping_orphans():
             torchrun.run(torchrun.parse_args(_arguments(job)))
     except SignalException as stop:
         return 128 + stop.sigval
@@ -59,7 +59,7 @@ def run(job: Job) -> int:
 
 def _arguments(job: Job) -> list[str]:
     if job.nodes == 1:
-        meeting = ["--standalone", "--local-addr=127.0.0.1"]
+        rendezvous = ["--standalone", "--local-addr=127.0.0.1"]
     elif job.node_rank is None or job.master_addr is None:
         raise ClusterError(
             f"--nodes {job.nodes} needs a --hostfile. Or run the command on every node, with "
@@ -67,7 +67,7 @@ def _arguments(job: Job) -> list[str]:
         )
     else:
         address = f"[{job.master_addr.strip('[]')}]" if ":" in job.master_addr else job.master_addr
-        meeting = [
+        rendezvous = [
             f"--nnodes={job.nodes}",
             f"--node-rank={job.node_rank}",
             f"--master-addr={address}",
@@ -75,7 +75,7 @@ def _arguments(job: Job) -> list[str]:
             f"--rdzv-id={job.name}",
         ]
     return [
-        *meeting,
+        *rendezvous,
         f"--nproc-per-node={job.procs_per_node}",
         f"--max-restarts={job.max_restarts or 0}",
         f"--signals-to-handle={','.join(number.name for number in stop_signals())}",

@@ -2,7 +2,7 @@ import math
 
 import pytest
 
-from metaopt.cluster.placement import Seat, cpu_quota, name_hosts, thread_share
+from metaopt.cluster.placement import Location, cpu_quota, name_hosts, thread_share
 
 
 def cores(start, stop):
@@ -44,5 +44,5 @@ def test_a_containers_limit(tmp_path, files, quota):
 
 def test_two_machines_with_one_name_are_two_hosts():
     machines = [("vm", "192.0.2.1"), ("vm", "192.0.2.2"), ("big", "192.0.2.3"), ("vm", "192.0.2.1")]
-    hosts = name_hosts([Seat(name, (address,), cores(0, 1)) for name, address in machines])
+    hosts = name_hosts([Location(name, (address,), cores(0, 1)) for name, address in machines])
     assert hosts == ("vm (192.0.2.1)", "vm (192.0.2.2)", "big", "vm (192.0.2.1)")

@@ -9,7 +9,7 @@ import torch
 from torch import nn
 
 from metaopt.comm.backends.shared_memory import SharedGroup
-from metaopt.comm.backends.shm_buffer import Outbox
+from metaopt.comm.backends.shm_buffer import SharedBuffer
 from tests.support import jobs
 from tests.support.jobs import Job, accumulate, toggle
 
@@ -39,7 +39,7 @@ def test_ranks_that_wait_at_different_times_read_the_right_messages(cluster):
             number, flat, transfer = pending.pop(0)
             transfer.wait()
             assert torch.equal(flat[own], sum(values(number, rank) for rank in range(size))[own])
-    assert max(loan.span.stop for loan in group.scratch._loans) <= 10 * SIZE * 8
+    assert max(each.span.stop for each in group.scratch._allocations) <= 10 * SIZE * 8
 
 
 @pytest.mark.ranks(2, 3)
@@ -86,7 +86,7 @@ def test_training_through_it_equals_the_oracle(cluster, stage):
         time.sleep(0.003 * (cluster.rank == 1))  # The others get as far ahead as they can.
         return read(*arguments)
 
-    read = Outbox.read
-    with mock.patch.object(Outbox, "read", dawdle):
+    read = SharedBuffer.read
+    with mock.patch.object(SharedBuffer, "read", dawdle):
         _, optimizer = jobs.check(cluster, Job(fields, wide, steps=5))
     assert optimizer._engine.shard_group._rounds > 0

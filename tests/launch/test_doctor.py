@@ -9,7 +9,7 @@ from unittest import mock
 import pytest
 
 from metaopt.cli import main
-from metaopt.launch.host_checks import survey
+from metaopt.launch.host_checks import check_host
 from tests.support.commands import run
 from tests.support.warm import warm
 
@@ -43,7 +43,7 @@ def test_one_ranks_problems_are_reported_once_and_fail_all(cluster, tmp_path):
 
 def test_a_small_dev_shm_is_a_problem():
     with mock.patch("shutil.disk_usage", return_value=mock.Mock(total=64 << 20)):
-        assert any("--shm-size" in remedy for _, remedy in survey(None).problems)
+        assert any("--shm-size" in remedy for _, remedy in check_host(None).problems)
 
 
 def test_a_port_that_is_taken_is_named():

@@ -44,12 +44,12 @@ class GlooGroup(Group):
         sizes = [stop - start for start, stop in itertools.pairwise(bounds)]
         start, stop = bounds[self.rank], bounds[self.rank + 1]
         own = flat[start:stop]
-        inbox = self.scratch.take((self.size - 1) * len(own), flat.dtype, flat.device)
+        received = self.scratch.take((self.size - 1) * len(own), flat.dtype, flat.device)
 
         # Once to the ranks below and once to those above, since a single all-to-all would also
         # copy our own chunk. Paired sends would not, but can't say whether they have arrived.
         below, above = range(self.rank), range(self.rank + 1, self.size)
-        from_below, from_above = inbox.split([len(below) * len(own), len(above) * len(own)])
+        from_below, from_above = received.split([len(below) * len(own), len(above) * len(own)])
         works = [
             self._start(
                 dist.all_to_all_single,
@@ -65,8 +65,10 @@ class GlooGroup(Group):
         ]
 
         def add() -> None:
-            add_up(own, inbox.view(self.size - 1, len(own)).unbind(), own if out is None else out)
-            self.scratch.give_back(inbox)
+            add_up(
+                own, received.view(self.size - 1, len(own)).unbind(), own if out is None else out
+            )
+            self.scratch.give_back(received)
 
         return Transfer(works).then(add)
 

@@ -1,8 +1,8 @@
 """Collectives through shared memory, for CPU ranks on one Linux host.
 
 Over loopback the kernel copies every byte twice, on the cores that should be training. Here ranks
-read a message where it lies, in its sender's outbox. They hear of it through gloo, so a rank that
-dies or freezes is noticed as in any other collective.
+read a message in place, from its sender's shared memory buffer. Its offset travels through gloo, so
+a rank that dies or freezes is noticed as in any other collective.
 """
 
 from __future__ import annotations
@@ -16,29 +16,34 @@ import torch
 
 from metaopt import torch_private
 from metaopt.comm.backends.gloo import GlooGroup, add_up
-from metaopt.comm.backends.shm_buffer import LEAST_BYTES, Outbox, SharedScratch, create_file
+from metaopt.comm.backends.shm_buffer import (
+    LEAST_BYTES,
+    SharedBuffer,
+    SharedScratch,
+    create_file,
+)
 from metaopt.comm.group import Group, Parts, Transfer, places
 from metaopt.comm.meter import meter
 
 SWITCH = "METAOPT_SHARED_MEMORY"
 
 Read = Callable[[Sequence[int]], None]
-"""Takes in a round's messages, given the start of each in its sender's outbox."""
+"""Takes in a round's messages, given the start of each in its sender's shared buffer."""
 
 
 def with_shared_memory(group: Group) -> Group:
     """Collective. Switch `group`, whose ranks are on one host, over if all of them can."""
     with contextlib.ExitStack() as stack:
-        address = outboxes = None
+        address = buffers = None
         if hasattr(os, "memfd_create") and os.environ.get(SWITCH) != "0":
             with contextlib.suppress(OSError):
                 address = create_file(stack)
         addresses = group.gather_objects(address)
         if all(addresses):
             with contextlib.suppress(OSError, ValueError):
-                outboxes = [Outbox(*each) for each in addresses]
-        if not group.largest([outboxes is None])[0] and outboxes:
-            return SharedGroup(group, outboxes)
+                buffers = [SharedBuffer(*each) for each in addresses]
+        if not group.largest([buffers is None])[0] and buffers:
+            return SharedGroup(group, buffers)
     return group
 
 
@@ -50,11 +55,11 @@ class SharedGroup(GlooGroup):
     overlaps = False
     scratch: SharedScratch
 
-    def __init__(self, group: Group, outboxes: Sequence[Outbox]) -> None:
+    def __init__(self, group: Group, buffers: Sequence[SharedBuffer]) -> None:
         super().__init__(group.ranks, group.rank, group.device, group.handle)
         self._plain = group  # Its process group lives as long as it does.
-        self._outboxes = outboxes
-        self.scratch = SharedScratch(outboxes[self.rank], [outboxes[p] for p in self._peers()])
+        self._buffers = buffers
+        self.scratch = SharedScratch(buffers[self.rank], [buffers[p] for p in self._peers()])
         self._rounds = self._side = 0
         self._unread: set[int] = set()
         """The rounds in which this rank has yet to read the others' messages."""
@@ -75,7 +80,7 @@ class SharedGroup(GlooGroup):
 
         def read(starts: Sequence[int]) -> None:
             chunks = [
-                self._outboxes[p].read(starts[p] + first * flat.itemsize, len(own), flat.dtype)
+                self._buffers[p].read(starts[p] + first * flat.itemsize, len(own), flat.dtype)
                 for p in self._peers()
             ]
             add_up(own, chunks, own if out is None else out)
@@ -94,9 +99,9 @@ class SharedGroup(GlooGroup):
         # The barrier serves as the announcement. A peer is at most one barrier behind.
         start, read = self._offer([[row] for row in rows])
         self._side, finish = 1 - self._side, self._open_round(read)
-        self._outboxes[self.rank].starts[self._side] = start
+        self._buffers[self.rank].starts[self._side] = start
         barrier()
-        finish([int(outbox.starts[self._side]) for outbox in self._outboxes])
+        finish([int(buffer.starts[self._side]) for buffer in self._buffers])
 
     def _offer(self, parts: Parts) -> tuple[int, Read]:
         """For an all-gather: the start of this rank's message, and how to read the others'."""
@@ -107,7 +112,7 @@ class SharedGroup(GlooGroup):
 
         def read(starts: Sequence[int]) -> None:
             for peer in self._peers():
-                message = self._outboxes[peer].read(starts[peer], sum(map(len, parts[peer])), dtype)
+                message = self._buffers[peer].read(starts[peer], sum(map(len, parts[peer])), dtype)
                 torch_private.copy_all(parts[peer], places(message, parts[peer]))
 
         meter.count(sum(part.nbytes for part in own) * (self.size - 1))
@@ -118,7 +123,7 @@ class SharedGroup(GlooGroup):
 
     def _new_message(self, size: int, dtype: torch.dtype) -> tuple[torch.Tensor, int]:
         message = self.scratch.take_shared(size, dtype)
-        return message, self._expose(message) or 0  # An empty one lies nowhere.
+        return message, self._expose(message) or 0  # An empty one has no offset.
 
     def _announce(self, start: int, read: Read) -> Transfer:
         """Collective."""
@@ -135,6 +140,6 @@ class SharedGroup(GlooGroup):
         def finish(starts: Sequence[int]) -> None:
             read(starts)
             self._unread.remove(number)
-            self._outboxes[self.rank].first_unread[0] = min(self._unread, default=self._rounds)
+            self._buffers[self.rank].first_unread[0] = min(self._unread, default=self._rounds)
 
         return finish

@@ -31,7 +31,7 @@ def create_file(stack: contextlib.ExitStack) -> tuple[str, str]:
     return f"/proc/{os.getpid()}/fd/{descriptor}", name
 
 
-class Outbox:
+class SharedBuffer:
     """One rank's file. Its first page holds a few numbers, and the rest its messages."""
 
     def __init__(self, path: str, name: str) -> None:
@@ -52,7 +52,7 @@ class Outbox:
 
 
 @dataclass
-class _Loan:
+class _Allocation:
     span: range
     memory: weakref.ref[Any]
     """It lives as long as any tensor that views it."""
@@ -60,15 +60,15 @@ class _Loan:
 
 
 class SharedScratch(Scratch):
-    """Lends buffers that lie in this rank's outbox, so that sending one copies nothing.
+    """Allocates tensors in this rank's shared buffer, so that sending one copies nothing.
 
-    A buffer comes back by itself, once no tensor views it and all readers are done with it.
+    An allocation is freed once no tensor views it and all readers are done with it.
     """
 
-    def __init__(self, own: Outbox, readers: Sequence[Outbox]) -> None:
+    def __init__(self, own: SharedBuffer, readers: Sequence[SharedBuffer]) -> None:
         super().__init__()
         self._own, self._readers = own, readers
-        self._loans: list[_Loan] = []
+        self._allocations: list[_Allocation] = []
 
     def take(self, size: int, dtype: torch.dtype, device: torch.device) -> torch.Tensor:
         if size * dtype.itemsize < LEAST_BYTES:
@@ -80,16 +80,22 @@ class SharedScratch(Scratch):
     def take_shared(self, size: int, dtype: torch.dtype) -> torch.Tensor:
         """From the first gap that will do, so that few pages are ever used."""
         unread = min(int(reader.first_unread[0]) for reader in self._readers)
-        self._loans = [
-            loan for loan in self._loans if loan.memory() is not None or loan.last_round >= unread
+        self._allocations = [
+            each
+            for each in self._allocations
+            if each.memory() is not None or each.last_round >= unread
         ]
         start, length, index = _PAGE, max(size * dtype.itemsize, 1), 0
-        while index < len(self._loans) and start + length > self._loans[index].span.start:
-            start, index = -(-self._loans[index].span.stop // _PAGE) * _PAGE, index + 1
+        while (
+            index < len(self._allocations) and start + length > self._allocations[index].span.start
+        ):
+            start, index = -(-self._allocations[index].span.stop // _PAGE) * _PAGE, index + 1
         if start + length > len(self._own.bytes):
             raise MemoryError("The messages of this rank need more memory than the host has.")
         memory = self._own.bytes[start : start + size * dtype.itemsize]
-        self._loans.insert(index, _Loan(range(start, start + length), weakref.ref(memory)))
+        self._allocations.insert(
+            index, _Allocation(range(start, start + length), weakref.ref(memory))
+        )
         return _tensor(memory, dtype)
 
     def give_back(self, buffer: torch.Tensor) -> None:
@@ -98,9 +104,9 @@ class SharedScratch(Scratch):
     def expose(self, message: torch.Tensor, round_: int) -> int | None:
         """Keep `message` until all have read that round. Returns its start, if it lies here."""
         start = message.data_ptr() - self._own.bytes.ctypes.data
-        for loan in self._loans:
-            if start in loan.span:
-                loan.last_round = round_
+        for each in self._allocations:
+            if start in each.span:
+                each.last_round = round_
                 return start
         return None
 
