@@ -316,3 +316,5 @@ class ComposedOptimizer(Optimizer):
                 outcome.reason = "accumulating"
         if (cluster := self._run.cluster)._handles_signals and self.windows > windows:
             self._should_stop = bool(cluster._everyone.largest([cluster._signalled])[0])
+            if self._should_stop:
+                cluster._signalled = True
