@@ -15,7 +15,7 @@ import yaml
 
 from metaopt.errors import StrategyError
 from metaopt.options.config_file import parse_document, read_document
-from metaopt.options.typed import Option, Text, options_of, suggest
+from metaopt.options.typed import Option, Text, located, options_of, suggest
 from metaopt.plugin import registry
 
 FORMAT_VERSION = 1
@@ -28,6 +28,13 @@ _SETTINGS: dict[str, tuple[Option, Any]] = {
     "auto": (_TOGGLE, False),
     "engine": (Option(Literal["native", "deepspeed"]), "native"),
 }
+_TURNED_OFF = "turned_off"
+"""`to_dict` gives False for every toggle that is off. This key lists those that the user chose."""
+_ALWAYS_LISTED = {
+    *_SETTINGS,
+    *("amp_configs", "bmuf_configs", "data_parallel_configs", "lars_configs", "sharding_configs"),
+}
+"""Every release's `to_dict` has all of these fields, and so they tell its result from a choice."""
 
 
 class Configs(Mapping[str, Any]):
@@ -65,7 +72,7 @@ class Configs(Mapping[str, Any]):
         """Change the given options and keep the rest."""
         checked = {}
         for key, value in {**(values or {}), **more}.items():
-            with _at(values, key):
+            with located(values, key):
                 checked[key] = self._option(key).check(value, f"{self._label}[{key!r}]")
         try:
             self._config = dataclasses.replace(self._config, **checked)
@@ -96,10 +103,12 @@ class DistributedStrategy:
         strategy.gradient_accumulation_configs = {"k_steps": 4}
 
     With `strict`, a toggle that can't be applied is an error rather than a warning. With `auto`,
-    `compose` turns on what suits the job and keeps its mathematics.
+    `compose` turns on what suits the job and keeps its mathematics, except a toggle that you have
+    set to False. `del strategy.NAME` leaves it to `auto` again.
     """
 
     _values: dict[str, Any]
+    _turned_off: frozenset[str] = frozenset()
 
     def __init__(self, /, **fields: Any) -> None:
         object.__setattr__(self, "_values", {})
@@ -118,17 +127,20 @@ class DistributedStrategy:
 
     def __setattr__(self, name: str, value: Any) -> None:
         field = _canonical(name)
-        if not field.endswith("_configs"):
-            option = _SETTINGS[field][0] if field in _SETTINGS else _TOGGLE
-            self._values[field] = option.check(value, f"strategy.{name}")
+        if field in _SETTINGS:
+            self._values[field] = _SETTINGS[field][0].check(value, f"strategy.{name}")
+        elif not field.endswith("_configs"):
+            self._values[field] = _TOGGLE.check(value, f"strategy.{name}")
+            self._mark(field, turned_off=not self._values[field])
         elif isinstance(value, Mapping):
             getattr(self, field).update(value)
         elif not (value is None or (isinstance(value, Text) and value.is_null)):
             raise StrategyError(f"strategy.{name} must be a mapping, but got {value!r:.80}.")
 
     def __delattr__(self, name: str) -> None:
-        """`del strategy.NAME_configs` goes back to the defaults."""
-        self._values.pop(_canonical(name), None)
+        """Go back to the field's default."""
+        self._values.pop(field := _canonical(name), None)
+        self._mark(field, turned_off=False)
 
     def __dir__(self) -> list[str]:
         return [*super().__dir__(), *_fields()]
@@ -144,8 +156,13 @@ class DistributedStrategy:
         return f"DistributedStrategy({fields})"
 
     def to_dict(self) -> dict[str, Any]:
-        """Every field, as plain values that share nothing with the strategy."""
+        """Every field, as plain values that share nothing with the strategy.
+
+        Under `auto`, a further key `turned_off` lists the toggles that it must leave off, if any.
+        """
         values = {field: getattr(self, field) for field in _fields()}
+        if self.auto and (names := self._kept_from_auto()):
+            values[_TURNED_OFF] = names
         return copy.deepcopy(
             {field: dict(v) if isinstance(v, Configs) else v for field, v in values.items()}
         )
@@ -156,7 +173,7 @@ class DistributedStrategy:
         if not isinstance(d, Mapping):
             raise StrategyError(f"A strategy is made from a mapping, but got {d!r:.80}.")
         fields = copy.copy(d) if isinstance(d, dict) else dict(d)
-        with _at(fields, "version"):
+        with located(fields, "version"):
             version = Option(int, bounds={"at_least": 1}).check(fields.pop("version", 1), "version")
             if version > FORMAT_VERSION:
                 raise StrategyError(
@@ -232,24 +249,46 @@ class DistributedStrategy:
 
     def _assign(self, fields: Mapping[str, Any]) -> None:
         spellings: dict[str, str] = {}
+        chosen_before = self._turned_off
         for name, value in fields.items():
-            with _at(fields, name):
+            if name == _TURNED_OFF:
+                continue
+            with located(fields, name):
                 if (first := spellings.setdefault(_canonical(name), name)) != name:
                     raise StrategyError(f"{name!r} and {first!r} are one field. Give it once.")
                 setattr(self, name, value)
+        if fields.keys() >= _ALWAYS_LISTED:
+            object.__setattr__(self, "_turned_off", self._turned_off & chosen_before)
+        with located(fields, _TURNED_OFF):
+            for name in Option(list[str]).check(fields.get(_TURNED_OFF, []), _TURNED_OFF):
+                self._mark(_canonical(name), turned_off=not getattr(self, name))
+
+    def _is_turned_off(self, name: str) -> bool:
+        """Whether the toggle was set to False, as opposed to being off by default."""
+        return _canonical(name) in self._turned_off
+
+    def _mark(self, toggle: str, *, turned_off: bool) -> None:
+        others = self._turned_off - {toggle}
+        object.__setattr__(self, "_turned_off", others | {toggle} if turned_off else others)
+
+    def _kept_from_auto(self) -> list[str]:
+        """The toggles that are turned off, and that `auto` could otherwise turn on."""
+        return [m.name for m in registry.members() if m.automatic and m.name in self._turned_off]
 
     def _in_use(self) -> dict[str, Any]:
-        """What differs from the defaults, and every option of the toggles that are on.
+        """What differs from the defaults or binds `auto`, and all options of toggles that are on.
 
         A file made of these keeps its meaning if a default changes, and opens without the
         plugins that it does not use.
         """
         values, defaults = self.to_dict(), DistributedStrategy().to_dict()
+        turned_off = self._kept_from_auto()
         return {
-            field: value
-            for field, value in values.items()
-            if value != defaults[field]
-            or (value and values[field.removesuffix("_configs")] is True)
+            field: values[field]
+            for field, default in defaults.items()
+            if values[field] != default
+            or field in turned_off
+            or (values[field] and values[field.removesuffix("_configs")] is True)
         }
 
 
@@ -285,15 +324,3 @@ def preset_files(subfolder: str = "") -> dict[str, Path]:
     # A wheel has them inside the package, a checkout beside it.
     folder = next(filter(Path.is_dir, [package / "strategies", package.parent / "strategies"]))
     return {path.stem: path for path in (folder / subfolder).glob("*.yaml")}
-
-
-@contextlib.contextmanager
-def _at(source: object, key: str) -> Iterator[None]:
-    """Put `file:line` before an error about `key`, if `source` came from a file."""
-    try:
-        yield
-    except StrategyError as error:
-        place = getattr(source, "places", {}).get(key)
-        if place is None or str(error).startswith(place.rpartition(":")[0] + ":"):
-            raise
-        raise StrategyError(f"{place}: {error}") from None

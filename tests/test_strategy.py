@@ -1,4 +1,5 @@
 import copy
+import json
 import pickle
 
 import numpy as np
@@ -8,6 +9,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from metaopt import DistributedStrategy, StrategyError
+from metaopt.launch.handover import strategy_text
+from metaopt.planning.forecast import forecast
 
 
 @pytest.mark.parametrize(
@@ -138,3 +141,66 @@ def test_whatever_is_accepted_survives_a_file(tmp_path_factory, writes, as_json)
     path = tmp_path_factory.getbasetemp() / ("s.json" if as_json else "s.yaml")
     strategy.save(path)
     assert DistributedStrategy.load(path) == strategy
+
+
+def chosen_by_auto(strategy):
+    """For a job in which `auto` wants all three of amp, recompute and sharding."""
+    model = torch.nn.Sequential(*(torch.nn.Sequential(torch.nn.Linear(8, 8)) for _ in range(3)))
+    optimizers = [torch.optim.AdamW(model.parameters())]
+    job = {"hosts": ["a", "a"], "device_type": "cuda", "memory": 100}
+    return set(forecast(model, optimizers, strategy, **job).plan.chosen)
+
+
+AUTOMATIC = {"amp", "recompute", "sharding"}
+
+
+@pytest.fixture(params=["deepcopy", "pickle", "dict", "keywords", "dumped dict", "file", "launch"])
+def carry(request, tmp_path, monkeypatch):
+    def from_env(text):
+        monkeypatch.setenv("METAOPT_STRATEGY", text)
+        return DistributedStrategy.from_env()
+
+    def saved(strategy):
+        strategy.save(tmp_path / "s.yaml")
+        return str(tmp_path / "s.yaml")
+
+    return {
+        "deepcopy": copy.deepcopy,
+        "pickle": lambda s: pickle.loads(pickle.dumps(s)),
+        "dict": lambda s: DistributedStrategy.from_dict(s.to_dict()),
+        "keywords": lambda s: DistributedStrategy(**s.to_dict()),
+        "dumped dict": lambda s: from_env(json.dumps(s.to_dict())),
+        "file": lambda s: DistributedStrategy.load(saved(s)),
+        "launch": lambda s: from_env(strategy_text(saved(s), [])),
+    }[request.param]
+
+
+@pytest.mark.parametrize("off", [[], ["amp"], ["recompute", "sharding"]], ids=str)
+def test_auto_leaves_off_what_was_turned_off_and_nothing_else(carry, off):
+    strategy = DistributedStrategy(auto=True)
+    assert not any(getattr(strategy, name) for name in AUTOMATIC)  # Reading is no choice.
+    for name in off:
+        setattr(strategy, name, False)
+    assert carry(strategy) == strategy
+    assert chosen_by_auto(carry(strategy)) == AUTOMATIC - set(off)
+
+
+def test_each_way_to_turn_a_toggle_off_binds_auto(tmp_path):
+    (tmp_path / "mine.yaml").write_text("auto: yes\namp: no\namp_configs: {dtype: bf16}")
+    DistributedStrategy(amp=False).save(tmp_path / "plain.yaml")
+    for strategy in (
+        DistributedStrategy(amp=False, auto=True),
+        DistributedStrategy.from_dict({"auto": True, "amp": False}),
+        DistributedStrategy.load(tmp_path / "mine.yaml"),
+        DistributedStrategy.from_dict(json.loads(strategy_text(None, ["amp=off", "auto=on"]))),
+        DistributedStrategy.from_dict(
+            json.loads(strategy_text(str(tmp_path / "plain.yaml"), ["auto=on"]))
+        ),
+    ):
+        assert chosen_by_auto(strategy) == AUTOMATIC - {"amp"}
+        del strategy.amp
+        assert chosen_by_auto(strategy) == AUTOMATIC
+
+
+def test_turning_a_toggle_off_changes_nothing_without_auto():
+    assert DistributedStrategy(amp=False).to_dict() == DistributedStrategy().to_dict()

@@ -121,10 +121,10 @@ def _lay_over(base: DistributedStrategy, top: Toggles) -> None:
             if isinstance(value, dict)
             else value
             for field, value in top.to_dict().items()
-            if value != defaults[field]
+            if value != defaults.get(field, value)
         }
-    for field, value in fields.items():
-        setattr(base, field, value)
+        fields |= {name: False for name in top._turned_off if not getattr(base, name)}
+    base._assign(fields)
 
 
 @contextlib.contextmanager

@@ -101,6 +101,8 @@ def _improve(plan: Plan, context: Context) -> Plan:
     for member in registry.members():
         if member.name in plan.applied or member.name in plan.disabled:
             continue
+        if context.strategy._is_turned_off(member.name):
+            continue
         trial = copy.deepcopy(plan.strategy)
         inside = dataclasses.replace(plan._innermost(), strategy=trial)
         if (reason := member.advice(inside)) is None:
