@@ -9,6 +9,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from metaopt import DistributedStrategy, StrategyError
+from metaopt.config.build import _lay_over
 from metaopt.launch.handover import strategy_text
 from metaopt.planning.forecast import forecast
 
@@ -204,3 +205,10 @@ def test_each_way_to_turn_a_toggle_off_binds_auto(tmp_path):
 
 def test_turning_a_toggle_off_changes_nothing_without_auto():
     assert DistributedStrategy(amp=False).to_dict() == DistributedStrategy().to_dict()
+
+
+@pytest.mark.parametrize("form", [lambda s: s, DistributedStrategy.to_dict], ids=["whole", "dict"])
+def test_a_strategy_laid_over_a_recipes_keeps_the_choices_of_both(form):
+    base = DistributedStrategy(recompute=False)
+    _lay_over(base, form(DistributedStrategy(auto=True, amp=False)))
+    assert chosen_by_auto(base) == {"sharding"}

@@ -59,6 +59,8 @@ def _convert(args: argparse.Namespace) -> None:
         ranks=args.ranks,
     )
     plain = Option(dict).check(converted.document, "The recipe")
+    print(f"# Converted from a {converted.kind} config.")
+    print(f"{converted.origin}: read as a {converted.kind} config.", file=sys.stderr)
     print(yaml.safe_dump(plain, sort_keys=False, allow_unicode=True), end="")
     for note in converted.notes:
         print(f"warning: {note}", file=sys.stderr)

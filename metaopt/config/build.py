@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import hashlib
+import logging
 import os
 import warnings
 from collections.abc import Iterator, Mapping, Sequence
@@ -27,6 +28,8 @@ from metaopt.runtime.scheduler import WrappedScheduler
 from metaopt.strategy import DistributedStrategy
 
 Toggles: TypeAlias = DistributedStrategy | Mapping[str, Any] | str | os.PathLike[str]
+
+_log = logging.getLogger(__name__)
 
 
 def from_config(
@@ -70,6 +73,10 @@ def from_config(
             ranks=cluster.world_size,
         )
         recipe = converted.recipe
+        if converted.kind != "metaopt" and cluster.rank == 0:
+            # Python shows this level by default. A kind that the caller named is no news.
+            level = logging.INFO if kind else logging.WARNING
+            _log.log(level, "%s: read as a %s config.", converted.origin, converted.kind)
         facts["the schedule"] = _summary(repr(recipe.schedule))
         if strategy is not None:
             _lay_over(recipe.strategy, strategy)

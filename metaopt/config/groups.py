@@ -15,7 +15,7 @@ from metaopt.options.config_file import Section
 from metaopt.options.typed import Option, checked, filled, located, option, options_of, suggest
 from metaopt.parameters.table import plain_name
 
-Kind = Literal["bias", "norm", "embedding", "vector", "matrix"]
+Kind = Literal["bias", "norm", "embedding", "vector", "matrix", "kernel"]
 
 
 class Named(NamedTuple):
@@ -31,6 +31,7 @@ _KINDS: dict[Kind, Callable[[Named], bool]] = {
     "embedding": lambda p: any(isinstance(m, nn.Embedding | nn.EmbeddingBag) for m in p.owners),
     "vector": lambda p: p.parameter.ndim <= 1,
     "matrix": lambda p: p.parameter.ndim == 2,
+    "kernel": lambda p: p.parameter.ndim >= 2 and not _KINDS["embedding"](p),
 }
 
 
@@ -39,6 +40,7 @@ class Selection:
     match: list[str] = option([], "Patterns, of which a name must match one. Empty is all.")
     kind: list[Kind] = option([], "Kinds, of which a parameter must be one. Empty is all.")
     exclude: list[str] = option([], "Patterns, of which a name must match none.")
+    optional: bool = option(False, "Whether a pattern may match nothing.")
     lr_factor: float = option(1.0, "Multiplies the rate, under any schedule.", at_least=0)
     freeze: bool = option(False, "Turns requires_grad off.")
 
@@ -82,7 +84,7 @@ class Rule:
             hits = {
                 i for i, p in enumerate(parameters) if any(_matches(n, pattern) for n in p.names)
             }
-            if not hits:
+            if not (hits or self.selection.optional):
                 names = [name for p in parameters for name in p.names]
                 parts = {part for name in names for part in name.split(".")}
                 with located(self.source, key):

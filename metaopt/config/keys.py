@@ -20,7 +20,7 @@ BLANK = Text("???")
 
 _NUMERIC = re.compile(r"[-+.,\deE()\[\]]+")
 _ABOUT_TRAINING = re.compile(
-    r"(^|_)(b?lr|eps|ema|wd|betas?\d?|fp16|bf16|amp|half|freeze|frozen)(_|$)|optim|decay|warmup"
+    r"(^|_)(b?lr|opt|eps|ema|wd|betas?\d?|fp16|bf16|amp|half|freeze|frozen)(_|$)|optim|decay|warmup"
     r"|momentum|clip|loss_scal|grad|learning_rate|schedul|accum|precision|nesterov"
 )
 
@@ -162,6 +162,28 @@ class Keys:
                 is_null(value) or str(value).strip().lower() in ("false", "no", "off", "0", "0.0")
             ):
                 self.note(key, consequence)
+
+    def tensor_parallel(self, names: str) -> None:
+        """Suggest the toggle for a degree above 1. It is the user's to turn on."""
+        key = self._find(names)
+        if key and str(degree := self.raw[key]).strip() not in ("0", "1"):
+            self.note(
+                key,
+                "is not followed: every rank runs the whole model. To split it, turn on "
+                f"strategy.tensor_parallel with degree {degree!s:.20}, and give those ranks the "
+                "same batch",
+            )
+
+    def ranks(self, names: str) -> int | None:
+        """The ranks that the config was written for, with a note if the job has others."""
+        key = self._find(names)
+        ranks: int | None = self.count(names, None)
+        if ranks and self.job.ranks not in (None, ranks):
+            self.note(
+                key,
+                f"is {ranks}, but the job has {self.job.ranks} ranks, so a batch has another size",
+            )
+        return ranks
 
     def note(self, key: str | None, text: str) -> None:
         """`text` goes on from the key's name."""

@@ -12,7 +12,7 @@ from typing import Any, TypeAlias
 
 from metaopt.config import flags, recipe
 from metaopt.config.importers import cerebras, deepspeed, fairseq, graphcore, paddle, paddle_files
-from metaopt.config.keys import Job, Keys
+from metaopt.config.keys import Job, Keys, is_null
 from metaopt.config.recipe import Recipe
 from metaopt.errors import StrategyError
 from metaopt.options.config_file import (
@@ -23,7 +23,7 @@ from metaopt.options.config_file import (
     read_text,
     split_keys,
 )
-from metaopt.options.typed import Option, pick, suggest
+from metaopt.options.typed import Option, located, pick, suggest
 from metaopt.strategy import preset_files
 
 Source: TypeAlias = str | os.PathLike[str] | Mapping[str, Any] | Sequence[str]
@@ -37,6 +37,8 @@ IMPORTERS: dict[str, Any] = {
 }
 """Each has `recognises(document)` and `convert(keys)`. The first to recognise a config reads it."""
 
+_OTHER_FILES = ("defaults", "extends", "_base_")
+_HOW_TO_NAME_A_KIND = "to from_config as kind=, or to metaopt convert as --from"
 _COUNT = Option(int | None, bounds={"at_least": 1})
 _VALUES = Option(dict[str, object] | None)
 
@@ -45,6 +47,8 @@ _VALUES = Option(dict[str, object] | None)
 class Converted:
     origin: str
     """What errors call the config."""
+    kind: str
+    """Whose format it was read as."""
     document: Mapping[str, Any]
     """In our own format."""
     recipe: Recipe
@@ -53,7 +57,8 @@ class Converted:
 
     @property
     def warning(self) -> str:
-        return "\n- ".join([f"{self.origin} is not followed in every point:", *self.notes])
+        head = f"{self.origin}, read as a {self.kind} config, is not followed in every point:"
+        return "\n- ".join([head, *self.notes])
 
 
 def convert(
@@ -68,8 +73,12 @@ def convert(
     job = Job(_COUNT.check(ranks, "ranks"), _COUNT.check(steps_per_epoch, "steps_per_epoch"))
     origin, document, form = _read(source, job)
     with blaming(origin):
-        kind = pick(kind, ["metaopt", *IMPORTERS], "kind of config") if kind else form
-        kind = kind or _recognise(document, job)
+        if kind:
+            kind, doubt = pick(kind, ["metaopt", *IMPORTERS], "kind of config"), ""
+        else:
+            kind = form or _recognise(document, job, name)
+            doubt = f" (It was read as a {kind} config. Give another kind {_HOW_TO_NAME_A_KIND}.)"
+    with blaming(origin, "" if kind == "metaopt" else doubt):
         if kind == "graphcore":
             document = graphcore.select(document, name)
         elif name is not None:
@@ -78,24 +87,24 @@ def convert(
             )
         for key, value in (_VALUES.check(values, "values") or {}).items():
             path = _path_to(key, document)
-            document = _replaced(document, path, as_document(value, path))
+            document = _replaced(document, path, as_document(value, path), job)
         if kind == "metaopt":
-            return Converted(origin, document, Recipe.read(document), [])
+            return Converted(origin, kind, document, Recipe.read(document), job.notes)
+        _note_what_is_elsewhere(Keys(document, "", job))
         with job.naming_what_is_missing():
-            content = IMPORTERS[kind].convert(Keys(document, "", job))
+            content = IMPORTERS[kind].convert(Keys(document.without(*_OTHER_FILES), "", job))
         content = {"version": recipe.FORMAT_VERSION, **{k: v for k, v in content.items() if v}}
-        return Converted(origin, content, Recipe.read(as_document(content)), job.notes)
+        return Converted(origin, kind, content, Recipe.read(as_document(content)), job.notes)
 
 
 @contextlib.contextmanager
-def blaming(origin: str) -> Iterator[None]:
-    """Put `origin` before an error that has no place yet."""
+def blaming(origin: str, ending: str = "") -> Iterator[None]:
+    """Put `origin` before an error that has no place yet, and `ending` after any."""
     try:
         yield
     except StrategyError as error:
-        if str(error).startswith(f"{origin}:"):
-            raise
-        raise StrategyError(f"{origin}: {error}") from None
+        start = "" if str(error).startswith(f"{origin}:") else f"{origin}: "
+        raise StrategyError(f"{start}{error}{ending}") from None
 
 
 def _read(source: Source, job: Job) -> tuple[str, Section, str | None]:
@@ -131,18 +140,45 @@ def _read(source: Source, job: Job) -> tuple[str, Section, str | None]:
     return origin, parse_document(text, origin, is_json=is_json), None
 
 
-def _recognise(document: Section, job: Job) -> str:
+def _recognise(document: Section, job: Job, name: str | None) -> str:
+    """Only by keys that are particular to one tool, since each brings defaults of its own."""
+    unsure = f"Give its kind {_HOW_TO_NAME_A_KIND}: one of {', '.join(IMPORTERS)}."
     if job.flags:
-        return "graphcore" if graphcore.recognises(document) else "fairseq"
+        if graphcore.recognises(document):
+            return "graphcore"
+        if graphcore.may_own(document) and not fairseq.recognises(document):
+            raise StrategyError(f"these flags could be any tool's. {unsure}")
+        return "fairseq"
     optimizer = document.get("optimizer")
     # Where `type` and `lr` stand side by side, a key of another format is a slip in ours.
     if document.keys() & (recipe.KEYS.keys() - {"optimizer"}) or (
         isinstance(optimizer, Section) and {"type", "lr"} <= optimizer.keys()
     ):
         return "metaopt"
-    return next(
-        (k for k, importer in IMPORTERS.items() if importer.recognises(document)), "metaopt"
-    )
+    for kind, importer in IMPORTERS.items():
+        if importer.recognises(document):
+            return kind
+    if name is not None:
+        return "graphcore"
+    for key in document.without("optimizer"):
+        with located(document, key):
+            raise StrategyError(
+                f"its keys don't tell whose format it is. {unsure} If it is meant as a recipe, "
+                f"that has no key {key!r:.80}. {suggest(key, recipe.KEYS)}"
+            )
+    return "metaopt"
+
+
+def _note_what_is_elsewhere(keys: Keys) -> None:
+    for key in _OTHER_FILES:
+        if key in keys and keys.raw[key] != ["_self_"]:
+            keys.note(key, "names other files, which are not read. Give their settings as values")
+    if unknown := flags.unknown_words(keys.raw):
+        keys.note(
+            None,
+            f"the value of {', '.join(unknown):.300} is not known, so any flags in it are left "
+            "out. Write them into the command, or give them as values",
+        )
 
 
 def _path_to(spelling: str, document: Section) -> list[str]:
@@ -164,10 +200,12 @@ def _path_to(spelling: str, document: Section) -> list[str]:
     return found[0] if found else path
 
 
-def _replaced(section: Any, path: list[str], value: Any) -> Section:
+def _replaced(section: Any, path: list[str], value: Any, job: Job) -> Section:
     """A copy, since an anchor's other users share the original."""
     copy = section.without() if isinstance(section, Section) else Section()
     key, *rest = path
-    inner = _replaced(copy.get(key), rest, value) if rest else value
+    if rest and not (isinstance(old := copy.get(key), Section) or is_null(old)):
+        Keys(copy, "", job).note(key, f"was {old!r:.80}, and the values under it replace that")
+    inner = _replaced(copy.get(key), rest, value, job) if rest else value
     copy.put(key, inner, copy.places.get(key))
     return copy

@@ -18,12 +18,13 @@ from typing import Any, NoReturn
 import yaml
 
 from metaopt.errors import StrategyError
-from metaopt.options.typed import Text
+from metaopt.options.typed import Option, Text
 
 MAX_BYTES = 1 << 20
 MAX_DEPTH = 32
 MAX_VALUES = 20_000
 
+_UNTYPED = Option(Any)
 _IN_AN_OPTION = ("name_configs", "option")
 _TOO_DEEP = f"nested deeper than the limit of {MAX_DEPTH} levels"
 _LOADER = getattr(yaml, "CSafeLoader", yaml.SafeLoader)
@@ -45,6 +46,13 @@ class Section(dict[str, Any]):
             self.places.pop(key, None)
         else:
             self.places[key] = place
+
+    def add(self, key: str, value: Any, place: str) -> None:
+        """Like `put`, but a key may come again only with the same value."""
+        if key not in self:
+            self.put(key, value, place)
+        elif _UNTYPED.check(self[key], key) != _UNTYPED.check(value, key):
+            raise StrategyError(f"{place}: {key!r} is given twice, first at {self.places[key]}.")
 
     def without(self, *keys: str) -> Section:
         """A shallow copy."""
@@ -216,10 +224,8 @@ class _Reader:
                 merged += value if isinstance(value, list) else [value]
                 if not all(isinstance(source, Section) for source in merged):
                     self._fail(event, "only mappings can be merged with <<")
-            elif key in section:
-                self._fail(event, f"{key!r} is given twice, first at {section.places[key]}")
             else:
-                section[key], section.places[key] = value, self._place(event)
+                section.add(key, value, self._place(event))
         for source in merged:
             for key in [key for key in source if key not in section]:
                 section[key], section.places[key] = source[key], source.places[key]

@@ -45,7 +45,12 @@ def test_cerebras_optimizers_give_the_reference_numbers(cluster):
                 model, {"optimizer": case["config"]}, strategy={"sharding": cluster.world_size > 1}
             )
         is_torchs = case["name"] == "nadam"  # Cerebras's has a slip.
-        assert ["NAdam is torch's" in str(w.message) for w in caught] == [True] * is_torchs
+        is_assumed = case["config"]["optimizer_type"].lower() == "adamw" and (
+            "correct_bias" not in case["config"]
+        )
+        expected_notes = ["NAdam is torch's"] * is_torchs + ["correct_bias is absent"] * is_assumed
+        for warning, note in zip(caught, expected_notes, strict=True):
+            assert note in str(warning.message)
         tolerance = 1.1 * case["torch"]["difference"] if is_torchs else case["tolerance"]
         for gradients, expected in zip(case["gradients"], case["expected"], strict=True):
             optimizer.minimize(reference.loss_with(model, gradients))

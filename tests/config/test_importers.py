@@ -107,7 +107,7 @@ def test_deepspeed_names_every_auto_that_matters(write):
         "fp16.enabled": True,
     }
     converted = convert(path, values=values)
-    has(converted, type="adamw", lr=0.1, betas=(0.8, 0.9), weight_decay=0)
+    has(converted, type="adamw", lr=0.1, betas=(0.8, 0.9), weight_decay=0.01)
     amp = toggle("amp", dtype="float16", mode="master", init_loss_scaling=4096)
     sharding = toggle("sharding", stage=3, offload=True)
     assert converted.recipe.strategy == Strategy(**amp, **sharding, **accumulate(2))

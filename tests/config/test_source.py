@@ -83,7 +83,7 @@ MISTAKES = [
     ("f.sh", "train --optimizer adam \\\n --adam-betas '(0.9,", "2: the quotation mark"),
     ("f.sh", "train --lr 1\ntrain --lr 2", " .* several, at .*f.sh:1 and .*f.sh:2"),
     ("f.yaml", "optimizer: {_name: sgd}\noptimizaton: {lr: 1}", "2: .*mean 'optimization'"),
-    ("g.yml", "net:\n  epoch: 1\n  weight_decya: 0", "3: .* Did you mean 'weight_decay'"),
+    ("g.yml", "net:\n  precision: 16.32\n  weight_decya: 0", "3: .* Did you mean 'weight_decay'"),
     ("s.yaml", "lars: true\nlars_configs: {lars_coef: 1}", "2: .*mean 'lars_configs.lars_coeff'"),
     ("s.prototxt", "amp: true\namp_configs {\n", "3: the file ends"),
     ("s.py", "x = 1\ny = (", "2: not Python"),
@@ -105,6 +105,7 @@ HOSTILE = {
     "deep.prototxt": "a {\n" * 10_000,
     "deep.json": '{"a":' * 10_000,
     "doubling.py": f"v0 = 1\n{NESTING}s = DistributedStrategy()\ns.amp = v30",
+    "arrays.sh": "a=() " * 100_000,
     "long.py": "x = 1\n" * 100_000,
 }
 

@@ -24,15 +24,23 @@ _LR = "learning_rate|initial_learning_rate|base_lr"
 _STEPS = "steps|decay_steps|total_iters"
 _GAMMA = "gamma|decay_rate"
 _KERNELS = {
-    "decoder_kernel": "*linear*weight*|*dense*weight*",
-    "embedding": "*embedding*weight*",
+    # Cerebras's models call every matrix of a block linear or dense. In others, a block is an
+    # item of a list, and so has a number in its name.
+    "decoder_kernel": {"match": "*linear*weight*|*dense*weight*|[0-9]*.*.*", "kind": "kernel"},
+    "embedding": {"match": "*embedding*weight*"},
 }
+_IN_MODEL = re.compile(r"mup_|lr_adjust|freeze|ema$|lora_params|selective_grad|compression")
+_CALLBACKS = "lora selectivegrad weightcompression"
+"""Those that change what is trained."""
 
 
 def recognises(document: Section) -> bool:
     optimizer = document.get("optimizer", document)
-    return bool(document.keys() & {"trainer", "runconfig", "train_input"}) or (
-        isinstance(optimizer, Section) and "optimizer_type" in optimizer
+    trainer = document.get("trainer")
+    return (
+        bool(document.keys() & {"runconfig", "train_input"})
+        or (isinstance(optimizer, Section) and "optimizer_type" in optimizer)
+        or (isinstance(trainer, Section) and "init" in trainer)
     )
 
 
@@ -49,10 +57,12 @@ def convert(keys: Keys) -> dict[str, Any]:
         schedule = _joined(own, own.entries("learning_rate"))
     else:
         schedule = {"type": "constant", "lr": own.number("learning_rate")}
+    if name == "adamw" and "correct_bias" not in own:
+        own.note("correct_bias", "is absent: True as from release 1.9 on, but False before it")
     recipe = _recipe(name, own, schedule, model)
     recipe["strategy"] = {
         **window(own.count("grad_accum_steps", 1, least=1)),
-        **_precision(own, model, model.flag("mixed_precision")),
+        **_precision(own, model, model.flag("mixed_precision"), "float16"),
     }
     own.skip("disable_lr_steps_reset log_summaries")
     own.finish(known=_OPTIMIZER_KEYS)
@@ -71,12 +81,18 @@ def _from_trainer(init: Keys) -> dict[str, Any]:
     precision = init.section("precision")
     recipe["strategy"] = {
         **window(init.section("loop").count("grad_accum_steps", 1, least=1)),
-        **_precision(precision, precision, precision.flag("enabled", bool(precision.raw))),
+        **_precision(
+            precision, precision, precision.flag("enabled", bool(precision.raw)), "bfloat16"
+        ),
     }
     precision.skip("log_loss_scale precision_opt_level")
     precision.finish()
     own.finish(known=_OPTIMIZER_KEYS)
     init.unsupported("sparsity", "has no counterpart, so training is dense")
+    callbacks = init.raw.get("callbacks")
+    for entry in callbacks if isinstance(callbacks, list) else [callbacks]:
+        if isinstance(entry, Section):
+            Keys(entry, "callbacks.", init.job).unsupported(_CALLBACKS, "is left out")
     init.finish_mixed()
     return recipe
 
@@ -96,12 +112,12 @@ def _recipe(name: str, own: Keys, schedule: dict[str, Any], model: Keys) -> dict
         lr = 0.001
     factors = own.section("adjust_learning_rate")
     groups = [
-        {"match": pattern, "lr_factor": factor}
-        for kind, pattern in _KERNELS.items()
+        {**selection, "lr_factor": factor}
+        for kind, selection in _KERNELS.items()
         if (factor := factors.number(kind, 1.0)) != 1
     ]
     factors.finish()
-    in_model = [key for key in model.raw if re.match(r"mup_|lr_adjust|freeze|ema$", key)]
+    in_model = filter(_IN_MODEL.match, model.raw)
     model.unsupported(" ".join(in_model), "is left out, since Cerebras's models apply it")
     return {
         "optimizer": {"type": name, "lr": lr if constant else lr or 1.0, **_settings(name, own)},
@@ -173,14 +189,14 @@ def _settings(name: str, own: Keys) -> dict[str, Any]:
     return settings
 
 
-def _precision(own: Keys, types: Keys, mixed: bool) -> dict[str, Any]:
+def _precision(own: Keys, types: Keys, mixed: bool, usual: str) -> dict[str, Any]:
     """Clipping too, which Cerebras keeps beside the loss scale."""
     norm, value = own.number("max_gradient_norm", 0.0), own.number("max_gradient_value", 0.0)
     if norm and value:
         raise own.error("max_gradient_value", "and max_gradient_norm are both set. Choose one")
     fields = toggle("gradient_clip", max_value=value) if value else clip(norm)
 
-    usual = "bfloat16" if types.flag("use_bfloat16") else "float16"
+    usual = "bfloat16" if types.flag("use_bfloat16") else usual
     dtype = types.choice("fp16_type", ["float16", "bfloat16", "cbfloat16"], "half type", usual)
     if dtype == "cbfloat16" and mixed:
         types.note("fp16_type", "cbfloat16 is Cerebras's own, and bfloat16 takes its place")

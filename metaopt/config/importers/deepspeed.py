@@ -22,7 +22,7 @@ _HARMLESS = """
     csv_monitor comms_logger flops_profiler autotuning checkpoint aio timers compile
     zero_allow_untested_optimizer zero_force_ds_cpu_optimizer prescale_gradients sparse_gradients
     gradient_predivide_factor dataloader_drop_last use_node_local_storage load_universal_checkpoint
-    data_efficiency curriculum_learning sparse_attention hybrid_engine elasticity disable_allgather
+    hybrid_engine disable_allgather
 """
 _ZERO_TUNING = re.compile(
     r"stage3_|allgather_|reduce_|overlap_comm|contiguous_|sub_group_size|round_robin|memory_eff"
@@ -66,6 +66,14 @@ def convert(keys: Keys) -> dict[str, Any]:
         "activation_checkpointing",
         "only tunes the model's own calls in DeepSpeed. To recompute, turn on strategy.recompute",
     )
+    keys.unsupported(
+        "data_efficiency curriculum_learning elasticity",
+        "is left out: the order, length and size of batches are up to your loader",
+    )
+    if isinstance(keys.raw.get("tensor_parallel"), Section):
+        parallel = keys.section("tensor_parallel")
+        parallel.tensor_parallel("autotp_size")
+        parallel.section("tp").tensor_parallel("tp_size")
     keys.skip(f"optimizer scheduler {_HARMLESS}")
     keys.finish(about=re.compile(r"^[^_]"))  # People write comments as keys that begin with _.
     return recipe
@@ -118,14 +126,17 @@ def _optimizer(section: Keys) -> dict[str, Any]:
                 spec[key] = list(value) if isinstance(value, tuple) else value
         spec.setdefault("lr", defaults_of(name)["lr"])
     else:
-        spec["lr"] = own.number("lr", 1e-3)
+        lr, beta2, eps = (3e-4, 0.95, 1e-10) if name == "muon" else (1e-3, 0.999, 1e-8)
+        spec["lr"] = own.number("lr", lr)
         spec["weight_decay"] = own.number("weight_decay", 0.0)
-        spec["betas"] = own.betas("betas")
+        spec["betas"] = own.betas("betas", (0.9, beta2))
         if name != "lion":
-            spec["eps"] = own.number("eps", 1e-8)
+            spec["eps"] = own.number("eps", eps)
             spec["bias_correction"] = own.flag("bias_correction", True)
     if name in ("adam", "adamw", "muon"):
         spec["type"] = "adamw" if own.flag("adam_w_mode", True) or name == "adamw" else "adam"
+        if own.flag("torch_adam") and spec["type"] == "adamw" and name != "muon":
+            spec["weight_decay"] = own.number("weight_decay", 0.01)  # torch's own default.
         if own.flag("amsgrad"):
             spec["amsgrad"] = True
     if name == "lamb":
@@ -133,14 +144,13 @@ def _optimizer(section: Keys) -> dict[str, Any]:
         if spec["bias_correction"]:
             own.note(None, "Lamb is the paper's. DeepSpeed corrects the bias outside the ratio")
     if name == "muon":
-        muon = {"type": "muon", "lr": own.number("muon_lr", spec["lr"])}
+        muon = {"type": "muon", "lr": own.number("muon_lr", own.number("lr", 0.02))}
         muon |= {"momentum": own.number("momentum", 0.95), "weight_decay": spec["weight_decay"]}
-        recipe["groups"] = [
-            {"kind": "matrix", "optimizer": muon},
-            {"kind": "embedding", "optimizer": spec.copy()},
-        ]
-        spec["lr"] = recipe["groups"][1]["optimizer"]["lr"] = own.number("adam_lr", spec["lr"])
-        own.note(None, "Muon is torch's, on every matrix but the embeddings. Adam has the rest")
+        spec["lr"] = own.number("adam_lr", spec["lr"])
+        # DeepSpeed goes by the names alone, so GPT-2's wte gets Muon.
+        matrices = {"kind": "matrix", "exclude": "*embed*|*lm_head*", "optional": True}
+        recipe["groups"] = [{**matrices, "optimizer": muon}]
+        own.note(None, "Muon is torch's, which takes only matrices. Adam has the rest")
     own.skip("torch_adam fused foreach set_grad_none fp32_optimizer_states")
     own.finish()
     return recipe

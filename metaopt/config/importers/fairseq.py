@@ -9,8 +9,12 @@ from metaopt.config.keys import Keys, clip, toggle, window
 from metaopt.options.config_file import Section
 from metaopt.options.typed import Text
 
+_MARKS = """
+    optimization distributed_training update_freq warmup_updates max_update total_num_update
+    warmup_init_lr force_anneal
+"""
 _SECTIONS = "common distributed_training bmuf ema lr_scheduler optimizer optimization"
-_OTHER_SECTIONS = "task model criterion dataset checkpoint generation hydra defaults common_eval"
+_OTHER_SECTIONS = "task model criterion dataset checkpoint generation hydra common_eval"
 _OPTIMIZERS = "adam cpu_adam sgd nag adafactor adadelta adagrad adamax lamb composite"
 _SCHEDULERS = """
     fixed inverse_sqrt polynomial_decay cosine tri_stage step triangular manual reduce_lr_on_plateau
@@ -35,10 +39,9 @@ _HARMLESS = """
 
 
 def recognises(document: Section) -> bool:
-    optimizer = document.get("optimizer")
-    marks = {"optimization", "lr_scheduler", "common", "distributed_training", "update_freq"}
-    return bool(document.keys() & marks) or (
-        isinstance(optimizer, Section) and "_name" in optimizer
+    return bool(document.keys() & _MARKS.split()) or any(
+        isinstance(section := document.get(name), Section) and "_name" in section
+        for name in ("optimizer", "lr_scheduler", "task")
     )
 
 
@@ -53,6 +56,8 @@ def convert(keys: Keys) -> dict[str, Any]:
     own = [key for section in sections if isinstance(section, Section) for key in section]
     keys = _flat(keys)
     optimizer = _optimizer(keys)
+    if "lr" not in keys:
+        keys.note("lr", "is absent, so the rate is fairseq's default of 0.25")
     rates = keys.get("lr", list[float], [0.25], at_least=0)
     optimizer = {"type": optimizer["type"], "lr": rates[0], **optimizer}
     schedule = _schedule(keys, rates)
@@ -60,12 +65,8 @@ def convert(keys: Keys) -> dict[str, Any]:
     frequencies = keys.get("update_freq", list[int], [1], at_least=1)
     if len(set(frequencies)) > 1:
         keys.note("update_freq", f"changes with the epoch, but stays at {frequencies[0]} here")
-    ranks = keys.count("distributed_world_size", None)
-    if ranks and keys.job.ranks not in (None, ranks):
-        keys.note(
-            "distributed_world_size",
-            f"is {ranks}, but the job has {keys.job.ranks} ranks, so a batch has another size",
-        )
+    ranks = keys.ranks("distributed_world_size")
+    keys.tensor_parallel("model_parallel_size")
     strategy = {
         **window(frequencies[0]),
         **clip(keys.number("clip_norm", 0.0)),

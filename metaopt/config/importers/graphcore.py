@@ -11,10 +11,16 @@ from metaopt.options.config_file import Section, key_of
 from metaopt.options.typed import suggest
 
 _MARKS = """
-    lr_schedule loss_scaling gradient_accumulation device_iterations replication_factor replicas
-    warmup_epoch lr_warmup training_steps lr_epoch_decay precision learning_rate pipeline_splits
-    enable_stochastic_rounding epoch rmsprop_decay config blr
+    device_iterations replication_factor lr_epoch_decay lr_scheduler_freq pipeline_splits
+    enable_stochastic_rounding half_partial enable_half_partials replicated_tensor_sharding
+    layers_per_ipu ipus_per_replica available_memory_proportion auto_loss_scaling
 """
+_OWN_VALUES = {"16.16", "16.32", "32.32", "sgd_combined", "lambnobiascorrection"}
+_HINTS = """
+    lr_schedule loss_scaling gradient_accumulation replicas warmup_epoch lr_warmup training_steps
+    rmsprop_decay
+"""
+"""Other scripts have keys of these names too, so it takes three to tell."""
 _NOT_BERT = "warmup_steps|warmup_epochs|adam_betas|beta1|bias_correction|momentum|precision"
 _KNOWN = """
     momentum rmsprop_decay optimizer_eps lr_decay lr_epoch_decay adam_betas adam_eps bias_correction
@@ -29,7 +35,18 @@ _HARMLESS = """
 
 def recognises(document: Section) -> bool:
     configs = [document, *(value for value in document.values() if isinstance(value, Section))]
-    return any(config.keys() & _MARKS.split() for config in configs if "type" not in config)
+    return any(
+        config.keys() & _MARKS.split()
+        or {str(config.get(key)).lower() for key in ("precision", "optimizer")} & _OWN_VALUES
+        or len(config.keys() & _HINTS.split()) >= 3
+        for config in configs
+        if "type" not in config
+    )
+
+
+def may_own(flags: Section) -> bool:
+    """Whether there is a flag that Graphcore's examples have, and fairseq has not."""
+    return bool(flags.keys() & f"{_HINTS} precision learning_rate epoch config blr".split())
 
 
 def select(document: Section, name: str | None) -> Section:
@@ -61,6 +78,7 @@ def convert(keys: Keys) -> dict[str, Any]:
         **window(keys.count("gradient_accumulation", 1, least=1)),
         **_precision(keys, "16.16" if is_cnn else None),
     }
+    keys.ranks("replicas|replication_factor")
     recomputes = keys.choice("recompute_mode", ["auto", "manual"], "recompute_mode", None)
     if keys.flag("enable_recompute") | keys.flag("recompute_checkpoint_every_layer") or recomputes:
         recipe["strategy"] |= toggle("recompute")
@@ -168,6 +186,8 @@ def _precision(keys: Keys, default: str | None) -> dict[str, Any]:
         precision = f"{keys.number(key):.2f}"
         if precision not in ("16.16", "16.32", "32.32"):
             raise keys.error(key, "must be 16.16, 16.32 or 32.32")
+    elif default:
+        keys.note(key, f"is absent, so it is {default}: float16 weights with no float32 copy")
     keys.skip(key)
     scale, automatic = keys.get("loss_scaling", float, 1.0, above=0), keys.flag("auto_loss_scaling")
     rounds = keys.flag("enable_stochastic_rounding|stochastic_rounding")

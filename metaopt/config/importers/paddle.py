@@ -27,7 +27,7 @@ _SHARED = {
 }
 """Each toggle, with the configs that have the same name and meaning here."""
 
-_OTHER_TRAINING = "pipeline tensor_parallel asp qat heter_ccl_mode is_fl_ps_mode auto auto_search"
+_OTHER_TRAINING = "pipeline asp qat heter_ccl_mode is_fl_ps_mode auto auto_search"
 _TUNING = re.compile(
     r"_?(fuse_|cudnn_|nccl_|sync_nccl|use_hierarch|hierarchical|conv_workspace|last_comm|calc_comm)"
     r"|(build|execution)_strategy|without_graph|find_unused|semi_auto|mode$|elastic|split_data"
@@ -67,13 +67,19 @@ def convert(keys: Keys) -> dict[str, Any]:
         "mode" not in keys and keys.flag("a_sync")  # A saved strategy has it on by default.
     ):
         keys.note("a_sync", "is for parameter servers. Here all ranks step together")
-    keys.unsupported("hybrid_configs", "has no counterpart: every rank trains the whole model")
+    if keys.flag("tensor_parallel"):
+        keys.section("tensor_parallel_configs").tensor_parallel("tensor_parallel_degree")
+    keys.section("hybrid_configs").tensor_parallel("mp_degree")
+    keys.unsupported("hybrid_configs", "is not followed: all ranks are data parallel")
 
     recipe: dict[str, Any] = {}
     if "optimizer" in keys:
         own = keys.section("optimizer")
         recipe["optimizer"] = _optimizer(own, strategy)
         strategy |= clip(own.number("grad_clip", 0.0))
+        groups = own.raw.get("parameters")
+        if isinstance(groups, list) and any(isinstance(group, Section) for group in groups):
+            own.note("parameters", "has groups, whose settings are left out. Use a recipe's groups")
         own.skip("parameters parameter_list name multi_precision use_multi_tensor lazy_mode")
         own.finish()
     keys.skip(" ".join(["optimizer", *filter(_TUNING.match, keys.raw)]))
@@ -122,9 +128,9 @@ def _sharding(name: str, own: Keys, configs: dict[str, Any]) -> dict[str, Any]:
     if ranks is not None and (ranks < degree or ranks % degree):
         own.note("sharding_degree", f"is {degree}, but the job shards over its {ranks} ranks")
         degree = None
-    for key in ("mp_degree", "pp_degree"):
-        if own.count(key, 1) > 1:
-            own.note(key, "has no counterpart: every rank trains the whole model")
+    own.tensor_parallel("mp_degree")
+    if own.count("pp_degree", 1) > 1:
+        own.note("pp_degree", "is not followed: every rank runs the whole model")
     own.skip("segment_broadcast_mb fuse_broadcast_mb segment_anchors sharding_segment_strategy")
     own.skip("hybrid_dp dp_degree pp_allreduce_in_optimize optimize_cast enable_tuning")
     offload = own.flag("optimize_offload") or None

@@ -30,6 +30,14 @@ _ARITHMETIC: dict[type, Callable[[float, float], float]] = {
 }
 _WRAPPERS = ("L2Decay", "L2DecayRegularizer", "ClipGradByGlobalNorm", "GradientClipByGlobalNorm")
 """Classes that stand for their one number."""
+_POSITIONAL = {
+    "SGD": "learning_rate parameters weight_decay grad_clip",
+    "Momentum": "learning_rate momentum parameters use_nesterov weight_decay grad_clip",
+    "Adam": "learning_rate beta1 beta2 epsilon parameters weight_decay grad_clip",
+    "AdamW": "learning_rate beta1 beta2 epsilon parameters weight_decay",
+    "Lamb": "learning_rate lamb_weight_decay beta1 beta2 epsilon parameters",
+}
+"""Each optimizer's arguments, as far as Paddle's releases agree on their order."""
 
 
 def parse_prototxt(text: str, origin: str) -> Section:
@@ -51,12 +59,12 @@ def parse_prototxt(text: str, origin: str) -> Section:
             value = Section() if token == "{" else Text(token.strip('"'))
             if _REPEATED.match(key):
                 section.put(key, [*section.get(key, []), value], section.places.get(key, place))
-            elif key in section:
+            elif key in section and isinstance(value, Section):  # Its content is still to come.
                 raise StrategyError(
                     f"{place}: {key!r} is given twice, first at {section.places[key]}."
                 )
             else:
-                section.put(key, value, place)
+                section.add(key, value, place)
             if isinstance(value, Section):
                 stack.append(value)
             key = None
@@ -131,14 +139,19 @@ class _Script:
             if re.search(r"(^|\.)optimizer\.[A-Z]\w*$", ast.unparse(call.func))
         ]
         if len(optimizers) == 1:
-            (call,) = optimizers
-            spec = self._section(
-                [*zip(["learning_rate", "momentum"], call.args, strict=False)]
-                + [(keyword.arg or "kwargs", keyword.value) for keyword in call.keywords]
-            )
-            spec.put("type", Text(_called(call).removesuffix("Optimizer")), self._place(call))
-            section.put("optimizer", spec, self._place(call))
+            section.put("optimizer", self._optimizer(optimizers[0]), self._place(optimizers[0]))
         return section
+
+    def _optimizer(self, call: ast.Call) -> Section:
+        kind = _called(call).removesuffix("Optimizer")
+        names, items = _POSITIONAL.get(kind, "").split(), []
+        for index, node in enumerate(call.args):
+            if isinstance(node, ast.Starred):  # The positions from here on are not known.
+                names = names[:index]
+            items.append((names[index] if index < len(names) else f"argument_{index + 1}", node))
+        spec = self._section(items + [(k.arg or "kwargs", k.value) for k in call.keywords])
+        spec.put("type", Text(kind), self._place(call))
+        return spec
 
     def _assignments(
         self, node: ast.AST, branch: object
@@ -186,11 +199,7 @@ class _Script:
     def _section(self, items: list[tuple[str, ast.expr]], depth: int = 0) -> Section:
         section = Section()
         for name, node in items:
-            if (key := key_of(name)) in section:
-                raise StrategyError(
-                    f"{self._place(node)}: {key!r} is given twice, first at {section.places[key]}."
-                )
-            section.put(key, self._value(node, depth), self._place(node))
+            section.add(key_of(name), self._value(node, depth), self._place(node))
         return section
 
     def _place(self, node: ast.AST) -> str:
