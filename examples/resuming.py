@@ -10,13 +10,12 @@ import metaopt
 def add_argument(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--checkpoints",
-        type=Path,
         metavar="FOLDER",
         help="save there, and resume from there. Under torchrun --max-restarts: checkpoints/RUN_ID",
     )
 
 
-def checkpoints_in(folder: Path | None) -> metaopt.Checkpoints | None:
+def checkpoints_in(folder: str | Path | None) -> metaopt.Checkpoints | None:
     if folder is None and os.environ.get("TORCHELASTIC_MAX_RESTARTS", "0") != "0":
         folder = Path("checkpoints", os.environ["TORCHELASTIC_RUN_ID"])
     return None if folder is None else metaopt.Checkpoints(folder, keep=2)

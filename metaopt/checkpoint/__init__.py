@@ -1,4 +1,4 @@
-"""Checkpoints that are whole or absent, and that resume at any size."""
+"""Checkpoints that are complete or absent, and that resume at any size."""
 
 from metaopt.checkpoint.load import load
 from metaopt.checkpoint.rotation import Checkpoints

@@ -1,4 +1,4 @@
-"""The manifest, and files that are on the disk when a call returns."""
+"""Reads and writes the manifest and other JSON files, with checksums and durably."""
 
 from __future__ import annotations
 
@@ -33,10 +33,21 @@ def reading(path: Path) -> Iterator[None]:
         raise
     except FileNotFoundError:
         raise Damaged(f"{path} is missing.") from None
-    except OSError as error:  # The file may be fine, so this must not pass for damage.
+    except OSError as error:  # The file may be fine, so this is not reported as damage.
         raise CheckpointError(f"{path} can't be read: {error.strerror}.") from None
     except (ValueError, LookupError, TypeError, AttributeError, RuntimeError) as error:
         raise Damaged(f"{path} is damaged: {error!r:.200}") from error
+
+
+@contextlib.contextmanager
+def writing(path: Path) -> Iterator[None]:
+    """A failure to write becomes an error that names `path`."""
+    try:
+        yield
+    except (OSError, RuntimeError) as error:  # torch.save turns the first into the second.
+        cause = error if isinstance(error, OSError) else error.__context__ or error
+        reason = getattr(cause, "strerror", None) or cause
+        raise CheckpointError(f"{path} can't be written: {reason}.") from error
 
 
 def write_json(path: Path, content: Any) -> int:
@@ -74,7 +85,7 @@ def commit_manifest(folder: Path, content: dict[str, Any]) -> None:
     draft = folder / content["data"] / MANIFEST
     write_json(draft, {**manifest, "crc32": _checksum(manifest)})
     for path in (draft.parent, folder, folder.resolve().parent):
-        with contextlib.suppress(PermissionError):  # The parent need not be ours to open.
+        with contextlib.suppress(PermissionError):  # We may not be allowed to open the parent.
             sync(path)
     draft.replace(folder / MANIFEST)
     sync(folder)

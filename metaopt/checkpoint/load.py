@@ -6,12 +6,12 @@ import functools
 import os
 import warnings
 from collections.abc import Callable
-from pathlib import Path
 from typing import Any
 
 import torch
 from torch import nn
 
+from metaopt.checkpoint.paths import local_path
 from metaopt.checkpoint.reader import Reader, unflatten
 from metaopt.checkpoint.save import require_composed, writer_of
 from metaopt.checkpoint.snapshot import Contents, order_of, rule_of
@@ -53,7 +53,7 @@ def load(
         with together(cluster._everyone, facts):
             require_composed(model, optimizer, "load")
             optimizer._catch_up()
-            reader = Reader(Path(folder))
+            reader = Reader(local_path(folder))
             facts["the checkpoint that they found"] = reader.manifest["data"]
             restoration = _Restoration(reader, cluster, model, optimizer)
             restoration.prepare(weights_only)

@@ -2,13 +2,11 @@
 
 from __future__ import annotations
 
-import contextlib
 import os
 import secrets
 import shutil
-import warnings
 import weakref
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
@@ -16,13 +14,14 @@ from typing import Any
 import torch
 from torch import nn
 
-from metaopt.checkpoint import files
+from metaopt.checkpoint import files, ownership
+from metaopt.checkpoint.background import BackgroundSave
+from metaopt.checkpoint.paths import local_path
 from metaopt.checkpoint.snapshot import Snapshot
 from metaopt.checkpoint.storage import write_tensors
 from metaopt.cluster import Cluster, init
 from metaopt.comm.agreement import together
-from metaopt.comm.group import Group
-from metaopt.errors import CheckpointError, StrategyWarning
+from metaopt.errors import CheckpointError
 from metaopt.runtime.optimizer import ComposedOptimizer
 
 
@@ -37,36 +36,43 @@ def save(
     """Collective. Save everything that the run needs to go on, between any two micro-batches.
 
     All ranks must see the same `folder`. A checkpoint that is there stays until the new one is
-    whole and on the disk. `extra` holds JSON values and tensors.
+    complete and on the disk. `extra` holds JSON values and tensors.
 
     With `blocking=False` it takes a copy and returns a `Future`. A failure is raised by its
-    `result()`, and by the next `save` or `load`.
+    `result()`, and by the next `save` or `load`. If none of them has raised it, the process exits
+    with status 1.
     """
-    return save_then(Path(folder), model, optimizer, extra, blocking, lambda: None)
+    with together(init()._everyone):
+        path = local_path(folder)
+    return save_then(path, str(Path(folder)), model, optimizer, extra, blocking, lambda: None)
 
 
 def save_then(
     folder: Path,
+    name: str,
     model: nn.Module,
     optimizer: ComposedOptimizer,
     extra: Any,
     blocking: bool,
-    tidy: Callable[[], None],
+    cleanup: Callable[[], None],
 ) -> Future[None] | None:
-    """`save`, after which rank 0 calls `tidy`."""
+    """`save`, after which rank 0 calls `cleanup`.
+
+    The ranks must agree on `name`. They need not on `folder`, since hosts may mount it elsewhere.
+    """
     cluster = init()
     writer = writer_of(cluster)
     writer.finish()
-    facts = {"the checkpoint's folder": str(folder), "blocking": str(blocking)}
+    facts = {"the checkpoint's folder": name, "blocking": str(blocking)}
     with together(cluster._everyone, facts), torch.no_grad(), cluster._replay.paused():
         require_composed(model, optimizer, "save")
         optimizer._catch_up()
         snapshot = Snapshot(model, optimizer, extra, copy=not blocking)
         facts |= {key: str(snapshot.summary[key]) for key in ("windows", "micro_batches")}
     if blocking:
-        _write(folder, snapshot, writer.group, tidy)
+        _write(folder, snapshot, writer, cleanup)
         return None
-    return writer.start(lambda: _write(folder.absolute(), snapshot, writer.group, tidy))
+    return writer.start(lambda: _write(folder, snapshot, writer, cleanup))
 
 
 def require_composed(model: nn.Module, optimizer: object, call: str) -> None:
@@ -81,13 +87,16 @@ class Writer:
     def __init__(self, cluster: Cluster) -> None:
         # Its own group, since training's collectives go on meanwhile.
         self.group = cluster._groups.private([range(cluster.world_size)], torch.device("cpu"))
+        self.job = secrets.token_hex(8)
+        """Rank 0's goes into each manifest, to tell this job's checkpoints from another's."""
         self._executor = ThreadPoolExecutor(1, "metaopt-save")
-        self._pending: Future[None] | None = None
+        self._pending: BackgroundSave | None = None
 
     def start(self, work: Callable[[], None]) -> Future[None]:
-        self._pending = self._executor.submit(work)
-        self._pending.add_done_callback(_warn_of_failure)
-        return self._pending
+        pending = BackgroundSave()
+        self._executor.submit(pending.run, work)
+        self._pending = pending
+        return pending
 
     def finish(self) -> None:
         pending, self._pending = self._pending, None
@@ -105,30 +114,27 @@ def writer_of(cluster: Cluster) -> Writer:
     return _writers[cluster]
 
 
-def _warn_of_failure(future: Future[None]) -> None:
-    if error := future.exception():  # The job may end before anyone asks.
-        warnings.warn(f"A background save failed: {error}", StrategyWarning, stacklevel=1)
-
-
-def _write(folder: Path, snapshot: Snapshot, group: Group, tidy: Callable[[], None]) -> None:
+def _write(folder: Path, snapshot: Snapshot, writer: Writer, cleanup: Callable[[], None]) -> None:
+    group = writer.group
     data = folder / group.gather_objects(f"data-{secrets.token_hex(8)}")[0]
     own = data / f"rank-{group.rank}"
     try:
-        with together(group), _writing(own):
+        with together(group), files.writing(folder):
             if group.rank == 0:
-                _refuse_foreign(folder)
+                ownership.require_replaceable(folder)
+                data.mkdir(parents=True)
+                (data / files.MANIFEST).touch()  # It marks the data as not yet committed.
+        with together(group), files.writing(own):
             own.mkdir(parents=True)
             records = write_tensors(own, snapshot.tensors)
             checksum = files.write_json(own / "index.json", {**snapshot.index, "records": records})
             files.sync(own)
     except CheckpointError:
-        shutil.rmtree(own, ignore_errors=True)  # On a full disk, the room is needed.
-        with contextlib.suppress(OSError):
-            data.rmdir()
+        shutil.rmtree(data, ignore_errors=True)  # On a full disk, the space is needed.
         raise
 
     checksums = group.gather_objects(checksum)
-    with together(group), _writing(folder / files.MANIFEST):
+    with together(group), files.writing(folder / files.MANIFEST):
         if group.rank == 0:
             for rank in range(group.size):
                 if not (data / f"rank-{rank}" / "index.json").exists():
@@ -136,27 +142,7 @@ def _write(folder: Path, snapshot: Snapshot, group: Group, tidy: Callable[[], No
                         f"Rank 0 can't see what rank {rank} wrote in {data}. All ranks must share "
                         "the folder."
                     )
-            files.commit_manifest(
-                folder, {"data": data.name, "indices": checksums, **snapshot.summary}
-            )
-            for old in folder.iterdir():
-                if files.DATA_FOLDER.fullmatch(old.name) and old != data:
-                    shutil.rmtree(old, ignore_errors=True)
-            tidy()
-
-
-def _refuse_foreign(folder: Path) -> None:
-    """A damaged checkpoint may be replaced, but not another tool's or a newer metaopt's."""
-    if (folder / files.MANIFEST).exists():
-        with contextlib.suppress(files.Damaged):
-            files.read_manifest(folder)
-
-
-@contextlib.contextmanager
-def _writing(path: Path) -> Iterator[None]:
-    try:
-        yield
-    except (OSError, RuntimeError) as error:  # torch.save turns the first into the second.
-        cause = error if isinstance(error, OSError) else error.__context__ or error
-        reason = getattr(cause, "strerror", None) or cause
-        raise CheckpointError(f"{path} can't be written: {reason}.") from error
+            content = {"data": data.name, "indices": checksums, "job": writer.job}
+            files.commit_manifest(folder, content | snapshot.summary)
+            ownership.remove_data(folder, but=data)
+            cleanup()

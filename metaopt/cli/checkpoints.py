@@ -1,7 +1,6 @@
 """`metaopt inspect` and `metaopt export`."""
 
 import argparse
-from pathlib import Path
 
 from metaopt.cli import Commands
 
@@ -10,12 +9,12 @@ _FOLDER = "a checkpoint, or a folder of numbered ones, of which the newest is ta
 
 def add_commands(commands: Commands) -> None:
     inspect = commands.add_parser("inspect", help="check a checkpoint and say what it holds")
-    inspect.add_argument("folder", type=Path, help=_FOLDER)
+    inspect.add_argument("folder", help=_FOLDER)
     inspect.set_defaults(run=_inspect)
 
     export = commands.add_parser("export", help="write a checkpoint's model as safetensors")
-    export.add_argument("folder", type=Path, help=_FOLDER)
-    export.add_argument("output", type=Path, help="such as model.safetensors")
+    export.add_argument("folder", help=_FOLDER)
+    export.add_argument("output", help="such as model.safetensors")
     export.set_defaults(run=_export)
 
 
