@@ -6,6 +6,7 @@ from collections.abc import Iterator
 
 import torch
 
+from metaopt.comm import interrupts
 from metaopt.comm.heartbeat import Heartbeat
 from metaopt.errors import ClusterError
 
@@ -25,6 +26,8 @@ def communicating(purpose: str) -> Iterator[None]:
     except torch.OutOfMemoryError:
         raise
     except RuntimeError as error:  # gloo raises nothing more specific
+        if interrupts.disconnected:  # Clean-up code can get here after the first interrupt.
+            raise KeyboardInterrupt from None
         detail = re.sub(r"^\[\S+:\d+\] ", "", str(error).partition("\n")[0])
         raise LostContact(
             f"Lost contact with another rank while {purpose}. {_diagnosis()} "

@@ -9,8 +9,8 @@ from datetime import timedelta
 
 import torch.distributed as dist
 
-_WITNESS = b"witness"
-_LOOK_BEATS = 3  # A rank that misses so many in a row is silent.
+_SAW_FAULT = b"saw a fault"
+_SILENT_BEATS = 3  # A rank that misses so many in a row is silent.
 _ANSWER_BEATS = 8  # A store that takes longer is silent.
 _SPARE_BEATS = 10
 
@@ -31,10 +31,10 @@ class Heartbeat:
     """
 
     def __init__(self, store: dist.Store, rank: int, world_size: int, timeout: timedelta) -> None:
+        self.timeout = timeout
         self._store = store
         self._keys = [f"metaopt/heartbeat/{r}" for r in range(world_size)]
         self._rank = rank
-        self._interval = beat_seconds(timeout)
         self._wake, self._answered = threading.Event(), threading.Event()
         self._asked = False
         self._silent: list[int] | None = None
@@ -43,11 +43,14 @@ class Heartbeat:
         self._thread.start()
 
     def find_silent(self) -> list[int] | None:
-        """The ranks that have stopped counting. `None` if the store itself does not answer."""
-        if not self._asked:
-            self._asked = True
-            self._wake.set()
-            self._answered.wait(_ANSWER_BEATS * self._interval)
+        """The ranks that have stopped counting. `None` if the store itself does not answer.
+
+        Several threads may ask at once, as training and a background save do.
+        """
+        self._asked = True
+        self._wake.set()
+        self._answered.wait(_ANSWER_BEATS * beat_seconds(self.timeout))
+        self._answered.set()
         return self._silent
 
     def stop(self) -> None:
@@ -56,13 +59,13 @@ class Heartbeat:
 
     def _run(self) -> None:
         with contextlib.suppress(RuntimeError):
-            while not self._wake.wait(self._interval):
+            while not self._wake.wait(beat_seconds(self.timeout)):
                 self._store.set(self._keys[self._rank], str(time.monotonic_ns()))
             if self._asked:
                 # A rank that ends because of the fault must not be taken for its cause.
-                self._store.set(self._keys[self._rank], _WITNESS.decode())
+                self._store.set(self._keys[self._rank], _SAW_FAULT.decode())
                 before = self._store.multi_get(self._keys)
-                time.sleep(_LOOK_BEATS * self._interval)
+                time.sleep(_SILENT_BEATS * beat_seconds(self.timeout))
                 counts = enumerate(zip(before, self._store.multi_get(self._keys), strict=True))
-                self._silent = [rank for rank, (old, new) in counts if old == new != _WITNESS]
+                self._silent = [rank for rank, (old, new) in counts if old == new != _SAW_FAULT]
         self._answered.set()

@@ -9,6 +9,7 @@ from datetime import timedelta
 import torch
 import torch.distributed as dist
 
+from metaopt.comm import sockets
 from metaopt.comm.backends.gloo import GlooGroup
 from metaopt.comm.backends.shared_memory import with_shared_memory
 from metaopt.comm.faults import communicating
@@ -58,10 +59,18 @@ class ProcessGroups:
             self._shared[key] = (self._make if is_whole_job else self.private)(partition, device)
         return self._shared[key]
 
+    def set_timeout(self, timeout: timedelta) -> None:
+        """For the groups that exist, and for those to come."""
+        self._timeout = timeout
+        shared = [group.handle for group in (self.everyone, *self._shared.values())]
+        for handle in (*shared, *(handle for _, handle in self._private)):
+            if handle is not None:
+                handle.set_timeout(timeout)
+
     def _make(self, partition: Partition, device: torch.device) -> Group:
         ranks = next(part for part in partition if self._rank in part)
         on_cpu = device.type == "cpu"
-        with communicating("making process groups"):
+        with communicating("making process groups"), sockets.tracking():
             handle, _ = dist.new_subgroups_by_enumeration(
                 [list(part) for part in partition],
                 timeout=self._timeout,
