@@ -12,6 +12,7 @@ from typing import Any, TypeVar, overload
 import torch
 import torch.distributed as dist
 
+from metaopt.cluster import signals
 from metaopt.cluster.iteration import iterate
 from metaopt.cluster.replay import Replay
 from metaopt.cluster.sampler import Samplers, ShareSampler
@@ -54,7 +55,7 @@ class Cluster:
         self._warned_of_detaching = False
         self._replay = Replay(device)
         self._samplers = Samplers(rank, self.world_size)
-        self._handles_signals = self._signalled = False
+        self._handles_signals = False
 
     def __repr__(self) -> str:
         return f"Cluster(rank {self.rank} of {self.world_size}, {self.device}, {self.launcher})"
@@ -144,6 +145,15 @@ class Cluster:
         give that batch weight 0, and it leaves no trace in their models' buffers.
         """
         return iterate(loader, self._everyone, self._replay)
+
+    @property
+    def _signalled(self) -> bool:
+        """Whether this rank knows of a stop signal. It is set once all ranks know."""
+        return signals.received or signals.agreed
+
+    @_signalled.setter
+    def _signalled(self, agreed: bool) -> None:
+        signals.agreed = agreed
 
     def _alone(self) -> Cluster:
         """This rank as a job of its own, for a stack that sends nothing."""

@@ -6,21 +6,24 @@ import atexit
 import math
 import os
 import signal
+import warnings
 from datetime import timedelta
 
 import torch
 import torch.distributed as dist
 
 from metaopt import torch_private
-from metaopt.cluster import network, placement
+from metaopt.cluster import network, placement, signals
 from metaopt.cluster.cluster import Cluster
-from metaopt.cluster.launchers import Launcher, detect
-from metaopt.comm import faults
+from metaopt.cluster.exit_status import exit_with
+from metaopt.cluster.launchers import Launcher, around_torchrun, detect
+from metaopt.comm import faults, interrupts, sockets
 from metaopt.comm.faults import communicating
 from metaopt.comm.heartbeat import Heartbeat, collective_timeout
-from metaopt.errors import ClusterError
+from metaopt.errors import ClusterError, StrategyWarning
 
 DEFAULT_TIMEOUT = 1800.0
+SEPARATE_JOB = "metaopt launch --nodes 1 --node-rank 0"
 
 _joined: tuple[dist.ProcessGroup | None, Cluster] | None = None
 
@@ -30,7 +33,8 @@ def init(
 ) -> Cluster:
     """Collective. Join the job that torchrun, mpirun, srun, Kubernetes or python started.
 
-    Later calls return the same `Cluster`. A process group that already exists is adopted.
+    Later calls return the same `Cluster`, and may change the timeout. A process group that already
+    exists is adopted.
 
     Args:
         backend: `"nccl"` to train on GPUs or `"gloo"` on CPUs. By default, GPUs if there are any.
@@ -43,13 +47,22 @@ def init(
     if timeout is not None and not (isinstance(timeout, int | float) and 0 < timeout < math.inf):
         raise ClusterError(f"timeout must be a positive number of seconds, but got {timeout!r}.")
     if _joined is None or not dist.is_initialized() or _joined[0] is not dist.group.WORLD:
-        with communicating("joining the job"):
+        with communicating("joining the job"), sockets.tracking():
             cluster = _join(backend, timedelta(seconds=timeout or DEFAULT_TIMEOUT))
         _joined = (dist.group.WORLD, cluster)
+    elif timeout is not None:
+        _set_timeout(_joined[1], timedelta(seconds=timeout))
     cluster = _joined[1]
-    if handle_signals and not cluster._handles_signals:
-        for number in (signal.SIGTERM, signal.SIGUSR1):
-            signal.signal(number, lambda *_: setattr(cluster, "_signalled", True))
+    in_use = "nccl" if cluster.device.type == "cuda" else "gloo"
+    if backend is not None and backend.lower() != in_use:
+        warnings.warn(
+            f"init(backend={backend!r}) has no effect, since the job already runs on {in_use}. "
+            "Give the backend to the call that makes the process group.",
+            StrategyWarning,
+            stacklevel=2,
+        )
+    if handle_signals or signals.handling:
+        signals.handle()
         cluster._handles_signals = True
     return cluster
 
@@ -60,6 +73,7 @@ def _join(backend: str | None, timeout: timedelta) -> Cluster:
         on_gpu = "nccl" in dist.get_backend_config() and torch.cuda.is_available()
     else:
         launcher = detect(os.environ)
+        _check_for_copies(launcher)
         on_gpu = torch.cuda.is_available() if backend is None else backend.lower() == "nccl"
         if on_gpu and not (torch.cuda.is_available() and dist.is_nccl_available()):
             raise ClusterError("nccl needs a GPU and a CUDA build of torch. Use backend='gloo'.")
@@ -74,6 +88,7 @@ def _join(backend: str | None, timeout: timedelta) -> Cluster:
         store = torch_private.new_store_connection()
         faults.heartbeat = Heartbeat(store, rank, dist.get_world_size(), timeout)
         atexit.register(_stop_heartbeat)
+        interrupts.watch()
     locations = [placement.Location.here()] * dist.get_world_size()
     dist.all_gather_object(locations, locations[rank], group=group)
     hosts = placement.name_hosts(locations)
@@ -88,6 +103,9 @@ def _join(backend: str | None, timeout: timedelta) -> Cluster:
         ]
         share = placement.thread_share(locations[rank].cores, on_host, placement.cpu_quota())
         torch.set_num_threads(min(share, torch.get_num_threads()))
+    if launcher and not launcher.supervises_all_hosts and local_world_size < len(hosts):
+        # A node that got no signal itself would count as finished, and never be started again.
+        exit_with(128 + signal.SIGTERM, when=lambda: signals.agreed)
     return Cluster(
         rank=rank,
         local_rank=local_rank,
@@ -100,19 +118,51 @@ def _join(backend: str | None, timeout: timedelta) -> Cluster:
     )
 
 
+def _set_timeout(cluster: Cluster, timeout: timedelta) -> None:
+    cluster._timeout = collective_timeout(timeout)
+    cluster._groups.set_timeout(cluster._timeout)
+    if faults.heartbeat is not None:
+        faults.heartbeat.timeout = timeout
+
+
+def _check_for_copies(launcher: Launcher) -> None:
+    """Under mpirun or srun, `RANK` and `WORLD_SIZE` may describe a job that each task repeats."""
+    if launcher.name != "torchrun" or (outer := around_torchrun(os.environ)) is None:
+        return
+    found = f"{outer.name} started {outer.world_size} tasks, but"
+    if os.environ.get("GROUP_WORLD_SIZE") == "1":
+        warnings.warn(
+            f"{found} this torchrun runs a job of one node, so each task trains by itself. For "
+            "one job, give torchrun --nnodes and a rendezvous, or use metaopt launch.",
+            StrategyWarning,
+            stacklevel=4,
+        )
+    elif launcher.world_size == 1:
+        raise ClusterError(
+            f"{found} WORLD_SIZE is 1, so each would train by itself. Unset RANK and WORLD_SIZE. "
+            f"If you do want separate jobs, start each with: {SEPARATE_JOB}"
+        )
+
+
 def _launcher_of_existing_group() -> Launcher | None:
     """The user's own setup need not have left a complete or a true environment."""
     try:
         launcher = detect(os.environ)
     except ClusterError:
         return None
+    if dist.get_world_size() == 1 < launcher.world_size:
+        raise ClusterError(
+            f"{launcher.name} started {launcher.world_size} ranks, but the process group that "
+            "exists has one, so each would train by itself. Call metaopt.init() before whatever "
+            f"makes that group. If you do want separate jobs, start each with: {SEPARATE_JOB}"
+        )
     agrees = (launcher.rank, launcher.world_size) == (dist.get_rank(), dist.get_world_size())
     return launcher if agrees else None
 
 
 def _start_group(launcher: Launcher, backend: str, timeout: timedelta) -> None:
     store = _connect(launcher, timeout)
-    if launcher.world_size in (1, launcher.local_world_size):
+    if launcher.on_one_host:
         # One host needs no network, and its name need not resolve.
         network.use_interface_of(network.LOOPBACK)
     else:

@@ -5,10 +5,12 @@ Left alone, gloo listens where the host's name resolves to, which on many machin
 
 from __future__ import annotations
 
+import contextlib
 import ipaddress
 import os
 import socket
 from collections.abc import Sequence
+from datetime import timedelta
 
 import psutil
 import torch.distributed as dist
@@ -81,6 +83,27 @@ def first_to_answer(name: str, addresses: Sequence[str], port: int) -> str:
     raise ClusterError(
         f"{socket.gethostname()} can't reach rank 0 on {name}: port {port} does not answer at "
         f"{', '.join(theirs) or 'any address'}. Allow TCP between the hosts, on all ports."
+    )
+
+
+def loopback_store(port: int, timeout: timedelta) -> dist.TCPStore:
+    """A store's server for this host alone. By itself, torch listens on every interface.
+
+    Other stores that this process opens on the port share the server.
+    """
+    descriptor = None
+    # If the port is taken, torch either shares its own server there, or reports it.
+    with contextlib.suppress(OSError):
+        listener = socket.create_server((LOOPBACK, port))
+        port, descriptor = listener.getsockname()[1], listener.detach()
+    return dist.TCPStore(
+        LOOPBACK,
+        port,
+        is_master=True,
+        timeout=timeout,
+        wait_for_workers=False,
+        multi_tenant=True,
+        master_listen_fd=descriptor,
     )
 
 

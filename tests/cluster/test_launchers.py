@@ -17,6 +17,7 @@ SRUN = ALLOCATION | {
     "SLURM_STEP_NODELIST": "n[01-03,07]",
 }
 POD = {"JOB_COMPLETION_INDEX": "3", "WORLD_SIZE": "4", "MASTER_ADDR": "j-0.j", "MASTER_PORT": "1"}
+KUBEFLOW = {"PET_NODE_RANK": "1", "PET_NNODES": "2", "PET_MASTER_ADDR": "j", "PET_MASTER_PORT": "1"}
 
 
 @pytest.mark.parametrize(
@@ -35,7 +36,18 @@ POD = {"JOB_COMPLETION_INDEX": "3", "WORLD_SIZE": "4", "MASTER_ADDR": "j-0.j", "
         (OPEN_MPI | SRUN, ("mpirun", 2, 3)),
         (ALLOCATION, ("python", 0, 1)),
         (SRUN | {"SLURM_STEP_ID": "4294967290"}, ("python", 0, 1)),
-        (SRUN | {"SLURM_PTY_PORT": "40001"}, ("python", 0, 1)),
+        (SRUN | {"SLURM_PTY_PORT": "40001"}, ("srun", 5, 8)),
+        (SRUN | {"WORLD_SIZE": "8"}, ("srun", 5, 8)),
+        (OPEN_MPI | {"WORLD_SIZE": "3"}, ("mpirun", 2, 3)),
+        (OPEN_MPI | POD, ("mpirun", 2, 3)),
+        ({"PMI_RANK": "3", "PMI_SIZE": "32"}, ("mpirun", 3, 32)),
+        ({"PMI_RANK": "0", "PMI_SIZE": "1"}, ("python", 0, 1)),
+        ({"MV2_COMM_WORLD_RANK": "3", "MV2_COMM_WORLD_SIZE": "4"}, ("mpirun", 3, 4)),
+        ({"JSM_NAMESPACE_RANK": "3", "JSM_NAMESPACE_SIZE": "4"}, ("mpirun", 3, 4)),
+        (SRUN | {"FLUX_TASK_RANK": "3", "FLUX_JOB_SIZE": "4"}, ("mpirun", 3, 4)),
+        (KUBEFLOW, ("kubernetes", 1, 2)),
+        (KUBEFLOW | TORCHRUN, ("torchrun", 1, 2)),
+        ({"PET_NNODES": "1"}, ("python", 0, 1)),
         ({"KUBERNETES_SERVICE_HOST": "x", "JOB_COMPLETION_INDEX": "3"}, ("python", 0, 1)),
         (POD, ("kubernetes", 3, 4)),
         (POD | TORCHRUN, ("torchrun", 1, 2)),
@@ -57,6 +69,9 @@ def test_the_innermost_launcher_counts(environment, expected):
         (TORCHRUN | {"MASTER_ADDR": ""}, "^MASTER_ADDR is not set"),
         (TORCHRUN | {"MASTER_PORT": "99999"}, "^MASTER_PORT must be"),
         (SRUN | {"SLURM_STEP_NODELIST": "n[01"}, "^SLURM_STEP_NODELIST"),
+        ({"PET_NNODES": "2"}, "^PET_NODE_RANK is not set"),
+        ({"PMI_SIZE": "2"}, "^PMI_RANK is not set"),
+        ({"PALS_RANKID": "3"}, "^PALS_RANKID is 3, so a launcher started several ranks"),
         (POD | {"WORLD_SIZE": "3"}, "^JOB_COMPLETION_INDEX must be a whole number from 0 to 2"),
     ],
 )

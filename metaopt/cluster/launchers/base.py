@@ -9,7 +9,7 @@ from typing import ClassVar
 
 import torch.distributed as dist
 
-from metaopt.cluster.network import LOOPBACK
+from metaopt.cluster.network import LOOPBACK, loopback_store
 from metaopt.errors import ClusterError
 
 Environment = Mapping[str, str]
@@ -27,6 +27,10 @@ class Launcher(abc.ABC):
     local_world_size: int | None = None
     address: str = LOOPBACK
     """Where this rank finds the store. It may be known only after `connect`."""
+    port: int | None = None
+    """The store's. `None` where `connect` picks one."""
+    supervises_all_hosts: ClassVar[bool] = True
+    """Whether the job has one exit status, and not one for each host."""
 
     def __init__(self, environment: Environment) -> None:
         self.environment = environment
@@ -36,9 +40,32 @@ class Launcher(abc.ABC):
     def started(cls, environment: Environment) -> bool:
         """Whether the environment has this launcher's marks."""
 
+    @property
+    def on_one_host(self) -> bool:
+        """Whether the variables say that the job needs no network."""
+        return self.world_size in (1, self.local_world_size)
+
+    @property
+    def shares_hosts(self) -> bool:
+        """Whether the variables say that a host has several ranks."""
+        return (self.local_world_size or 1) > 1
+
     @abc.abstractmethod
     def connect(self, timeout: timedelta) -> dist.Store:
         """Collective. A store that all ranks share and that holds no keys of earlier jobs."""
+
+    def _open_store(self, port: int, serves: bool, timeout: timedelta) -> dist.TCPStore:
+        """Port 0 has the server pick a free one."""
+        if serves and self.on_one_host:
+            return loopback_store(port, timeout)
+        return dist.TCPStore(
+            self.address,
+            port,
+            is_master=serves,
+            timeout=timeout,
+            wait_for_workers=False,
+            multi_tenant=True,
+        )
 
     def _text(self, variable: str) -> str:
         if not (value := self.environment.get(variable, "").strip()):

@@ -1,4 +1,4 @@
-"""mpirun of Open MPI or MPICH. MPI only tells the ranks where rank 0 listens."""
+"""mpirun, and other launchers of MPI programs. MPI only tells the ranks where rank 0 listens."""
 
 import contextlib
 import itertools
@@ -18,6 +18,12 @@ _OPEN_MPI = tuple(
     f"OMPI_COMM_WORLD_{name}" for name in ("RANK", "SIZE", "LOCAL_RANK", "LOCAL_SIZE")
 )
 _MPICH = ("PMI_RANK", "PMI_SIZE", "MPI_LOCALRANKID", "MPI_LOCALNRANKS")
+_OTHERS = (
+    ("MV2_COMM_WORLD_RANK", "MV2_COMM_WORLD_SIZE", "MV2_COMM_WORLD_LOCAL_RANK", ""),  # MVAPICH
+    ("JSM_NAMESPACE_RANK", "JSM_NAMESPACE_SIZE", "JSM_NAMESPACE_LOCAL_RANK", ""),  # LSF's jsrun
+    ("FLUX_TASK_RANK", "FLUX_JOB_SIZE", "FLUX_TASK_LOCAL_ID", ""),
+    ("HOROVOD_RANK", "HOROVOD_SIZE", "HOROVOD_LOCAL_RANK", ""),
+)
 _MOST_ADDRESSES = 20  # The name service takes 1,024 characters.
 
 _joins = itertools.count()
@@ -28,28 +34,30 @@ class Mpirun(Launcher):
 
     def __init__(self, environment: Environment) -> None:
         super().__init__(environment)
-        self._read_ranks(*(_OPEN_MPI if "OMPI_COMM_WORLD_SIZE" in environment else _MPICH))
+        self._variables = _variables_in(environment) or _MPICH
+        self._read_ranks(*self._variables)
 
     @classmethod
     def started(cls, environment: Environment) -> bool:
-        # srun sets the PMI variables too, but not MPICH's own.
-        return "OMPI_COMM_WORLD_SIZE" in environment or "MPI_LOCALNRANKS" in environment
+        return _variables_in(environment) is not None
 
     def connect(self, timeout: timedelta) -> dist.Store:
         if self.world_size == 1:
             return dist.HashStore()
+        found = f"{self._variables[1]} says that this job has {self.world_size} ranks"
+        without_mpi = "Or do without MPI: set RANK, WORLD_SIZE, MASTER_ADDR and MASTER_PORT."
         in_use = "mpi4py.MPI" in sys.modules
         try:
             from mpi4py import MPI
         except (ImportError, RuntimeError) as error:
             raise ClusterError(
-                f"This job was started by mpirun, but mpi4py does not load ({error}). "
-                "Run: pip install mpi4py"
+                f"{found}, but mpi4py does not load ({error}). Run: pip install mpi4py. "
+                + without_mpi
             ) from None
         if MPI.COMM_WORLD.size != self.world_size:
             raise ClusterError(
-                f"mpirun started {self.world_size} ranks, but mpi4py sees {MPI.COMM_WORLD.size}. "
-                "It is bound to another MPI: use that one's mpirun, or install mpi4py again."
+                f"{found}, but mpi4py sees {MPI.COMM_WORLD.size}. It is bound to another MPI: use "
+                f"that one's mpirun, or install mpi4py again. {without_mpi}"
             )
         try:
             return self._share_store(MPI, timeout)
@@ -62,21 +70,19 @@ class Mpirun(Launcher):
 
     def _share_store(self, mpi: Any, timeout: timedelta) -> dist.Store:
         if self.rank == 0:
-            store = dist.TCPStore(
-                self.address, 0, is_master=True, timeout=timeout, wait_for_workers=False
-            )
+            store = self._open_store(0, True, timeout)
             addresses = network.outward_addresses()[:_MOST_ADDRESSES]
             place = " ".join([str(store.port), socket.gethostname(), *addresses])
             self._tell(mpi, place, timeout)
             return store
         port, name, *addresses = self._tell(mpi, "", timeout).split(" ")
-        if self.local_world_size != self.world_size:
+        if not self.on_one_host:
             self.address = network.first_to_answer(name, addresses, int(port))
-        return dist.TCPStore(self.address, int(port), timeout=timeout)
+        return self._open_store(int(port), False, timeout)
 
     def _tell(self, mpi: Any, text: str, timeout: timedelta) -> str:
         """Collective. Rank 0's `text`."""
-        if _OPEN_MPI[1] not in self.environment or self.local_world_size == self.world_size:
+        if self._variables != _OPEN_MPI or self.on_one_host:
             return str(mpi.COMM_WORLD.bcast(text))
         # Open MPI's messages hang between hosts that have an address in common, as all with Docker
         # do. Its name service goes by way of mpirun, which has reached every host already.
@@ -90,6 +96,17 @@ class Mpirun(Launcher):
                 return str(mpi.Lookup_name(service))
             time.sleep(0.1)
         raise ClusterError(f"Rank 0 did not join within {timeout.total_seconds():g} seconds.")
+
+
+def _variables_in(environment: Environment) -> tuple[str, ...] | None:
+    """The names under which the launcher gives rank, size, local rank and local size."""
+    if "OMPI_COMM_WORLD_SIZE" in environment:
+        return _OPEN_MPI
+    if "MPI_LOCALNRANKS" in environment:
+        return _MPICH
+    # srun sets the PMI variables too, but not MPICH's own.
+    candidates = _OTHERS if "SLURM_STEP_ID" in environment else (*_OTHERS, _MPICH)
+    return next((names for names in candidates if environment.get(names[1], "1") != "1"), None)
 
 
 def _abort_on_exception() -> None:

@@ -12,31 +12,30 @@ from metaopt.errors import ClusterError
 
 class Torchrun(Launcher):
     name = "torchrun"
-    rank_variable = "RANK"
+    supervises_all_hosts = False
+    rank_variable, size_variable = "RANK", "WORLD_SIZE"
+    address_variable, port_variable = "MASTER_ADDR", "MASTER_PORT"
+    port: int
 
     def __init__(self, environment: Environment) -> None:
         super().__init__(environment)
-        self._read_ranks(self.rank_variable, "WORLD_SIZE", "LOCAL_RANK", "LOCAL_WORLD_SIZE")
+        self._read_ranks(self.rank_variable, self.size_variable, "LOCAL_RANK", "LOCAL_WORLD_SIZE")
+        self._agent_serves = environment.get("TORCHELASTIC_USE_AGENT_STORE") == "True"
         if self.world_size > 1:
-            self.address = self._text("MASTER_ADDR")
-            self.port = self._number("MASTER_PORT", 1, 65535)
+            address = self._text(self.address_variable)
+            self.port = self._number(self.port_variable, 1, 65535)
+            if self._agent_serves or not self.on_one_host:
+                self.address = address
 
     @classmethod
     def started(cls, environment: Environment) -> bool:
-        return bool(environment.get("RANK") or environment.get("WORLD_SIZE"))
+        # A batch script may export `WORLD_SIZE`, and leave the ranks to srun or mpirun.
+        return bool(environment.get(cls.rank_variable))
 
     def connect(self, timeout: timedelta) -> dist.Store:
         if self.world_size == 1:
             return dist.HashStore()
-        agent_serves = self.environment.get("TORCHELASTIC_USE_AGENT_STORE") == "True"
-        store = dist.TCPStore(
-            self.address,
-            self.port,
-            is_master=self.rank == 0 and not agent_serves,
-            timeout=timeout,
-            wait_for_workers=False,
-            multi_tenant=True,
-        )
+        store = self._open_store(self.port, self.rank == 0 and not self._agent_serves, timeout)
         return dist.PrefixStore(self._name_attempt(store, timeout), store)
 
     def _name_attempt(self, store: dist.Store, timeout: timedelta) -> str:
