@@ -28,6 +28,11 @@ spec:
       onPodConditions:
       - type: DisruptionTarget
         status: 'True'
+    - action: Ignore
+      onExitCodes:
+        operator: In
+        values:
+        - 143
   template:
     metadata:
       labels:
@@ -37,6 +42,9 @@ spec:
       subdomain: digits
       restartPolicy: Never
       terminationGracePeriodSeconds: 60
+      securityContext:
+        fsGroup: 1001
+        fsGroupChangePolicy: OnRootMismatch
       containers:
       - name: train
         image: "metaopt:latest"
@@ -64,6 +72,10 @@ spec:
           mountPath: /dev/shm
         - name: claim-0
           mountPath: /checkpoints
+        resources:
+          requests:
+            cpu: "2"
+            memory: "2Gi"
       volumes:
       - name: shm
         emptyDir:

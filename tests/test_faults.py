@@ -3,10 +3,11 @@
 import re
 import signal
 import sys
+import time
 
 import pytest
 
-from tests.cluster.test_jobs import LAUNCHERS, free_port
+from tests.cluster.test_jobs import LAUNCHERS, free_port, start_by_hand
 from tests.support.commands import ROOT, finish, needs_mpirun, output_of, run, script, start
 from tests.support.warm import warm
 
@@ -71,6 +72,101 @@ except metaopt.ClusterError as error:
         finish(ranks[0])
     assert out.startswith("True Lost contact")
     assert "Dead or frozen: rank 0" in out
+
+
+COMPOSED = """
+import os, signal, sys, time, torch, metaopt
+cluster = metaopt.init(timeout=float(sys.argv[1]))
+model = torch.nn.Linear(2, 2)
+sgd = torch.optim.SGD(model.parameters())
+_, optimizer = metaopt.compose(model, sgd, metaopt.DistributedStrategy())
+def step():
+    start = time.monotonic()
+    try:
+        optimizer.minimize(model(torch.ones(2)).sum())
+    except (metaopt.ClusterError, KeyboardInterrupt) as error:
+        print(round(time.monotonic() - start), repr(error), flush=True)
+step()
+cluster.barrier()
+"""
+
+
+def outcomes(ranks):
+    """The seconds and the error that all ranks but the last one print. That one is then killed."""
+    try:
+        lines = [finish(rank, limit=60).stdout.split(" ", 1) for rank in ranks[:-1]]
+    finally:
+        ranks[-1].kill()
+    return [(int(seconds), error) for seconds, error in lines]
+
+
+def test_a_later_timeout_holds_for_groups_that_exist(tmp_path):
+    text = COMPOSED + "metaopt.init(timeout=4)\ntime.sleep(60 * cluster.rank)\nstep()"
+    [(seconds, error)] = outcomes(start_by_hand(2, script(tmp_path, text), 600))
+    assert 3 <= seconds <= 5
+    assert "Lost contact" in error
+
+
+def test_a_later_timeout_can_be_longer(tmp_path):
+    text = "time.sleep(4 * cluster.rank)\nstep()\nprint(optimizer.updates)"
+    text = f"{COMPOSED}metaopt.init(timeout=4)\nmetaopt.init(timeout=60)\n{text}"
+    ranks = start_by_hand(2, script(tmp_path, text), 60)
+    assert [finish(rank).stdout for rank in ranks] == ["2\n"] * 2
+
+
+@pytest.mark.parametrize("size", [2, 3])
+def test_a_killed_rank_is_noticed_though_its_forked_child_lives(tmp_path, size):
+    text = """
+if cluster.rank == cluster.world_size - 1:
+    if os.fork() == 0:
+        os.closerange(0, 3)
+        time.sleep(15)
+    os.kill(os.getpid(), signal.SIGKILL)
+step()
+"""
+    for seconds, error in outcomes(start_by_hand(size, script(tmp_path, COMPOSED + text), 20)):
+        assert seconds < 10
+        assert f"Dead or frozen: rank {size - 1}." in error
+
+
+def test_threads_that_fail_together_all_name_the_dead_rank(tmp_path):
+    text = """
+from concurrent.futures import ThreadPoolExecutor
+if cluster.rank == 1:
+    os.kill(os.getpid(), signal.SIGKILL)
+background = ThreadPoolExecutor().submit(cluster.barrier)  # As a background save does.
+step()
+print(background.exception())
+"""
+    [(_, errors)] = outcomes(start_by_hand(2, script(tmp_path, COMPOSED + text), 20))
+    assert errors.count("Dead or frozen: rank 1.") == 2
+
+
+def test_ctrl_c_ends_a_wait_for_a_frozen_rank(tmp_path):
+    text = """
+if cluster.rank == 1:
+    os.kill(os.getpid(), signal.SIGSTOP)
+print("waiting", file=sys.stderr, flush=True)
+step()
+"""
+    ranks = start_by_hand(2, script(tmp_path, COMPOSED + text), 600)
+    assert "waiting\n" in iter(ranks[0].stderr.readline, "")
+    time.sleep(1)
+    ranks[0].send_signal(signal.SIGINT)
+    [(seconds, error)] = outcomes(ranks)
+    assert (seconds < 10, error) == (True, "KeyboardInterrupt()\n")
+
+
+def test_ranks_that_catch_ctrl_c_can_still_wait_for_each_other(tmp_path):
+    text = """
+try:
+    signal.raise_signal(signal.SIGINT)
+except KeyboardInterrupt:
+    time.sleep(4 * cluster.rank)
+    print(cluster.mean(cluster.rank))
+"""
+    ranks = start_by_hand(2, script(tmp_path, COMPOSED + text), 60)
+    assert [finish(rank).stdout for rank in ranks] == ["0.5\n"] * 2
 
 
 @needs_mpirun

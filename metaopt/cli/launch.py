@@ -60,6 +60,7 @@ def add_commands(commands: Commands) -> None:
     add("--signals-from-stdin", action="store_true", help=argparse.SUPPRESS)
 
     add = parser.add_argument_group("Slurm and Kubernetes").add_argument
+    add("--cpus-per-proc", type=_number(1), metavar="N", help="default: 1, and 3 with --gpus")
     add("--gpus", action="store_true", default=None, help="ask for a GPU for each rank")
     add("--detach", action="store_true", default=None, help="submit the job and return")
     add("--image", help="the pods' image, which holds metaopt and the script")
@@ -81,8 +82,8 @@ def _launch(args: argparse.Namespace) -> int:
     if args.signals_from_stdin:
         ssh.take_signals_from_stdin()
     job = request.job_from(args)
-    over_ssh = args.via == "torchrun" and job.hosts
-    via = ssh if over_ssh else importlib.import_module(f"metaopt.launch.{args.via}")
+    name = "ssh" if args.via == "torchrun" and job.hosts else args.via
+    via = importlib.import_module(f"metaopt.launch.{'nesting' if job.is_one_rank else name}")
     if not args.dry_run:
         return int(via.run(job))
     sys.stdout.buffer.write(os.fsencode(via.describe(job) + "\n"))

@@ -32,11 +32,21 @@ class Job:
     node_rank: int | None = None
     master_addr: str | None = None
     master_port: int | None = None
+    elastic: bool = False
+    """Whether torchrun's own `PET_` variables say how the nodes meet."""
+    is_one_rank: bool = False
+    """Whether this process is to become a rank of the job that another launcher has started."""
     ssh: str | None = None
+    cpus_per_proc: int | None = None
     gpus: bool = False
     detach: bool = False
     image: str | None = None
     volumes: Sequence[str] = ()
+
+    @property
+    def cpus(self) -> int:
+        """For each rank. One that drives a GPU gets room for two DataLoader workers."""
+        return self.cpus_per_proc or (3 if self.gpus else 1)
 
     @property
     def script_words(self) -> list[str]:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import json
 import re
+import signal
 import sys
 from typing import Any
 
@@ -15,6 +16,7 @@ from metaopt.launch.supervision import GRACE_SECONDS, ask, find_program, follow,
 from metaopt.launch.torchrun import DEFAULT_PORT
 
 DEFAULT_RESTARTS = 3
+_IMAGES_GROUP = 1001
 
 # A Service's name, with room left for a pod's index.
 _NAME = re.compile(r"[a-z]([a-z0-9-]{0,54}[a-z0-9])?")
@@ -42,6 +44,10 @@ def describe(job: Job) -> str:
         "action": "Ignore",
         "onPodConditions": [{"type": "DisruptionTarget", "status": "True"}],
     }
+    stopped = {
+        "action": "Ignore",
+        "onExitCodes": {"operator": "In", "values": [128 + signal.SIGTERM]},
+    }
     batch = {
         "apiVersion": "batch/v1",
         "kind": "Job",
@@ -51,7 +57,7 @@ def describe(job: Job) -> str:
             "completions": job.nodes,
             "parallelism": job.nodes,
             "backoffLimit": restarts * job.nodes,  # One pod's failure is that of all.
-            "podFailurePolicy": {"rules": [evicted]},
+            "podFailurePolicy": {"rules": [evicted, stopped]},
             "template": {"metadata": {"labels": labels}, "spec": _pod(job)},
         },
     }
@@ -108,8 +114,11 @@ def _pod(job: Job) -> dict[str, Any]:
         ],
         "volumeMounts": [{"name": "shm", "mountPath": "/dev/shm"}],
     }
+    procs = job.procs_per_node
+    # A pod that requests nothing is the first to be starved or evicted.
+    container["resources"] = {"requests": {"cpu": str(job.cpus * procs), "memory": f"{procs}Gi"}}
     if job.gpus:
-        container["resources"] = {"limits": {"nvidia.com/gpu": str(job.procs_per_node)}}
+        container["resources"]["limits"] = {"nvidia.com/gpu": str(procs)}
     # The default of 64 MB is too little for NCCL and for a DataLoader's workers.
     volumes: list[dict[str, Any]] = [{"name": "shm", "emptyDir": {"medium": "Memory"}}]
     for number, volume in enumerate(job.volumes):
@@ -122,6 +131,8 @@ def _pod(job: Job) -> dict[str, Any]:
         "subdomain": job.name,
         "restartPolicy": "Never",
         "terminationGracePeriodSeconds": int(2 * GRACE_SECONDS),
+        # A new volume belongs to root. The policy spares later starts a walk over its files.
+        "securityContext": {"fsGroup": _IMAGES_GROUP, "fsGroupChangePolicy": "OnRootMismatch"},
         "containers": [container],
         "volumes": volumes,
     }

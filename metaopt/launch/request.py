@@ -11,6 +11,7 @@ from pathlib import Path
 from metaopt.errors import ClusterError
 from metaopt.launch.hostfile import Host, read_hostfile
 from metaopt.launch.job import Job
+from metaopt.launch.nesting import as_part_of_outer_job
 
 _STRATEGY = "METAOPT_STRATEGY"
 
@@ -21,6 +22,7 @@ _ONLY_VIA = {
     "master_addr": ("torchrun",),
     "master_port": ("torchrun", "kubernetes"),
     "max_restarts": ("torchrun", "kubernetes"),
+    "cpus_per_proc": ("slurm", "kubernetes"),
     "gpus": ("slurm", "kubernetes"),
     "detach": ("slurm", "kubernetes"),
     "image": ("kubernetes",),
@@ -41,7 +43,7 @@ def job_from(args: argparse.Namespace) -> Job:
         raise ClusterError(
             f"--node-rank goes with no --hostfile, and must be below --nodes, which is {nodes}."
         )
-    return Job(
+    job = Job(
         script=script,
         arguments=arguments,
         is_module=args.module,
@@ -56,11 +58,13 @@ def job_from(args: argparse.Namespace) -> Job:
         master_addr=args.master_addr,
         master_port=args.master_port,
         ssh=args.ssh,
+        cpus_per_proc=args.cpus_per_proc,
         gpus=bool(args.gpus),
         detach=bool(args.detach),
         image=args.image,
         volumes=args.volume or (),
     )
+    return as_part_of_outer_job(job, args)
 
 
 def _command(args: argparse.Namespace) -> list[str]:

@@ -13,8 +13,11 @@ from metaopt.launch.job import Job
 from metaopt.launch.supervision import ask, find_program, follow, noting_signals
 
 _REQUEUE_OPTIONS = ("--requeue", "--open-mode=append", "--signal=B:USR1@120")
+_CPU_OPTIONS = ("--cpus-per", "--exclusive")
 
 _BODY = """\
+# Some versions of srun don't take this number from the job.
+((${SLURM_CPUS_PER_TASK:-1} > 1)) && export SRUN_CPUS_PER_TASK=$SLURM_CPUS_PER_TASK
 # As one word, because srun takes a lone ":" for its own.
 srun --kill-on-bad-exit bash -c "exec $(printf '%q ' "${command[@]}")" &
 step=$! saving='' preempted=''
@@ -40,6 +43,8 @@ _ENDINGS = (
 def describe(job: Job) -> str:
     options = [f"--job-name={job.name}", f"--nodes={job.nodes}"]
     options += [f"--ntasks-per-node={job.procs_per_node}"]
+    if job.cpus_per_proc or not any(option.startswith(_CPU_OPTIONS) for option in job.options):
+        options += [f"--cpus-per-task={job.cpus}"]
     if job.gpus:
         options += [f"--gpus-per-node={job.procs_per_node}"]
     lines = [

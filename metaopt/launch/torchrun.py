@@ -8,6 +8,8 @@ from __future__ import annotations
 import os
 import signal
 import sys
+import uuid
+from datetime import timedelta
 
 from metaopt.errors import ClusterError
 from metaopt.launch.job import Job, shell_line
@@ -28,16 +30,19 @@ def run(job: Job) -> int:
     from torch.distributed.elastic.multiprocessing.api import SignalException
     from torch.distributed.elastic.multiprocessing.errors import ChildFailedError
 
-    from metaopt.cluster import placement
+    from metaopt.cluster import network, placement
 
     os.environ.update(job.environment)
     cores = placement.allowed_cores()
     share = placement.thread_share(cores, [cores] * job.procs_per_node, placement.cpu_quota())
     if job.procs_per_node > 1:  # torchrun would give each rank one thread.
         os.environ.setdefault("OMP_NUM_THREADS", str(share))
+    store = None
+    if job.nodes == 1 and not job.elastic:  # torchrun shares this server, and opens no other.
+        store = network.loopback_store(0, timedelta(minutes=5))
     try:
         with reaping_orphans():
-            torchrun.run(torchrun.parse_args(_arguments(job)))
+            torchrun.run(torchrun.parse_args(_arguments(job, store.port if store else None)))
     except SignalException as stop:
         return 128 + stop.sigval
     except ChildFailedError as error:
@@ -57,9 +62,17 @@ def run(job: Job) -> int:
     return 0
 
 
-def _arguments(job: Job) -> list[str]:
-    if job.nodes == 1:
-        rendezvous = ["--standalone", "--local-addr=127.0.0.1"]
+def _arguments(job: Job, local_port: int | None = None) -> list[str]:
+    """`local_port` is that of a store which this process serves."""
+    if job.elastic:
+        rendezvous = []
+    elif local_port is not None:
+        rendezvous = [
+            *("--nnodes=1", "--node-rank=0", "--rdzv-backend=static"),
+            *(f"--rdzv-endpoint=127.0.0.1:{local_port}", f"--rdzv-id={uuid.uuid4()}"),
+        ]
+    elif job.nodes == 1:
+        rendezvous = ["--standalone", "--nnodes=1", "--local-addr=127.0.0.1"]
     elif job.node_rank is None or job.master_addr is None:
         raise ClusterError(
             f"--nodes {job.nodes} needs a --hostfile. Or run the command on every node, with "
@@ -77,7 +90,7 @@ def _arguments(job: Job) -> list[str]:
     return [
         *rendezvous,
         f"--nproc-per-node={job.procs_per_node}",
-        f"--max-restarts={job.max_restarts or 0}",
+        *([] if job.max_restarts is None else [f"--max-restarts={job.max_restarts}"]),
         f"--signals-to-handle={','.join(number.name for number in stop_signals())}",
         *job.options,
         # torchrun reads each of these as a template, in which `$$` stands for `$`.

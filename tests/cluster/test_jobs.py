@@ -5,6 +5,7 @@ import sys
 
 import pytest
 
+import metaopt
 from tests.support.commands import finish, needs_mpirun, output_of, run, script, start
 from tests.support.warm import warm
 
@@ -44,6 +45,84 @@ def test_sruns_variables_are_enough(tmp_path):
         start(sys.executable, script(tmp_path, WHO), SLURM_PROCID=r, **variables) for r in "01"
     ]
     assert [finish(rank).stdout for rank in ranks] == ["srun 2 2 0.5 []\n", ""]
+
+
+def start_by_hand(ranks, path, *arguments):
+    job = {"WORLD_SIZE": str(ranks), "LOCAL_WORLD_SIZE": str(ranks)}
+    job |= {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": free_port()}
+    command = [sys.executable, *warm(path, *arguments)]
+    return [start(*command, RANK=str(rank), **job) for rank in range(ranks)]
+
+
+SRUN = {"SLURM_JOB_ID": "9", "SLURM_STEP_ID": "0", "SLURM_PROCID": "0"}
+SRUN |= {"SLURM_STEP_NUM_TASKS": "2", "SLURM_STEP_NUM_NODES": "1"}
+OWN_GROUP = """
+import torch.distributed as dist
+dist.init_process_group("gloo", store=dist.HashStore(), rank=0, world_size=1)
+"""
+
+
+@pytest.mark.parametrize(
+    ("variables", "before", "message"),
+    [
+        ({"PMI_RANK": "3", "PMI_SIZE": "32"}, "", "PMI_SIZE says that this job has 32 ranks"),
+        (SRUN | {"RANK": "0", "WORLD_SIZE": "1"}, "", "srun started 2 tasks, but WORLD_SIZE is 1"),
+        (SRUN, OWN_GROUP, "srun started 2 ranks, but the process group that exists has one"),
+    ],
+    ids=["no MPI to match", "a stale RANK", "a library's own group"],
+)
+def test_one_of_several_ranks_never_trains_alone(tmp_path, variables, before, message):
+    path = script(tmp_path, before + WHO)
+    result = run(sys.executable, *warm(path), GLOO_SOCKET_IFNAME="lo", **variables)
+    assert (result.returncode, result.stdout) == (1, "")
+    assert f"ClusterError: {message}" in result.stderr
+
+
+def test_a_torchrun_of_one_node_in_each_task_warns(tmp_path):
+    torchrun = {"RANK": "0", "WORLD_SIZE": "1", "GROUP_WORLD_SIZE": "1"}
+    result = run(sys.executable, *warm(script(tmp_path, WHO)), **SRUN, **torchrun)
+    assert result.stdout == "torchrun 1 1 0.0 []\n"
+    assert "train.py:3: StrategyWarning: srun started 2 tasks, but this torchrun" in result.stderr
+
+
+@needs_mpirun
+def test_copies_of_metaopt_launch_under_mpirun_make_one_job(tmp_path):
+    launch = warm("-m", "metaopt", "launch", *warm(script(tmp_path, WHO)))
+    assert output_of("launch/mpirun.sh", 3, *launch, WORLD_SIZE="3") == "mpirun 3 3 1.0 []\n"
+
+
+@pytest.mark.parametrize("via", [*LAUNCHERS, "by hand"])
+def test_a_job_on_one_machine_listens_on_loopback_only(tmp_path, via):
+    text = """
+import os, psutil, metaopt
+cluster = metaopt.init(timeout=60)
+port = int(os.environ.get("MASTER_PORT", 0))
+# MPI has been finalized. Under torchrun, the store is the launcher's.
+listening = [each for each in psutil.net_connections("tcp") if each.status == "LISTEN"]
+owners = {os.getpid(), *(each.pid for each in listening if each.laddr.port == port)}
+cluster.print({each.laddr.ip for each in listening if each.pid in owners})
+cluster.barrier()
+"""
+    path = script(tmp_path, text)
+    if via == "by hand":
+        out, _ = (finish(rank).stdout for rank in start_by_hand(2, path))
+    else:
+        launch = warm("-m", "metaopt", "launch", "--via", via, "--procs-per-node=2", *warm(path))
+        out = output_of(sys.executable, *launch)
+    assert out == "{'127.0.0.1'}\n"
+
+
+def test_ranks_join_again_after_the_process_group_is_destroyed(tmp_path):
+    again = f"{WHO}\nc.barrier(); import torch; torch.distributed.destroy_process_group()\n{WHO}"
+    ended = [finish(rank) for rank in start_by_hand(2, script(tmp_path, again))]
+    assert ended[0].stdout == "torchrun 2 2 0.5 []\n" * 2, ended
+
+
+@pytest.mark.ranks(2)
+def test_a_later_backend_is_a_warning(cluster):
+    assert metaopt.init("GLOO") is cluster
+    with pytest.warns(metaopt.StrategyWarning, match="already runs on gloo"):
+        assert metaopt.init("nccl") is cluster
 
 
 def test_a_process_group_that_exists_is_adopted(tmp_path):

@@ -1,13 +1,18 @@
 """Jobs across two hosts, each of which resolves its own name to loopback."""
 
 import json
+import os
 import re
+import shlex
 import signal
+import subprocess
 import sys
 import time
 
 import pytest
 
+from tests.cluster.test_jobs import WHO as WHO_ALONE
+from tests.cluster.test_preemption import TRAIN, assert_saved
 from tests.launch.awkward import ECHO, WORDS
 from tests.support import hosts as rig
 from tests.support import slurm as slurm_rig
@@ -244,6 +249,39 @@ class TestSlurm:
         saved = re.search(r"stopped and saved after (\d+) windows", out)[1]
         assert f"resuming after {saved} windows" in out
         assert result(out) == (on_one_machine, "node0 node0 node1 node1")
+
+    def test_a_cancelled_step_saves_though_its_loader_has_workers(self, slurm, tmp_path):
+        # Not warm, since Slurm signals the processes that descend from a task.
+        srun = ["srun", "--nodes=2", sys.executable, script(tmp_path, TRAIN)]
+        job = start(*slurm.command(*srun), cwd=tmp_path)
+        wait_until((tmp_path / "ready").exists)
+        slurm.ask("scancel", "--signal=TERM", "1.0")
+        assert finish(job).returncode == 0  # The batch script requeues only after this status.
+        assert_saved(tmp_path, 2)
+
+    def test_an_interactive_shell_is_no_rank_but_its_steps_are(self, slurm, tmp_path):
+        who = shlex.join([sys.executable, *warm(script(tmp_path, WHO_ALONE))])
+        typed = f"{who} > alone; srun --overlap {who} > step; exit\n"
+        controller, terminal = os.openpty()
+        streams = dict.fromkeys(["stdin", "stdout", "stderr"], terminal)
+        command = slurm.command("srun", "--ntasks=2", "--pty", "bash", "--norc")
+        with open(controller, "wb", buffering=0) as keyboard, open(terminal):
+            shell = subprocess.Popen(command, cwd=tmp_path, **streams)
+            keyboard.write(typed.encode())
+            assert shell.wait(60) == 0
+        assert (tmp_path / "alone").read_text() == "python 1 1 0.0 []\n"
+        assert (tmp_path / "step").read_text() == "srun 2 2 0.5 []\n"
+
+    @pytest.mark.parametrize(
+        ("procs", "expected"),
+        [
+            (1, "srun node0 node1 [0.0, 1.0]"),
+            (2, "torchrun node0 node0 node1 node1 [0.5, 0.5, 2.5, 2.5]"),
+        ],
+    )
+    def test_copies_of_metaopt_launch_make_one_job(self, slurm, tmp_path, procs, expected):
+        command = launch(f"--procs-per-node={procs}", *warm(script(tmp_path, WHO)))
+        assert slurm.ask("srun", "--nodes=2", *command, WORLD_SIZE="2") == f"{expected} link0"
 
     def test_words_and_the_exit_status_survive_sbatch_and_srun(self, slurm, tmp_path):
         command = launch("--via=slurm", "--env=THEN=7", script(tmp_path, ECHO), *WORDS)

@@ -8,6 +8,7 @@ import re
 import shlex
 import signal
 import sys
+from unittest import mock
 
 import kubernetes_validate
 import pytest
@@ -19,7 +20,8 @@ from metaopt import DistributedStrategy, StrategyError
 from metaopt.cli import main
 from metaopt.launch import slurm
 from tests.launch.awkward import WORDS
-from tests.support.commands import ROOT, output_of, run, script
+from tests.support.commands import ROOT, output_of, run, script, start
+from tests.support.warm import warm
 
 KUBERNETES = ["--via=kubernetes", "--image=metaopt:latest"]
 
@@ -149,6 +151,83 @@ def test_any_words_survive_a_batch_script_and_a_manifest(words):
     assert (command[command.index("train.py") + 1 :], variables["A"]) == (words, str(words))
 
 
+@pytest.mark.parametrize(
+    ("options", "expected"),
+    [
+        ([], ["task=1"]),
+        (["--gpus"], ["task=3"]),
+        (["--cpus-per-proc=6"], ["task=6"]),
+        (["--gpus", "--option=--cpus-per-gpu=8"], ["gpu=8"]),  # Slurm refuses the two together.
+    ],
+)
+def test_a_batch_script_asks_for_cpus(options, expected):
+    batch = dry_run("--via=slurm", *options, "train.py")
+    assert re.findall("#SBATCH --cpus-per-(.*)", batch) == expected
+
+
+SRUN = {
+    "SLURM_JOB_ID": "7",
+    "SLURM_STEP_ID": "0",
+    "SLURM_PROCID": "1",
+    "SLURM_STEP_NUM_TASKS": "2",
+    "SLURM_STEP_NODELIST": "n[3-4]",
+}
+KUBEFLOW = {
+    "PET_NNODES": "2",
+    "PET_NODE_RANK": "1",
+    "PET_NPROC_PER_NODE": "4",
+    "PET_MASTER_ADDR": "n3",
+    "PET_MASTER_PORT": "23456",
+}
+MPIRUN = {"OMPI_COMM_WORLD_RANK": "1", "OMPI_COMM_WORLD_SIZE": "2"}
+
+
+class TestInsideAnotherLauncher:
+    @pytest.mark.parametrize(
+        ("variables", "options"),
+        [
+            (SRUN, ["--procs-per-node=4"]),
+            (SRUN | {"WORLD_SIZE": "8"}, ["--procs-per-node=4", "--nodes=2"]),
+            (KUBEFLOW, []),
+            (KUBEFLOW | {"RANK": "1", "WORLD_SIZE": "8"}, []),
+            (MPIRUN, ["--procs-per-node=4", "--master-addr=n3"]),
+        ],
+    )
+    def test_each_copy_is_a_node(self, variables, options):
+        with mock.patch.dict(os.environ, variables):
+            words = set(dry_run(*options, "train.py").split())
+        assert {"--nnodes=2", "--node-rank=1", "--master-addr=n3", "--nproc-per-node=4"} <= words
+
+    def test_an_elastic_job_of_kubeflows_keeps_its_rendezvous(self):
+        elastic = {"PET_NNODES": "1:4", "PET_RDZV_ENDPOINT": "n3:23456", "PET_MAX_RESTARTS": "5"}
+        with mock.patch.dict(os.environ, elastic):
+            command = dry_run("train.py")
+        assert not re.search("--standalone|--nnodes|--rdzv|--master|--max-restarts", command)
+
+    def test_a_sweep_can_ask_for_separate_jobs(self):
+        with mock.patch.dict(os.environ, SRUN | KUBEFLOW):
+            assert "--standalone --nnodes=1" in dry_run("--nodes=1", "--node-rank=0", "train.py")
+
+    @pytest.mark.parametrize(
+        ("variables", "option", "message"),
+        [
+            (SRUN, "--nodes=3", "srun started 2 copies of this command, but --nodes is 3"),
+            (SRUN, "--via=mpirun", "each would start a whole job"),
+            (MPIRUN, "--procs-per-node=2", "Name its host with --master-addr"),
+        ],
+    )
+    def test_copies_that_cannot_meet_start_nothing(self, capsys, variables, option, message):
+        with mock.patch.dict(os.environ, variables):
+            assert main(["launch", "--dry-run", option, "train.py"]) == 1
+        assert message in capsys.readouterr().err
+
+
+def test_output_into_a_closed_pipe_ends_quietly():
+    job = start(sys.executable, *warm("-m", "metaopt", "list"))
+    job.stdout.close()
+    assert (job.stderr.read(), job.wait()) == ("", 128 + signal.SIGPIPE)
+
+
 class TestKubernetes:
     def test_manifests_pass_the_schema(self):
         everything = ["--nodes=3", "--gpus", "--set=lars=true", "--volume=a:/a", "--env=N=1"]
@@ -160,6 +239,13 @@ class TestKubernetes:
         each["spec"]["completionsMode"] = "Indexed"
         with pytest.raises(kubernetes_validate.ValidationError, match="completionsMode"):
             kubernetes_validate.validate(each, newest, strict=True)
+
+    def test_a_pod_requests_its_share_and_can_write_to_a_new_volume(self):
+        manifest = dry_run(*KUBERNETES, "--procs-per-node=2", "--cpus-per-proc=4", "train.py")
+        pod = list(yaml.safe_load_all(manifest))[1]["spec"]["template"]["spec"]
+        assert pod["containers"][0]["resources"] == {"requests": {"cpu": "8", "memory": "2Gi"}}
+        group = pod["securityContext"]["fsGroup"]
+        assert f"USER 1001:{group}\n" in (ROOT / "docker/Dockerfile").read_text()
 
     def test_words_that_other_yaml_readers_take_for_values_are_quoted(self):
         lines = dry_run(*KUBERNETES, "train.py", "1e-5", "y", "0o17").splitlines()
@@ -203,7 +289,7 @@ class TestReadyFiles:
     def test_the_batch_script_requeues_as_the_generated_one_does(self):
         text = (ROOT / "launch/slurm.sh").read_text()
         assert text.endswith(slurm._BODY)
-        assert re.findall("#SBATCH (.*)", text) == list(slurm._REQUEUE_OPTIONS)
+        assert re.findall("#SBATCH (.*)", text) == ["--cpus-per-task=1", *slurm._REQUEUE_OPTIONS]
 
     @pytest.mark.parametrize(
         ("words", "expected"),

@@ -59,7 +59,7 @@ def _ask(path, words):
         socket.send_fds(line, [json.dumps(request).encode()], [0, 1, 2])
         pid = int(line.recv(32))
         for number in _SIGNALS:
-            signal.signal(number, lambda number, _: os.kill(pid, number))
+            signal.signal(number, lambda number, _: os.killpg(pid, number))
         code = int(line.recv(32))
     if code < 0:
         with contextlib.suppress(OSError):
@@ -96,12 +96,15 @@ def _serve(path):
             line = listener.accept()[0]
             request, streams, *_ = socket.recv_fds(line, 1 << 20, 3)
             if request and (pid := os.fork()) == 0:
+                os.setpgid(0, 0)
                 for each in (listener, line, *lines.values()):
                     each.close()
                 return (streams, *json.loads(request))
             for stream in streams:
                 os.close(stream)
             if request:
+                with contextlib.suppress(OSError):
+                    os.setpgid(pid, pid)  # Launchers signal a rank's whole process group.
                 lines[pid] = line
                 with contextlib.suppress(OSError):
                     line.send(b"%d" % pid)
