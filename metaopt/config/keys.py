@@ -166,11 +166,11 @@ class Keys:
     def tensor_parallel(self, names: str) -> None:
         """Suggest the toggle for a degree above 1. It is the user's to turn on."""
         key = self._find(names)
-        if key and str(degree := self.raw[key]).strip() not in ("0", "1"):
+        if key and not self.is_blank(key) and (degree := self.count(key)) > 1:
             self.note(
                 key,
                 "is not followed: every rank runs the whole model. To split it, turn on "
-                f"strategy.tensor_parallel with degree {degree!s:.20}, and give those ranks the "
+                f"strategy.tensor_parallel with degree {degree}, and give those ranks the "
                 "same batch",
             )
 

@@ -84,7 +84,10 @@ class Trainer(transformers.Trainer):
     # Setting up
 
     def create_accelerator_and_postprocess(self) -> None:
-        self._cluster = init("gloo" if self.args.device.type == "cpu" else None)
+        timeout: int | None = self.args.ddp_timeout
+        if timeout == transformers.TrainingArguments.ddp_timeout:
+            timeout = None  # The default must not undo the script's own `init(timeout=...)`.
+        self._cluster = init("gloo" if self.args.device.type == "cpu" else None, timeout)
         if self.args.gradient_accumulation_steps == 1:
             self.args = copy.copy(self.args)
             self.args.gradient_accumulation_steps = settings.k_steps(self._strategy)

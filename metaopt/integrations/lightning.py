@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import copy
 import secrets
 import shutil
@@ -64,15 +65,15 @@ class MetaoptStrategy(DDPStrategy):
 
     Args:
         strategy: By default, `DistributedStrategy.from_env()`.
-        timeout: Seconds that a rank waits for the others.
+        timeout: Seconds that a rank waits for the others. By default, as for `metaopt.init`.
     """
 
     strategy_name = "metaopt"
 
     def __init__(
-        self, strategy: DistributedStrategy | None = None, *, timeout: float = DEFAULT_TIMEOUT
+        self, strategy: DistributedStrategy | None = None, *, timeout: float | None = None
     ) -> None:
-        super().__init__(timeout=timedelta(seconds=timeout))
+        super().__init__(timeout=timedelta(seconds=timeout or DEFAULT_TIMEOUT))
         self._strategy, self._seconds = settings.own_copy(strategy), timeout
         self._weight: float | torch.Tensor = 1.0
 
@@ -256,14 +257,12 @@ class MetaoptStrategy(DDPStrategy):
             super().save_checkpoint(checkpoint, filepath, storage_options)
         # Only now, so that a kill at any moment leaves a file together with the state it names.
         if self.is_global_zero:
-            for old in _beside(filepath).glob("*"):
-                if old.name != name:
-                    shutil.rmtree(old, ignore_errors=True)
+            _remove_states(filepath, keep=name)
 
     def remove_checkpoint(self, filepath: Any) -> None:
         super().remove_checkpoint(filepath)
         if self.is_global_zero:
-            shutil.rmtree(_beside(filepath), ignore_errors=True)
+            _remove_states(filepath)
 
     def load_optimizer_state_dict(self, checkpoint: Mapping[str, Any]) -> None:
         optimizer, state = self._composed, checkpoint["optimizer_states"][0]
@@ -321,3 +320,12 @@ def _already_clipped(*_: Any, **__: Any) -> None:
 
 def _beside(filepath: Any) -> Path:
     return Path(f"{filepath}.metaopt")
+
+
+def _remove_states(filepath: Any, keep: str | None = None) -> None:
+    """Delete only the folders that `optimizer_state` named, and their parent if it is empty."""
+    for old in _beside(filepath).glob("[0-9a-f]" * 16):
+        if old.name != keep:
+            shutil.rmtree(old, ignore_errors=True)
+    with contextlib.suppress(OSError):
+        _beside(filepath).rmdir()

@@ -3,6 +3,8 @@
 The loop runs in one process, takes each window as one batch, and has no use of metaopt.
 """
 
+from unittest import mock
+
 import torch
 import torch.nn.functional as F
 
@@ -76,3 +78,17 @@ def assert_equal(ours, theirs):
 def assert_same_on_all_ranks(cluster, state):
     everyones = cluster.gather(torch.cat([v.flatten() for v in state.values()])[None])
     assert (everyones == everyones[0]).all()
+
+
+def assert_timeout_reaches_init(integration, start):
+    """`start(seconds)` sets a trainer up, with no timeout of its own if `seconds` is `None`."""
+    timeouts = []
+
+    def init(backend=None, timeout=None):
+        timeouts.append(timeout)
+        return metaopt.init(backend)  # Other tests use these ranks, with the timeout they have.
+
+    with mock.patch(f"metaopt.integrations.{integration}.init", init):
+        start(None)
+        start(777)
+    assert timeouts == [None, 777]

@@ -325,3 +325,12 @@ def test_conflicts_and_what_it_cannot_do_are_refused(cluster, tmp_path):
     if not torch.accelerator.is_available():
         with pytest.raises(metaopt.ClusterError, match="use_cpu=True"):
             trainer_of(tmp_path, ours, [], use_cpu=False)
+
+
+@pytest.mark.ranks(2)
+def test_ddp_timeout_is_honoured_and_its_default_changes_nothing(cluster, tmp_path):
+    def start(seconds):
+        arguments = {"ddp_timeout": seconds} if seconds else {}
+        trainer_of(tmp_path, strategy(), plain.rows(4), **arguments)
+
+    plain.assert_timeout_reaches_init("huggingface", start)

@@ -82,7 +82,7 @@ class Recorder(pl.Callback):
 
 
 @contextlib.contextmanager
-def trainer_of(cluster, strategy, *callbacks, **arguments):
+def trainer_of(cluster, strategy, *callbacks, timeout=None, **arguments):
     arguments = {
         "accelerator": "cpu",
         "devices": cluster.world_size,
@@ -96,7 +96,8 @@ def trainer_of(cluster, strategy, *callbacks, **arguments):
     with mock.patch.dict(os.environ), warnings.catch_warnings():  # Lightning unsets WORLD_SIZE.
         warnings.simplefilter("ignore", PossibleUserWarning)
         warnings.filterwarnings("ignore", "Checkpoint directory .* exists|.* following callbacks")
-        strategy = strategy if isinstance(strategy, str) else MetaoptStrategy(strategy)
+        if not isinstance(strategy, str):
+            strategy = MetaoptStrategy(strategy, timeout=timeout)
         yield pl.Trainer(strategy=strategy, callbacks=list(callbacks), **arguments)
 
 
@@ -371,3 +372,27 @@ def test_conflicts_and_what_it_cannot_do_are_refused(cluster):
             pytest.raises(metaopt.StrategyError, match=message),
         ):
             trainer.fit(kind(), loader(plain.rows(4)))
+
+
+@pytest.mark.ranks(2)
+def test_a_timeout_is_honoured_and_none_changes_nothing(cluster):
+    def start(seconds):
+        with trainer_of(cluster, strategy(), timeout=seconds, max_steps=1) as trainer:
+            trainer.fit(Net(), in_order(cluster, plain.rows(8)))
+
+    plain.assert_timeout_reaches_init("lightning", start)
+
+
+@pytest.mark.ranks(2)
+def test_saving_and_removing_a_checkpoint_delete_only_our_own_folders(cluster, tmp_path):
+    path, beside = tmp_path / "a.ckpt", tmp_path / "a.ckpt.metaopt"
+    (beside / "notes").mkdir(parents=True, exist_ok=True)
+    with trainer_of(cluster, strategy(), max_steps=1) as trainer:
+        trainer.fit(Net(), in_order(cluster, plain.rows(8)))
+        for _ in range(2):
+            trainer.save_checkpoint(path)
+            assert len(list(beside.iterdir())) == 2
+            cluster.barrier()
+        trainer.strategy.remove_checkpoint(path)
+    cluster.barrier()
+    assert list(tmp_path.rglob("*")) == [beside, beside / "notes"]
