@@ -133,7 +133,10 @@ class Cluster:
         return torch.cat(parts).to(tensor.device)
 
     def sampler(self, dataset: Sized, shuffle: bool = True, seed: int = 0) -> ShareSampler:
-        """Gives each item to exactly one data rank, with no padding, in a new order each epoch."""
+        """Gives each item to exactly one data rank, with no padding, in a new order each epoch.
+
+        Checkpoints hold its position. To evaluate on the same data, make a second sampler.
+        """
         return self._samplers.add(
             ShareSampler(len(dataset), self.rank, self.world_size, shuffle, seed)
         )
@@ -144,7 +147,7 @@ class Cluster:
         A rank that has run out repeats its last batch, with `replaying` true. Composed optimizers
         give that batch weight 0, and it leaves no trace in their models' buffers.
         """
-        return iterate(loader, self._everyone, self._replay)
+        return iterate(loader, self._everyone, self._replay, self._samplers)
 
     @property
     def _signalled(self) -> bool:

@@ -1,4 +1,4 @@
-"""The state of a rank that has run out of data and repeats a batch to keep the others company."""
+"""A rank that has run out of data repeats a batch, so that it joins the others' collectives."""
 
 import contextlib
 import weakref
@@ -11,7 +11,7 @@ from metaopt.cluster.generators import restore_torch_generators, torch_generator
 
 
 class Replay:
-    """Knows whether the current batch is a repeat, and undoes it in buffers and generators."""
+    """Knows whether a batch is being repeated, and undoes its effect on buffers and generators."""
 
     def __init__(self, device: torch.device) -> None:
         self._device = device
@@ -44,7 +44,7 @@ class Replay:
 
     @contextlib.contextmanager
     def paused(self) -> Iterator[None]:
-        """Inside, buffers are free of the repeat, and what is written to them stays."""
+        """Inside, buffers are as they were before the repeat, and changes to them are kept."""
         was_active = self.active
         if was_active:
             self.end()

@@ -2,104 +2,227 @@
 
 from __future__ import annotations
 
+import collections
+import contextlib
+import dataclasses
+import gc
+import warnings
 import weakref
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import Any
 
 import torch
 from torch.utils.data import Sampler
 
+from metaopt.cluster.progress import Position, Progress, Usage, merge, remaining
+from metaopt.errors import StrategyWarning
+
 _Identity = tuple[int, bool, int]
-_Position = tuple[int, int, int, bool]
-"""The epoch, the items of it that came before this pass, those that this rank has used since, and
-whether the pass has begun."""
+"""The data set's size, `shuffle` and `seed`."""
+
+
+@dataclasses.dataclass
+class Pass:
+    """One rank's pass over `indices`, which is what `earlier` and `usage` had left to it."""
+
+    epoch: int
+    earlier: list[list[Usage]]
+    usage: Usage
+    indices: torch.Tensor
+    skipped: int
+    """How many of `indices` a loader with a state of its own had used before it resumed."""
+    drawn: int
+    used: Callable[[Pass], int | torch.Tensor | None] = lambda own: own.drawn
+    """`iterate` replaces it, since loaders draw ahead of the loop. `None` means not known."""
+    deferred: bool = False
+    """Whether it began inside `Samplers.preserved`, and counts only once it is read further."""
+
+    def position(self) -> Position:
+        used = self.used(self)
+        usage = [*self.usage, self.drawn if used is None else used]
+        return Position(self.epoch, self.earlier, usage, used is not None)
 
 
 class ShareSampler(Sampler[int]):
-    """Gives each index to exactly one rank. Shares differ in length by one at most.
-
-    Ranks take turns along one order. So what they have used is always the start of that order, and
-    any number of ranks can go on from there.
-    """
+    """Gives each index to exactly one rank. Shares differ in length by one at most."""
 
     def __init__(self, size: int, rank: int, world_size: int, shuffle: bool, seed: int) -> None:
         self._identity = (size, bool(shuffle), seed)
         self._rank, self._world_size = rank, world_size
         self.epoch = 0
         """That of the next pass. After a `load`, it is the one that was under way."""
-        self._resume_at: int | None = None
-        self._pass: tuple[int, int] | None = None
-        self._drawn = 0
-        self._counted: int | None = None
-        """Set by `iterate`, which knows what the loop has used. Workers draw ahead of that."""
+        self._progress: Progress | None = None
+        """How far that epoch had got, if it was interrupted."""
+        self._restored = False
+        """Whether the next pass is the first since a `load`."""
+        self._skip: int | None = None
+        """Set if the loader resumes by itself. The next pass then repeats the interrupted one,
+        less this many items."""
+        self._pass: Pass | None = None
+        self._hold_pass = False
+        """Set by `iterate`, whose loop is still in the pass when the indices have run out."""
+        self._batches: list[Any] = []
+        """The batches of indices that `iterate` has seen a batch sampler make in this pass."""
 
     def set_epoch(self, epoch: int) -> None:
         """Choose the order of the next pass. Without it, each pass follows on from the last."""
         if epoch != self.epoch:
-            self.epoch, self._resume_at = epoch, None
+            self.epoch, self._progress, self._skip = epoch, None, None
 
     def __len__(self) -> int:
-        return len(range(self._identity[0])[self._share(self._resume_at or 0)])
+        if self._progress is None:
+            return len(range(self._rank, self._identity[0], self._world_size))
+        return len(self._remaining(*self._used_so_far()))
 
     def __iter__(self) -> Iterator[int]:
         # A generator, because a DataLoader with workers makes iterators that it never reads.
-        size, shuffle, seed = self._identity
-        epoch, start = self._pass = (self.epoch, self._resume_at or 0)
-        self.epoch, self._resume_at, self._drawn = epoch + 1, None, 0
-        order = torch.arange(size, device="cpu")
-        if shuffle:
-            # Not seed + epoch, which would give seed 1 the orders of seed 0, one epoch early.
-            generator = torch.Generator().manual_seed((seed * 1_000_003 + epoch) % 2**63)
-            order = torch.randperm(size, generator=generator, device="cpu")
+        self._enter(own := self._next_pass())
         try:
-            for index in order[self._share(start)].tolist():
-                self._drawn += 1
+            for index in own.indices[own.skipped :].tolist():
+                if own.deferred:
+                    own.deferred = False
+                    self._enter(own)
+                own.drawn += 1
                 yield index
         finally:
-            if self._counted is None and self._pass == (epoch, start):
+            if self._pass is own and not self._hold_pass:
                 self._pass = None
 
-    def _share(self, start: int) -> slice:
-        return slice(start + self._rank, None, self._world_size)
+    def state_dict(self) -> dict[str, int]:
+        """For torchdata's `StatefulDataLoader`, which would otherwise skip a second time."""
+        if self._pass is not None:
+            epoch, drawn = self._pass.epoch, self._pass.drawn
+        elif self._skip is not None:
+            epoch, drawn = self.epoch, self._skip
+        else:
+            return {}
+        return {"rank": self._rank, "ranks": self._world_size, "epoch": epoch, "drawn": drawn}
 
-    def _position(self) -> _Position:
-        if self._pass is None:
-            return self.epoch, self._resume_at or 0, 0, self._resume_at is not None
-        used = self._drawn if self._counted is None else min(self._drawn, self._counted)
-        return *self._pass, used, True
+    def load_state_dict(self, state: Mapping[str, int]) -> None:
+        """Another rank's state is ignored: only a checkpoint can divide an epoch anew."""
+        if state and (state["rank"], state["ranks"]) == (self._rank, self._world_size):
+            self.set_epoch(state["epoch"])
+            self._skip = state["drawn"]
+
+    def _next_pass(self) -> Pass:
+        earlier, usage = self._used_so_far()
+        if self._skip is not None:
+            usage = usage[:-1]
+        elif self._progress is not None and not self._progress.exact:
+            warnings.warn(
+                "This epoch resumes after the last item that its loader had fetched, so items that "
+                "were fetched ahead of the loop are left out of it. For an exact position, pass "
+                "the DataLoader itself to cluster.iterate, keep cluster.sampler in an attribute "
+                "of its batch sampler, and have that yield the sampler's indices unchanged. A "
+                "batch sampler that restores its own state needs a StatefulDataLoader.",
+                StrategyWarning,
+                stacklevel=3,
+            )
+        skip = self._skip or 0
+        return Pass(self.epoch, earlier, usage, self._remaining(earlier, usage), skip, skip)
+
+    def _enter(self, own: Pass) -> None:
+        self._pass, self.epoch = own, own.epoch + 1
+        self._progress, self._skip, self._restored = None, None, False
+
+    def _used_so_far(self) -> tuple[list[list[Usage]], Usage]:
+        return self._progress.of_rank(self._rank, self._world_size) if self._progress else ([], [])
+
+    def _remaining(self, earlier: list[list[Usage]], usage: Usage) -> torch.Tensor:
+        size, shuffle, seed = self._identity
+        if shuffle:
+            # Not seed + epoch, which would give seed 1 the orders of seed 0, one epoch early.
+            generator = torch.Generator().manual_seed((seed * 1_000_003 + self.epoch) % 2**63)
+            order = torch.randperm(size, generator=generator, device="cpu")
+        else:
+            order = torch.arange(size, device="cpu")
+        # A copy, so that the pass does not keep the other ranks' indices in memory.
+        return remaining(order, earlier, usage, self._rank, self._world_size).clone()
+
+    def _position(self) -> Position:
+        if self._pass is not None:
+            return self._pass.position()
+        if self._progress is None:
+            return Position(self.epoch, [], None)
+        return Position(self.epoch, *self._used_so_far(), self._progress.exact)
+
+    def _restore(self, epoch: int, progress: Progress | None) -> None:
+        self.epoch, self._progress, self._restored = epoch, progress, True
+        self._pass = self._skip = None
 
 
 class Samplers:
-    """A job's samplers, told apart by their data set's size, `shuffle` and `seed`."""
+    """A job's samplers, told apart by size, `shuffle` and `seed`, and then by age."""
 
     def __init__(self, data_rank: int, data_size: int) -> None:
         self._share = (data_rank, data_size)
-        self._live: weakref.WeakValueDictionary[_Identity, ShareSampler]
-        self._live = weakref.WeakValueDictionary()
-        self._restored: dict[_Identity, tuple[int, int | None]] = {}
+        self._made: list[weakref.ref[ShareSampler]] = []
+        self._unclaimed: dict[_Identity, list[ShareSampler]] = {}
+        """Restored samplers that the script has not made again yet, oldest first."""
+
+    def live(self) -> list[ShareSampler]:
+        """Oldest first."""
+        return [sampler for each in self._made if (sampler := each()) is not None]
 
     def add(self, sampler: ShareSampler) -> ShareSampler:
-        self._live[sampler._identity] = sampler
+        if self._unclaimed.get(sampler._identity):
+            sampler = self._unclaimed[sampler._identity].pop(0)
         sampler._rank, sampler._world_size = self._share
-        if position := self._restored.pop(sampler._identity, None):
-            sampler.epoch, sampler._resume_at = position
-            sampler._pass = None
+        self._made = [weakref.ref(each) for each in [*self.live(), sampler]]
         return sampler
 
     def split_over(self, data_rank: int, data_size: int) -> None:
         """Passes that start from now on give each item to one of `data_size` data ranks."""
         self._share = (data_rank, data_size)
-        for sampler in self._live.values():
+        for sampler in self._all():
             sampler._rank, sampler._world_size = self._share
 
-    def positions(self) -> dict[_Identity, _Position]:
-        return {identity: sampler._position() for identity, sampler in self._live.items()}
+    @contextlib.contextmanager
+    def preserved(self) -> Iterator[None]:
+        """For taking a loader's state, which must move neither a sampler nor torch's generator.
 
-    def restore(self, saved: Sequence[Mapping[_Identity, _Position]]) -> None:
+        Asked for its state before its first pass, a `StatefulDataLoader` starts that pass.
+        """
+        before = [(sampler, dict(vars(sampler))) for sampler in self.live()]
+        with torch.random.fork_rng(devices=[]):
+            yield
+        for sampler, fields in before:
+            if sampler.epoch != fields["epoch"] or sampler._pass is not fields["_pass"]:
+                if sampler._pass is not None:
+                    sampler._pass.deferred = True
+                vars(sampler).update(fields)
+
+    def positions(self) -> dict[_Identity, list[Position]]:
+        if len({sampler._identity for sampler in self.live()}) < len(self.live()):
+            gc.collect()  # A discarded sampler must not take the place of its successor.
+        positions = collections.defaultdict(list)
+        for sampler in self._all():
+            positions[sampler._identity].append(sampler._position())
+        return dict(positions)
+
+    def restore(self, saved: Sequence[Mapping[_Identity, Any]]) -> None:
         """From every saved data rank's `positions`. A later sampler gets its own when made."""
-        self._restored = {}
-        for identity, (epoch, start, _, begun) in saved[0].items():
-            if all(identity in positions for positions in saved):
-                used = sum(positions[identity][2] for positions in saved)
-                self._restored[identity] = (epoch, start + used if begun else None)
-        for sampler in list(self._live.values()):
-            self.add(sampler)
+        self._unclaimed = {}
+        for identity in saved[0]:
+            # This leaves out samplers that only some ranks had.
+            of_samplers = list(
+                zip(*(_read(each.get(identity, [])) for each in saved), strict=False)
+            )
+            size, shuffle, seed = identity
+            live = [sampler for sampler in self.live() if sampler._identity == identity]
+            unclaimed = self._unclaimed[identity] = [
+                ShareSampler(size, *self._share, shuffle, seed) for _ in of_samplers[len(live) :]
+            ]
+            newest = [*live, *unclaimed][-len(of_samplers) :]
+            for sampler, positions in zip(newest, of_samplers, strict=False):
+                sampler._restore(*merge(positions, size))
+
+    def _all(self) -> list[ShareSampler]:
+        return [*self.live(), *(each for group in self._unclaimed.values() for each in group)]
+
+
+def _read(saved: Any) -> list[Position]:
+    """One rank's positions for one identity. Version 1 has a single tuple."""
+    if isinstance(saved, tuple):
+        return [Position.of_version_1(*saved)]
+    return [Position(*position) for position in saved]
