@@ -75,7 +75,8 @@ class _Linear(torch.autograd.Function):
 
 
 def _apply(tensor: torch.Tensor, forward: _Operation, backward: _Operation) -> torch.Tensor:
-    return _Linear.apply(tensor, forward, backward)  # type: ignore[no-any-return]
+    apply: Callable[..., torch.Tensor] = _Linear.apply
+    return apply(tensor, forward, backward)
 
 
 def _sum(tensor: torch.Tensor, group: Group) -> torch.Tensor:
@@ -83,7 +84,8 @@ def _sum(tensor: torch.Tensor, group: Group) -> torch.Tensor:
 
 
 def _own_part(tensor: torch.Tensor, group: Group, dim: int, sizes: Sequence[int]) -> torch.Tensor:
-    return tensor.split(list(sizes), dim)[group.rank].clone(memory_format=torch.contiguous_format)
+    own = tensor.split_with_sizes(sizes, dim)[group.rank]
+    return own.clone(memory_format=torch.contiguous_format)
 
 
 def _gather(tensor: torch.Tensor, group: Group, dim: int, sizes: Sequence[int]) -> torch.Tensor:
