@@ -81,6 +81,12 @@ def test_a_launcher_that_is_killed_leaves_nothing_behind(tmp_path, via):
     wait_until(lambda: not alive(told), limit=15)
 
 
+def test_ranks_meet_again_after_a_restart(tmp_path):
+    flaky = f"import os{WHO}c.barrier()\nsys.exit(os.environ['TORCHELASTIC_RESTART_COUNT'] == '0')"
+    command = launch("--procs-per-node=2", "--max-restarts=1", *warm(script(tmp_path, flaky)))
+    assert output_of(*command) == "torchrun 2 2 0.5 []\n" * 2
+
+
 def test_two_jobs_on_one_machine_do_not_fight_over_a_port(tmp_path):
     # Neither job ends before the other one has joined.
     meeting = f"{WHO}\nif c.is_main: open('pipe', sys.argv[1]).close()"
