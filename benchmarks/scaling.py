@@ -59,7 +59,7 @@ def count_collectives(workload: Workload) -> list[int]:
     device = metaopt.init().device
     contender = contenders.ours(workload.model(device), stage=1)
     step = partial(contender.step, [workload.batch(torch.Generator(), device)])
-    return [instruments.collectives(step)[0], len(contender.optimizer._engine.layout())]
+    return [instruments.collectives(step)[0], len(contender.optimizer._job.reducer.layout())]
 
 
 def main() -> None:

@@ -13,6 +13,7 @@ from typing import Any, Literal, Self
 
 import yaml
 
+import metaopt.meta  # noqa: F401  It registers the built-in members.
 from metaopt.errors import StrategyError
 from metaopt.options.config_file import parse_document, read_document
 from metaopt.options.typed import Option, Text, located, options_of, suggest

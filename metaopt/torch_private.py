@@ -25,6 +25,21 @@ def storage_identity(tensor: torch.Tensor) -> int:
     return tensor.untyped_storage()._cdata  # type: ignore[no-any-return]
 
 
+def local_tensor(dtensor: Any) -> torch.Tensor:
+    """`to_local` would go through autograd, which costs more than most uses of the result."""
+    return dtensor._local_tensor  # type: ignore[no-any-return]
+
+
+def gradient_hooks(tensor: torch.Tensor) -> dict[int, Any]:
+    """What `register_hook` has added. Nothing public lists the hooks, or puts one first."""
+    return tensor._backward_hooks or {}
+
+
+def ignored_by_ddp(model: torch.nn.Module) -> set[str]:
+    """The names that a model asks DDP to leave alone. Libraries set it, but it has no getter."""
+    return set(getattr(model, "_ddp_params_and_buffers_to_ignore", ()))
+
+
 def new_store_connection() -> dist.Store:
     """Nothing public gives the store of a process group that the user made."""
     store: Any = dist.distributed_c10d._get_default_store()
@@ -34,6 +49,14 @@ def new_store_connection() -> dist.Store:
 def mark_stepped(optimizer: torch.optim.Optimizer) -> None:
     """Schedulers warn about call order until this is set, and a rule never calls `step`."""
     optimizer._opt_called = True  # type: ignore[attr-defined]
+
+
+def share_state_dict_hooks(outer: torch.optim.Optimizer, inner: torch.optim.Optimizer) -> None:
+    """Have hooks that are registered on `outer` run when `inner` saves or loads its state."""
+    for name in ("state_dict", "load_state_dict"):
+        for table in (f"_optimizer_{name}_pre_hooks", f"_optimizer_{name}_post_hooks"):
+            # A wrapper need not have called torch's `__init__`.
+            setattr(outer, table, vars(inner).setdefault(table, getattr(outer, table)))
 
 
 def map_leaves(function: Callable[[Any], Any], tree: Any) -> Any:

@@ -94,7 +94,7 @@ def test_a_device_without_bfloat16():
     [
         ({"black_list": {"lars"}}, "mine", "lars is on the black list of mine"),
         ({"black_list": {"amp"}}, "amp", "amp is on the black list of mine"),
-        ({"black_list": {"amp", "sharding"}}, "mine", "black list"),  # The larger set wins.
+        ({"black_list": {"lars", "skip_nonfinite"}}, "mine", "black list"),  # The larger set wins.
         ({"white_list": {"gradient"}}, "mine", "lars is not on the white list of mine"),
         ({"tier": "rule"}, "mine", "which holds one"),
         ({"needs": "global"}, "sharding", "set Mine.needs"),
@@ -108,6 +108,12 @@ def test_clashes(attributes, left_out, reason):
     assert reason in plan.disabled[left_out]
 
 
+def test_toggles_that_only_save_cost_displace_nothing_however_many_they_are():
+    with registered(plugin("mine", black_list={"amp", "sharding"})):
+        plan = plan_of({"mine": True, "amp": True, "sharding": True})
+    assert set(plan.disabled) == {"amp", "sharding"}
+
+
 def test_order_within_a_tier():
     with registered(plugin("b"), plugin("a"), plugin("first", order=-1)):
         plan = plan_of(dict.fromkeys(["a", "b", "first", "gradient_clip"], True))
@@ -117,11 +123,11 @@ def test_order_within_a_tier():
 @pytest.mark.parametrize(
     ("cls", "message"),
     [
-        (plugin("lars"), "belongs to metaopt.meta.lars.Lars"),
+        (plugin("lars"), "belongs to a built-in"),
         (plugin("Mine"), "lower-case identifier"),
         (plugin("save"), "reserved"),
         (plugin("mine", tier="gradients"), "Did you mean 'gradient'"),
-        (plugin("mine", tier="parallel"), "not open to plugins"),
+        (plugin("mine", tier="parallel"), "must derive from metaopt.plugin.ParallelTier"),
         (plugin("mine", needs="all"), "no valid needs"),
         (plugin("mine", black_list="lars"), "sets of names"),
         (plugin("mine", Config=dict), "must be a dataclass"),

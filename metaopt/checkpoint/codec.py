@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import base64
 import collections
 import math
 from collections.abc import Callable
@@ -32,6 +33,10 @@ def encode(value: Any, put: Callable[[torch.Tensor], str], where: str, depth: in
         return {"float": repr(value)}
     if value is None or isinstance(value, int | float | str):
         return value
+    if isinstance(value, bytes):
+        return {"bytes": base64.b64encode(value).decode()}
+    if isinstance(value, np.ndarray) and value.dtype.kind in "biufc":
+        return {"array": put(torch.from_numpy(np.array(value)))}
     if type(value) in (torch.Tensor, torch.nn.Parameter) and value.layout is torch.strided:
         return {"tensor": put(value)}
     if isinstance(value, list):
@@ -55,7 +60,9 @@ def decode(data: Any, get: Callable[[str], torch.Tensor]) -> Any:
     ((tag, content),) = data.items()
     if tag == "float":
         return float(content)
-    if tag == "tensor":
-        return get(content)
+    if tag == "bytes":
+        return base64.b64decode(content)
+    if tag in ("tensor", "array"):
+        return get(content) if tag == "tensor" else get(content).numpy()
     items = decode(content, get)
     return _SEQUENCES[tag](items) if tag in _SEQUENCES else _MAPPINGS[tag](dict(items))

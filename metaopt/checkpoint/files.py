@@ -14,7 +14,7 @@ from typing import Any
 from metaopt.errors import CheckpointError
 
 FORMAT = "metaopt checkpoint"
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 MANIFEST = "manifest.json"
 MAX_JSON_BYTES = 256 << 20
 DATA_FOLDER = re.compile("data-[0-9a-f]{16}")

@@ -2,36 +2,34 @@
 
 from __future__ import annotations
 
+import contextlib
+import copy
 import functools
 import os
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
 from torch import nn
 
+from metaopt import torch_private
+from metaopt.checkpoint.load_model import OFFER, SavedWeights, load_buffers, misfit
+from metaopt.checkpoint.load_optimizers import SavedOptimizers
 from metaopt.checkpoint.paths import local_path
-from metaopt.checkpoint.reader import Reader, unflatten
+from metaopt.checkpoint.reader import Reader
 from metaopt.checkpoint.save import require_composed, writer_of
-from metaopt.checkpoint.snapshot import Contents, order_of, rule_of
-from metaopt.cluster import Cluster, init
-from metaopt.cluster.generators import restore_generators
+from metaopt.checkpoint.snapshot import Contents, rule_of
+from metaopt.checkpoint.sources import Sources
+from metaopt.cluster import init
 from metaopt.comm.agreement import together
 from metaopt.comm.layout import flat_view
-from metaopt.errors import CheckpointError, StrategyWarning
-from metaopt.parameters.placement import (
-    is_scattered,
-    store,
-    stored_part,
-    stored_values,
-    whole_shape,
-)
-from metaopt.parameters.table import plain_name
+from metaopt.errors import CheckpointError, MetaoptError, StrategyWarning
 from metaopt.runtime.optimizer import ComposedOptimizer
-from metaopt.runtime.state_dict import misfit_of
+from metaopt.runtime.optimizer_state import load_into
+from metaopt.runtime.state import Item, Scope
 
-_OFFER = "To start afresh from its weights, load it with weights_only=True."
+Change = Callable[[], object]
 
 
 def load(
@@ -43,239 +41,204 @@ def load(
 ) -> Any:
     """Collective. Go on from a checkpoint, on any number of ranks, and return its `extra`.
 
-    A checkpoint that is damaged or does not fit is a `CheckpointError` on every rank, and leaves
-    the model as it was. With `weights_only`, only the model's weights and buffers are taken.
+    A checkpoint that is damaged or does not fit is a `CheckpointError` on every rank, and changes
+    nothing. With `weights_only`, only the model's weights and buffers are taken.
     """
     cluster = init()
     writer_of(cluster).finish()
     facts = {"weights_only": str(weights_only)}
     with torch.no_grad(), cluster._replay.paused():
-        with together(cluster._everyone, facts):
-            require_composed(model, optimizer, "load")
-            optimizer._catch_up()
-            reader = Reader(local_path(folder))
-            facts["the checkpoint that they found"] = reader.manifest["data"]
-            restoration = _Restoration(reader, cluster, model, optimizer)
-            restoration.prepare(weights_only)
-        for change in restoration.changes:
-            change()
+        with contextlib.ExitStack() as undo:
+            with together(cluster._everyone, facts):
+                require_composed(model, optimizer, "load")
+                optimizer._catch_up(admit=weights_only)
+                reader = Reader(local_path(folder))
+                facts["the checkpoint that they found"] = reader.manifest["data"]
+                restoration = _Restoration(reader, model, optimizer, weights_only)
+            with together(cluster._everyone):
+                restoration.run_user_code(undo)
+            undo.pop_all()
+        try:
+            with together(cluster._everyone):
+                restoration.commit()
+        except CheckpointError as error:  # Not `Damaged`, after which `resume` would go on.
+            raise CheckpointError(
+                f"{error} The run is partly loaded, so it must not go on."
+            ) from error
     for remark in restoration.remarks:
         warnings.warn(f"{folder}: {remark}", StrategyWarning, stacklevel=2)
     return restoration.extra
 
 
 class _Restoration:
+    """Reads and checks. Then comes what may fail and can be undone, and last what can't be."""
+
     def __init__(
-        self, reader: Reader, cluster: Cluster, model: nn.Module, optimizer: ComposedOptimizer
+        self, reader: Reader, model: nn.Module, optimizer: ComposedOptimizer, weights_only: bool
     ) -> None:
-        self.changes: list[Callable[[], object]] = []
-        self.remarks: dict[str, None] = {}
-        self._reader, self._saved = reader, reader.manifest
-        self._cluster, self._model, self._optimizer = cluster, model, optimizer
-        self._engine = optimizer._engine
-        self._contents = Contents(model, optimizer)
-
-        replicas = optimizer._replicas
-        own = next(index for index, ranks in enumerate(replicas) if cluster.rank in ranks)
-        self._replica = own if len(replicas) == len(reader.replicas) else None
-        """The saved replica that this one continues, if there is one."""
-        self._sources = reader.replicas[self._replica or 0]
-        self._same_ranks = [list(ranks) for ranks in replicas] == reader.replicas
-        self._twin = cluster.rank if self._same_ranks else self._sources[0]
-        """The saved rank whose own values this one takes."""
-
-    def prepare(self, weights_only: bool) -> None:
-        sources = self._prepare_model(weights_only)
-        self.extra = self._reader.value(self._twin, "extra")
+        self.remarks: list[str] = []
+        self._reader, self._model, self._optimizer = reader, model, optimizer
+        self._run, self._job, self._weights_only = optimizer._state, optimizer._job, weights_only
+        self._contents, self._sources = Contents(model, self._run), Sources(reader, self._run)
+        replica = None if weights_only else self._sources.replica
+        self._weights = SavedWeights(reader, self._contents, self._job, replica, weights_only)
+        if self._weights.replicas_differ:
+            self.remarks.append("its replicas were in mid-block. All go on from their mean.")
+        self.extra = reader.value(self._sources.twin, "extra")
+        self._buffers = reader.value(self._sources.twin, "buffers")
         if weights_only:
-            slots = [
-                s for s in self._engine.parameters.slots if s.name in self._contents.keys.values()
-            ]
-            self._prepare_masters(sources, None)
-            self._do(self._engine.parameters.loaded.update, slots)
-            self._do(setattr, self._optimizer, "_state_is_fresh", False)
             return
+
         self._check_optimizer()
-        self._admit_saved_parameters()
-        self._prepare_masters(sources, self._replica)
-        place = self._reader.indices[self._twin]["place"]
-        same_layout = self._same_ranks and not misfit_of(place, self._optimizer._run)
-        self._prepare_state()
-        self._prepare_progress(same_layout, place["layout"])
-        self._prepare_members(same_layout)
-        self._do(self._optimizer._resumed)
+        self._user_changes = self._read(self._run.of_user())
+        self._own_changes = self._read([*self._run.counters(), *self._run.of_process()])
+        self._schedulers = reader.value(self._sources.twin, "schedulers")
+        self._kept, self._generations = self._plan_generations()
+        if not self._generations:
+            self._read_sharded_state()
         # What no rank needs must be sound too, or a damaged checkpoint would pass for a good one.
-        self._reader.verify(
-            range(self._cluster.rank, len(self._reader.indices), self._cluster.world_size)
-        )
+        cluster = self._run.cluster
+        reader.verify(range(cluster.rank, len(reader.indices), cluster.world_size))
 
-    def _do(self, change: Callable[..., object], *arguments: Any) -> None:
-        self.changes.append(functools.partial(change, *arguments))
+    def run_user_code(self, undo: contextlib.ExitStack) -> None:
+        for module in self._model.modules():
+            table = torch_private.tensor_tables(module)[1]
+            undo.callback(
+                _put_back, table, {k: (b, b if b is None else b.clone()) for k, b in table.items()}
+            )
+            if type(module).get_extra_state is not nn.Module.get_extra_state:
+                undo.callback(module.set_extra_state, copy.deepcopy(module.get_extra_state()))
+        undo.callback(self._job.window.drift.note_versions)
+        try:
+            load_buffers(self._model, self._buffers, self._reader)
+            if self._weights_only:
+                return
+            for item in self._run.of_user():
+                undo.callback(item.load, copy.deepcopy(item.save()))
+            for change in self._user_changes:
+                change()
+            if not self._generations:
+                for each in self._job.table.optimizers:
+                    undo.callback(load_into, each, each.state_dict(), self._job)
+                self._optimizers.apply()
+        except MetaoptError:
+            raise
+        except Exception as error:
+            raise misfit(self._reader, f"a load_state_dict raised {error!r:.300}") from error
 
-    def _misfit(self, problem: str) -> CheckpointError:
-        return CheckpointError(f"{self._reader.path} does not fit: {problem}")
-
-    def _prepare_model(self, weights_only: bool) -> dict[str, str]:
-        """Returns the saved name of each parameter that is loaded."""
-        contents, saved = self._contents, self._saved
-        buffers = self._reader.value(self._twin, "buffers")
-        for key in sorted({*contents.keys, *contents.buffers} ^ {*saved["keys"], *buffers}):
-            where = "it" if key in saved["keys"] or key in buffers else "the model"
-            raise self._misfit(f"only {where} has {key}.")
-
-        sources = {name: saved["keys"][key] for key, name in contents.keys.items()}
-        if not weights_only:
-            sources = {
-                name: name for name in contents.parameters if name in saved["parameters"]
-            } | sources
-        for name, source in sources.items():
-            parameter: Any = contents.parameters[name]
-            shape = whole_shape(parameter)
-            self._check_shape(name, saved["parameters"][source]["shape"], shape)
-            there = saved["parameters"][source]["dtype"]
-            here = self._engine.halving.former_dtypes.get(name, parameter.dtype)
-            if there != str(here) and not weights_only:
-                raise self._misfit(f"{name} is {there} there, and {here} here. {_OFFER}")
-            # DeepSpeed may hold a gathered copy beside the part, and `store` sees to both.
-            stores_whole = hasattr(parameter, "ds_tensor")
-            part = range(shape.numel()) if stores_whole else stored_part(parameter)
-            replica = None if weights_only else self._replica
-            values, mixed = self._reader.weight(source, part, order_of(parameter), replica)
-            if mixed:
-                self.remarks["its replicas were in mid-block. All go on from their mean."] = None
-            if stores_whole:
-                self._do(store, parameter, values.view(shape))
-            else:
-                target = (
-                    stored_values(parameter) if is_scattered(parameter) else flat_view(parameter)
-                )
-                self._do(target.copy_, values)
-
-        for key, value in buffers.items():
-            if isinstance(own := contents.buffers[key], torch.Tensor) and "_extra_state" not in key:
-                self._check_shape(key, value.shape, own.shape)
-                self._do(own.copy_, value)
-        for name, module in self._model.named_modules():
-            if (key := plain_name(f"{name}._extra_state").lstrip(".")) in buffers:
-                self._do(module.set_extra_state, buffers[key])
-        return sources
-
-    def _prepare_masters(self, sources: dict[str, str], replica: int | None) -> None:
-        for shard in self._engine.shards:
-            if self._engine.halving.has_master(shard.name) and shard.name in sources:
-                order = order_of(shard.slot.parameter)
-                values, _ = self._reader.weight(sources[shard.name], shard.elements, order, replica)
-                self._do(shard.load_master, values)
-
-    def _check_shape(self, name: str, saved: Any, own: torch.Size) -> None:
-        if tuple(saved) != own:
-            raise self._misfit(f"{name} has shape {tuple(saved)} there, and {tuple(own)} here.")
+    def commit(self) -> None:
+        job = self._job
+        if self._weights_only:
+            self._weights.apply()
+            self._optimizer._loaded_weights(
+                [p for p in job.table.params if p.name in self._weights.names]
+            )
+            return
+        if self._generations:
+            if not self._kept:
+                job.clear()
+            for tensors in self._generations:
+                job.admit(tensors)
+            self._read_sharded_state()
+            self._optimizers.apply()
+        self._weights.apply()
+        job.window.accept_parameters()
+        for member in self._run.members:  # For whatever the checkpoint does not cover.
+            member.weights_loaded({param.name for param in job.table.params})
+        for change in (*self._own_changes, *self._sharded_changes):
+            change()
+        for scheduler, (_, behind) in zip(self._run.schedulers, self._schedulers, strict=True):
+            scheduler._resume(behind)
+        self._optimizer._resumed()
 
     def _check_optimizer(self) -> None:
-        if (own := rule_of(self._optimizer)) != self._saved["optimizer"]:
-            raise self._misfit(f"it was saved with {self._saved['optimizer']}, not {own}. {_OFFER}")
-        if self._contents.groups(self._optimizer) != self._saved["groups"]:
-            raise self._misfit(
-                f"its {len(self._saved['groups'])} parameter groups are not this optimizer's. "
-                f"Add the groups that the run added before you load. {_OFFER}"
+        reader, saved, run = self._reader, self._reader.manifest, self._run
+        if (own := rule_of(run)) != saved["optimizer"]:
+            raise misfit(reader, f"it was saved with {saved['optimizer']}, not {own}. {OFFER}")
+        if self._contents.groups != saved["groups"]:
+            raise misfit(
+                reader,
+                f"its {len(saved['groups'])} parameter groups are not this optimizer's. "
+                f"Add the groups that the run added before you load. {OFFER}",
             )
-
-    def _admit_saved_parameters(self) -> None:
-        """Make room for those that were being trained and are frozen here, in the saved order."""
-        intakes: dict[int, list[torch.Tensor]] = {}
-        for name, (parameter, *_) in self._contents.held.items():
-            intake = self._saved["parameters"][name]["intake"]
-            if intake is not None and not self._engine.parameters.slot_of(parameter):
-                intakes.setdefault(intake, []).append(parameter)
-        for _, parameters in sorted(intakes.items()):
-            for trainable in (True, False):
-                for parameter in parameters:
-                    parameter.requires_grad_(trainable)
-                self._engine.refresh()
-        self._do(self._engine.accept_layout)
-
-    def _prepare_state(self) -> None:
-        reader = self._reader
-        rest = {k: v for rank in self._sources for k, v in reader.value(rank, "state").items()}
-        for shard in self._engine.shards:
-            weight, order = shard.stored, order_of(shard.slot.parameter)
-            state = rest.get(shard.name, {})
-            # torch counts steps on the host, unless a kernel has to read them.
-            if shard.group.get("fused") or shard.group.get("capturable"):
-                state = {k: _to(v, weight.device) for k, v in state.items()}
-            else:
-                state = {k: v if k == "step" else _to(v, weight.device) for k, v in state.items()}
-            for kind in sorted(k for k in reader.kinds[shard.name] if k.startswith("state/")):
-                part = shard.elements
-                if (
-                    values := reader.part(kind, shard.name, part, order, self._sources)
-                ) is not None:
-                    values = values if shard.part else unflatten(values, shard.shape, order)
-                    state[kind.removeprefix("state/")] = values.to(weight.device)
-            self._do(shard.slot.optimizer.state.__setitem__, shard.slot.parameter, state)
-        self._do(self._engine.fit_state)
-
-        settings = reader.value(self._twin, "settings")
-        for group, saved in zip(self._optimizer.param_groups, settings, strict=True):
-            self._do(group.update, {k: v for k, v in saved.items() if k not in _IMPLEMENTATION})
-
-    def _prepare_progress(self, same_layout: bool, layout: list[list[str]]) -> None:
-        reader, optimizer, saved = self._reader, self._optimizer, self._saved
-        self._do(setattr, optimizer._run, "updates", reader.value(self._twin, "updates"))
-        self._do(setattr, self._engine, "windows", saved["windows"])
-        window = reader.value(self._twin, "window") if same_layout else None
-        self._do(self._engine.load_window_state, window, layout)
-        if saved["micro_batches"] and not same_layout:
-            self.remarks[
-                f"the {saved['micro_batches']} micro-batches of its open window are dropped, since "
-                "the ranks or the sharding have changed."
-            ] = None
-
-        schedulers = reader.value(self._twin, "schedulers")
-        if len(schedulers) != len(optimizer._schedulers):
-            raise self._misfit(
-                f"it has {len(schedulers)} wrapped schedulers, but this optimizer has "
-                f"{len(optimizer._schedulers)}. Call wrap_scheduler before you load. {_OFFER}"
+        if (count := len(reader.value(self._sources.twin, "schedulers"))) != len(run.schedulers):
+            raise misfit(
+                reader,
+                f"it has {count} wrapped schedulers, but this optimizer has "
+                f"{len(run.schedulers)}. Call wrap_scheduler before you load. {OFFER}",
             )
-        for scheduler, (state, owed) in zip(optimizer._schedulers, schedulers, strict=True):
-            self._do(scheduler._restore, state, owed)
+        keys = reader.indices[self._sources.twin]["values"]
+        there = {key.removeprefix("tracked/") for key in keys if key.startswith("tracked/")}
+        for name in sorted(there - run.tracked.keys()):
+            self.remarks.append(
+                f"it holds {name!r}, which is not loaded. Call track before you load."
+            )
+        for name in sorted(run.tracked.keys() - there):
+            self.remarks.append(f"it holds nothing for {name!r}, which starts afresh.")
 
-        ranks = range(len(reader.indices))
-        if self._cluster.rank in ranks:
-            states = reader.value(self._cluster.rank, "generators")
-            self._do(restore_generators, states, self._engine.device)
-        self._do(
-            self._cluster._samplers.restore, [reader.value(rank, "samplers") for rank in ranks]
-        )
+    def _plan_generations(self) -> tuple[bool, list[list[torch.Tensor]]]:
+        """Whether the parameters that are being trained stay as they are, and those to admit.
 
-    def _prepare_members(self, same_layout: bool) -> None:
-        reader, names = self._reader, {slot.name for slot in self._engine.parameters.slots}
-        all_ranks = range(len(reader.indices))
-        for member in self._optimizer._members:
-            self._do(member.weights_loaded, names)  # For whatever the checkpoint does not cover.
-            if member.name not in reader.indices[self._twin]["members"]:
+        Buckets and shards follow the order in which parameters were unfrozen, so a run goes on bit
+        for bit only if that order is the saved one.
+        """
+        saved: dict[int, list[torch.Tensor]] = {}
+        for name, (tensor, *_) in self._contents.held.items():
+            if (generation := self._reader.manifest["parameters"][name]["intake"]) is not None:
+                saved.setdefault(generation, []).append(tensor)
+        generations, table = [saved[number] for number in sorted(saved)], self._job.table
+        numbers = {t: number for number, tensors in enumerate(generations) for t in tensors}
+        differs = any(numbers.get(param.tensor) != param.generation for param in table.params)
+        regroups = differs and all(param.tensor in numbers for param in table.params)
+        if regroups and self._sources.same_ranks and self._job.reducer.can_admit_later:
+            return False, generations
+        new = [rest for ts in generations if (rest := [t for t in ts if not table.find(t)])]
+        if new and not self._job.reducer.can_admit_later:
+            raise misfit(self._reader, "it trained parameters that were frozen at this compose.")
+        return True, new
+
+    def _read(self, items: Sequence[Item]) -> list[Change]:
+        changes: list[Change] = []
+        for item in items:
+            if not self._reader.has(self._sources.twin, item.key):
                 continue
-            if (
-                same_layout
-                or (self._same_ranks and member.keeps_own_gradient)
-                or len({reader.indices[r]["digests"][member.name] for r in self._sources}) == 1
-            ):
-                self._do(member.load_state_dict, reader.value(self._twin, member.name, "members"))
-            else:
-                self.remarks[
-                    f"the state of {member.name} was each rank's own, and starts afresh."
-                ] = None
-            for piece in member.pieces():
-                order = order_of(self._contents.parameters[piece.name])
-                kind = f"{member.name}/{piece.key}"
-                ranks = self._sources if piece.of_replica else all_ranks
-                if (values := reader.part(kind, piece.name, piece.part, order, ranks)) is not None:
-                    self._do(flat_view(piece.values).copy_, values)
+            values = [
+                self._reader.value(r, item.key) for r in self._sources.of(item.key, item.scope)
+            ]
+            if values:
+                value = values if item.scope is Scope.ALL_DATA_RANKS else values[0]
+                changes.append(functools.partial(item.load, value))
+            elif item.scope is not Scope.PROCESS:
+                name = item.key.partition("/")[2]
+                self.remarks.append(f"the state of {name} was each rank's own, and starts afresh.")
+        return changes
+
+    def _read_sharded_state(self) -> None:
+        """All that depends on which shards this rank has."""
+        reader, sources, job = self._reader, self._sources, self._job
+        self._optimizers = SavedOptimizers(reader, sources, job)
+        window = reader.value(sources.twin, "window") if sources.same_layout else None
+        if (dropped := reader.manifest["micro_batches"]) and not sources.same_layout:
+            self.remarks.append(
+                f"the {dropped} micro-batches of its open window are dropped, since the ranks, the "
+                "sharding or the set of trainable parameters have changed."
+            )
+        self._sharded_changes: list[Change] = [
+            functools.partial(job.window.load_state_dict, window, sources.place["layout"]),
+            *self._read(self._run.of_members()),
+        ]
+        placements = {param.name: param.placement for param in job.table.params}
+        for member in self._run.members:
+            for key, name, part, target, of_replica in member.pieces():
+                ranks = sources.ranks if of_replica else range(len(reader.indices))
+                values = reader.part(f"{member.name}/{key}", name, placements[name], part, ranks)
+                if values is not None:
+                    self._sharded_changes.append(functools.partial(flat_view(target).copy_, values))
 
 
-_IMPLEMENTATION = {"foreach", "fused", "capturable", "differentiable"}
-"""Settings that suit a machine and don't change the result, so the new run's own stay."""
-
-
-def _to(value: Any, device: torch.device) -> Any:
-    return value.to(device) if isinstance(value, torch.Tensor) else value
+def _put_back(table: dict[str, Any], buffers: dict[str, tuple[Any, Any]]) -> None:
+    table.clear()
+    for key, (buffer, values) in buffers.items():
+        table[key] = buffer
+        if buffer is not None:
+            buffer.data = values

@@ -12,13 +12,15 @@ import torch
 from metaopt.checkpoint import files
 from metaopt.checkpoint.codec import decode
 from metaopt.checkpoint.storage import DATA_FILE, read_tensor
+from metaopt.parameters.placement import Placement, Split
 
 
 class _Piece(NamedTuple):
     rank: int
+    key: str
     start: int
     stop: int
-    key: str
+    split: Split | None
 
 
 class Reader:
@@ -29,7 +31,6 @@ class Reader:
         self.kinds: dict[str, set[str]] = collections.defaultdict(set)
         """For each parameter, what there are pieces of."""
         with files.reading(self.path):
-            self.replicas: list[list[int]] = manifest["replicas"]
             self._folders = [
                 folder / manifest["data"] / f"rank-{r}" for r in range(len(manifest["indices"]))
             ]
@@ -37,41 +38,62 @@ class Reader:
                 files.read_json(own / "index.json", checksum)
                 for own, checksum in zip(self._folders, manifest["indices"], strict=True)
             ]
+            if manifest["version"] == 1:
+                _upgrade_from_version_1(manifest, self.indices)
+            self.replicas: list[list[int]] = manifest["replicas"]
+            self.readers: list[int] = manifest["readers"]
+            """One rank for each data rank."""
             for rank, index in enumerate(self.indices):
-                for kind, name, start, stop, key in index["pieces"]:
-                    self._pieces[kind, name].append(_Piece(rank, start, stop, key))
+                for kind, name, key, start, stop, split in index["pieces"]:
+                    piece = _Piece(rank, key, start, stop, split and Split(*split))
+                    self._pieces[kind, name].append(piece)
                     self.kinds[name].add(kind)
         self._was_read: set[tuple[int, str]] = set()
 
-    def value(self, rank: int, key: str, table: str = "values") -> Any:
+    def has(self, rank: int, key: str) -> bool:
+        return key in self.indices[rank]["values"]
+
+    def value(self, rank: int, key: str) -> Any:
         """Something that is one rank's own."""
         with files.reading(self._folders[rank] / "index.json"):
-            return decode(self.indices[rank][table][key], lambda key: self._tensor(rank, key))
+            return decode(self.indices[rank]["values"][key], lambda key: self._tensor(rank, key))
+
+    def agree(self, ranks: Collection[int], key: str) -> bool:
+        """Whether these ranks saved the same value."""
+        return len({self.indices[rank]["digests"].get(key) for rank in ranks}) == 1
 
     def part(
-        self, kind: str, name: str, part: range, order: Sequence[int], ranks: Collection[int]
+        self, kind: str, name: str, placement: Placement, part: range, ranks: Collection[int]
     ) -> torch.Tensor | None:
-        """Flat elements of a tensor whose dimensions run in `order`, from what `ranks` wrote."""
+        """Flat elements of the local tensor that `placement` describes, from what `ranks` wrote."""
         saved = self.manifest["parameters"][name]
-        pieces = sorted(
-            (p for p in self._pieces[kind, name] if p.rank in ranks), key=lambda p: p.start
-        )
-        if not pieces:
+        by_split = collections.defaultdict(list)
+        for piece in sorted(self._pieces[kind, name], key=lambda piece: piece.start):
+            if piece.rank in ranks:
+                by_split[piece.split].append(piece)
+        if not by_split:
             return None
-        if list(order) != saved["order"]:
-            everything = range(torch.Size(saved["shape"]).numel())
-            whole = unflatten(self._join(pieces, everything, name), saved["shape"], saved["order"])
-            return whole.permute(*order).flatten()[part.start : part.stop].clone()
-        return self._join(pieces, part, name)
+        if placement.split in by_split and list(placement.order) == saved["order"]:
+            return self._join(by_split[placement.split], part, name)
+
+        parts = []
+        for split in sorted(by_split, key=lambda split: split or ()):
+            shape = Placement(torch.Size(saved["shape"]), (), split).local_shape
+            flat = self._join(by_split[split], range(shape.numel()), name)
+            parts.append(unflatten(flat, shape, saved["order"]))
+        whole = parts[0] if split is None else torch.cat(parts, split.dim)
+        if list(whole.shape) != saved["shape"]:
+            raise self._incomplete(name)
+        return placement.cut(whole, part).clone()
 
     def weight(
-        self, name: str, part: range, order: Sequence[int], replica: int | None
+        self, name: str, placement: Placement, part: range, replica: int | None
     ) -> tuple[torch.Tensor, bool]:
         """One replica's, or with `None` the mean of all. Also whether they differed."""
         replicas = self.replicas if replica is None else [self.replicas[replica]]
         copies = []
         for ranks in replicas:
-            if (values := self.part("weight", name, part, order, ranks)) is None:
+            if (values := self.part("weight", name, placement, part, ranks)) is None:
                 raise files.Damaged(f"{self.path} lists {name}, but no rank wrote it.")
             copies.append(values)
         if all(torch.equal(copies[0], other) for other in copies[1:]):
@@ -83,9 +105,8 @@ class Reader:
         state = {}
         for key, name in self.manifest["keys"].items():
             shape = torch.Size(self.manifest["parameters"][name]["shape"])
-            state[key] = self.weight(name, range(shape.numel()), range(len(shape)), None)[0].view(
-                shape
-            )
+            whole = Placement(shape, tuple(range(len(shape))))
+            state[key] = self.weight(name, whole, whole.stored, None)[0].view(shape)
         return state | dict(self.value(0, "buffers"))
 
     def verify(self, ranks: Sequence[int]) -> None:
@@ -105,8 +126,11 @@ class Reader:
                 chunks.append(values[reached - piece.start : part.stop - piece.start])
                 reached += len(chunks[-1])
         if reached != part.stop:
-            raise files.Damaged(f"{self.path} lists {name}, but a part of it was not written.")
+            raise self._incomplete(name)
         return torch.cat(chunks) if chunks else self._tensor(pieces[0].rank, pieces[0].key)[:0]
+
+    def _incomplete(self, name: str) -> files.Damaged:
+        return files.Damaged(f"{self.path} lists {name}, but a part of it was not written.")
 
     def _tensor(self, rank: int, key: str) -> torch.Tensor:
         self._was_read.add((rank, key))
@@ -117,3 +141,18 @@ def unflatten(flat: torch.Tensor, shape: Sequence[int], order: Sequence[int]) ->
     """The tensor whose memory is `flat`, with its dimensions running in `order`."""
     order = list(order)
     return flat.view([shape[d] for d in order]).permute([order.index(d) for d in range(len(order))])
+
+
+def _upgrade_from_version_1(manifest: dict[str, Any], indices: Sequence[dict[str, Any]]) -> None:
+    """It has no tensor axis, and keeps members' state and step counts in tables of their own."""
+    manifest["readers"] = list(range(len(indices)))
+    for index in indices:
+        values = index["values"]
+        index["pieces"] = [
+            [kind, name, key, a, b, None] for kind, name, a, b, key in index["pieces"]
+        ]
+        index["digests"] = {f"members/{name}": digest for name, digest in index["digests"].items()}
+        index["shards"] = {}
+        values |= {f"members/{name}": value for name, value in index.pop("members").items()}
+        values |= {f"state/{name}": value for name, value in values.pop("state")["dict"]}
+        values["windows"] = manifest["windows"]

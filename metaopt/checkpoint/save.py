@@ -64,10 +64,12 @@ def save_then(
     writer = writer_of(cluster)
     writer.finish()
     facts = {"the checkpoint's folder": name, "blocking": str(blocking)}
-    with together(cluster._everyone, facts), torch.no_grad(), cluster._replay.paused():
+    with together(cluster._everyone):
         require_composed(model, optimizer, "save")
         optimizer._catch_up()
-        snapshot = Snapshot(model, optimizer, extra, copy=not blocking)
+    with together(cluster._everyone, facts), torch.no_grad(), cluster._replay.paused():
+        optimizer._require_agreement()
+        snapshot = Snapshot(model, optimizer._state, extra, copy=not blocking)
         facts |= {key: str(snapshot.summary[key]) for key in ("windows", "micro_batches")}
     if blocking:
         _write(folder, snapshot, writer, cleanup)
@@ -76,9 +78,11 @@ def save_then(
 
 
 def require_composed(model: nn.Module, optimizer: object, call: str) -> None:
-    if not (isinstance(optimizer, ComposedOptimizer) and optimizer._run.model in model.modules()):
+    if not (
+        isinstance(optimizer, ComposedOptimizer) and optimizer._job.table.model in model.modules()
+    ):
         raise CheckpointError(f"{call} needs a model and an optimizer that came from one compose.")
-    optimizer._engine.require_between_micro_batches(call)
+    optimizer._window.require_between_micro_batches(call)
 
 
 class Writer:

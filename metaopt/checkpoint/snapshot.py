@@ -4,27 +4,29 @@ from __future__ import annotations
 
 import hashlib
 import json
-from collections.abc import Sequence
 from typing import Any
 
 import torch
 from torch import nn
 
 from metaopt.checkpoint.codec import encode
-from metaopt.cluster.generators import generator_states
-from metaopt.comm.layout import balance, flat_view, memory_order
-from metaopt.parameters.placement import is_scattered, stored_part, stored_values, whole_shape
-from metaopt.parameters.table import held, plain_name
-from metaopt.runtime.optimizer import ComposedOptimizer
-from metaopt.runtime.state_dict import place_of
+from metaopt.comm.layout import flat_view
+from metaopt.model.names import plain_name
+from metaopt.parameters.placement import Placement, owned_by, placement_of, stored_values
+from metaopt.parameters.shard import Shard
+from metaopt.parameters.table import held
+from metaopt.runtime.optimizer_state import take_apart
+from metaopt.runtime.state import RunState, Scope
+
+_COMPARED = (Scope.SHARDS, Scope.RANK, Scope.DATA_RANK)
 
 
 class Contents:
     """A model's and its optimizer's tensors, by name."""
 
-    def __init__(self, model: nn.Module, optimizer: ComposedOptimizer | None) -> None:
+    def __init__(self, model: nn.Module, run: RunState) -> None:
         state = {plain_name(k): v for k, v in model.state_dict(keep_vars=True).items()}
-        self.held = held(model, optimizer._optimizers) if optimizer else {}
+        self.held = held(model, run.job.table.optimizers)
         names = {parameter: name for name, (parameter, *_) in self.held.items()}
         self.keys = {
             key: names.setdefault(value, key)
@@ -34,22 +36,18 @@ class Contents:
         """The parameter behind each key of the model's state dict. Tied keys share one."""
         self.parameters = {name: parameter for parameter, name in names.items()}
         self.buffers = {key: value for key, value in state.items() if key not in self.keys}
-
-    def groups(self, optimizer: ComposedOptimizer) -> list[list[str]]:
-        names = {parameter: name for name, parameter in self.parameters.items()}
-        return [sorted(names[p] for p in group["params"]) for group in optimizer.param_groups]
+        self.groups = [sorted(names[p] for p in group["params"]) for group in run.job.table.groups]
 
 
-def rule_of(optimizer: ComposedOptimizer) -> str:
+def rule_of(run: RunState) -> str:
     """What gives the optimizer's state its meaning."""
-    rules = [member.name for member in optimizer._members if member.tier == "rule"]
-    return " + ".join([*rules, *(type(each).__name__ for each in optimizer._optimizers)])
+    rules = [member.name for member in run.members if member.tier == "rule"]
+    return " + ".join([*rules, *(type(each).__name__ for each in run.job.table.optimizers)])
 
 
-def order_of(parameter: torch.Tensor) -> list[int]:
-    """The dimensions in the order in which flat parts of this parameter run through them."""
-    ndim = len(whole_shape(parameter))
-    return list(range(ndim)) if is_scattered(parameter) else memory_order(parameter)
+def extent_of(placement: Placement, elements: range) -> list[Any]:
+    """Some elements of a parameter, as an index holds them."""
+    return [elements.start, elements.stop, placement.split and list(placement.split)]
 
 
 class Snapshot:
@@ -58,106 +56,111 @@ class Snapshot:
     With `copy`, training may go on while it is written.
     """
 
-    def __init__(
-        self, model: nn.Module, optimizer: ComposedOptimizer, extra: Any, copy: bool
-    ) -> None:
+    def __init__(self, model: nn.Module, run: RunState, extra: Any, copy: bool) -> None:
         self.tensors: dict[str, torch.Tensor] = {}
-        self._copy = copy
-        self._pieces: list[list[Any]] = []
-        run, engine = optimizer._run, optimizer._engine
-        contents = Contents(model, optimizer)
-        self._add_weights(contents, optimizer)
-        state = self._add_state(optimizer)
-        own_names = {shard.name for shard in engine.answers_for}
-        for member in optimizer._members:
-            for piece in member.pieces():
-                if not piece.of_replica or piece.name in own_names:
-                    self._add_piece(
-                        f"{member.name}/{piece.key}", piece.name, piece.part, piece.values
-                    )
+        self.index: dict[str, Any] = {"place": run.place(), "pieces": []}
+        self.index |= {"values": {}, "digests": {}, "shards": {}}
+        self._copy, self._run, job = copy, run, run.job
+        contents = Contents(model, run)
+        self._add_weights(contents)
+        self._add_optimizers()
+        self._add_pieces_of_members()
+        for item in run.items():
+            self._add_value(item.key, item.save(), compared=item.scope in _COMPARED)
+        self._add_value("window", job.window.state_dict())
+        self._add_value("buffers", contents.buffers)
+        self._add_value("extra", extra)
 
-        members = {member.name: member.state_dict() for member in optimizer._members}
-        own = {
-            "extra": extra,
-            "buffers": contents.buffers,
-            "state": state,
-            "settings": [
-                {k: v for k, v in g.items() if k != "params"} for g in optimizer.param_groups
-            ],
-            "schedulers": [(s.state_dict(), s._owed()) for s in optimizer._schedulers],
-            "updates": run.updates,
-            "window": engine.window_state(),
-            "generators": generator_states(engine.device),
-            "samplers": run.cluster._samplers.positions(),
-        }
-        self.index = {
-            "place": place_of(run),
-            "pieces": self._pieces,
-            "values": {key: encode(value, self._put, key) for key, value in own.items()},
-            "members": {name: encode(value, self._put, name) for name, value in members.items()},
-            "digests": {name: _digest(value) for name, value in members.items()},
-        }
-        intakes = {slot.name: slot.intake for slot in engine.parameters.slots}
+        grid, masters = job.topology._grid, job.shards.masters
+        generations = {param.name: param.generation for param in job.table.params}
         self.summary = {
             "world_size": run.cluster.world_size,
-            "replicas": [list(ranks) for ranks in optimizer._replicas],
-            "plan": optimizer.plan.applied,
-            "optimizer": rule_of(optimizer),
-            "windows": engine.windows,
-            "micro_batches": engine.micro_batches,
-            "groups": contents.groups(optimizer),
+            "replicas": grid.replicas,
+            "readers": grid.readers,
+            "plan": [member.name for member in run.members],
+            "optimizer": rule_of(run),
+            "windows": job.window.closed,
+            "micro_batches": job.window.micro_batches,
+            "groups": contents.groups,
             "keys": contents.keys,
             "parameters": {
                 name: {
-                    "shape": list(whole_shape(p)),
-                    "dtype": str(engine.halving.former_dtypes.get(name, p.dtype)),
-                    "order": order_of(p),
-                    "intake": intakes.get(name),
+                    "shape": list(placement_of(p).shape),
+                    "dtype": str(masters.original_dtype(name, p)),
+                    "order": list(placement_of(p).order),
+                    "intake": generations.get(name),
                 }
                 for name, p in contents.parameters.items()
             },
         }
 
-    def _add_weights(self, contents: Contents, optimizer: ComposedOptimizer) -> None:
+    def _add_weights(self, contents: Contents) -> None:
         """Masters are written in their parameters' place, so any precision can load them."""
-        engine = optimizer._engine
-        masters = {s.name for s in engine.parameters.slots if engine.halving.has_master(s.name)}
-        for shard in engine.shards:
-            if shard.name in masters and shard in engine.answers_for:
-                self._add_piece("weight", shard.name, shard.elements, shard.weight)
-        parameters = {name: p for name, p in contents.parameters.items() if name not in masters}
-        whole = [name for name, p in parameters.items() if not is_scattered(p)]
-        for name in _share(
-            whole, [parameters[n].numel() for n in whole], engine.group.rank, engine.group.size
-        ):
-            self._add_piece("weight", name, range(parameters[name].numel()), parameters[name])
-        if engine.group.rank < engine.shard_count:  # Other ranks hold copies of these.
-            for name, p in parameters.items():
-                if is_scattered(p) and (part := stored_part(p)):
-                    self._add_piece("weight", name, part, stored_values(p))
+        job = self._run.job
+        with_masters = {p.name for p in job.table.params if job.shards.masters.keeps(p.name)}
+        for shard in self._owned_shards():
+            if shard.name in with_masters:
+                self._add_piece(
+                    "weight", shard.name, shard.param.placement, shard.elements, shard.weight
+                )
+        others = {
+            n: placement_of(p) for n, p in contents.parameters.items() if n not in with_masters
+        }
+        parts = {name: (placement, placement.stored) for name, placement in others.items()}
+        for name in owned_by(job.topology, parts):
+            if others[name].shard is None or others[name].shard:
+                self._add_piece(
+                    "weight", name, *parts[name], stored_values(contents.parameters[name])
+                )
 
-    def _add_state(self, optimizer: ComposedOptimizer) -> dict[str, dict[str, Any]]:
-        """Per-element state becomes pieces. Returns the rest, such as step counts."""
-        engine, rest = optimizer._engine, {}
-        for shard in filter(engine.answers_for.__contains__, engine.shards):
-            weight, part, others = shard.stored, shard.elements, {}
-            for key, value in shard.slot.optimizer.state.get(shard.slot.parameter, {}).items():
-                if (
-                    key != "step"
-                    and isinstance(value, torch.Tensor)
-                    and value.shape == weight.shape
-                ):
-                    if value.stride() != weight.stride():
-                        value = torch.empty_like(weight, dtype=value.dtype).copy_(value)
-                    self._add_piece(f"state/{key}", shard.name, part, value)
+    def _add_optimizers(self) -> None:
+        """State with a value for each element becomes pieces. The rest is saved as it is."""
+        job = self._run.job
+        rests, states = zip(*map(take_apart, job.table.optimizers), strict=True)
+        state_of = {tensor: state for each in states for tensor, state in each.items()}
+        self._add_value("optimizers", list(rests), compared=True)
+        settings = [{k: v for k, v in g.items() if k != "params"} for g in job.table.groups]
+        self._add_value("settings", settings)
+        for shard in self._owned_shards():
+            (placement, elements), others = job.shards.state_placement(shard), {}
+            if placement.split != shard.param.placement.split and job.topology.rank("tensor"):
+                continue  # Every rank along the tensor axis has all of this state.
+            shape = placement.local_shape if shard.part is None else (len(elements),)
+            for key, value in state_of.get(shard.param.tensor, {}).items():
+                is_step = str(key).rpartition("/")[2] == "step"
+                if not is_step and isinstance(value, torch.Tensor) and value.shape == shape:
+                    flat = value.permute(placement.order) if shard.part is None else value
+                    self._add_piece(
+                        f"state/{key}", shard.name, placement, elements, flat.reshape(-1)
+                    )
                 else:
                     others[key] = value
-            if others and part.start == 0:
-                rest[shard.name] = others
-        return rest
+            if others:
+                self._add_value(f"state/{shard.name}", others, compared=True)
+                self.index["shards"][shard.name] = extent_of(placement, elements)
 
-    def _add_piece(self, kind: str, name: str, part: range, values: torch.Tensor) -> None:
-        self._pieces.append([kind, name, part.start, part.stop, self._put(flat_view(values))])
+    def _add_pieces_of_members(self) -> None:
+        owned = {shard.name for shard in self._owned_shards()}
+        placements = {param.name: param.placement for param in self._run.job.table.params}
+        for member in self._run.members:
+            for key, name, part, values, of_replica in member.pieces():
+                if not of_replica or name in owned:
+                    self._add_piece(f"{member.name}/{key}", name, placements[name], part, values)
+
+    def _owned_shards(self) -> list[Shard]:
+        shards = self._run.job.shards
+        return [shard for shard in shards.all if shard in shards.owned]
+
+    def _add_piece(
+        self, kind: str, name: str, placement: Placement, part: range, values: torch.Tensor
+    ) -> None:
+        key = self._put(flat_view(values))
+        self.index["pieces"].append([kind, name, key, *extent_of(placement, part)])
+
+    def _add_value(self, key: str, value: Any, compared: bool = False) -> None:
+        self.index["values"][key] = encode(value, self._put, key)
+        if compared:
+            self.index["digests"][key] = _digest(value)
 
     def _put(self, tensor: torch.Tensor) -> str:
         # A view would be written with all of its storage.
@@ -165,10 +168,6 @@ class Snapshot:
         key = str(len(self.tensors))
         self.tensors[key] = tensor.detach().to("cpu", copy=copy)
         return key
-
-
-def _share(items: Sequence[Any], sizes: Sequence[int], rank: int, ranks: int) -> list[Any]:
-    return [item for item, owner in zip(items, balance(sizes, ranks), strict=True) if owner == rank]
 
 
 def _digest(value: Any) -> str:

@@ -58,19 +58,20 @@ def _plan(args: argparse.Namespace) -> None:
         raise MetaoptError(f"A plan can have {MAX_RANKS:,} ranks, but this one has {ranks:,}.")
     import torch
 
-    from metaopt.planning import forecast as planner
+    from metaopt.cli import factory
+    from metaopt.planning.forecast import forecast
     from metaopt.strategy import DistributedStrategy
 
     strategy = DistributedStrategy.load(args.strategy)
-    model, own = planner.build_on_meta(args.model)
+    model, own = factory.build_on_meta(args.model)
     if own and args.optimizer:
         raise MetaoptError(f"{args.model} returns an optimizer. Leave out --optimizer.")
     names = [args.optimizer] if args.optimizer else ["AdamW", "SGD"]
     forecasts, errors = [], []
-    for optimizers in [own] if own else ([planner.optimizer_named(n, model)] for n in names):
+    for optimizers in [own] if own else ([factory.optimizer_named(n, model)] for n in names):
         try:
             forecasts.append(
-                planner.forecast(
+                forecast(
                     model,
                     optimizers,
                     strategy,

@@ -53,10 +53,14 @@ def all_to_all(
     tensor: torch.Tensor, group: Group, sent: Sequence[int], received: Sequence[int]
 ) -> torch.Tensor:
     """Send `sent[r]` rows to rank r, and get `received[r]` rows from it, both in rank order."""
+
+    def exchange(rows: torch.Tensor, out: Sequence[int], back: Sequence[int]) -> torch.Tensor:
+        result, transfer = group.start_all_to_all(rows, out, back)
+        transfer.wait()
+        return result
+
     return _apply(
-        tensor,
-        lambda t: group.all_to_all(t, sent, received),
-        lambda gradient: group.all_to_all(gradient, received, sent),
+        tensor, lambda t: exchange(t, sent, received), lambda g: exchange(g, received, sent)
     )
 
 

@@ -98,15 +98,14 @@ class Group:
             dist.all_gather_object(values, value, group=self.handle)
         return values
 
-    def all_to_all(
+    def start_all_to_all(
         self, rows: torch.Tensor, sent: Sequence[int], received: Sequence[int]
-    ) -> torch.Tensor:
+    ) -> tuple[torch.Tensor, Transfer]:
         """Send `sent[r]` rows to rank r, and get `received[r]` rows from it, both in rank order."""
         out = rows.new_empty(sum(received), *rows.shape[1:])
         self._count(rows.nbytes)
         arguments = (out, rows.contiguous(), list(received), list(sent))
-        Transfer([self._start(dist.all_to_all_single, *arguments)]).wait()
-        return out
+        return out, Transfer([self._start(dist.all_to_all_single, *arguments)])
 
     def largest(self, numbers: Sequence[int]) -> list[int]:
         """The largest that any rank has in each place."""

@@ -6,14 +6,14 @@ from metaopt.comm.group import Group
 from metaopt.errors import ClusterError
 
 
-class RollCall:
+class OrderCheck:
     """Where the model's control flow decides collectives, ranks that part ways would mix up tensors
     of one size in silence, and crash or hang on others.
 
-    All roll calls are the same small exchange, so any two pair up.
+    All checks are the same small exchange, so any two pair up.
 
     Args:
-        group: One on which nothing else is under way at a roll call.
+        group: One on which nothing else is under way during a check.
         remedy: Ends the error message.
     """
 
@@ -28,7 +28,7 @@ class RollCall:
         self._points.append(description)
         return len(self._points) - 1
 
-    def answer(self, point: int, number: int = 0) -> int:
+    def reach(self, point: int, number: int = 0) -> int:
         """Collective. Raise unless all ranks are at `point`. Returns their largest `number`."""
         if self._failure is None:
             last, negated_first, largest = self._group.largest([point, -point, number])
@@ -38,4 +38,4 @@ class RollCall:
                 f"The ranks ran the model in different ways: one {self._points[-negated_first]}, "
                 f"while another {self._points[last]}. No update was made. {self._remedy}"
             )
-        raise ClusterError(self._failure)  # The engine underneath was left half-way.
+        raise ClusterError(self._failure)  # The reducer was left half-way.

@@ -89,8 +89,3 @@ class ProcessGroups:
                 if not used:
                     dist.destroy_process_group(handle)
             self._private = [entry for entry, used in zip(made, in_use, strict=True) if used]
-
-
-def subdivide(partition: Partition, size: int) -> tuple[Partition, Partition]:
-    runs = [part[start : start + size] for part in partition for start in range(0, len(part), size)]
-    return runs, [part[place::size] for part in partition for place in range(size)]

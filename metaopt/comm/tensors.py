@@ -2,10 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 
 import torch
-from torch import nn
 
 from metaopt.comm.group import Group
 from metaopt.comm.layout import pack
@@ -41,7 +40,7 @@ def gather_tensors(group: Group, tensors: Sequence[torch.Tensor]) -> list[torch.
     return [gathered[index] for index in range(len(tensors))]
 
 
-def average_buffers(group: Group, model: nn.Module) -> None:
+def average_buffers(group: Group, buffers: Iterable[torch.Tensor]) -> None:
     """Collective. Floating buffers become their mean over ranks, others the first rank's."""
 
     def average(flat: torch.Tensor) -> None:
@@ -53,19 +52,7 @@ def average_buffers(group: Group, model: nn.Module) -> None:
             difference = torch.where(local == flat, 0, local.to(wide) - flat.to(wide))
             flat.copy_(flat + group.all_reduce(difference) / group.size)
 
-    _in_bundles(group, list(persistent_buffers(model).values()), average)
-
-
-def persistent_buffers(model: nn.Module) -> dict[str, torch.Tensor]:
-    """Those in the state dict. The others are caches, whose size may differ between ranks."""
-    saved = {id(value) for value in model.state_dict(keep_vars=True).values()}
-    return {name: buffer for name, buffer in model.named_buffers() if id(buffer) in saved}
-
-
-def describe_buffers(model: nn.Module) -> dict[str, str]:
-    """What ranks must agree on before they exchange buffers."""
-    buffers = persistent_buffers(model)
-    return {f"the buffer {name}": f"{b.dtype} {tuple(b.shape)}" for name, b in buffers.items()}
+    _in_bundles(group, list(buffers), average)
 
 
 def _in_bundles(

@@ -11,9 +11,9 @@ from torch import nn
 
 from metaopt.config.optimizers import ALL_SETTINGS, Choice, options_for
 from metaopt.errors import StrategyError
+from metaopt.model.names import plain_name
 from metaopt.options.config_file import Section
 from metaopt.options.typed import Option, checked, filled, located, option, options_of, suggest
-from metaopt.parameters.table import plain_name
 
 Kind = Literal["bias", "norm", "embedding", "vector", "matrix", "kernel"]
 

@@ -28,6 +28,7 @@ from metaopt.cluster import init
 from metaopt.comm.agreement import agree, together
 from metaopt.errors import CheckpointError, ClusterError, StrategyError
 from metaopt.integrations import settings
+from metaopt.runtime.batch import count_labels
 from metaopt.runtime.compose import compose
 from metaopt.runtime.optimizer import ComposedOptimizer
 from metaopt.runtime.state_dict import full_state_dict
@@ -36,7 +37,6 @@ from metaopt.strategy import DistributedStrategy
 __all__ = ["Trainer"]
 
 _STATE_FOLDER = "metaopt"
-_IGNORED_LABEL = -100
 _EVEN = "Every rank needs as many batches as the others. Pad or cut the data."
 _REFUSED = {
     "deepspeed": "Use strategy.sharding. For its engine, set strategy.engine = 'deepspeed'.",
@@ -74,12 +74,8 @@ class Trainer(transformers.Trainer):
         They are the integer labels other than -100, without a causal model's first. Failing
         those, they are the rows.
         """
-        labels = inputs.get("shift_labels", inputs.get("labels"))
-        if not isinstance(labels, torch.Tensor) or labels.is_floating_point():
-            return find_batch_size(inputs) or 1  # type: ignore[no-untyped-call]
-        if "shift_labels" not in inputs and _is_causal(self.model):
-            labels = labels[..., 1:]
-        return int(labels.ne(_IGNORED_LABEL).sum())
+        count = count_labels(self.model, inputs)
+        return (find_batch_size(inputs) or 1) if count is None else count  # type: ignore[no-untyped-call]
 
     # Setting up
 
@@ -278,14 +274,6 @@ class _Endings(transformers.TrainerCallback):
 
     def on_train_end(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
         kwargs["optimizer"].synchronize()
-
-
-def _is_causal(model: Any) -> bool:
-    """Whether the model predicts each label from the positions before it."""
-    if getattr(getattr(model, "config", None), "is_encoder_decoder", False):
-        return False
-    generates = hasattr(model, "can_generate") and model.can_generate()
-    return bool(generates or getattr(model, "loss_type", None) == "ForCausalLM")
 
 
 @contextlib.contextmanager

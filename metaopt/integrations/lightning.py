@@ -31,7 +31,7 @@ from metaopt.cluster.join import DEFAULT_TIMEOUT
 from metaopt.comm.agreement import agree, together
 from metaopt.errors import CheckpointError, ClusterError, StrategyError
 from metaopt.integrations import settings
-from metaopt.parameters.placement import is_scattered
+from metaopt.parameters.placement import is_sharded
 from metaopt.runtime.compose import compose
 from metaopt.runtime.optimizer import ComposedOptimizer
 from metaopt.runtime.state_dict import full_state_dict
@@ -87,7 +87,7 @@ class MetaoptStrategy(DDPStrategy):
         """That of the latest `fit`, if it was this module's."""
         root = vars(self._module).get(_ROOT)
         ours = (o for o in self.optimizers if isinstance(o, ComposedOptimizer))
-        return next((o for o in ours if o._run.model is root), None)
+        return next((o for o in ours if o._job.table.model is root), None)
 
     # Setting up
 
@@ -228,7 +228,7 @@ class MetaoptStrategy(DDPStrategy):
         self._start_pass(self._module.trainer.num_predict_batches)
 
     def _start_pass(self, batches: object) -> None:
-        if any(map(is_scattered, self._module.parameters())):
+        if any(map(is_sharded, self._module.parameters())):
             field = "the number of batches, for each of which stage 3 gathers weights"
             agree(self._cluster._everyone, {field: str(batches)})
         settings.synchronize(self._composed)
@@ -252,7 +252,7 @@ class MetaoptStrategy(DDPStrategy):
             if "://" in str(filepath):
                 raise CheckpointError(f"{filepath} is no path in a folder that all ranks share.")
             name = checkpoint["optimizer_states"][0]["metaopt"]
-            save(self.broadcast(_beside(filepath) / name), optimizer._run.model, optimizer)
+            save(self.broadcast(_beside(filepath) / name), optimizer._job.table.model, optimizer)
         with together(self._cluster._everyone):
             super().save_checkpoint(checkpoint, filepath, storage_options)
         # Only now, so that a kill at any moment leaves a file together with the state it names.
@@ -283,7 +283,7 @@ class MetaoptStrategy(DDPStrategy):
                     f"The optimizer's state of {path} belongs in {folder}, which is missing. Copy "
                     "or rename a checkpoint together with the folder beside it."
                 )
-        load(folder, optimizer._run.model, optimizer)
+        load(folder, optimizer._job.table.model, optimizer)
 
 
 class _Root(nn.Module):

@@ -51,10 +51,10 @@ def require_window(optimizer: ComposedOptimizer, setting: str, micro_batches: in
 
 def holds_schedule(optimizer: ComposedOptimizer) -> bool:
     """Whether schedulers should sit out the latest window. Replicas never do, to keep one rate."""
-    return not optimizer.last_step.applied and len(optimizer._replicas) == 1
+    return not optimizer.last_step.applied and optimizer.topology.size("replica") == 1
 
 
 def synchronize(optimizer: ComposedOptimizer | None) -> None:
     """Collective. Give all ranks one model to evaluate. Inside `averaged_weights` they have one."""
-    if optimizer is not None and not optimizer._averages_are_in:
+    if optimizer is not None and not optimizer._holds_averages:
         optimizer.synchronize()

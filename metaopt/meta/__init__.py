@@ -1,4 +1,4 @@
-"""The base class, and one file for each meta-optimizer. Importing a file registers its class."""
+"""The built-in meta-optimizers, which use only `metaopt.plugin`. Importing one registers it."""
 
 from metaopt.meta import (  # noqa: F401
     adaptive_localsgd,
@@ -18,4 +18,5 @@ from metaopt.meta import (  # noqa: F401
     recompute,
     sharding,
     skip_nonfinite,
+    tensor_parallel,
 )

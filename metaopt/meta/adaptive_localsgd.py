@@ -8,16 +8,18 @@ from typing import Any, Literal
 import torch
 
 from metaopt.errors import MetaoptError
-from metaopt.options.typed import option
-from metaopt.plugin.registry import register
-from metaopt.plugin.tiers.block import COMM_DTYPE_DOC, BlockTier
-from metaopt.plugin.tiers.replica import REPLICA_SIZE_DOC
+from metaopt.meta import option_docs
+from metaopt.plugin import (
+    AnchoredReplicaTier,
+    option,
+    register,
+)
 
 LONGEST_BLOCK = 16
 
 
 @register
-class AdaptiveLocalSgd(BlockTier):
+class AdaptiveLocalSgd(AnchoredReplicaTier):
     """Like `localsgd`, but each meeting sets the gap to the next from the loss and the rate.
 
         k = ⌈√(init_k_steps·(lr₀/lr)·(L/L₀))⌉        held within 1 to 16
@@ -40,8 +42,8 @@ class AdaptiveLocalSgd(BlockTier):
     class Config:
         init_k_steps: int = option(1, "Windows in the first block.", at_least=1)
         begin_step: int = option(1, "Up to this window, they meet after every one.", at_least=0)
-        replica_size: int | Literal["node"] = option(1, REPLICA_SIZE_DOC, at_least=1)
-        comm_dtype: Literal["float16", "bfloat16"] | None = option(None, COMM_DTYPE_DOC)
+        replica_size: int | Literal["node"] = option(1, option_docs.REPLICA_SIZE, at_least=1)
+        comm_dtype: Literal["float16", "bfloat16"] | None = option(None, option_docs.COMM_DTYPE)
 
     config: Config
 
@@ -58,13 +60,13 @@ class AdaptiveLocalSgd(BlockTier):
         return not self.config.begin_step < self.windows < self._last_meeting + self._gap
 
     def step(self) -> None:
-        losses = list(self._run.engine.losses)
+        losses = self.job.losses
         super().step()
         adapts = self.windows > self.config.begin_step and self.block_ends()
         if self._first is not None and not adapts:
             return
         loss = self._mean_loss(losses)
-        lr = float(self._run.engine.parameters.optimizers[0].param_groups[0]["lr"])
+        lr = float(self.job.param_groups[0]["lr"])
         if self._first is None and math.isfinite(loss):
             self._first = (loss, lr)
         if adapts:
@@ -81,12 +83,12 @@ class AdaptiveLocalSgd(BlockTier):
         """Collective. Over the replicas that had any data."""
         total = sum(loss.item() * weight for loss, weight in losses if loss is not None)
         own = [total, sum(weight for _, weight in losses), any(x is None for x, _ in losses)]
-        sums = self._run.engine.group.all_reduce(
+        sums = self.job.topology.collectives("data").all_reduce(
             torch.tensor(own, dtype=torch.float64, device="cpu")
         )
         total, weight, unknown = sums.tolist()
         own = [total / weight if weight else 0.0, weight > 0, unknown]
-        sums = self.replicas.counterparts.all_reduce(sums.new_tensor(own))
+        sums = self.job.topology.collectives("replica").all_reduce(sums.new_tensor(own))
         if sums[2]:
             raise MetaoptError(
                 "adaptive_localsgd follows the loss, which a plain loss.backward() does not tell "

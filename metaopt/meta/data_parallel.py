@@ -3,12 +3,15 @@
 from dataclasses import dataclass, replace
 from typing import Any
 
-from metaopt.options.typed import option
-from metaopt.plugin.base import Refusal
-from metaopt.plugin.context import Context
-from metaopt.plugin.registry import register
-from metaopt.plugin.tiers.parallel import BUCKET_DOC, ParallelTier
-from metaopt.reduce.create import BUCKET_MB, Parallelism
+from metaopt.meta import option_docs
+from metaopt.plugin import (
+    Context,
+    ParallelTier,
+    ReducerSettings,
+    Refusal,
+    option,
+    register,
+)
 
 
 @register
@@ -25,7 +28,7 @@ class DataParallel(ParallelTier):
 
     @dataclass
     class Config:
-        bucket_mb: float = option(BUCKET_MB, BUCKET_DOC, above=0)
+        bucket_mb: float = option(ReducerSettings.bucket_mb, option_docs.BUCKET_MB, above=0)
 
     @classmethod
     def is_required(cls, context: Context) -> bool:
@@ -36,5 +39,5 @@ class DataParallel(ParallelTier):
         return {}
 
     @classmethod
-    def configure_engine(cls, wanted: Parallelism, context: Context) -> Parallelism:
-        return replace(wanted, bucket_mb=cls.config_in(context).bucket_mb)
+    def configure_reducer(cls, settings: ReducerSettings, context: Context) -> ReducerSettings:
+        return replace(settings, bucket_mb=cls.config_in(context).bucket_mb)

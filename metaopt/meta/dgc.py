@@ -1,21 +1,25 @@
 """Deep gradient compression."""
 
 import math
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Set
 from dataclasses import dataclass
 from typing import Any
 
 import torch
 
-from metaopt.comm.tensors import average_tensors, gather_tensors
 from metaopt.errors import StrategyError
-from metaopt.options.typed import option
-from metaopt.parameters.table import Slot
-from metaopt.plugin.base import Refusal
-from metaopt.plugin.context import Context
-from metaopt.plugin.footprint import Footprint
-from metaopt.plugin.registry import register
-from metaopt.plugin.tiers.compression import FeedbackCompressor, Memory
+from metaopt.plugin import (
+    Context,
+    FeedbackCompressor,
+    Footprint,
+    Param,
+    Refusal,
+    Shard,
+    average_tensors,
+    gather_tensors,
+    option,
+    register,
+)
 
 
 @register
@@ -44,7 +48,7 @@ class Dgc(FeedbackCompressor):
     class Config:
         rampup_begin_step: int = option(0, "Updates before compression begins.", at_least=0)
         rampup_step: int = option(1, "Updates over which it goes through sparsity.", at_least=1)
-        sparsity: list[float] = option([0.999], "Shares of the entries that stay home, in turn.")
+        sparsity: list[float] = option([0.999], "Shares of the entries that are not sent, in turn.")
         min_numel: int = option(16384, "Smaller tensors are sent whole.", at_least=1)
 
         def __post_init__(self) -> None:
@@ -52,6 +56,8 @@ class Dgc(FeedbackCompressor):
                 raise ValueError("sparsity needs one or more numbers from 0 to below 1.")
 
     config: Config
+    _sparse: Set[Param] = frozenset()
+    """Those whose gradient in this window has SGD's momentum and decay in it already."""
 
     @classmethod
     def can_apply(cls, context: Context) -> bool | Refusal:
@@ -75,60 +81,64 @@ class Dgc(FeedbackCompressor):
         footprint.state -= footprint.optimizer_state * sum(large) / max(sum(sizes), 1)
 
     def is_active(self) -> bool:
-        return self._run.updates >= self.config.rampup_begin_step
+        return self.job.updates >= self.config.rampup_begin_step
 
-    def compress(self, gradients: Mapping[Slot, torch.Tensor]) -> dict[Slot, Memory]:
-        config, optimizers = self.config, self._run.engine.parameters.optimizers
-        if problem := _unsupported(group for sgd in optimizers for group in sgd.param_groups):
+    def compress(
+        self, gradients: Mapping[Param, torch.Tensor]
+    ) -> dict[Param, dict[str, torch.Tensor]]:
+        config, group = self.config, self.job.topology.collectives("data")
+        if problem := _unsupported(self.job.param_groups):
             raise StrategyError(problem)
-        stage = (self._run.updates - config.rampup_begin_step) * len(config.sparsity)
+        stage = (self.job.updates - config.rampup_begin_step) * len(config.sparsity)
         sparsity = config.sparsity[min(stage // config.rampup_step, len(config.sparsity) - 1)]
-        large = {slot: g for slot, g in gradients.items() if slot.size >= config.min_numel}
-        average_tensors(self.group, [g for slot, g in gradients.items() if slot not in large])
+        large = {param: g for param, g in gradients.items() if param.numel >= config.min_numel}
+        average_tensors(group, [g for param, g in gradients.items() if param not in large])
 
-        before = self._first_memory([slot for slot in large if slot.name not in self.memory])
+        before = self._first_memory([param for param in large if param.name not in self.memory])
         memory, values, places = {}, [], []
-        for slot, g in large.items():
-            u, v = _accumulate(slot, g, **(before.get(slot) or self.memory[slot.name]))
-            top = v.abs().topk(_entries(slot.size, sparsity), sorted=False).indices
+        for param, g in large.items():
+            u, v = _accumulate(param, g, **(before.get(param) or self.memory[param.name]))
+            top = v.abs().topk(_entries(param.numel, sparsity), sorted=False).indices
             values.append(v[top])
-            places.append(top.int() if slot.size < 2**31 else top)
-            memory[slot] = {"u": u.index_fill_(0, top, 0), "v": v.index_fill_(0, top, 0)}
+            places.append(top.int() if param.numel < 2**31 else top)
+            memory[param] = {"u": u.index_fill_(0, top, 0), "v": v.index_fill_(0, top, 0)}
 
-        heard = gather_tensors(self.group, values + places)
+        heard = gather_tensors(group, values + places)
         for g, rows, tops in zip(large.values(), heard, heard[len(large) :], strict=False):
             total = g.new_zeros(g.numel())
-            for row, top in zip(
-                rows, tops, strict=True
-            ):  # In rank order, so all get the same bits.
-                total.index_add_(0, top, row / self.group.size)
+            # In rank order, so that all ranks get the same bits.
+            for row, top in zip(rows, tops, strict=True):
+                total.index_add_(0, top, row / group.size)
             g.copy_(total.view(g.shape))
+        self._sparse = set(large)
         return memory
 
-    def _first_memory(self, slots: list[Slot]) -> dict[Slot, Memory]:
+    def _first_memory(self, params: list[Param]) -> dict[Param, dict[str, torch.Tensor]]:
         """Collective. u carries on from SGD's momentum, of which a rank may hold only a part."""
         momenta = {
             shard: shard.state["momentum_buffer"]
-            for shard in self._run.engine.shards
-            if shard.slot in slots and shard.state.get("momentum_buffer") is not None
+            for shard in self.job.shards
+            if shard.param in params and shard.state.get("momentum_buffer") is not None
         }
-        flats = [whole.reshape(-1) for whole in self._run.engine.join(momenta, slots)]
-        return {s: {"u": u, "v": torch.zeros_like(u)} for s, u in zip(slots, flats, strict=True)}
+        flats = [whole.reshape(-1) for whole in self.job.join(momenta, params)]
+        return {s: {"u": u, "v": torch.zeros_like(u)} for s, u in zip(params, flats, strict=True)}
 
-    def step(self) -> None:
-        sparse = list(self._pending)
-        self._gradient().finished.update(sparse)
-        super().step()
-        for slot in sparse if self.outcome.applied else ():
-            slot.optimizer.state.pop(slot.parameter, None)
+    def update_shards(self, shards: list[Shard]) -> list[Shard]:
+        if not self.is_active():
+            return shards
+        for shard in shards:
+            if shard.param in self._sparse:
+                shard.weight.sub_(shard.gradient, alpha=float(shard.group["lr"]))
+                shard.param.optimizer.state.pop(shard.param.tensor, None)
+        return [shard for shard in shards if shard.param not in self._sparse]
 
 
 def _accumulate(
-    slot: Slot, gradient: torch.Tensor, u: torch.Tensor, v: torch.Tensor
+    param: Param, gradient: torch.Tensor, u: torch.Tensor, v: torch.Tensor
 ) -> tuple[torch.Tensor, torch.Tensor]:
     """New tensors, since the update may yet be skipped."""
-    group = slot.optimizer.param_groups[slot.group_index]
-    g = gradient.add(slot.parameter, alpha=float(group["weight_decay"])).reshape(-1)
+    group = param.group
+    g = gradient.add(param.tensor, alpha=float(group["weight_decay"])).reshape(-1)
     if group["nesterov"]:
         u = (u + g).mul_(group["momentum"])
         return u, g.add_(u).add_(v)

@@ -5,16 +5,18 @@ from typing import Literal
 
 import torch
 
-from metaopt.options.typed import option
-from metaopt.plugin.context import Context
-from metaopt.plugin.registry import register
-from metaopt.plugin.tiers.block import COMM_DTYPE_DOC, BlockTier
-from metaopt.plugin.tiers.replica import REPLICA_SIZE_DOC
-from metaopt.strategy import DistributedStrategy
+from metaopt.meta import option_docs
+from metaopt.plugin import (
+    AnchoredReplicaTier,
+    Context,
+    Strategy,
+    option,
+    register,
+)
 
 
 @register
-class Diloco(BlockTier):
+class Diloco(AnchoredReplicaTier):
     """Replicas train apart for hundreds of windows, then take one Nesterov step together.
 
         Δ = a − mean over replicas of w
@@ -37,8 +39,8 @@ class Diloco(BlockTier):
         inner_steps: int = option(500, "Windows in a block.", at_least=1)
         outer_lr: float = option(0.7, "The rate of the outer step.", above=0)
         outer_momentum: float = option(0.9, "Its Nesterov momentum.", at_least=0, below=1)
-        replica_size: int | Literal["node"] = option(1, REPLICA_SIZE_DOC, at_least=1)
-        comm_dtype: Literal["float16", "bfloat16"] | None = option(None, COMM_DTYPE_DOC)
+        replica_size: int | Literal["node"] = option(1, option_docs.REPLICA_SIZE, at_least=1)
+        comm_dtype: Literal["float16", "bfloat16"] | None = option(None, option_docs.COMM_DTYPE)
 
     config: Config
 
@@ -49,7 +51,7 @@ class Diloco(BlockTier):
         return None
 
     @classmethod
-    def enable(cls, strategy: DistributedStrategy, context: Context) -> None:
+    def enable(cls, strategy: Strategy, context: Context) -> None:
         super().enable(strategy, context)
         if len(set(context.hosts)) > 1:
             strategy.diloco_configs = {"replica_size": "node"}
@@ -58,7 +60,7 @@ class Diloco(BlockTier):
     def block_length(cls, config: Config) -> int:
         return config.inner_steps
 
-    def descent(self, drift: torch.Tensor, velocity: torch.Tensor) -> tuple[torch.Tensor, float]:
+    def outer_step(self, drift: torch.Tensor, velocity: torch.Tensor) -> tuple[torch.Tensor, float]:
         momentum = self.config.outer_momentum
         velocity.mul_(momentum).add_(drift)
         return drift.add_(velocity, alpha=momentum), self.config.outer_lr

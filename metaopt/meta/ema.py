@@ -6,18 +6,20 @@ from dataclasses import dataclass
 import torch
 
 from metaopt import torch_private
-from metaopt.comm.layout import flat_view
 from metaopt.optim.norms import widened
-from metaopt.options.typed import option
-from metaopt.parameters.shard import Piece, Shard
-from metaopt.plugin.base import MetaOptimizer
-from metaopt.plugin.context import Context
-from metaopt.plugin.footprint import Footprint
-from metaopt.plugin.registry import register
+from metaopt.plugin import (
+    AverageTier,
+    Context,
+    Footprint,
+    Piece,
+    Shard,
+    option,
+    register,
+)
 
 
 @register
-class Ema(MetaOptimizer):
+class Ema(AverageTier):
     """Keeps an average of the weights, which is sharded as the optimizer's state is.
 
         e ← decay·e + (1 − decay)·w        after each update; e starts as w
@@ -30,7 +32,6 @@ class Ema(MetaOptimizer):
     """
 
     name = "ema"
-    tier = "average"
     order = 0
     needs = "elementwise"
 
@@ -49,10 +50,9 @@ class Ema(MetaOptimizer):
         self.averages()
 
     def averages(self) -> dict[Shard, torch.Tensor]:
-        # Parameters that were added or unfrozen come last, and have not been updated yet.
-        for shard in self.shards()[len(self._averages) :]:
-            weight = shard.weight.detach()
-            self._averages[shard] = weight.to(widened(weight.dtype), copy=True)
+        if (shards := self.shards()) != list(self._averages):  # New ones have had no update yet.
+            known = self._averages
+            self._averages = {s: known[s] if s in known else _widened_copy(s) for s in shards}
         return self._averages
 
     def step(self) -> None:
@@ -63,12 +63,13 @@ class Ema(MetaOptimizer):
             torch_private.lerp_all(list(averages.values()), weights, 1 - self.config.decay)
 
     def weights_loaded(self, names: Set[str]) -> None:
-        for shard, average in self._averages.items():
+        for shard, average in self.averages().items():
             if shard.name in names:
                 average.copy_(shard.weight)
 
     def pieces(self) -> list[Piece]:
-        return [
-            Piece("average", shard.name, shard.elements, flat_view(average), of_replica=True)
-            for shard, average in self.averages().items()
-        ]
+        return [shard.piece("average", average) for shard, average in self.averages().items()]
+
+
+def _widened_copy(shard: Shard) -> torch.Tensor:
+    return shard.weight.detach().to(widened(shard.weight.dtype), copy=True)

@@ -5,12 +5,14 @@ from typing import Any, Literal
 
 import torch
 
-from metaopt.options.typed import option
-from metaopt.plugin.base import Refusal
-from metaopt.plugin.context import Context
-from metaopt.plugin.registry import register
-from metaopt.plugin.tiers.compression import CompressionTier
-from metaopt.reduce.create import Parallelism
+from metaopt.plugin import (
+    CompressionTier,
+    Context,
+    ReducerSettings,
+    Refusal,
+    option,
+    register,
+)
 
 
 @register
@@ -27,6 +29,7 @@ class Fp16Allreduce(CompressionTier):
 
     name = "fp16_allreduce"
     order = 0
+    edits_gradient = False
 
     @dataclass
     class Config:
@@ -36,7 +39,7 @@ class Fp16Allreduce(CompressionTier):
 
     @classmethod
     def advice(cls, context: Context) -> str | None:
-        if len({context.hosts[rank] for rank in context.replicas[0]}) > 1:
+        if len(set(context.data_hosts)) > 1:
             return "it halves the gradients' bytes between nodes, and rounds them"
         return None
 
@@ -46,8 +49,8 @@ class Fp16Allreduce(CompressionTier):
         return replace(context, skips_nonfinite=context.skips_nonfinite or overflows)
 
     @classmethod
-    def configure_engine(cls, wanted: Parallelism, context: Context) -> Parallelism:
-        return replace(wanted, wire=getattr(torch, cls.config_in(context).dtype))
+    def configure_reducer(cls, settings: ReducerSettings, context: Context) -> ReducerSettings:
+        return replace(settings, reduce_dtype=getattr(torch, cls.config_in(context).dtype))
 
     @classmethod
     def to_deepspeed(cls, config: Config) -> dict[str, Any] | Refusal:

@@ -3,14 +3,17 @@
 from dataclasses import dataclass, replace
 from typing import Any
 
-from metaopt.options.typed import option
-from metaopt.plugin.base import MetaOptimizer, Refusal
-from metaopt.plugin.context import Context
-from metaopt.plugin.registry import register
+from metaopt.plugin import (
+    Context,
+    Refusal,
+    WindowTier,
+    option,
+    register,
+)
 
 
 @register
-class GradientAccumulation(MetaOptimizer):
+class GradientAccumulation(WindowTier):
     """Holds the update back until the window has `k_steps` micro-batches.
 
     The gradient is the mean over the window's items, so don't divide the loss by `k_steps`.
@@ -21,9 +24,7 @@ class GradientAccumulation(MetaOptimizer):
 
     name = "gradient_accumulation"
     aliases = ("gradient_merge",)
-    tier = "window"
     order = 0
-    needs = "elementwise"
 
     @dataclass
     class Config:

@@ -3,20 +3,22 @@
 from dataclasses import dataclass
 from typing import Any
 
-from metaopt.options.typed import option
-from metaopt.plugin.base import MetaOptimizer, Refusal
-from metaopt.plugin.registry import register
+from metaopt.plugin import (
+    GradientTier,
+    Refusal,
+    option,
+    register,
+)
 
 
 @register
-class GradientClip(MetaOptimizer):
+class GradientClip(GradientTier):
     """Clips once for each window, on the unscaled mean, as `clip_grad_norm_` does in one process.
 
     g ← g·min(1, max_norm / (‖g‖ + 1e-6))      or      g ← clamp(g, ±max_value)
     """
 
     name = "gradient_clip"
-    tier = "gradient"
     order = 10
     needs = "elementwise"
 
@@ -40,6 +42,7 @@ class GradientClip(MetaOptimizer):
         return {"gradient_clipping": config.max_norm}
 
     def setup(self) -> None:
+        self.edits_gradient = self.config.max_value is not None
         self._seen = self._clipped = 0
 
     def step(self) -> None:

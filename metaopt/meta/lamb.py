@@ -10,17 +10,20 @@ from metaopt.errors import StrategyError
 from metaopt.optim.adam import Adam, AdamW
 from metaopt.optim.batch import Entry
 from metaopt.optim.lamb import lamb_step
-from metaopt.options.typed import option
-from metaopt.parameters.shard import Shard
-from metaopt.plugin.base import MetaOptimizer, Refusal
-from metaopt.plugin.context import Context
-from metaopt.plugin.registry import register
+from metaopt.plugin import (
+    Context,
+    Refusal,
+    RuleTier,
+    Shard,
+    option,
+    register,
+)
 
 _ADAMS = (torch.optim.Adam, torch.optim.AdamW, Adam, AdamW)
 
 
 @register
-class Lamb(MetaOptimizer):
+class Lamb(RuleTier):
     """Takes the place of Adam, with a step for each tensor in proportion to the tensor's norm.
 
         u = m̂/(√v̂ + eps) + λw                    Adam's moments; λ is lamb_weight_decay
@@ -38,7 +41,6 @@ class Lamb(MetaOptimizer):
     """
 
     name = "lamb"
-    tier = "rule"
     order = 10
     needs = "elementwise"  # It sums its norms across ranks.
 
@@ -82,8 +84,7 @@ class Lamb(MetaOptimizer):
         return notes
 
     def step(self) -> None:
-        engine, shards = self._run.engine, self.shards()
-        groups = [group for adam in engine.parameters.optimizers for group in adam.param_groups]
+        shards, groups = self.shards(), self.job.param_groups
         if problem := _unsupported(groups):
             raise StrategyError(problem)
         settings = {
@@ -95,8 +96,8 @@ class Lamb(MetaOptimizer):
             Entry(s.weight, s.gradient, s.state, settings[id(s.group), self._is_excluded(s)])
             for s in shards
         ]
-        add_up = self.sum_per_tensor if engine.shard_count > 1 else None
-        self.report_trust_ratios(lamb_step(entries, engine.device, add_up))
+        add_up = self.sum_per_tensor if self.job.shards_are_partial else None
+        self.report_trust_ratios(lamb_step(entries, self.job.device, add_up))
 
     def _is_excluded(self, shard: Shard) -> bool:
         by_name = any(part in shard.name for part in self.config.exclude_from_weight_decay)

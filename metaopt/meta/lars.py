@@ -10,16 +10,19 @@ from metaopt.errors import StrategyError
 from metaopt.optim.batch import Entry, batches
 from metaopt.optim.lars import batch_step, momentum_step, trust_ratios
 from metaopt.optim.norms import squared_norms
-from metaopt.options.typed import option
-from metaopt.parameters.shard import Shard
-from metaopt.plugin.base import MetaOptimizer, Refusal
-from metaopt.plugin.context import Context
-from metaopt.plugin.registry import register
-from metaopt.strategy import DistributedStrategy
+from metaopt.plugin import (
+    Context,
+    Refusal,
+    RuleTier,
+    Shard,
+    Strategy,
+    option,
+    register,
+)
 
 
 @register
-class Lars(MetaOptimizer):
+class Lars(RuleTier):
     """Takes the place of SGD, with a step for each tensor in proportion to the tensor's norm.
 
         g ← g + weight_decay·w                              SGD's own decay
@@ -37,7 +40,6 @@ class Lars(MetaOptimizer):
     """
 
     name = "lars"
-    tier = "rule"
     order = 0
     needs = "elementwise"  # It sums its norms across ranks.
 
@@ -66,7 +68,7 @@ class Lars(MetaOptimizer):
         return Refusal(problem) if (problem := _unsupported(context.groups)) else True
 
     @classmethod
-    def enable(cls, strategy: DistributedStrategy, context: Context) -> None:
+    def enable(cls, strategy: Strategy, context: Context) -> None:
         super().enable(strategy, context)
         strategy.lars_configs = {"lars_coeff": 0.01}
 
@@ -83,17 +85,16 @@ class Lars(MetaOptimizer):
         return notes
 
     def step(self) -> None:
-        config, engine = self.config, self._run.engine
-        groups = [group for sgd in engine.parameters.optimizers for group in sgd.param_groups]
+        config, groups = self.config, self.job.param_groups
         if problem := _unsupported(groups):
             raise StrategyError(problem)
         if config.lars_weight_decay is not None and any(group["weight_decay"] for group in groups):
             for shard in self.shards():
                 shard.gradient.add_(shard.weight, alpha=float(shard.group["weight_decay"]))
 
-        gradient_squares, shards = self._gradient().squares(), self.shards()
+        gradient_squares, shards = self.job.gradient_squares(), self.shards()
         weights = [shard.weight for shard in shards]
-        squares = torch.stack([squared_norms(weights, engine.device), gradient_squares], dim=1)
+        squares = torch.stack([squared_norms(weights, self.job.device), gradient_squares], dim=1)
         weight_norms, gradient_norms = self.sum_per_tensor(squares).sqrt().unbind(1)
         excluded = [self._is_excluded(shard) for shard in shards]
         decays = [0.0 if out else self._decay(s) for s, out in zip(shards, excluded, strict=True)]

@@ -3,14 +3,16 @@
 from dataclasses import dataclass
 from typing import Literal
 
-from metaopt.options.typed import option
-from metaopt.plugin.registry import register
-from metaopt.plugin.tiers.block import COMM_DTYPE_DOC, BlockTier
-from metaopt.plugin.tiers.replica import REPLICA_SIZE_DOC
+from metaopt.meta import option_docs
+from metaopt.plugin import (
+    AnchoredReplicaTier,
+    option,
+    register,
+)
 
 
 @register
-class LocalSgd(BlockTier):
+class LocalSgd(AnchoredReplicaTier):
     """Replicas train apart, and take the mean of their weights every `k_steps` windows.
 
         w ← mean over replicas of w        when n ≤ begin_step, or n = begin_step + j·k_steps
@@ -31,8 +33,8 @@ class LocalSgd(BlockTier):
     class Config:
         k_steps: int = option(1, "Windows between meetings.", at_least=1)
         begin_step: int = option(1, "Up to this window, they meet after every one.", at_least=0)
-        replica_size: int | Literal["node"] = option(1, REPLICA_SIZE_DOC, at_least=1)
-        comm_dtype: Literal["float16", "bfloat16"] | None = option(None, COMM_DTYPE_DOC)
+        replica_size: int | Literal["node"] = option(1, option_docs.REPLICA_SIZE, at_least=1)
+        comm_dtype: Literal["float16", "bfloat16"] | None = option(None, option_docs.COMM_DTYPE)
 
     config: Config
 

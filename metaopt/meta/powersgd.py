@@ -6,13 +6,15 @@ from dataclasses import dataclass
 
 import torch
 
-from metaopt.comm.tensors import average_tensors
-from metaopt.options.typed import option
-from metaopt.parameters.table import Slot
-from metaopt.plugin.context import Context
-from metaopt.plugin.footprint import Footprint
-from metaopt.plugin.registry import register
-from metaopt.plugin.tiers.compression import FeedbackCompressor, Memory
+from metaopt.plugin import (
+    Context,
+    FeedbackCompressor,
+    Footprint,
+    Param,
+    average_tensors,
+    option,
+    register,
+)
 
 
 @register
@@ -52,32 +54,35 @@ class PowerSgd(FeedbackCompressor):
         footprint.compress(kept=whole, summed=footprint.elements - whole + factors)
 
     def is_active(self) -> bool:
-        return self._run.updates >= self.config.start_step
+        return self.job.updates >= self.config.start_step
 
-    def compress(self, gradients: Mapping[Slot, torch.Tensor]) -> dict[Slot, Memory]:
+    def compress(
+        self, gradients: Mapping[Param, torch.Tensor]
+    ) -> dict[Param, dict[str, torch.Tensor]]:
+        group = self.job.topology.collectives("data")
         matrices = {
-            slot: g.flatten(1) + self.memory.get(slot.name, {}).get("error", 0.0)
-            for slot, g in gradients.items()
-            if _shrinks(slot.shape, self.config.rank) and not g.is_complex()
+            param: g.flatten(1) + self.memory.get(param.name, {}).get("error", 0.0)
+            for param, g in gradients.items()
+            if _shrinks(param.shape, self.config.rank) and not g.is_complex()
         }
-        lefts = [m @ self._right_factor(slot, m) for slot, m in matrices.items()]
-        average_tensors(self.group, lefts + [g for s, g in gradients.items() if s not in matrices])
+        lefts = [m @ self._right_factor(param, m) for param, m in matrices.items()]
+        average_tensors(group, lefts + [g for s, g in gradients.items() if s not in matrices])
         lefts = [torch.linalg.qr(p).Q for p in lefts]
         rights = [m.T @ p for m, p in zip(matrices.values(), lefts, strict=True)]
-        average_tensors(self.group, rights)
+        average_tensors(group, rights)
 
         memory = {}
-        for (slot, m), p, q in zip(matrices.items(), lefts, rights, strict=True):
+        for (param, m), p, q in zip(matrices.items(), lefts, rights, strict=True):
             product = p @ q.T
-            gradients[slot].copy_(product.view(slot.shape))
-            memory[slot] = {"error": m.sub_(product), "right": q}
+            gradients[param].copy_(product.view(param.shape))
+            memory[param] = {"error": m.sub_(product), "right": q}
         return memory
 
-    def _right_factor(self, slot: Slot, matrix: torch.Tensor) -> torch.Tensor:
-        shape, last = (matrix.shape[1], self.config.rank), self.memory.get(slot.name)
+    def _right_factor(self, param: Param, matrix: torch.Tensor) -> torch.Tensor:
+        shape, last = (matrix.shape[1], self.config.rank), self.memory.get(param.name)
         if last is not None and last["right"].shape == shape:
             return last["right"]
-        generator = torch.Generator().manual_seed(zlib.crc32(slot.name.encode()))
+        generator = torch.Generator().manual_seed(zlib.crc32(param.name.encode()))
         return torch.randn(shape, generator=generator, device="cpu").to(matrix)
 
 

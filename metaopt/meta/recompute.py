@@ -1,7 +1,7 @@
 """Activation checkpointing."""
 
 import contextlib
-import functools
+import copy
 from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
@@ -11,16 +11,21 @@ from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 from metaopt import torch_private
-from metaopt.model.blocks import find_blocks
-from metaopt.model.forward import WrappedForward
-from metaopt.options.typed import option
-from metaopt.plugin.base import MetaOptimizer, Refusal
-from metaopt.plugin.context import Context
-from metaopt.plugin.registry import register
+from metaopt.errors import MetaoptError
+from metaopt.plugin import (
+    Context,
+    ModelTier,
+    Refusal,
+    WrappedForward,
+    find_blocks,
+    option,
+    register,
+    tensors_in,
+)
 
 
 @register
-class Recompute(MetaOptimizer):
+class Recompute(ModelTier):
     """Drops a block's activations after forward, and runs it again for backward.
 
     The gradient is the same, dropout included, and running statistics move only once.
@@ -28,13 +33,11 @@ class Recompute(MetaOptimizer):
         strategy.recompute = True
         strategy.recompute_configs = {"checkpoints": ["TransformerEncoderLayer"]}
 
-    Chen et al., "Training Deep Nets with Sublinear Memory Cost".
+    Chen et al., "Training Deep Nets with Sublinear dict[str, torch.Tensor] Cost".
     """
 
     name = "recompute"
-    tier = "model"
     order = 0
-    needs = "elementwise"
     automatic = True
 
     @dataclass
@@ -55,7 +58,7 @@ class Recompute(MetaOptimizer):
 
     @classmethod
     def advice(cls, context: Context) -> str | None:
-        if context.is_tight(stage=1, degree=context.replica_size):
+        if context.is_tight(stage=1, degree=context.axis_size("data")):
             return "weights, gradients and state leave less than half the memory for activations"
         return None
 
@@ -65,27 +68,48 @@ class Recompute(MetaOptimizer):
 
 
 class _Recomputed(WrappedForward):
-    def __init__(self, module: nn.Module) -> None:
-        super().__init__(module)
-        self.module = module
+    """Forward gets the caller's own arguments, so that what it adds to a cache is kept.
+
+    The second run gets copies of them as they were, so that nothing is added twice.
+    """
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        caches = [value for value in (*args, *kwargs.values()) if _is_cache(value)]
-        if not torch.is_grad_enabled() or any(cache.get_seq_length() for cache in caches):
+        if not torch.is_grad_enabled():
             return self.__wrapped__(*args, **kwargs)
-        # A cache of keys and values would be filled twice, and hold what should be dropped.
-        args = tuple(None if _is_cache(value) else value for value in args)
-        kwargs = {key: None if _is_cache(value) else value for key, value in kwargs.items()}
-        run = functools.partial(self.__wrapped__, **kwargs)
-        if next(self.module.buffers(), None) is None:
-            return checkpoint(run, *args, use_reentrant=False)
+        cached: list[torch.Tensor] = []
+        given, earlier = [(args, kwargs)], _copy_containers((args, kwargs), cached)
+        versions = list(map(torch_private.version, cached))
+
+        def run(*_: torch.Tensor) -> Any:
+            args, kwargs = given.pop() if given else _copy_containers(earlier, [])
+            return self.__wrapped__(*args, **kwargs)
+
         contexts = contextlib.nullcontext(), _EarlierBuffers(self.module)
-        return checkpoint(run, *args, use_reentrant=False, context_fn=lambda: contexts)
+        options: Any = (
+            {"context_fn": lambda: contexts} if any(True for _ in self.module.buffers()) else {}
+        )
+        # torch finds the generators to restore from the devices of positional tensors.
+        output = checkpoint(run, *tensors_in((args, kwargs)), use_reentrant=False, **options)
+        if versions != list(map(torch_private.version, cached)):
+            raise MetaoptError(
+                f"{type(self.module).__name__} wrote into its cache in place, so recompute can't "
+                "run it again. Train with use_cache=False, or with a DynamicCache."
+            )
+        return output
 
 
-def _is_cache(value: object) -> bool:
-    """Whether it is one of Hugging Face's."""
-    return hasattr(value, "get_seq_length")
+def _copy_containers(value: Any, cached: list[torch.Tensor], in_cache: bool = False) -> Any:
+    """Copy lists, dicts and Hugging Face's caches, but no tensor. List the caches' in `cached`."""
+    if type(value) in (list, tuple):
+        return type(value)(_copy_containers(item, cached, in_cache) for item in value)
+    if type(value) is dict:
+        return {key: _copy_containers(item, cached, in_cache) for key, item in value.items()}
+    if isinstance(value, torch.Tensor):
+        cached += [value] * in_cache
+    elif hasattr(value, "get_seq_length") and not isinstance(value, type):
+        value = copy.copy(value)
+        vars(value).update(_copy_containers(vars(value), cached, in_cache=True))
+    return value
 
 
 class _EarlierBuffers:

@@ -4,13 +4,17 @@ import itertools
 from dataclasses import dataclass, replace
 from typing import Any, Literal
 
-from metaopt.options.typed import option
-from metaopt.plugin.base import MetaOptimizer, Refusal
-from metaopt.plugin.context import Context
-from metaopt.plugin.registry import register
-from metaopt.plugin.tiers.parallel import BUCKET_DOC, ParallelTier
-from metaopt.reduce.create import BUCKET_MB, Parallelism
-from metaopt.strategy import DistributedStrategy
+from metaopt.meta import option_docs
+from metaopt.plugin import (
+    Context,
+    MetaOptimizer,
+    ParallelTier,
+    ReducerSettings,
+    Refusal,
+    Strategy,
+    option,
+    register,
+)
 
 
 @register
@@ -37,7 +41,7 @@ class Sharding(ParallelTier):
         sharding_degree: int | None = option(
             None, "Ranks that share out one copy. None is the whole replica.", at_least=1
         )
-        bucket_mb: float = option(BUCKET_MB, BUCKET_DOC, above=0)
+        bucket_mb: float = option(ReducerSettings.bucket_mb, option_docs.BUCKET_MB, above=0)
         offload: bool = option(
             False, "On a GPU, keep optimizer state in host memory and update there."
         )
@@ -51,9 +55,10 @@ class Sharding(ParallelTier):
 
     @classmethod
     def can_apply(cls, context: Context) -> bool | Refusal:
-        if context.replica_size == 1:
+        size, reducer = context.axis_size("data"), context.reducer
+        if size == 1:
             return Refusal(
-                f"a replica is one rank, so there is nothing to shard. {context.more_ranks}."
+                f"{context.why_one_rank}, so there is nothing to shard. {context.more_ranks}."
             )
         if context.needs == "global" and (source := context.needed_by):
             remedy = (
@@ -65,32 +70,37 @@ class Sharding(ParallelTier):
                 f"{source.__name__} may need to see all tensors at once. If it doesn't, {remedy}."
             )
         config, degree = cls.config_in(context), cls._degree(context)
-        if degree == 1 or context.replica_size % degree:
+        if degree == 1 or size % degree:
             return Refusal(
-                f"sharding_degree must be 2 or more and divide a replica's {context.replica_size} "
-                f"ranks, but is {degree}."
+                f"sharding_degree must be 2 or more and divide a replica's {size} "
+                f"data ranks, but is {degree}."
             )
-        deepspeed = context.strategy.engine == "deepspeed"
-        if context.needs == "per_tensor" and (config.stage == 3 or deepspeed) and context.needed_by:
+        if context.needs == "per_tensor" and (source := context.needed_by):
+            problem = f"{source.__name__} must see whole tensors, but"
+            if not reducer.whole_tensors:
+                return Refusal(f"{problem} {reducer.name} cuts them. {reducer.remedy}")
+            if config.stage == 3:
+                return Refusal(f"{problem} stage 3 cuts them. Use stage 2.")
+        if degree != size and not reducer.subgroups:
             return Refusal(
-                f"{context.needed_by.__name__} must see whole tensors, but "
-                f"{'DeepSpeed' if deepspeed else 'stage 3'} cuts them. "
-                "Use stage 2 of the native engine."
+                f"{reducer.name} shards over all ranks, so sharding_degree must be unset. "
+                f"{reducer.remedy}"
             )
-        if deepspeed and degree != context.replica_size:
-            return Refusal(
-                "DeepSpeed shards over all ranks. Unset sharding_degree, or use engine='native'."
-            )
-        problem = context.unknown_module("wrap", config.wrap)
-        return Refusal(problem) if problem else True
+        unknown = context.unknown_module("wrap", config.wrap)
+        return Refusal(unknown) if unknown else True
+
+    @classmethod
+    def fall_back(cls, strategy: Strategy) -> str | None:
+        if (stage := strategy.sharding_configs["stage"] - 1) == 0:
+            return None
+        strategy.sharding_configs = {"stage": stage}
+        return f"stage {stage}"
 
     @classmethod
     def narrow(cls, context: Context) -> Context:
-        # ZeRO drops a gradient with inf or NaN before the stack sees it.
-        deepspeed = context.strategy.engine == "deepspeed"
         return replace(
             context,
-            skips_nonfinite=context.skips_nonfinite or deepspeed,
+            skips_nonfinite=context.skips_nonfinite or not context.reducer.nonfinite_gradients,
             scatters_gradients=cls.config_in(context).stage > 1,
         )
 
@@ -101,15 +111,15 @@ class Sharding(ParallelTier):
         return "stage 1 sends no more than data parallel, and each rank does less of the update"
 
     @classmethod
-    def enable(cls, strategy: DistributedStrategy, context: Context) -> None:
+    def enable(cls, strategy: Strategy, context: Context) -> None:
         """The lowest stage that leaves half the memory free, within a node if that will do."""
         super().enable(strategy, context)
-        size, hosts = context.replica_size, [context.hosts[rank] for rank in context.replicas[0]]
+        size, hosts = context.axis_size("data"), context.data_hosts
         node = hosts.count(hosts[0])
         runs = [hosts[start : start + node] for start in range(0, size, node)]
         in_nodes = 1 < node < size and all(run == run[:1] * node for run in runs)
         # Stages 2 and 3 send in every micro-batch, which the links inside a node bear best.
-        degrees = [node, None] if in_nodes and strategy.engine == "native" else [None]
+        degrees = [node, None] if in_nodes and context.reducer.subgroups else [None]
         choices = [(1, None), *itertools.product((2, 3), degrees)]
         choices = choices if context.needs == "elementwise" else choices[: 1 + len(degrees)]
         fitting = (c for c in choices if not context.is_tight(c[0], c[1] or size))
@@ -124,17 +134,15 @@ class Sharding(ParallelTier):
             notes.append(f"tensors stay whole for {source.__name__}, so shares may be uneven")
         if config.offload and context.device_type == "cpu":
             notes.append("offload has nothing to do on a CPU")
-        if context.strategy.engine == "deepspeed" and (
-            config.wrap or not config.reshard_after_forward
-        ):
-            notes.append("DeepSpeed chooses for itself what to gather and free")
+        if not context.reducer.chosen_blocks and (config.wrap or not config.reshard_after_forward):
+            notes.append(f"{context.reducer.name} chooses for itself what to gather and free")
         return notes
 
     @classmethod
-    def configure_engine(cls, wanted: Parallelism, context: Context) -> Parallelism:
+    def configure_reducer(cls, settings: ReducerSettings, context: Context) -> ReducerSettings:
         config = cls.config_in(context)
         return replace(
-            wanted,
+            settings,
             stage=config.stage,
             degree=cls._degree(context),
             bucket_mb=config.bucket_mb,
@@ -148,7 +156,7 @@ class Sharding(ParallelTier):
     def to_deepspeed(cls, config: Config) -> dict[str, Any] | Refusal:
         if config.sharding_degree is not None:
             return Refusal("it shards over all ranks. Unset sharding_degree.")
-        zero = Parallelism(stage=config.stage, bucket_mb=config.bucket_mb).zero_config()
+        zero = ReducerSettings(stage=config.stage, bucket_mb=config.bucket_mb).to_deepspeed()
         if config.offload:
             zero["offload_optimizer"] = {"device": "cpu"}
             return {"zero_optimization": zero, "zero_force_ds_cpu_optimizer": False}
@@ -156,4 +164,4 @@ class Sharding(ParallelTier):
 
     @classmethod
     def _degree(cls, context: Context) -> int:
-        return cls.config_in(context).sharding_degree or context.replica_size
+        return cls.config_in(context).sharding_degree or context.axis_size("data")

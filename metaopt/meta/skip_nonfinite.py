@@ -5,24 +5,27 @@ from dataclasses import dataclass
 from typing import Any
 
 from metaopt.errors import NonFiniteError
-from metaopt.options.typed import option
-from metaopt.plugin.base import MetaOptimizer, Refusal
-from metaopt.plugin.context import Context
-from metaopt.plugin.registry import register
+from metaopt.plugin import (
+    Context,
+    GradientTier,
+    Refusal,
+    option,
+    register,
+)
 
 
 @register
-class SkipNonFinite(MetaOptimizer):
+class SkipNonFinite(GradientTier):
     """If any element on any rank of a replica is not finite, all its ranks drop the window.
 
-    It is on by default, and under a loss scale or DeepSpeed's ZeRO it can't be turned off.
+    It is on by default, and where the stack relies on it, as under a loss scale, it stays on.
     """
 
     name = "skip_nonfinite"
-    tier = "gradient"
     order = 0
     needs = "elementwise"
     on_by_default = True
+    edits_gradient = False
 
     @dataclass
     class Config:

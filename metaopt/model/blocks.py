@@ -9,8 +9,8 @@ from dataclasses import dataclass
 import torch
 from torch import nn
 
-from metaopt.model.forward import entry_points, labels_of
-from metaopt.parameters.table import plain_name
+from metaopt.model.forward import entry_points
+from metaopt.model.names import labels_of, plain_name
 
 
 @dataclass(frozen=True, eq=False)

@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
+import contextlib
 import copy
 import dataclasses
-from collections.abc import Callable
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 import torch
@@ -16,11 +17,13 @@ from metaopt import torch_private
 class WrappedForward:
     """Takes the place of `module.forward`.
 
-    An object and not a closure, so that a deep copy or a pickle of the model runs its own weights.
+    Override `__call__`, and call `self.__wrapped__` there. A later `compose` takes it off again.
+    It is an object and not a closure, so that a copy of the model runs its own weights.
     """
 
     def __init__(self, module: nn.Module) -> None:
         self.__wrapped__ = module.forward  # `inspect.signature` follows this name.
+        self.module = module
         self.was_attribute = "forward" in vars(module)
         module.forward = self
 
@@ -45,9 +48,28 @@ def entry_points(model: nn.Module) -> list[nn.Module]:
     return [module for child in model.children() for module in entry_points(child)]
 
 
-def labels_of(name: str, module_class: type) -> set[str]:
-    """What an option may call a module: its name, or that of its class or of a base class."""
-    return {name, *(base.__name__ for base in module_class.__mro__[:-1])}
+@contextlib.contextmanager
+def substituted(module: nn.Module, tensors: Mapping[str, torch.Tensor | None]) -> Iterator[None]:
+    """Inside, a module has these tensors in the place of its own parameters of those names."""
+    table = torch_private.tensor_tables(module)[0]
+    originals = {name: table[name] for name in tensors}
+    table.update(tensors)
+    try:
+        yield
+    finally:
+        table.update(originals)
+
+
+def tensors_in(tree: Any) -> list[torch.Tensor]:
+    """The tensors in tuples, lists, dicts and dataclasses."""
+    found: list[torch.Tensor] = []
+
+    def note(tensor: torch.Tensor) -> torch.Tensor:
+        found.append(tensor)
+        return tensor
+
+    map_tensors(note, tree)
+    return found
 
 
 def map_tensors(function: Callable[[torch.Tensor], torch.Tensor], tree: Any) -> Any:

@@ -1,9 +1,9 @@
-"""First values for a model on the meta device, or from safetensors files, a unit at a time."""
+"""Initial values for a model on the meta device, or from safetensors files, a unit at a time."""
 
 from __future__ import annotations
 
 import os
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -13,11 +13,13 @@ from torch import nn
 
 from metaopt import torch_private
 from metaopt.comm.agreement import together
-from metaopt.comm.group import Group
 from metaopt.comm.layout import flat_view
 from metaopt.comm.tensors import broadcast_tensors
 from metaopt.errors import CheckpointError, MetaoptError
-from metaopt.parameters.table import plain_name
+from metaopt.model.names import plain_name
+from metaopt.parameters.placement import is_dtensor, local_tensor, replace_local, store
+from metaopt.parameters.table import ParameterTable
+from metaopt.topology import AXES, Topology
 
 
 class WeightFiles:
@@ -32,7 +34,7 @@ class WeightFiles:
                 raise CheckpointError(f"{file} can't be read as safetensors: {error}") from None
             self._files |= dict.fromkeys(handle.keys(), handle)
 
-        self._keys: dict[int, str] = {}
+        keys: dict[int, str] = {}
         state = {plain_name(k): v for k, v in model.state_dict(keep_vars=True).items()}
         tensors = {name: value for name, value in state.items() if isinstance(value, torch.Tensor)}
         for name, tensor in tensors.items():
@@ -42,83 +44,97 @@ class WeightFiles:
                     raise CheckpointError(
                         f"{path} has {name} in shape {shape}, not {tuple(tensor.shape)}."
                     )
-                self._keys[id(tensor)] = name  # Tied weights are stored under one of their names.
-        if missing := [name for name, tensor in tensors.items() if id(tensor) not in self._keys]:
+                keys[id(tensor)] = name  # Tied weights are stored under one of their names.
+        if missing := [name for name, tensor in tensors.items() if id(tensor) not in keys]:
             raise CheckpointError(
                 f"{path} lacks {len(missing)} of the model's tensors: {missing[:3]}."
             )
+        self._keys = {name: keys[id(tensor)] for name, tensor in tensors.items()}
 
-    def __contains__(self, tensor: torch.Tensor) -> bool:
-        return id(tensor) in self._keys
+    def __contains__(self, name: str) -> bool:
+        return name in self._keys
 
-    def read(self, tensor: torch.Tensor) -> torch.Tensor:
-        key = self._keys[id(tensor)]
+    def read(self, name: str) -> torch.Tensor:
+        key = self._keys[name]
         return self._files[key].get_tensor(key)  # type: ignore[no-any-return]
 
 
-class FirstValues:
+class InitialValues:
     """Gives every rank the values that rank 0 has, makes or reads."""
 
-    def __init__(self, model: nn.Module, files: WeightFiles | None, group: Group) -> None:
-        self._model = model
-        self._files = files
-        self._group = group
+    def __init__(
+        self, table: ParameterTable, files: WeightFiles | None, topology: Topology
+    ) -> None:
+        self._table, self._files = table, files
+        self._everyone = topology.collectives(*AXES)
+        self._readers = topology.collectives("replica", "data")
+
+    def fill_meta(self, tensors: Iterable[torch.Tensor]) -> None:
+        """Collective. `fill` those that are on the meta device."""
+        if blank := [tensor for tensor in tensors if tensor.is_meta]:
+            self.fill(blank)
 
     def fill(self, tensors: Sequence[torch.Tensor]) -> None:
         """Collective. Make these tensors real, in place. The rest of the model may stay on meta."""
-        with together(self._group), torch.no_grad():
-            self._make(tensors)
-        broadcast_tensors(self._group, tensors)
+        group = self._everyone
+        # A model that came split has its values already, in parts that no one rank could send.
+        parts = {t for t in tensors if is_dtensor(t) and not (t.is_meta or self._files)}
+        broadcast_tensors(self._readers, [local_tensor(t) for t in tensors if t in parts])
 
-    def _make(self, tensors: Sequence[torch.Tensor]) -> None:
-        blank = [tensor for tensor in tensors if tensor.is_meta]
+        wholes, blank = {}, [tensor for tensor in tensors if tensor.is_meta]
         for tensor in blank:
-            replace_values(tensor, torch.empty_like(tensor, device=self._group.device))
-        if self._group.rank != 0:
-            return
-        files = self._files
-        self._initialise([tensor for tensor in blank if not (files and tensor in files)])
-        for tensor in tensors:
-            if files and tensor in files:
-                tensor.copy_(files.read(tensor))
+            replace_local(tensor, torch.empty_like(local_tensor(tensor), device=group.device))
+        for tensor in (tensor for tensor in tensors if tensor not in parts):
+            is_split = is_dtensor(tensor)
+            wholes[tensor] = local_tensor(tensor).new_empty(tensor.shape) if is_split else tensor
+        with together(group), torch.no_grad():
+            if group.rank == 0 and (blank or self._files):
+                self._make(wholes, blank)
+        broadcast_tensors(group, list(wholes.values()))
+        for tensor, whole in wholes.items():
+            if whole is not tensor:
+                store(tensor, whole)
 
-    def _initialise(self, blank: Sequence[torch.Tensor]) -> None:
+    def _make(self, wholes: dict[torch.Tensor, torch.Tensor], blank: list[torch.Tensor]) -> None:
+        files, model = self._files, self._table.model
+        named = [*model.named_parameters(), *model.named_buffers()]
+        names = {tensor: plain_name(name) for name, tensor in named}
+        in_files = {t for t in wholes if files and names.get(t, "") in files}
+        self._initialise({t: wholes[t] for t in blank if t not in in_files}, names)
+        for tensor in in_files:
+            assert files is not None
+            wholes[tensor].copy_(files.read(names[tensor]))
+
+    def _initialise(
+        self, wholes: dict[torch.Tensor, torch.Tensor], names: dict[torch.Tensor, str]
+    ) -> None:
         """Run the initialisers of the modules that hold these, children before their parents.
 
         All other tensors are hidden meanwhile, since a parent's initialiser may cover its children.
         """
-        if not blank:
+        if not wholes:
             return
-        wanted = {id(tensor) for tensor in blank}
-        for tensor in blank:
-            _bytes(tensor).fill_(0xFF)  # NaN, for a float
-        places = list(_places(self._model))
-        concerned = {module for module, _, _, tensor in places if id(tensor) in wanted}
+        for whole in wholes.values():
+            _bytes(whole).fill_(0xFF)  # NaN, for a float
+        places = list(_places(self._table.model))
+        concerned = {module for module, _, _, tensor in places if tensor in wholes}
         try:
             for _, table, key, tensor in places:
-                if id(tensor) not in wanted:
-                    table[key] = _hidden(tensor)
-            _run_initialisers(self._model, concerned, None)
+                table[key] = wholes[tensor] if tensor in wholes else _hidden(tensor)
+            _run_initialisers(self._table.model, concerned, None)
         finally:
             for _, table, key, tensor in places:
-                if id(tensor) in wanted and table[key] is not tensor:  # An initialiser assigned.
-                    tensor.copy_(table[key])
+                if tensor in wholes and table[key] is not wholes[tensor]:  # It was assigned.
+                    wholes[tensor].copy_(table[key])
                 table[key] = tensor
 
-        for name, tensor in [*self._model.named_parameters(), *self._model.named_buffers()]:
-            if id(tensor) in wanted and tensor.numel() and (_bytes(tensor) == 0xFF).all():
+        for tensor, whole in wholes.items():
+            if whole.numel() and (_bytes(whole) == 0xFF).all():
                 raise MetaoptError(
-                    f"{name} is on the meta device, and no initialiser sets it. Give its module a "
-                    "reset_parameters() that does, or pass compose a file with weights=."
+                    f"{names.get(tensor, 'A parameter')} is on the meta device, and no initialiser "
+                    "sets it. Give its module a reset_parameters() that does, or pass compose a "
+                    "file with weights=."
                 )
-
-
-def replace_values(tensor: torch.Tensor, values: torch.Tensor) -> None:
-    """Move a tensor to or from the meta device. Ties, and the optimizer's hold on it, survive."""
-    if isinstance(tensor, nn.Parameter):
-        values = nn.Parameter(values, tensor.requires_grad)
-    vars(values).update(vars(tensor))
-    torch.utils.swap_tensors(tensor, values)
 
 
 def _run_initialisers(module: nn.Module, concerned: set[nn.Module], owner: Any) -> bool:

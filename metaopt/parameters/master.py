@@ -9,16 +9,16 @@ from metaopt.optim.rounding import round_stochastically
 
 
 class Master:
-    """The model's own values have the last word, so that no edit of them is lost.
+    """The model's own values take precedence, so that no edit of them is lost.
 
     Args:
-        lasts: Whether the values are kept between updates. If not, they are made for each one,
+        persistent: Whether the values are kept between updates. If not, they are made for each one,
             and rounded back so that small steps add up on average.
     """
 
-    def __init__(self, dtype: torch.dtype, lasts: bool) -> None:
+    def __init__(self, dtype: torch.dtype, persistent: bool) -> None:
         self.dtype = dtype
-        self.lasts = lasts
+        self.persistent = persistent
         self._values: torch.Tensor | None = None
         self._in_use = False
 
@@ -34,7 +34,7 @@ class Master:
 
     def load(self, stored: torch.Tensor, flat: torch.Tensor) -> None:
         """Take values, in memory order, of which the model has or is about to get the rounding."""
-        if self.lasts:
+        if self.persistent:
             self._values = torch.empty_like(stored, dtype=self.dtype)
             flat_view(self._values).copy_(flat)
         self.release()
@@ -42,15 +42,14 @@ class Master:
     def write_back(self, stored: torch.Tensor, seed: str, first: int) -> None:
         if not self._in_use or self._values is None:
             return
-        if self.lasts or stored.dtype is not torch.bfloat16:
+        if self.persistent or stored.dtype is not torch.bfloat16:
             stored.copy_(self._values)
         else:
             flat_view(stored).copy_(round_stochastically(flat_view(self._values), seed, first))
-        if not self.lasts:
+        if not self.persistent:
             self.release()
 
     def release(self) -> None:
-        """The user's code runs next, and may edit the model."""
         self._in_use = False
-        if not self.lasts:
+        if not self.persistent:
             self._values = None

@@ -1,68 +1,178 @@
-"""Parameters of which a rank stores only a part, as they are at stage 3.
+"""Which elements of a parameter this rank holds.
 
-`fully_shard` makes them DTensors and DeepSpeed marks them. Either way, a rank's part is one
-stretch of the flattened tensor. For any other parameter, that stretch is all of it.
+The tensor axis may *split* a parameter along one dimension, which leaves each rank a *local*
+tensor. Stage 3 may *shard* that again, which leaves it one range of the local tensor's elements.
+Both make the parameter a DTensor, except that DeepSpeed marks a plain one.
 """
 
 from __future__ import annotations
 
-from typing import Any
+import collections
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+from typing import Any, NamedTuple, TypeVar
 
 import torch
 import torch.distributed as dist
 
+from metaopt import torch_private
 from metaopt.comm.faults import communicating
+from metaopt.comm.layout import balance, flat_view, memory_order
+from metaopt.topology import MODEL_AXES, Topology
+
+Key = TypeVar("Key")
+
+SHARD_DIM = "metaopt_shard"
+"""The name of the mesh dimension over which stage 3 shards."""
 
 
-def is_scattered(parameter: torch.Tensor) -> bool:
-    return hasattr(parameter, "device_mesh") or hasattr(parameter, "ds_tensor")
+class Split(NamedTuple):
+    """One of `parts` equal slices along a dimension."""
+
+    dim: int
+    part: int
+    parts: int
+
+    def of(self, whole: torch.Tensor) -> torch.Tensor:
+        return whole.chunk(self.parts, self.dim)[self.part]
 
 
-def whole_shape(parameter: torch.Tensor) -> torch.Size:
-    return getattr(parameter, "ds_shape", parameter.shape)
+@dataclass(frozen=True)
+class Placement:
+    shape: torch.Size
+    """Of the whole parameter."""
+    order: tuple[int, ...]
+    """The dimensions of the local tensor, from the one whose steps through memory are longest."""
+    split: Split | None = None
+    shards: int = 1
+    """Over how many ranks stage 3 has sharded the local tensor."""
+    shard: range | None = None
+    """This rank's elements of the local tensor, if it is sharded."""
+
+    @property
+    def local_shape(self) -> torch.Size:
+        dim, _, parts = self.split or (0, 0, 1)
+        return torch.Size(n // parts if d == dim else n for d, n in enumerate(self.shape))
+
+    @property
+    def stored(self) -> range:
+        """The elements of the local tensor that this rank has in memory."""
+        return range(self.local_shape.numel()) if self.shard is None else self.shard
+
+    def cut(self, whole: torch.Tensor, elements: range) -> torch.Tensor:
+        """Of a tensor in the whole shape, the values at these elements of the local one."""
+        local = whole if self.split is None else self.split.of(whole)
+        return local.permute(self.order).reshape(-1)[elements.start : elements.stop]
+
+    def copy_among(self, topology: Topology, shards: int) -> tuple[int, int]:
+        """This rank's index among the ranks of its replica that have its elements, and their count.
+
+        Args:
+            shards: The number of ranks of the data axis that divide the local tensor.
+        """
+        index, count = topology.rank("data") // shards, topology.size("data") // shards
+        for axis in MODEL_AXES:
+            if not (axis == "tensor" and self.split):
+                size = topology.size(axis)
+                index, count = index * size + topology.rank(axis), count * size
+        return index, count
 
 
-def row_part(shape: torch.Size, rank: int, ranks: int) -> range:
+def owned_by(
+    topology: Topology, parts: Mapping[Key, tuple[Placement, range]], shards: int | None = None
+) -> list[Key]:
+    """Give each part one owner among the ranks that have it, evenly. Returns this rank's.
+
+    Args:
+        shards: As for `Placement.copy_among`. By default, each placement's own.
+    """
+    alike = collections.defaultdict(list)
+    for key, (placement, _) in parts.items():
+        alike[bool(placement.split), shards or placement.shards].append(key)
+    owned = []
+    for (_, count), keys in alike.items():
+        copy, copies = parts[keys[0]][0].copy_among(topology, count)
+        owners = balance([len(parts[key][1]) for key in keys], copies)
+        owned += [key for key, owner in zip(keys, owners, strict=True) if owner == copy]
+    return owned
+
+
+def placement_of(parameter: Any) -> Placement:
+    if hasattr(parameter, "ds_tensor"):
+        shape, step, rank = parameter.ds_shape, parameter.ds_tensor.ds_numel, dist.get_rank()
+        shard = range(shape.numel())[rank * step : (rank + 1) * step]
+        return Placement(shape, tuple(range(len(shape))), None, dist.get_world_size(), shard)
+    if not is_dtensor(parameter):
+        return Placement(parameter.shape, tuple(memory_order(parameter)))
+
+    mesh, last = parameter.device_mesh, parameter.placements[-1]
+    placement = Placement(parameter.shape, tuple(range(parameter.ndim)))
+    if mesh.ndim > is_sharded(parameter) and last.is_shard():
+        split = Split(last.dim, mesh.get_local_rank(mesh.ndim - 1), mesh.size(mesh.ndim - 1))
+        placement = replace(placement, split=split)
+    if is_sharded(parameter):
+        shard = row_range(placement.local_shape, mesh.get_local_rank(0), mesh.size(0))
+        placement = replace(placement, shards=mesh.size(0), shard=shard)
+    return placement
+
+
+def is_dtensor(tensor: torch.Tensor) -> bool:
+    return hasattr(tensor, "device_mesh")  # Importing the class takes a second.
+
+
+def is_sharded(tensor: Any) -> bool:
+    """Whether stage 3 has sharded it."""
+    if is_dtensor(tensor):
+        return SHARD_DIM in (tensor.device_mesh.mesh_dim_names or ())
+    return hasattr(tensor, "ds_tensor")
+
+
+def row_range(shape: torch.Size, rank: int, ranks: int) -> range:
     """The elements in the rows that `fully_shard` gives to `rank`."""
     step = -(-shape[0] // ranks) * shape[1:].numel()
     return range(shape.numel())[rank * step : (rank + 1) * step]
 
 
-def stored_part(parameter: Any) -> range:
-    if hasattr(parameter, "device_mesh"):
-        mesh = parameter.device_mesh
-        return row_part(parameter.shape, mesh.get_local_rank(), mesh.size())
-    if hasattr(parameter, "ds_tensor"):
-        step, rank = parameter.ds_tensor.ds_numel, dist.get_rank()
-        return range(parameter.ds_numel)[rank * step : (rank + 1) * step]
-    return range(parameter.numel())
+def local_tensor(tensor: torch.Tensor) -> torch.Tensor:
+    """The plain tensor behind a DTensor. Any other is returned as it is."""
+    return torch_private.local_tensor(tensor).detach() if is_dtensor(tensor) else tensor
 
 
 def stored_values(parameter: Any) -> torch.Tensor:
-    """A flat view of the `stored_part` of a scattered parameter."""
-    if hasattr(parameter, "device_mesh"):
-        with torch.no_grad():
-            values: torch.Tensor = parameter.to_local()
-    else:
-        values = parameter.ds_tensor[: len(stored_part(parameter))]  # The rest is padding.
-    return values.detach().view(-1)
+    """A flat view of what this rank has in memory."""
+    if hasattr(parameter, "ds_tensor"):  # It ends in padding.
+        return flat_view(parameter.ds_tensor)[: len(placement_of(parameter).stored)]
+    return flat_view(local_tensor(parameter))
 
 
 def gathered(parameter: Any) -> torch.Tensor:
-    """Collective for a scattered parameter. A copy of the whole tensor."""
+    """Collective for a parameter that is split or sharded. A copy of the whole tensor."""
     with torch.no_grad(), communicating("gathering weights"):
-        if hasattr(parameter, "device_mesh"):
-            return parameter.detach().full_tensor()  # type: ignore[no-any-return]
-        if not hasattr(parameter, "ds_tensor"):
-            return parameter.detach().clone()  # type: ignore[no-any-return]
-        parts = [torch.empty_like(parameter.ds_tensor) for _ in range(dist.get_world_size())]
-        dist.all_gather(parts, parameter.ds_tensor.detach())
-        return torch.cat(parts)[: parameter.ds_numel].view(parameter.ds_shape)
+        if hasattr(parameter, "ds_tensor"):
+            parts = [torch.empty_like(parameter.ds_tensor) for _ in range(dist.get_world_size())]
+            dist.all_gather(parts, parameter.ds_tensor.detach())
+            return torch.cat(parts)[: parameter.ds_numel].view(parameter.ds_shape)
+        whole = parameter.detach().full_tensor() if is_dtensor(parameter) else parameter.detach()
+        return whole.clone()  # type: ignore[no-any-return]
 
 
 def store(parameter: Any, whole: torch.Tensor) -> None:
-    """Copy this rank's part of `whole` into a scattered parameter."""
-    part = stored_part(parameter)
-    stored_values(parameter).copy_(whole.detach().reshape(-1)[part.start : part.stop])
+    """Copy this rank's part of `whole` into a parameter."""
+    placement = placement_of(parameter)
+    stored_values(parameter).copy_(placement.cut(whole.detach(), placement.stored))
     if hasattr(parameter, "ds_tensor") and parameter.shape == whole.shape:
         parameter.data.copy_(whole)  # DeepSpeed has it gathered right now.
+
+
+def replace_local(tensor: Any, local: torch.Tensor) -> None:
+    """Give a tensor values of another dtype or device. It stays the object that it was."""
+    values = local
+    if is_dtensor(tensor):
+        values = type(tensor).from_local(local, tensor.device_mesh, tensor.placements)
+    elif not tensor.is_meta:
+        tensor.data = local
+        return
+    if isinstance(tensor, torch.nn.Parameter):
+        values = torch.nn.Parameter(values, tensor.requires_grad)
+    vars(values).update(vars(tensor))
+    torch.utils.swap_tensors(tensor, values)

@@ -2,29 +2,25 @@
 
 from __future__ import annotations
 
-import weakref
-from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import torch
 
-from metaopt.comm.group import Group
 from metaopt.comm.layout import flat_view
-from metaopt.errors import MetaoptError
 from metaopt.parameters.master import Master
-from metaopt.parameters.placement import is_scattered, stored_values
-from metaopt.parameters.table import Slot
+from metaopt.parameters.placement import stored_values
+from metaopt.parameters.table import Param
 
 
 class Shard:
-    """A whole tensor in its own shape, or a flat slice of one. Edit its tensors in place."""
+    """A rank's tensor in its own shape, or a flat slice of it. Edit its tensors in place."""
 
-    __slots__ = ("_gradient", "_weight", "master", "part", "slot")
+    __slots__ = ("_gradient", "_weight", "master", "param", "part")
 
-    def __init__(self, slot: Slot, part: range | None = None) -> None:
-        self.slot = slot
-        self.part = None if part == range(slot.shape.numel()) else part
-        """The elements of a slice, in memory order. `None` for a whole tensor."""
+    def __init__(self, param: Param, part: range | None = None) -> None:
+        self.param = param
+        self.part = None if part == range(param.numel) else part
+        """The elements of a slice, in memory order. `None` if it is not a slice."""
         self.master: Master | None = None
         self._gradient: torch.Tensor | None = None
         self._weight: torch.Tensor | None = None
@@ -34,17 +30,18 @@ class Shard:
 
     @property
     def name(self) -> str:
-        return self.slot.name
+        """The parameter's name."""
+        return self.param.name
 
     @property
     def shape(self) -> torch.Size:
         """The shape of the whole parameter."""
-        return self.slot.shape
+        return self.param.shape
 
     @property
     def elements(self) -> range:
-        """Like `part`, for a whole tensor too."""
-        return range(self.slot.size) if self.part is None else self.part
+        """Its elements of the rank's local tensor, in memory order."""
+        return range(self.param.numel) if self.part is None else self.part
 
     @property
     def weight(self) -> torch.Tensor:
@@ -55,11 +52,11 @@ class Shard:
 
     @property
     def stored(self) -> torch.Tensor:
-        # Made afresh, since the user may have given the parameter other memory through `.data`.
-        parameter = self.slot.parameter
-        if self.slot.scattered:
-            return stored_values(parameter).view(self.shape if self.part is None else -1)
-        return parameter if self.part is None else flat_view(parameter, self.part)
+        param = self.param
+        if param.placement.shard is not None:
+            shape = param.placement.local_shape if self.part is None else (-1,)
+            return stored_values(param.tensor).view(shape)
+        return param.local if self.part is None else flat_view(param.local, self.part)
 
     @property
     def gradient(self) -> torch.Tensor:
@@ -77,12 +74,16 @@ class Shard:
     @property
     def group(self) -> dict[str, Any]:
         """The parameter group, with the settings for this update."""
-        return self.slot.optimizer.param_groups[self.slot.group_index]
+        return self.param.group
 
     @property
     def state(self) -> dict[str, Any]:
         """The user's optimizer's state for this shard. A rule keeps its own there too."""
-        return self.slot.optimizer.state[self.slot.parameter]  # type: ignore[no-any-return]
+        return self.param.optimizer.state[self.param.tensor]  # type: ignore[no-any-return]
+
+    def piece(self, key: str, values: torch.Tensor) -> Piece:
+        """For `pieces()`: a tensor that was made like `weight`, and is each replica's own."""
+        return Piece(key, self.name, self.elements, flat_view(values), of_replica=True)
 
     def load_master(self, flat: torch.Tensor) -> None:
         if self.master is not None:
@@ -94,7 +95,7 @@ class Shard:
 
 
 class Piece(NamedTuple):
-    """Values that a meta-optimizer keeps, one for each element in a part of a parameter."""
+    """State with one value for each element in a part of a parameter, so it can be resharded."""
 
     key: str
     name: str
@@ -102,44 +103,3 @@ class Piece(NamedTuple):
     values: torch.Tensor
     of_replica: bool = False
     """Whether each replica has values of its own, which follow its shards."""
-
-
-sharded_optimizers: weakref.WeakSet[torch.optim.Optimizer] = weakref.WeakSet()
-"""Those whose state covers only one rank's share."""
-
-
-def fit_state(slots: Sequence[Slot], shards: Sequence[Shard]) -> None:
-    """Cut optimizer state that covers whole tensors down to `shards`.
-
-    Some optimizers make their state when they are built, and some come with a history.
-    """
-    by_slot = {shard.slot: shard for shard in shards}
-    for slot in slots:
-        shard, states = by_slot.get(slot), slot.optimizer.state
-        if shard is None or shard.part is not None:
-            sharded_optimizers.add(slot.optimizer)
-        if shard is None:
-            states.pop(slot.parameter, None)
-        elif slot.parameter in states:
-            for key, value in shard.state.items():
-                if isinstance(value, torch.Tensor) and value.is_meta:
-                    raise MetaoptError(
-                        f"{type(slot.optimizer).__name__} made its state on the meta device, where "
-                        "it has no values. Build the model on a real device."
-                    )
-                if shard.part and isinstance(value, torch.Tensor) and value.shape == slot.shape:
-                    if is_scattered(slot.parameter):
-                        value = value.contiguous()
-                    else:
-                        value = torch.empty_like(slot.parameter, dtype=value.dtype).copy_(value)
-                    shard.state[key] = flat_view(value, shard.part).clone()
-
-
-def sum_per_tensor(
-    group: Group, slots: int, shards: Sequence[Shard], values: torch.Tensor
-) -> torch.Tensor:
-    """Collective. Row i, a sum over `shards[i]`, becomes the sum over its whole tensor."""
-    indices = [shard.slot.index for shard in shards]
-    rows = torch.tensor(indices, dtype=torch.long, device=values.device)
-    table = values.new_zeros(slots, *values.shape[1:])
-    return group.all_reduce(table.index_copy_(0, rows, values))[rows]

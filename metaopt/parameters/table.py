@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import weakref
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -13,133 +13,163 @@ from torch.optim import Optimizer
 
 from metaopt import torch_private
 from metaopt.errors import MetaoptError
-from metaopt.parameters.placement import is_scattered, store, whole_shape
+from metaopt.model.names import names_in, plain_name, shared_buffers
+from metaopt.parameters.placement import (
+    Placement,
+    is_dtensor,
+    is_sharded,
+    local_tensor,
+    placement_of,
+    store,
+)
 
 
 @dataclass(eq=False, slots=True)
-class Slot:
-    """One parameter that is, or once was, being trained."""
+class Param:
+    """A parameter that is, or once was, being trained."""
 
-    index: int
-    intake: int
-    """0 for those that were trainable at `compose`, and one more for each later batch of them."""
     name: str
-    parameter: torch.Tensor
+    """As in `named_parameters()`."""
+    tensor: torch.Tensor
+    """The object that the model and the optimizer hold."""
     optimizer: Optimizer
     group_index: int
+    index: int
+    generation: int
+    """0 for those that were trainable at `compose`, and one more for each later batch of them."""
     trainable: bool = True
     """Whether it is unfrozen and in a group right now."""
+    placement: Placement = field(init=False)
+    numel: int = field(init=False)
+    """Of the local tensor."""
     form: tuple[Any, ...] = field(init=False)
-
-    shape: torch.Size = field(init=False)
-    """Of the whole tensor."""
-    size: int = field(init=False)
-    scattered: bool = field(init=False)
 
     def __post_init__(self) -> None:
         self.note_form()
 
+    @property
+    def shape(self) -> torch.Size:
+        """Of the whole tensor."""
+        return self.placement.shape
+
+    @property
+    def group(self) -> dict[str, Any]:
+        """Its parameter group."""
+        return self.optimizer.param_groups[self.group_index]
+
+    @property
+    def local(self) -> torch.Tensor:
+        # Looked up afresh, since the user may have given it other memory through `.data`.
+        return local_tensor(self.tensor)
+
     def note_form(self) -> None:
-        self.scattered, self.shape = is_scattered(self.parameter), whole_shape(self.parameter)
-        self.size, self.form = self.shape.numel(), self.current_form()
+        self.placement = placement_of(self.tensor)
+        self.numel, self.form = self.placement.local_shape.numel(), self.current_form()
 
     def current_form(self) -> tuple[Any, ...]:
-        parameter = self.parameter
-        if not self.scattered:
-            return parameter.dtype, parameter.device, parameter.shape, parameter.stride()
-        if hasattr(parameter, "device_mesh"):  # A DTensor ignores an assignment to `.data`.
-            return (torch_private.storage_identity(parameter),)
-        return (parameter.dtype,)  # DeepSpeed changes the rest as it gathers and frees.
+        tensor = self.tensor
+        if is_dtensor(tensor):  # It ignores an assignment to `.data`.
+            return (torch_private.storage_identity(tensor),)
+        if self.placement.shard is not None:  # DeepSpeed changes the rest as it gathers and frees.
+            return (tensor.dtype,)
+        return tensor.dtype, tensor.device, tensor.shape, tensor.stride()
 
 
-class Parameters:
-    """`slots` only ever grows, so an index keeps its meaning and no state has to move."""
+class ParameterTable:
+    """New parameters join at the end of `params`, so an index keeps its meaning."""
 
     def __init__(self, model: nn.Module, optimizers: Sequence[Optimizer]) -> None:
         self.model = model
         self.optimizers = tuple(optimizers)
-        self.slots: list[Slot] = []
-        self.loaded: set[Slot] = set()
+        self.params: list[Param] = []
+        self.loaded: set[Param] = set()
         """Those that `load_state_dict` has written. Whoever acts on that clears the set."""
-        self.on_load: Callable[[Slot, torch.Tensor], None] = lambda slot, value: None
-        """Hears of the whole tensor that `load_state_dict` is about to write."""
-        self._by_id: dict[int, Slot] = {}
-        self.remember_names()
-        for module in model.modules():
+        self.on_load: Callable[[Param, torch.Tensor], None] = lambda param, value: None
+        """Is given the whole tensor that `load_state_dict` is about to write."""
+        self._by_id: dict[int, Param] = {}
+        self._names: dict[torch.Tensor, str] = {}
+
+    def watch_model(self) -> None:
+        """Call it once the model has its final modules and parameters."""
+        # While a block is gathered, its modules hold other objects than the optimizer does.
+        self._names = names_in(self.model)
+        for module in self.model.modules():
             if next(module.parameters(recurse=False), None) is not None:
                 module.register_load_state_dict_pre_hook(_LoadWatcher(self))
 
-    def remember_names(self) -> None:
-        """While a block is gathered, its modules hold other objects than the optimizer does."""
-        self._names = names_in(self.model)
+    @property
+    def groups(self) -> list[dict[str, Any]]:
+        return [group for optimizer in self.optimizers for group in optimizer.param_groups]
 
-    def slot_of(self, parameter: torch.Tensor) -> Slot | None:
-        return self._by_id.get(id(parameter))
+    def find(self, tensor: torch.Tensor) -> Param | None:
+        return self._by_id.get(id(tensor))
 
-    def all_tensors(self) -> dict[str, torch.Tensor]:
-        return all_tensors(self.model, self.optimizers)
+    def named_tensors(self) -> dict[str, torch.Tensor]:
+        """The model's parameters, frozen ones too, and those that only an optimizer holds."""
+        named = {name: tensor for tensor, name in self._names.items()}
+        return named | {param.name: param.tensor for param in self.params}
 
     def rebind(self, replacements: Mapping[torch.Tensor, torch.Tensor]) -> None:
         """Have the optimizers hold new objects in the place of old ones, with the same state."""
         for optimizer in self.optimizers:
-            for group in optimizer.param_groups:
-                group["params"] = [replacements.get(p, p) for p in group["params"]]
-            rekey(optimizer.state, replacements)
+            rebind(optimizer, replacements)
 
-    def refresh(self) -> list[Slot]:
-        """Look at the groups again, and return slots for what is trainable for the first time."""
-        newcomers = set()
-        for slot in self.slots:
-            slot.trainable = False
+    def find_new(self) -> list[torch.Tensor]:
+        """Look at the groups again, and return what is trainable for the first time."""
+        new = []
+        for param in self.params:
+            param.trainable = False
         for optimizer in self.optimizers:
             for group_index, group in enumerate(optimizer.param_groups):
-                for parameter in group["params"]:
-                    if known := self._by_id.get(id(parameter)):
-                        known.group_index, known.trainable = group_index, parameter.requires_grad
+                for tensor in group["params"]:
+                    if known := self._by_id.get(id(tensor)):
+                        known.group_index, known.trainable = group_index, tensor.requires_grad
                         if known.form != known.current_form():
                             raise MetaoptError(
                                 f"{known.name} changed its dtype, device, shape or memory format "
-                                "after compose, or at stage 3 its .data was assigned. Call "
+                                "after compose, or it is a DTensor whose .data was assigned. Call "
                                 "model.to(...) before compose, and edit weights in place."
                             )
-                    elif parameter.requires_grad:
-                        newcomers.add(id(parameter))
-        return self._admit(newcomers) if newcomers else []
+                    elif tensor.requires_grad:
+                        new.append(tensor)
+        return new
+
+    def add(self, tensors: Collection[torch.Tensor]) -> list[Param]:
+        """Add a generation, in the model's order."""
+        wanted, names = set(tensors), self._names | names_in(self.model)
+        start, generation = len(self.params), self.params[-1].generation + 1 if self.params else 0
+        for name, entry in held(self.model, self.optimizers, names).items():
+            if (tensor := entry[0]) in wanted:
+                param = Param(name, *entry, len(self.params), generation, tensor.requires_grad)
+                self._by_id[id(tensor)] = param
+                self.params.append(param)
+        return self.params[start:]
+
+    def clear(self) -> None:
+        self.params, self._by_id, self.loaded = [], {}, set()
 
     def describe(self) -> dict[str, str]:
         """What ranks must agree on before they exchange these parameters."""
         return {
-            f"the trainable parameter {slot.name}": (
-                f"{slot.parameter.dtype} {tuple(slot.shape)} from intake {slot.intake}"
+            f"the trainable parameter {param.name}": (
+                f"{param.tensor.dtype} {tuple(param.shape)} of generation {param.generation}"
             )
-            for slot in self.slots
+            for param in self.params
         }
 
     def note_load(self, module: nn.Module, state: dict[str, Any], prefix: str) -> None:
-        for name, parameter in module.named_parameters(recurse=False):
-            if (value := state.get(prefix + name)) is None:
+        for name, tensor in module.named_parameters(recurse=False):
+            if (value := state.get(prefix + name)) is None or value is tensor:
                 continue
-            whole = isinstance(value, torch.Tensor) and not is_scattered(value)
-            fits = whole and value.shape == whole_shape(parameter)
-            if slot := self.slot_of(parameter):
-                self.loaded.add(slot)
-                if fits:
-                    self.on_load(slot, value)
-            if fits and is_scattered(parameter):
-                store(parameter, value)
-                state[prefix + name] = parameter.detach()  # The module then copies it onto itself.
-
-    def _admit(self, newcomers: set[int]) -> list[Slot]:
-        names = self._names | names_in(self.model)
-        start, intake = len(self.slots), self.slots[-1].intake + 1 if self.slots else 0
-        for name, (parameter, optimizer, group_index) in held(
-            self.model, self.optimizers, names
-        ).items():
-            if id(parameter) in newcomers:
-                slot = Slot(len(self.slots), intake, name, parameter, optimizer, group_index)
-                self._by_id[id(parameter)] = slot
-                self.slots.append(slot)
-        return self.slots[start:]
+            is_plain = isinstance(value, torch.Tensor) and not is_dtensor(value)
+            is_whole = is_plain and value.shape == placement_of(tensor).shape
+            if param := self.find(tensor):
+                self.loaded.add(param)
+                if is_whole:
+                    self.on_load(param, value)
+            if is_whole and (is_dtensor(tensor) or is_sharded(tensor)):
+                store(tensor, value)
+                state[prefix + name] = tensor.detach()  # The module then copies it onto itself.
 
 
 def held(
@@ -167,33 +197,38 @@ def held(
     return {name: found[name] for name in names.values() if name in found}
 
 
-def names_in(model: nn.Module) -> dict[torch.Tensor, str]:
-    return {parameter: plain_name(name) for name, parameter in model.named_parameters()}
-
-
 def all_tensors(model: nn.Module, optimizers: Sequence[Optimizer]) -> dict[str, torch.Tensor]:
     """Everything that must start equal on all ranks, by name."""
-    named = [*model.named_parameters(), *model.named_buffers()]
+    named = [*model.named_parameters(), *shared_buffers(model).items()]
     tensors = {plain_name(name): tensor for name, tensor in named}
     return tensors | {name: entry[0] for name, entry in held(model, optimizers).items()}
 
 
-def rekey(state: dict[torch.Tensor, Any], keys: Mapping[torch.Tensor, torch.Tensor]) -> None:
-    for old, new in keys.items():
-        if old in state:
-            state[new] = state.pop(old)
+def nested_optimizers(optimizer: Optimizer) -> list[Optimizer]:
+    """An optimizer, and those that it wraps, as Lookahead does."""
+    found = [optimizer]
+    for each in found:
+        for value in vars(each).values():
+            items = value if isinstance(value, list | tuple) else [value]
+            found += [item for item in items if isinstance(item, Optimizer) and item not in found]
+    return found
 
 
-def plain_name(name: str) -> str:
-    """A name without the level that `torch.compile` adds."""
-    return ".".join(part for part in name.split(".") if part != "_orig_mod")
+def rebind(optimizer: Optimizer, replacements: Mapping[torch.Tensor, torch.Tensor]) -> None:
+    """Put new tensors in the place of old ones, in the groups and as keys of the state."""
+    for each in nested_optimizers(optimizer):
+        for group in each.param_groups:
+            group["params"][:] = [replacements.get(p, p) for p in group["params"]]
+        for old, new in replacements.items():
+            if old in each.state:
+                each.state[new] = each.state.pop(old)
 
 
 class _LoadWatcher:
     """A module's hook. It keeps no optimizer alive, and does nothing in a copy of the model."""
 
-    def __init__(self, parameters: Parameters | None = None) -> None:
-        self._parameters = weakref.ref(parameters) if parameters else lambda: None
+    def __init__(self, table: ParameterTable | None = None) -> None:
+        self._table = weakref.ref(table) if table else lambda: None
 
     def __reduce__(self) -> tuple[type, tuple[()]]:
         return _LoadWatcher, ()
@@ -201,11 +236,11 @@ class _LoadWatcher:
     def __call__(
         self, module: nn.Module, state: dict[str, Any], prefix: str, metadata: Any, *_: Any
     ) -> None:
-        if (parameters := self._parameters()) is None:
+        if (table := self._table()) is None:
             return
         if metadata.get("assign_to_params_buffers"):
             raise MetaoptError(
                 "load_state_dict(assign=True) replaces the parameters that the optimizer trains. "
                 "Load without assign, or before you build the optimizer."
             )
-        parameters.note_load(module, state, prefix)
+        table.note_load(module, state, prefix)

@@ -1,50 +1,68 @@
-"""Runs the user's optimizer on shards."""
+"""Runs the code of the user's optimizer on shards."""
 
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Iterator, Sequence
+import contextvars
+from collections.abc import Iterator, Mapping, Sequence
 
 import torch
 from torch.optim import Optimizer
 
 from metaopt.parameters.shard import Shard
-from metaopt.parameters.table import rekey
+from metaopt.parameters.shard_set import ShardSet
+from metaopt.parameters.table import rebind
+
+on_shards = contextvars.ContextVar("on_shards", default=False)
+"""Whether it is metaopt that has called the user's optimizer."""
 
 
-def step_on_shards(optimizer: Optimizer, shards: Sequence[Shard]) -> None:
-    """Call `optimizer.step()` with gradients on `shards` and on nothing else."""
-    weights = [shard.weight for shard in shards]
-    slices = {
-        shard.slot.parameter: weight
-        for shard, weight in zip(shards, weights, strict=True)
-        if weight is not shard.slot.parameter
-    }
-    for shard, weight in zip(shards, weights, strict=True):
-        gradient = shard.gradient
-        weight.grad = gradient if gradient.dtype is weight.dtype else gradient.to(weight.dtype)
-    try:
-        with _holding(optimizer, slices) if slices else contextlib.nullcontext():
-            optimizer.step()
-    finally:
-        for weight in weights:
-            weight.grad = None
+def step_on_shards(optimizer: Optimizer, shards: Sequence[Shard], shard_set: ShardSet) -> None:
+    """Collective. Call `optimizer.step()` with gradients on `shards` and on nothing else."""
+    with weights_for(shards, shard_set) as weights:
+        for shard, weight in weights.items():
+            gradient = shard.gradient
+            if gradient.shape != weight.shape:
+                gradient = shard_set.unsplit(shard.param, gradient.to(shard.stored.device))
+            weight.grad = gradient.to(weight)
+        try:
+            with holding(optimizer, weights):
+                optimizer.step()
+        finally:
+            for weight in weights.values():
+                weight.grad = None
 
 
 @contextlib.contextmanager
-def _holding(optimizer: Optimizer, slices: dict[torch.Tensor, torch.Tensor]) -> Iterator[None]:
-    """Inside, the optimizer's groups and state have each slice in its parameter's place."""
-    lists = [group["params"] for group in optimizer.param_groups]
-    views = {part: part.detach() for part in slices.values()}
-    for group in optimizer.param_groups:
-        group["params"] = [slices.get(parameter, parameter) for parameter in group["params"]]
-    rekey(optimizer.state, slices)
+def weights_for(
+    shards: Sequence[Shard], shard_set: ShardSet
+) -> Iterator[dict[Shard, torch.Tensor]]:
+    """Collective. The tensors that the optimizer is to see. Changes to them reach the shards."""
+    weights = {shard: shard.weight for shard in shards}
+    joined = [s for s in shards if s.param.placement.split != shard_set.state_placement(s)[0].split]
+    for shard in joined:
+        local = weights[shard]
+        weights[shard] = shard_set.unsplit(shard.param, local.to(shard.stored.device)).to(local)
+    yield weights
+    for shard in joined:
+        assert shard.param.placement.split is not None
+        shard.weight.copy_(shard.param.placement.split.of(weights[shard]))
+
+
+@contextlib.contextmanager
+def holding(optimizer: Optimizer, weights: Mapping[Shard, torch.Tensor]) -> Iterator[None]:
+    """Inside, the optimizer's groups and state have each weight in its parameter's place."""
+    stand_ins = {s.param.tensor: w for s, w in weights.items() if w is not s.param.tensor}
+    views = {weight: weight.detach() for weight in stand_ins.values()}
+    if stand_ins:
+        rebind(optimizer, stand_ins)
+    token = on_shards.set(True)
     try:
         yield
     finally:
-        for group, parameters in zip(optimizer.param_groups, lists, strict=True):
-            group["params"] = parameters
-        rekey(optimizer.state, {part: parameter for parameter, part in slices.items()})
-    for part, view in views.items():
-        if part.data_ptr() != view.data_ptr():  # The optimizer assigned to `.data`.
-            view.copy_(part)
+        on_shards.reset(token)
+        if stand_ins:
+            rebind(optimizer, {weight: tensor for tensor, weight in stand_ins.items()})
+    for weight, view in views.items():
+        if weight.data_ptr() != view.data_ptr():  # The optimizer assigned to `.data`.
+            view.copy_(weight)

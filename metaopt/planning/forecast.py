@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-import importlib
-import sys
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -12,19 +10,10 @@ import torch
 from torch import nn
 from torch.optim import Optimizer
 
-from metaopt.errors import MetaoptError
-from metaopt.options.typed import suggest
 from metaopt.planning.plan import Plan, make_plan
 from metaopt.plugin.context import Context
 from metaopt.plugin.footprint import Footprint
-from metaopt.runtime import preflight
 from metaopt.strategy import DistributedStrategy
-
-_OPTIMIZERS = {
-    name.lower(): found
-    for name, found in vars(torch.optim).items()
-    if isinstance(found, type) and issubclass(found, Optimizer) and found is not Optimizer
-}
 
 
 @dataclass(frozen=True)
@@ -87,48 +76,16 @@ def forecast(
     footprint = Footprint(
         model,
         optimizers,
-        plan._parallelism(),
+        plan._settings(),
         hosts=hosts,
-        replicas=inside.replicas,
+        grid=inside.grid,
+        local_sizes={p: n for m, at in plan._stack for p, n in m.local_sizes(at).items()},
         device_type=device_type,
         micro_batches=inside.micro_batches,
     )
     for member, context in reversed(plan._stack):
         member.estimate(footprint, context)
     return Forecast(plan, footprint)
-
-
-def build_on_meta(factory: str) -> tuple[nn.Module, list[Optimizer] | None]:
-    """Call `package.module:function`, which returns a model, or a model and its optimizer."""
-    module_name, _, path = factory.partition(":")
-    if not (module_name and path):
-        raise MetaoptError(f"The model must be given as package.module:factory, not {factory!r}.")
-    sys.path.insert(0, "")  # As under `python -m`.
-    try:
-        found: Any = importlib.import_module(module_name)
-        for name in path.split("."):
-            found = getattr(found, name)
-        with torch.device("meta"):
-            built = found()
-    except Exception as error:
-        raise MetaoptError(f"{factory} can't be built on the meta device: {error!r}") from error
-    model, *optimizer = built if isinstance(built, tuple) and len(built) == 2 else (built,)
-    if not isinstance(model, nn.Module):
-        raise MetaoptError(f"{factory} must return a model, but returned {built!r:.80}.")
-    if not optimizer and not any(parameter.requires_grad for parameter in model.parameters()):
-        raise MetaoptError(f"The model from {factory} has nothing to train.")
-    return model, preflight.checked_optimizers(*optimizer) if optimizer else None
-
-
-def optimizer_named(name: str, model: nn.Module) -> Optimizer:
-    """One of torch's, with its usual settings."""
-    if (found := _OPTIMIZERS.get(name.lower())) is None:
-        raise MetaoptError(f"torch has no optimizer {name!r}. {suggest(name, _OPTIMIZERS)}")
-    settings: Any = {"momentum": 0.9} if found is torch.optim.SGD else {}
-    try:
-        return preflight.checked_optimizers(found(model.parameters(), **settings))[0]
-    except ValueError as error:
-        raise MetaoptError(f"{error}. Have the factory return (model, optimizer).") from None
 
 
 def _size(size: float) -> str:

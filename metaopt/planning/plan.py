@@ -6,7 +6,7 @@ import copy
 import dataclasses
 import itertools
 import textwrap
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
@@ -14,8 +14,9 @@ from metaopt.errors import StrategyError
 from metaopt.plugin import registry
 from metaopt.plugin.base import MetaOptimizer, Refusal
 from metaopt.plugin.context import Context
-from metaopt.reduce.create import Parallelism
+from metaopt.reduce.settings import ReducerSettings
 from metaopt.strategy import DistributedStrategy
+from metaopt.topology import MODEL_AXES
 
 Member = type[MetaOptimizer]
 
@@ -30,7 +31,7 @@ KEEP_FIRST = (
     "model",
     "parallel",
 )
-"""Breaks ties between stacks of one size: what shapes the result outlasts what only saves cost.
+"""Breaks ties between stacks of one size.
 
 Within a tier, the outer member is kept.
 """
@@ -57,21 +58,31 @@ class Plan:
     """Each toggle that `auto` turned on, with the reason."""
     suggested: Mapping[str, str] = field(default_factory=dict)
     """Each that `auto` left off because it would change the result, with what speaks for it."""
+    lowered: Mapping[str, str] = field(default_factory=dict)
+    """Each toggle that runs with less than was asked of it, with the reason."""
 
-    def _parallelism(self) -> Parallelism:
-        wanted = Parallelism()
+    def _settings(self) -> ReducerSettings:
+        settings = ReducerSettings()
         for member, context in self._stack:
-            wanted = member.configure_engine(wanted, context)
-        return wanted
+            settings = member.configure_reducer(settings, context)
+        return settings
+
+    def _warnings(self) -> list[str]:
+        return [
+            *(f"{name} is left out: {reason}" for name, reason in self.disabled.items()),
+            *(f"{name} {reason}" for name, reason in self.lowered.items()),
+            *(f"{m.name}: {text}" for m, context in self._stack for text in m.warnings(context)),
+        ]
 
     def _innermost(self) -> Context:
-        return self._stack[-1].member.narrow(self._stack[-1].context)
+        return _inside(*self._stack[-1])
 
     def __str__(self) -> str:
         context = self._stack[0].context
         rows = [(member.tier, member.name, _details(member, at)) for member, at in self._stack]
         rows.append(("optimizer", ", ".join(c.__name__ for c in context.optimizer_classes), ""))
         rows += [("left out", name, reason) for name, reason in self.disabled.items()]
+        rows += [("lowered", name, reason) for name, reason in self.lowered.items()]
         rows += [("auto chose", name, reason) for name, reason in self.chosen.items()]
         rows += [("consider", name, reason) for name, reason in self.suggested.items()]
         width = max(len(name) for _, name, _ in rows)
@@ -90,7 +101,7 @@ class Plan:
 
 
 def make_plan(context: Context) -> Plan:
-    """Keep the largest set of the toggles that can share a stack, and say why not the others."""
+    """Keep as much of the strategy as can share a stack, and say why not the rest."""
     plan = _plan_as_given(context)
     return _improve(plan, context) if context.strategy.auto else plan
 
@@ -117,7 +128,8 @@ def _improve(plan: Plan, context: Context) -> Plan:
             continue
         if member.automatic:
             chosen[member.name] = reason
-            plan = Plan([each.name for each, _ in stack], plan.disabled, trial, stack)
+            applied = [each.name for each, _ in stack]
+            plan = dataclasses.replace(plan, applied=applied, strategy=trial, _stack=stack)
         else:
             suggested[member.name] = reason
     return dataclasses.replace(plan, chosen=chosen, suggested=suggested)
@@ -129,20 +141,35 @@ def _plan_as_given(context: Context) -> Plan:
     wanted.sort(key=lambda member: KEEP_FIRST.index(member.tier))
     kept, stack = _largest_stack(wanted, context)
 
-    disabled = {}
-    for member in wanted:
-        if member not in kept and isinstance(
-            why := _assemble([*kept, member], context), _Objection
-        ):
-            others = why.member not in (None, member)
-            disabled[member.name] = f"with it, {why}" if others else why.reason
+    disabled, lowered = {}, {}
+    for member in [member for member in wanted if member not in kept]:
+        if not isinstance(why := _assemble([*kept, member], context), _Objection):
+            continue
+        reason = why.reason if why.member in (None, member) else f"with it, {why}"
+        if context.strategy.strict or not (weaker := _fall_back(member, kept, context)):
+            disabled[member.name] = reason
+        else:
+            name, context, stack = weaker
+            kept, lowered[member.name] = [*kept, member], f"falls back to {name}: {reason}"
     if disabled and context.strategy.strict:
         reasons = " ".join(f"{name} can't be applied: {why}" for name, why in disabled.items())
         raise StrategyError(f"{reasons} (This is an error because strategy.strict is on.)")
     for member in wanted:
         if member.name in disabled:
             member.disable(context.strategy)
-    return Plan([member.name for member, _ in stack], disabled, context.strategy, stack)
+    applied = [member.name for member, _ in stack]
+    return Plan(applied, disabled, context.strategy, stack, lowered=lowered)
+
+
+def _fall_back(
+    member: Member, kept: Sequence[Member], context: Context
+) -> tuple[str, Context, list[Placed]] | None:
+    """The best of the member's lesser configs that can join those that are kept."""
+    context = dataclasses.replace(context, strategy=copy.deepcopy(context.strategy))
+    while (name := member.fall_back(context.strategy)) is not None:
+        if not isinstance(stack := _assemble([*kept, member], context), _Objection):
+            return name, context, stack
+    return None
 
 
 class _Objection(NamedTuple):
@@ -155,15 +182,27 @@ class _Objection(NamedTuple):
 
 
 def _largest_stack(wanted: list[Member], context: Context) -> tuple[Sequence[Member], list[Placed]]:
-    for size in range(len(wanted), -1, -1):
-        for kept in itertools.combinations(wanted, size):
-            if not isinstance(result := _assemble(kept, context), _Objection):
-                return kept, result
-            objection = result
-    raise StrategyError(f"Even with every toggle off, {objection}")
+    """A member that only saves time or memory never displaces one that shapes the result."""
+    fixed = [member for member in wanted if context.world_size > 1 and member.claim_axis(context)]
+    savers = [member for member in wanted if member.automatic or member.tier == "parallel"]
+    shapers = [member for member in wanted if member not in fixed and member not in savers]
+    for shaping in _subsets(shapers):
+        for saving in _subsets(savers):
+            if not isinstance(
+                result := _assemble([*fixed, *shaping, *saving], context), _Objection
+            ):
+                return [*fixed, *shaping, *saving], result
+    raise StrategyError(str(result) if fixed else f"Even with every toggle off, {result}")
+
+
+def _subsets(members: Sequence[Member]) -> Iterator[Sequence[Member]]:
+    """The largest first."""
+    for size in range(len(members), -1, -1):
+        yield from itertools.combinations(members, size)
 
 
 def _assemble(chosen: Collection[Member], context: Context) -> list[Placed] | _Objection:
+    context = dataclasses.replace(context, members=tuple(chosen))
     for member in chosen:
         context = context.needing(member.needs, member)
     filled = {member.tier for member in chosen} & registry.EXCLUSIVE_TIERS
@@ -174,12 +213,35 @@ def _assemble(chosen: Collection[Member], context: Context) -> list[Placed] | _O
         for outer, _ in stack:
             if reason := clash(outer, member):
                 return _Objection(None, f"{reason} Turn one of them off.")
+        if reason := _claim_problem(member, context):
+            return _Objection(member, reason)
         if not (verdict := member.can_apply(context)):
             vague = "its can_apply says that it does not suit this job."
             return _Objection(member, verdict.reason if isinstance(verdict, Refusal) else vague)
         stack.append(Placed(member, context))
-        context = member.narrow(context)
+        context = _inside(member, context)
     return stack
+
+
+def _claim_problem(member: Member, context: Context) -> str | None:
+    if (claim := member.claim_axis(context)) is None:
+        return None
+    (axis, size), free = claim, context.axis_size("data")
+    if member.tier != "model" or axis not in MODEL_AXES:
+        return f"only a member of the model tier can claim an axis, and only one of {MODEL_AXES}."
+    if axis in context.grid.claimed:
+        return f"another member has claimed the {axis} axis. Turn one of them off."
+    if free % size:
+        ranks = "1 rank" if free == 1 else f"{free} ranks"
+        return f"it splits the model over {size} ranks, which does not divide {ranks}."
+    return None
+
+
+def _inside(member: Member, context: Context) -> Context:
+    """The context for the members inside this one."""
+    if claim := member.claim_axis(context):
+        context = dataclasses.replace(context, grid=context.grid.claim(*claim))
+    return member.narrow(context)
 
 
 def clash(outer: Member, inner: Member) -> str | None:
@@ -201,4 +263,6 @@ def _details(member: Member, context: Context) -> str:
     changed = [
         f"{key}={value!r}" for key, value in config.items() if value != getattr(defaults, key)
     ]
-    return "; ".join(filter(None, [", ".join(changed), *member.notes(context)]))
+    return "; ".join(
+        filter(None, [", ".join(changed), *member.notes(context), *member.warnings(context)])
+    )

@@ -12,13 +12,14 @@ from torch import nn
 from metaopt.errors import MetaoptError
 from metaopt.optim.needs import Needs
 from metaopt.parameters.shard import Piece, Shard
-from metaopt.plugin.context import Context
+from metaopt.plugin.context import Context, Strategy
 from metaopt.plugin.footprint import Footprint
-from metaopt.plugin.job import Outcome, Run
+from metaopt.plugin.job import Job, JobView, Outcome
 from metaopt.plugin.registry import TIERS
-from metaopt.reduce.create import Parallelism
 from metaopt.reduce.gradient import Gradient
-from metaopt.strategy import DistributedStrategy, config_of
+from metaopt.reduce.micro_batch import Compression
+from metaopt.reduce.settings import ReducerSettings
+from metaopt.topology import Topology
 
 
 @dataclass(frozen=True)
@@ -34,9 +35,9 @@ class Refusal:
 class Layer:
     """One layer of a stack. By default, it passes every call on to the next."""
 
-    def __init__(self, inner: Layer, run: Run) -> None:
+    def __init__(self, inner: Layer, job: Job) -> None:
         self.inner = inner
-        self._run = run
+        self._job = job
 
     def step(self) -> None:
         """Collective. Runs for each micro-batch, or inside the `window` tier for each window."""
@@ -58,6 +59,9 @@ class Layer:
         """What to multiply the loss by, if anything. It may change only between windows."""
         return self.inner.loss_scale()
 
+    def _compression(self) -> Compression:
+        return self.inner._compression()
+
 
 class MetaOptimizer(Layer):
     """Wraps the next one as `self.inner`. The innermost wraps the user's optimizer.
@@ -68,7 +72,9 @@ class MetaOptimizer(Layer):
     name: ClassVar[str]
     """Gives `strategy.NAME` and `strategy.NAME_configs`."""
     aliases: ClassVar[tuple[str, ...]] = ()
+    """Further names for the toggle."""
     tier: ClassVar[str]
+    """Its place in the stack. A tier's base class sets it."""
     order: ClassVar[int] = 100
     """Within a tier, lower is further out. Built-in members are below 100."""
     white_list: ClassVar[Collection[str]] = frozenset(TIERS)
@@ -80,29 +86,38 @@ class MetaOptimizer(Layer):
     needs: ClassVar[Needs] = "global"
     """What `shards` must give it: any slices, whole tensors, or all tensors at once."""
     on_by_default: ClassVar[bool] = False
+    """Whether a new strategy has the toggle on."""
     automatic: ClassVar[bool] = False
-    """Whether `strategy.auto` follows its `advice`, rather than only passing it on."""
+    """Whether it only saves time or memory.
+
+    Then `strategy.auto` follows its `advice`, and it never displaces a member that doesn't.
+    """
     keeps_own_gradient: ClassVar[bool] = False
     """Whether its state belongs to one rank's data, whatever the sharding."""
+    edits_gradient: bool = True
+    """Whether it may change a `shard.gradient`. If not, the gradient's norm is not taken again."""
+    _norm_may_be_stale = True
 
     @dataclass
     class Config:
         """One field for each option, with its type and default."""
 
-    def __init__(self, inner: Layer, run: Run, context: Context) -> None:
-        super().__init__(inner, run)
+    def __init__(self, inner: Layer, job: Job, context: Context) -> None:
+        super().__init__(inner, job)
+        self.job = JobView(job)
         self.context = context
         self.config = self.config_in(context)
 
-    # Planning. These see no cluster and no tensor.
+    # Planning. These need no cluster, and change nothing.
 
     @classmethod
     def config_in(cls, context: Context) -> Any:
         """This class's `Config`, as the context's strategy has it."""
-        return config_of(context.strategy, cls.name)
+        return getattr(context.strategy, f"{cls.name}_configs")._config
 
     @classmethod
     def can_apply(cls, context: Context) -> bool | Refusal:
+        """Whether it suits the job. A `Refusal` says why not."""
         return True
 
     @classmethod
@@ -111,15 +126,29 @@ class MetaOptimizer(Layer):
         return None
 
     @classmethod
-    def enable(cls, strategy: DistributedStrategy, context: Context) -> None:
+    def enable(cls, strategy: Strategy, context: Context) -> None:
         """Turn the toggle on, with settings that suit the context."""
         setattr(strategy, cls.name, True)
 
     @classmethod
-    def disable(cls, strategy: DistributedStrategy) -> None:
+    def disable(cls, strategy: Strategy) -> None:
         """Turn the toggle off and reset its configs."""
         setattr(strategy, cls.name, False)
         delattr(strategy, f"{cls.name}_configs")
+
+    @classmethod
+    def fall_back(cls, strategy: Strategy) -> str | None:
+        """It was refused. Change its configs to the next best, if there are any, and name them."""
+        return None
+
+    @classmethod
+    def claim_axis(cls, context: Context) -> tuple[str, int] | None:
+        """The axis over which it splits the model, and its size.
+
+        Ranks along it then read the same batch. Leaving the member out would change the batch, so
+        a refusal is a `StrategyError`, except in a job of one rank.
+        """
+        return None
 
     @classmethod
     def is_required(cls, context: Context) -> bool:
@@ -132,17 +161,27 @@ class MetaOptimizer(Layer):
         return context
 
     @classmethod
-    def configure_engine(cls, wanted: Parallelism, context: Context) -> Parallelism:
-        """Add to what the members outside have asked of the engine."""
-        return wanted
+    def configure_reducer(cls, settings: ReducerSettings, context: Context) -> ReducerSettings:
+        """Add to what the members outside have asked for."""
+        return settings
+
+    @classmethod
+    def local_sizes(cls, context: Context) -> dict[torch.Tensor, int]:
+        """For `metaopt plan`: a rank's number of elements of each parameter that it splits."""
+        return {}
 
     @classmethod
     def estimate(cls, footprint: Footprint, context: Context) -> None:
-        """Add what this member will hold and send."""
+        """For `metaopt plan`: add what this member will hold and send."""
 
     @classmethod
     def notes(cls, context: Context) -> list[str]:
         """What the plan should tell the user."""
+        return []
+
+    @classmethod
+    def warnings(cls, context: Context) -> list[str]:
+        """What `compose` should warn of."""
         return []
 
     @classmethod
@@ -152,11 +191,24 @@ class MetaOptimizer(Layer):
 
     # Hooks. The stack calls them on every member, so they need not be passed on.
 
+    @classmethod
+    def transform_model(cls, model: nn.Module, topology: Topology, context: Context) -> None:
+        """Collective. Change the model in place, before it is sharded. Outer members go first.
+
+        All ranks have rank 0's values, unless a model on the meta device is yet to be split or
+        sharded. The optimizer follows a parameter that is replaced under the same name, and a new
+        one joins its first group.
+        """
+
     def setup(self) -> None:
-        """Collective. Called once, after all ranks have taken rank 0's weights."""
+        """Collective. Called once, when the model has its final form."""
 
     def weights_loaded(self, names: Set[str]) -> None:
         """`load_state_dict` has replaced these parameters' values since the last micro-batch."""
+
+    def update_shards(self, shards: list[Shard]) -> list[Shard]:
+        """Called just before the user's optimizer. Update any of `shards`, and return the rest."""
+        return shards
 
     def state_dict(self) -> dict[str, Any]:
         """This member's state on this rank, as tensors and plain values."""
@@ -187,72 +239,77 @@ class MetaOptimizer(Layer):
 
     @property
     def model(self) -> nn.Module:
-        return self._run.model
+        """The user's model."""
+        return self._job.table.model
 
     @property
     def outcome(self) -> Outcome:
         """Of the current step. To skip an update, set `reason` and don't call `inner.step`."""
-        return self._run.outcome
+        return self._job.outcome
 
     @property
     def micro_batches(self) -> int:
-        """In the open window. During `step`, the current one counts."""
-        return self._run.engine.micro_batches
+        """The number in the open window. During `step`, the current one counts."""
+        return self._job.window.micro_batches
 
     @property
     def windows(self) -> int:
-        """Closed so far, skipped ones too."""
-        return self._run.engine.windows
+        """The number closed so far, skipped ones too."""
+        return self._job.window.closed
 
     def shards(self) -> list[Shard]:
-        """The parts that this rank updates. Inside the `parallel` tier, those with a gradient."""
-        engine = self._run.engine
-        return list(engine.shards) if engine.gradient is None else engine.gradient.read()
+        """The parts that this rank updates. Inside the `parallel` tier, those with a gradient.
+
+        More come as parameters are unfrozen, and `load` may replace them all.
+        """
+        gradient = self._job.window.gradient
+        return list(self._job.shards.all) if gradient is None else gradient.read()
 
     def sum_per_tensor(self, values: torch.Tensor | Sequence[torch.Tensor | float]) -> torch.Tensor:
         """Collective. Turn sums over shards into sums over their whole tensors, in float64.
 
         `values` has a number for each of `shards()`, or is a tensor with a row for each.
         """
-        engine = self._run.engine
-        shards = engine.shards if engine.gradient is None else engine.gradient.shards
+        job, device = self._job, self._job.reducer.group.device
+        shards = job.shards.all if job.window.gradient is None else job.window.gradient.shards
         if not isinstance(values, torch.Tensor):
-            numbers = [torch.as_tensor(v, dtype=torch.float64).to(engine.device) for v in values]
+            numbers = [torch.as_tensor(v, dtype=torch.float64).to(device) for v in values]
             values = torch.stack([n.reshape(()) for n in numbers]) if numbers else torch.zeros(0)
         if len(values) != len(shards):
             raise MetaoptError(f"sum_per_tensor got {len(values)} values for {len(shards)} shards.")
-        return engine.sum_per_tensor(shards, values.to(engine.device, torch.float64))
+        return job.shards.sum_per_tensor(shards, values.to(device, torch.float64))
 
     def publish(self) -> None:
         """Collective. Copy shards to the model on every rank of the replica.
 
         Needed after changing weights outside the `parallel` tier. Inside it, an update does it.
         """
-        self._run.engine.publish()
+        self._job.publish()
 
     def scale_gradient(self, factor: float) -> None:
         """Multiply the window's gradient, at no cost. All ranks must give the same factor."""
-        engine = self._run.engine
-        if engine.gradient is None:
-            engine.factor *= factor
+        window = self._job.window
+        if window.gradient is None:
+            window.factor *= factor
         else:
-            engine.gradient.scale(factor)
+            window.gradient.scale(factor)
 
     def report_trust_ratios(self, ratios: torch.Tensor) -> None:
         """For `optimizer.layer_norms`: a rule's ratio for each of `shards()`."""
-        self._run.last_gradient.trust_ratios = ratios
+        self._job.last_gradient.trust_ratios = ratios
 
     def gradient_norm(self) -> float:
         """Collective. The 2-norm of the replica's whole gradient, as it is now."""
-        return self._gradient().norm()
+        return self._measured().norm
 
     def gradient_is_finite(self) -> bool:
         """Collective. Whether every element on every rank of the replica is finite."""
-        return self._gradient().is_finite()
+        return self._measured().is_finite
 
-    def _gradient(self) -> Gradient:
-        if self._run.engine.gradient is None:
-            raise MetaoptError(
-                f"{self.name} asked about the gradient, which exists only inside the parallel tier."
-            )
-        return self._run.engine.gradient
+    def _measured(self) -> Gradient:
+        # The stack decides whether to measure again, since only one rank may have made an edit.
+        gradient = self._job.gradient
+        if self._norm_may_be_stale:
+            gradient.read()
+            gradient.measure()
+        return gradient

@@ -4,39 +4,47 @@ from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from typing import Any, Self
+from typing import Any, Self, TypeAlias
 
 import torch
 from torch import nn
 
 from metaopt.model.blocks import find_blocks
-from metaopt.model.forward import labels_of
+from metaopt.model.names import labels_of, modules_in
 from metaopt.optim.needs import NEEDS, Needs, needs_of
 from metaopt.options.typed import suggest
-from metaopt.parameters.table import held, plain_name
-from metaopt.planning.hardware import fast_half_dtypes
-from metaopt.strategy import DistributedStrategy
+from metaopt.parameters.table import held
+from metaopt.plugin.hardware import fast_half_dtypes
+from metaopt.reduce.settings import CAPABILITIES, Capabilities
+from metaopt.topology import AXES, Grid
+
+Strategy: TypeAlias = Any
+"""A `DistributedStrategy`. It is made from the registered members, so they can't import it."""
 
 
 @dataclass(frozen=True, kw_only=True)
 class Context:
-    """Plain data. Each member of a stack may narrow it for those inside."""
+    """What is known of a job before it runs. Each member may narrow it for those inside."""
 
-    strategy: DistributedStrategy
+    strategy: Strategy
+    """The user's toggles and configs."""
+    model: nn.Module = field(repr=False)
+    """To look at, not to change. It may be on the meta device."""
     optimizer_classes: tuple[type, ...]
     """One for each optimizer that was given to `compose`."""
     groups: tuple[Mapping[str, Any], ...]
     """The settings of every parameter group."""
     parameter_shapes: Mapping[str, torch.Size] = field(repr=False)
     """Of the trainable parameters, by name."""
-    module_classes: Mapping[str, type] = field(repr=False)
-    """Of the model's modules, by name."""
     device_type: str
+    """`"cpu"` or `"cuda"`."""
     has_bfloat16: bool
+    """Whether the device can compute in bfloat16."""
     hosts: tuple[str, ...]
     """The host of each rank."""
-    replicas: tuple[tuple[int, ...], ...]
-    """The ranks of each replica."""
+    grid: Grid
+    members: tuple[Any, ...] = ()
+    """The classes of the toggles that are on."""
     needs: Needs = "elementwise"
     """The most that the optimizer or any member of the stack must see at once."""
     needed_by: type | None = None
@@ -60,7 +68,7 @@ class Context:
         cls,
         model: nn.Module,
         optimizers: Sequence[torch.optim.Optimizer],
-        strategy: DistributedStrategy,
+        strategy: Strategy,
         *,
         hosts: Sequence[str],
         device: torch.device,
@@ -81,13 +89,13 @@ class Context:
                 for group in optimizer.param_groups
             ),
             parameter_shapes={name: parameter.shape for name, parameter in trainable.items()},
-            module_classes={plain_name(name): type(m) for name, m in model.named_modules()},
+            model=model,
             device_type=device.type,
             has_bfloat16=device.type != "cuda"
             or not torch.cuda.is_available()
             or torch.cuda.is_bf16_supported(including_emulation=False),
             hosts=tuple(hosts),
-            replicas=(tuple(range(len(hosts))),),
+            grid=Grid.flat(len(hosts)),
             has_blocks=bool(find_blocks(model)),
             model_bytes=sum(p.nbytes for p in {*model.parameters(), *trainable.values()}),
             trainable_bytes=sum(p.nbytes for p in trainable.values()),
@@ -106,16 +114,38 @@ class Context:
 
     @property
     def world_size(self) -> int:
+        """The number of ranks in the job."""
         return len(self.hosts)
 
     @property
     def replica_size(self) -> int:
-        return len(self.replicas[0])
+        """The number of ranks in a replica."""
+        return self.grid.size(*AXES[1:])
+
+    def axis_size(self, *axes: str) -> int:
+        """The number of ranks along these axes, as the members outside have left them."""
+        return self.grid.size(*axes)
+
+    @property
+    def data_hosts(self) -> list[str]:
+        """The host of each rank on the data axis of rank 0."""
+        return [self.hosts[rank] for rank in self.grid.partition("data")[0]]
+
+    @property
+    def reducer(self) -> Capabilities:
+        """What the strategy's engine can do."""
+        return CAPABILITIES[self.strategy.engine]
+
+    @property
+    def why_one_rank(self) -> str:
+        """Why the data axis has one rank, in words."""
+        is_split = self.replica_size > 1
+        return "the model is split over a whole replica" if is_split else "a replica is one rank"
 
     @property
     def more_ranks(self) -> str:
         """How to make a replica larger, in words."""
-        return "Raise replica_size" if self.world_size > 1 else "Start more ranks"
+        return "Raise replica_size" if self.axis_size("replica") > 1 else "Start more ranks"
 
     def is_tight(self, stage: int, degree: int) -> bool:
         """Whether weights, gradients and two moments would take over half of a rank's memory."""
@@ -124,7 +154,8 @@ class Context:
 
     def unknown_module(self, option: str, labels: Sequence[str]) -> str | None:
         """What to say if one of `labels` is neither a module's name nor its class's."""
-        known = {label for item in self.module_classes.items() for label in labels_of(*item)}
+        modules = modules_in(self.model).items()
+        known = {label for name, module in modules for label in labels_of(name, type(module))}
         for label in labels:
             if label not in known:
                 return f"{option} has {label!r}, but no module does. {suggest(label, known)}"

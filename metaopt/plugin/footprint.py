@@ -1,98 +1,103 @@
-"""What the engines will hold and send, worked out from shapes alone."""
+"""What the reducers will hold and send, worked out from shapes alone."""
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
-from typing import TYPE_CHECKING, Any
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
 
 import torch
 from torch import nn
 from torch.optim import Optimizer
 
 from metaopt.comm.layout import balance
-from metaopt.comm.process_groups import subdivide
+from metaopt.comm.process_groups import Partition
 from metaopt.model.blocks import find_units, shardable
 from metaopt.optim.norms import widened
-from metaopt.parameters.master_weights import Halving
+from metaopt.parameters.master_weights import MasterWeights
 from metaopt.parameters.table import held
-
-if TYPE_CHECKING:
-    from metaopt.reduce.create import Parallelism
-
-Partition = Sequence[Sequence[int]]
+from metaopt.reduce.settings import ReducerSettings
+from metaopt.topology import Grid
 
 
 class Footprint:
-    """Bytes for one rank. Each member of a stack adds its own, from the inside out.
+    """Bytes for one rank, for `metaopt plan`. Each member of a stack adds its own.
 
     Memory is that of the rank with most, as an update begins. Traffic is the mean over ranks, for
     one update.
     """
 
+    state: float
+    """Bytes of state on one rank."""
+    precise_share: float
+    """Bytes of one full-precision tensor for each shard."""
+
     def __init__(
         self,
         model: nn.Module,
         optimizers: Sequence[Optimizer],
-        wanted: Parallelism,
+        settings: ReducerSettings,
         *,
         hosts: Sequence[str],
-        replicas: Partition,
+        grid: Grid,
+        local_sizes: Mapping[Any, int],
         device_type: str,
         micro_batches: int,
     ) -> None:
-        self._hosts, self._replicas, self._on_cpu = hosts, replicas, device_type == "cpu"
-        self._sharers, self._copies = subdivide(replicas, wanted.degree)
-        self._wanted, self._halving = wanted, Halving(model, wanted.half)
+        self._hosts, self._grid, self._on_cpu = hosts, grid, device_type == "cpu"
+        self._data = data = grid.partition("data")
+        self._sharers, self._copies = grid.subdivide_data(settings.degree)
+        self._local_sizes, numel = local_sizes, self._numel
+        self._settings, self._masters = settings, MasterWeights(model, settings.half_weights)
         self._traffic: dict[str, list[float]] = {}
 
         entries = [entry for entry in held(model, optimizers).values() if entry[0].requires_grad]
         trained: list[Any] = [parameter for parameter, *_ in entries]
         self.elements = sum(p.numel() for p in trained)
-        self._precise = sum(p.numel() * widened(p.dtype).itemsize for p in trained)
-        self._share = 1 / wanted.degree
-        if wanted.keep_whole and self.elements:
-            sizes, loads = [p.numel() for p in trained], [0] * wanted.degree
-            for size, owner in zip(sizes, balance(sizes, wanted.degree), strict=True):
+        self._local_elements = sum(map(numel, trained))
+        self._precise = sum(numel(p) * widened(p.dtype).itemsize for p in trained)
+        self._share = 1 / settings.degree
+        if settings.keep_whole and self.elements:
+            sizes, loads = [numel(p) for p in trained], [0] * settings.degree
+            for size, owner in zip(sizes, balance(sizes, settings.degree), strict=True):
                 loads[owner] += size
-            self._share = max(loads) / self.elements
+            self._share = max(loads) / sum(sizes)
         self.precise_share = self._precise * self._share
-        """Of one full-precision tensor for each shard."""
 
-        units = find_units(model, wanted.wrap) if wanted.stage == 3 else []
-        blocks = [shardable(unit.parameters, self._halving.dtype_of) for unit in units]
-        scattered = {parameter for block in blocks for parameter in block}
-        self._published = self._stored([p for p in trained if p not in scattered])
-        self.weights = self._stored(list({*model.parameters(), *trained} - scattered))
-        self.weights += self._stored(list(scattered)) / wanted.degree
+        units = find_units(model, settings.wrap) if settings.stage == 3 else []
+        blocks = [shardable(unit.parameters, self._masters.dtype_of) for unit in units]
+        sharded = {parameter for block in blocks for parameter in block}
+        self._published = self._stored([p for p in trained if p not in sharded])
+        self.weights = self._stored(list({*model.parameters(), *trained} - sharded))
+        self.weights += self._stored(list(sharded)) / settings.degree
         self.weights += sum(buffer.nbytes for buffer in model.buffers())
 
-        halved = set(wanted.half.parameters(model) if wanted.half else ())
-        self.optimizer_state = self._share * _state_bytes(entries, halved)
+        halved = set(settings.half_weights.parameters(model) if settings.half_weights else ())
+        self.optimizer_state = self._share * _state_bytes(entries, halved, numel)
         self.state = self.optimizer_state
-        if wanted.half is not None and wanted.half.masters:
-            masters = [p.numel() * widened(p.dtype).itemsize for p in trained if p in halved]
+        if settings.half_weights is not None and settings.half_weights.masters:
+            masters = [numel(p) * widened(p.dtype).itemsize for p in trained if p in halved]
             self.state += self._share * sum(masters)
 
-        wire = sum(
-            p.numel() * (2 if wanted.wire or p in halved else widened(p.dtype).itemsize)
+        sent = sum(
+            numel(p) * (2 if settings.reduce_dtype or p in halved else widened(p.dtype).itemsize)
             for p in trained
         )
-        alone = len(replicas[0]) == 1
-        self.gradients = self.precise_share if wanted.stage > 1 else self._precise
-        if wanted.stage < 2 and micro_batches == 1 and wire < self._precise and not alone:
-            self.gradients = wire + self.precise_share
-        self.buffers = 0.0 if alone else min(2 * wanted.bucket_mb * 2**20, 2 * self._precise)
+        alone = len(data[0]) == 1
+        self.gradients = self.precise_share if settings.stage > 1 else self._precise
+        if settings.stage < 2 and micro_batches == 1 and sent < self._precise and not alone:
+            self.gradients = sent + self.precise_share
+        self.buffers = 0.0 if alone else min(2 * settings.bucket_mb * 2**20, 2 * self._precise)
 
-        if wanted.stage == 0:
-            self._send("gradients", replicas, 2 * wire, ring=wire == self._precise)
+        if settings.stage == 0:
+            self._send("gradients", data, 2 * sent, ring=sent == self._precise)
         else:
-            rounds = micro_batches if wanted.stage > 1 else 1
-            self._send("gradients", self._sharers, rounds * wire)
-            self._send("gradients", self._copies, 2 * wire / wanted.degree, ring=True)
+            rounds = micro_batches if settings.stage > 1 else 1
+            self._send("gradients", self._sharers, rounds * sent)
+            self._send("gradients", self._copies, 2 * sent / settings.degree, ring=True)
             self._send("weights", self._sharers, self._published)
         for number, block in enumerate(blocks):
             kept = self._on_cpu and number >= len(blocks) - 2
-            gathers = 2 if wanted.reshard_after_forward and not kept else 1
+            gathers = 2 if settings.reshard_after_forward and not kept else 1
             self._send("weights", self._sharers, micro_batches * gathers * self._stored(block))
 
     @property
@@ -106,20 +111,24 @@ class Footprint:
         self.gradients, self.state = self._precise, self.state + kept * width
         self.buffers += kept * width  # The next ones, until the update is known to apply.
         self._traffic.pop("gradients", None)
-        self._send("gradients", self._replicas, 2 * summed * width, ring=True)
-        self._send("gradients", self._replicas, gathered * width * len(self._replicas[0]))
+        self._send("gradients", self._data, 2 * summed * width, ring=True)
+        self._send("gradients", self._data, gathered * width * len(self._data[0]))
 
-    def add_block_steps(self, every: int, keeps_velocity: bool, wire: str | None) -> None:
-        size, counterparts = len(self._replicas[0]), list(zip(*self._replicas, strict=True))
-        self.state += (1 + keeps_velocity) * self._precise / len(self._hosts)
-        self.state += self._precise / size if wire else 0
-        piece = (2 * self.elements if wire else self._precise) / size
-        self._send("block steps", counterparts, 2 * piece / every)
-        self._send("block steps", self._copies, self._precise / self._wanted.degree / every)
+    def add_block_steps(self, every: int, keeps_velocity: bool, in_half: bool) -> None:
+        """Replicas meet at an anchor once in `every` updates."""
+        size = self._grid.size("data")
+        self.state += (1 + keeps_velocity) * self._precise / self._grid.size("replica", "data")
+        self.state += self._precise / size if in_half else 0
+        piece = (2 * self._local_elements if in_half else self._precise) / size
+        self._send("block steps", self._grid.partition("replica"), 2 * piece / every)
+        self._send("block steps", self._copies, self._precise / self._settings.degree / every)
         self._send("block steps", self._sharers, self._published / every)
 
+    def _numel(self, parameter: torch.Tensor) -> int:
+        return self._local_sizes.get(parameter, parameter.numel())
+
     def _stored(self, parameters: Sequence[Any]) -> float:
-        return sum(p.numel() * self._halving.dtype_of(p).itemsize for p in parameters)
+        return sum(self._numel(p) * self._masters.dtype_of(p).itemsize for p in parameters)
 
     def _send(self, kind: str, groups: Partition, size: float, ring: bool = False) -> None:
         """Each rank sends all but its own share of `size`: to each peer, or on round a ring."""
@@ -136,14 +145,16 @@ class Footprint:
         sizes[1] += sent * between
 
 
-def _state_bytes(entries: Sequence[tuple[Any, Optimizer, int]], halved: set[Any]) -> float:
+def _state_bytes(
+    entries: Sequence[tuple[Any, Optimizer, int]], halved: set[Any], numel: Callable[[Any], int]
+) -> float:
     widths: dict[tuple[Any, ...], float] = {}
     total = 0.0
     for parameter, optimizer, index in entries:
         dtype = widened(parameter.dtype) if parameter in halved else parameter.dtype
         if (key := (optimizer, index, dtype, min(parameter.ndim, 2))) not in widths:
             widths[key] = _state_width(*key)
-        total += parameter.numel() * widths[key]
+        total += numel(parameter) * widths[key]
     return total
 
 

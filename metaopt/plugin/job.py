@@ -1,19 +1,23 @@
-"""What the members of one stack share."""
+"""The running job: the parts that `compose` puts together, and the view that members have of it."""
 
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
+from typing import Any
 
 import torch
-from torch import nn
 
-from metaopt.cluster import Cluster
-from metaopt.comm.group import Group
+from metaopt.comm.meter import span
+from metaopt.errors import MetaoptError
 from metaopt.parameters.shard import Shard
-from metaopt.parameters.table import Slot
-from metaopt.reduce.base import Engine
+from metaopt.parameters.shard_set import ShardSet
+from metaopt.parameters.table import Param, ParameterTable
+from metaopt.reduce.gradient import Gradient
+from metaopt.reduce.reducer import Reducer
+from metaopt.reduce.window import Window
+from metaopt.topology import Topology
 
 
 @dataclass
@@ -35,21 +39,124 @@ class LastGradient:
     """What this rank knows of the last window that had a gradient."""
 
     norm: float = math.nan
-    slots: Sequence[Slot] = ()
+    params: Sequence[Param] = ()
     squares: torch.Tensor = field(default_factory=lambda: torch.zeros(0, dtype=torch.float64))
-    """This rank's part in the sum of squares of each of `slots`."""
+    """This rank's term of the sum of squares of each of `params`."""
     shards: Sequence[Shard] = ()
     trust_ratios: torch.Tensor | None = None
     """For each of `shards`, if a rule has any."""
 
 
-@dataclass
-class Run:
-    cluster: Cluster
-    model: nn.Module
-    engine: Engine
+@dataclass(eq=False)
+class Job:
+    """What the layers of one stack share. It is not public: members see a `JobView`."""
+
+    topology: Topology
+    table: ParameterTable
+    shards: ShardSet
+    reducer: Reducer
+    window: Window
     updates: int = 0
     outcome: Outcome = field(default_factory=Outcome)
     last_gradient: LastGradient = field(default_factory=LastGradient)
-    counterparts: Group | None = None
-    """Where there are replicas: one rank of each, all holding the same shards."""
+
+    def refresh(self, admit: bool = True) -> None:
+        """Note what is frozen, and take in parameters that were added or unfrozen."""
+        self.shards.masters.release()
+        if (new := self.table.find_new()) and admit:
+            self.admit(new)
+
+    def admit(self, tensors: Sequence[torch.Tensor]) -> None:
+        """Start to train these, as one generation."""
+        if self.table.params and not self.reducer.can_admit_later:
+            raise MetaoptError(
+                f"A parameter of shape {tuple(tensors[0].shape)} became trainable after compose, "
+                "but DeepSpeed fixes its partitions at the start. Use engine='native'."
+            )
+        params = self.table.add(tensors)
+        self.shards.add(params, self.reducer.admit(params))
+
+    def clear(self) -> None:
+        """Forget all parameters and their shards, so that they can be admitted in another order."""
+        self.reducer.clear()
+        self.shards.clear()
+        self.table.clear()
+        self.last_gradient = LastGradient()
+
+    def publish(self, everything: bool = True) -> None:
+        """Collective. Copy shards to the model on all ranks: all, or those that had a gradient."""
+        with span("publish"):
+            self.shards.masters.write_back(f"{self.window.closed} {everything}")
+            self.reducer.publish(None if everything else self.window.used)
+        if everything:
+            self.window.drift.note_versions()
+
+    @property
+    def gradient(self) -> Gradient:
+        if self.window.gradient is None:
+            raise MetaoptError("The gradient exists only inside the parallel tier.")
+        return self.window.gradient
+
+
+class JobView:
+    """The running job, as a meta-optimizer sees it in `self.job`."""
+
+    def __init__(self, job: Job) -> None:
+        self._job = job
+
+    @property
+    def topology(self) -> Topology:
+        """This rank's place on the axes, and the groups along them."""
+        return self._job.topology
+
+    @property
+    def device(self) -> torch.device:
+        """The one on which this rank trains."""
+        return self._job.reducer.group.device
+
+    @property
+    def updates(self) -> int:
+        """The number of updates applied so far."""
+        return self._job.updates
+
+    @property
+    def param_groups(self) -> list[dict[str, Any]]:
+        """Those of all the user's optimizers."""
+        return self._job.table.groups
+
+    @property
+    def params(self) -> Sequence[Param]:
+        """Every parameter that is or was being trained, in the same order on all ranks."""
+        return self._job.table.params
+
+    @property
+    def shards(self) -> Sequence[Shard]:
+        """All that this rank updates, with a gradient or not."""
+        return self._job.shards.all
+
+    @property
+    def shards_are_partial(self) -> bool:
+        """Whether any rank's shards may be less than whole tensors."""
+        return self._job.shards.are_partial
+
+    @property
+    def losses(self) -> list[tuple[torch.Tensor | None, float]]:
+        """This rank's losses in the open window, with their weights.
+
+        A plain `loss.backward()` leaves `None` for the loss.
+        """
+        return list(self._job.window.losses)
+
+    def gradient_squares(self) -> torch.Tensor:
+        """The sum of squares of each gradient in `shards()`. Before that call it may be free."""
+        return self._job.gradient.squares()
+
+    def join(
+        self, parts: Mapping[Shard, torch.Tensor], params: Sequence[Param]
+    ) -> list[torch.Tensor]:
+        """Collective. For each parameter, a whole tensor from the ranks' `parts`, or else zeros."""
+        return self._job.shards.join(parts, params)
+
+    def fit_state(self) -> None:
+        """Cut optimizer state that covers whole tensors down to the shards."""
+        self._job.shards.fit_state(self.params)

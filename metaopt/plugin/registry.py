@@ -4,18 +4,14 @@ from __future__ import annotations
 
 import dataclasses
 import functools
-import importlib
 import importlib.metadata
 import re
 import warnings
-from typing import TYPE_CHECKING, TypeVar
+from typing import Any, TypeVar
 
 from metaopt.errors import StrategyError, StrategyWarning
 from metaopt.optim.needs import NEEDS
 from metaopt.options.typed import options_of, suggest
-
-if TYPE_CHECKING:
-    from metaopt.plugin.base import MetaOptimizer
 
 TIERS = (
     "model",
@@ -45,6 +41,7 @@ _RESERVED = {
     "strict",
     "auto",
     "engine",
+    "turned_off",
     "version",
     "save",
     "load",
@@ -54,37 +51,38 @@ _RESERVED = {
     "to_deepspeed",
 }
 
-_members: dict[str, type[MetaOptimizer]] = {}
+_members: dict[str, type[Any]] = {}
 
-Member = TypeVar("Member", bound="type[MetaOptimizer]")
+Member = TypeVar("Member", bound=type[Any])
 
 
 def register(cls: Member) -> Member:
     """Class decorator that gives every strategy the fields `NAME` and `NAME_configs`."""
     if problem := _problem(cls):
         raise StrategyError(f"Can't register {cls.__qualname__}: {problem}")
-    _members[cls.name] = cls
+    if not (_is_built_in(cls) and cls.name in _members):
+        _members[cls.name] = cls
     return cls
 
 
-def members() -> list[type[MetaOptimizer]]:
+def members() -> list[type[Any]]:
     """Every registered class, outermost first."""
     _discover()
     return sorted(_members.values(), key=lambda cls: (TIERS.index(cls.tier), cls.order, cls.name))
 
 
-def names() -> dict[str, type[MetaOptimizer]]:
+def names() -> dict[str, type[Any]]:
     """Every registered class, under its name and under each of its aliases."""
     _discover()
     return _by_name()
 
 
-def _by_name() -> dict[str, type[MetaOptimizer]]:
+def _by_name() -> dict[str, type[Any]]:
     return {name: cls for cls in _members.values() for name in (cls.name, *cls.aliases)}
 
 
 def _discover() -> None:
-    """Import the built-in members, and those that installed packages advertise."""
+    """Import the members that installed packages advertise."""
     for entry in (pending := _undiscovered())[:]:
         if entry in pending:  # A plugin may make a strategy as it is imported.
             pending.remove(entry)
@@ -98,11 +96,14 @@ def _discover() -> None:
 
 @functools.cache
 def _undiscovered() -> list[importlib.metadata.EntryPoint]:
-    importlib.import_module("metaopt.meta")
     return list(importlib.metadata.entry_points(group=ENTRY_POINT_GROUP))
 
 
-def _problem(cls: type[MetaOptimizer]) -> str | None:
+def _is_built_in(cls: type) -> bool:
+    return cls.__module__.startswith("metaopt.meta.")
+
+
+def _problem(cls: type[Any]) -> str | None:
     if not hasattr(cls, "can_apply"):
         return "it must derive from metaopt.MetaOptimizer."
     for name in (getattr(cls, "name", None), *cls.aliases):
@@ -113,21 +114,23 @@ def _problem(cls: type[MetaOptimizer]) -> str | None:
         # A notebook cell that runs again defines the same class anew.
         holder = _by_name().get(name, cls)
         same = (holder.__module__, holder.__qualname__) == (cls.__module__, cls.__qualname__)
-        gives_way = holder.__module__.startswith("metaopt.meta.") and name not in _PROTECTED
-        if not (same or gives_way):
+        if name in _PROTECTED and not _is_built_in(cls):
+            return f"the name {name!r} belongs to a built-in meta-optimizer."
+        if not (same or _is_built_in(holder) or _is_built_in(cls)):
             return f"the name {name!r} belongs to {holder.__module__}.{holder.__qualname__}."
     for attribute, valid in (("tier", TIERS), ("needs", NEEDS)):
         if (value := getattr(cls, attribute, None)) not in valid:
             return f"{value!r} is no valid {attribute}. {suggest(value, valid)}"
     if isinstance(cls.white_list, str) or isinstance(cls.black_list, str):
         return "its white_list and black_list must be sets of names, not strings."
-    if cls.tier == "parallel" and not hasattr(cls, "owns_engine"):
-        return "the parallel tier owns the engine, and is not open to plugins."
+    if cls.tier == "parallel" and not hasattr(cls, "closes_windows"):
+        return "a member of the parallel tier must derive from metaopt.plugin.ParallelTier."
+    config: Any = cls.Config
     if not dataclasses.is_dataclass(cls.Config):
         return "its Config must be a dataclass."
     try:
-        options_of(cls.Config)
-        cls.Config()
+        options_of(config)
+        config()
     except (NameError, TypeError) as error:
         return f"every field of its Config needs a known type and a default ({error})."
     return None

@@ -1,4 +1,4 @@
-"""The engine of a replica that is one rank."""
+"""The reducer for a data axis of one rank."""
 
 from __future__ import annotations
 
@@ -9,67 +9,76 @@ from typing import Any
 import torch
 
 from metaopt.comm.group import Group
-from metaopt.parameters.master_weights import Halving
+from metaopt.parameters.master_weights import MasterWeights
 from metaopt.parameters.shard import Shard
-from metaopt.parameters.table import Parameters, Slot
-from metaopt.reduce.base import SMALL, Engine, Names, Update
+from metaopt.parameters.table import Param, ParameterTable
+from metaopt.reduce.micro_batch import MicroBatch
+from metaopt.reduce.reducer import SMALL, Consumer, Names, Reduced, Reducer, Totals
 
 
-class LocalEngine(Engine):
+class LocalReducer(Reducer):
     """Has no buckets. A window of one micro-batch is autograd's own tensors, never copied.
 
-    For that, the sum counts in units of the window's first weight.
+    For that, the sum is kept divided by the window's first factor.
     """
 
     kind = "local"
 
-    def __init__(self, parameters: Parameters, group: Group, halving: Halving) -> None:
-        super().__init__(parameters, group, halving)
-        self._sums: dict[Slot, torch.Tensor] = {}
-        self._unit = 0.0
-        self._last = False
+    def __init__(self, table: ParameterTable, masters: MasterWeights, group: Group) -> None:
+        super().__init__(table, masters, group)
+        self._shards: list[Shard] = []
+        self._sums: dict[Param, torch.Tensor] = {}
+        self._divisor = 0.0
 
-    def _admit(self, slots: Sequence[Slot]) -> list[Shard]:
-        return [Shard(slot) for slot in slots]
+    def _lay_out(self, params: Sequence[Param]) -> list[Shard]:
+        self._shards += (shards := [Shard(param) for param in params])
+        return shards
 
-    def _begin(self, weight: float, last: bool) -> None:
-        self._last = last
+    def clear(self) -> None:
+        super().clear()
+        self._shards = []
+
+    def begin(self, batch: MicroBatch) -> None:
+        super().begin(batch)
         # With no sum to add it to, moving a gradient frees nothing, and only interrupts backward.
-        self._takes_from = math.inf if last and not self._sums else SMALL
+        self._moves_from = math.inf if batch.schedule.is_last and not self._sums else SMALL
 
-    def _add(self, gradients: dict[Slot, torch.Tensor], weight: float) -> None:
-        self._unit = self._unit or weight
-        share = weight / self._unit
-        for slot, gradient in gradients.items():
-            if slot in self._sums:
-                self._sums[slot].add_(gradient, alpha=share)
+    def _add(self, gradients: dict[Param, torch.Tensor], factor: float) -> None:
+        self._divisor = self._divisor or factor
+        share = factor / self._divisor
+        for param, gradient in gradients.items():
+            if param in self._sums:
+                self._sums[param].add_(gradient, alpha=share)
                 continue
             # A tensor that the user put in `.grad` may be back there before the window ends.
-            dtype = self.halving.sum_dtype(slot)
-            fits = gradient.dtype == dtype and gradient.stride() == slot.parameter.stride()
-            if not (fits and self._last):
-                gradient = torch.empty_like(slot.parameter, dtype=dtype).copy_(gradient)
-            self._sums[slot] = gradient if share == 1 else gradient.mul_(share)
+            fits = gradient.dtype == self.masters.sum_dtype(param)
+            if not (fits and gradient.stride() == param.local.stride() and self._is_last):
+                gradient = self._new_sum(param).copy_(gradient)
+            self._sums[param] = gradient if share == 1 else gradient.mul_(share)
 
-    def _close(self, factor: float, update: Update) -> None:
-        if self._fault is not None:
-            raise self._fault
-        self.items += self.weight
-        if not self.weight:
-            update(None)
-            return
-        gradients = {s: self._sums[s.slot] for s in self.shards if s.slot in self._sums}
-        self._lend(gradients, list(gradients.values()), factor * self._unit / self.weight, update)
+    @property
+    def _is_last(self) -> bool:
+        return self.batch.schedule.is_last
 
-    def _release(self) -> None:
-        self._sums, self._unit = {}, 0.0
+    def _new_sum(self, param: Param) -> torch.Tensor:
+        return torch.empty_like(param.local, dtype=self.masters.sum_dtype(param))
 
-    def _sum_state(self) -> dict[str, Any]:
-        tensors = {slot.name: total.clone() for slot, total in self._sums.items()}
-        return {"unit": self._unit, "tensors": tensors}
+    def reduce(self, totals: Totals, consume: Consumer) -> None:
+        for param in totals.used - self._sums.keys():  # Only another rank of the replica used it.
+            self._sums[param] = self._new_sum(param).zero_()
+        gradients = {s: self._sums[s.param] for s in self._shards if s.param in self._sums}
+        factor = totals.factor * self._divisor / totals.weight
+        consume(Reduced(gradients, list(gradients.values()), factor))
 
-    def _load_sum_state(self, state: dict[str, Any], layout: Names) -> None:
-        self._unit = state["unit"]
-        for slot in self._used:
-            total = torch.empty_like(slot.parameter, dtype=self.halving.sum_dtype(slot))
-            self._sums[slot] = total.copy_(state["tensors"][slot.name])
+    def release(self) -> None:
+        self._sums, self._divisor = {}, 0.0
+
+    def state_dict(self) -> dict[str, Any]:
+        tensors = {param.name: total.clone() for param, total in self._sums.items()}
+        return {"unit": self._divisor, "tensors": tensors}
+
+    def load_state_dict(self, state: dict[str, Any], layout: Names) -> None:
+        self._divisor = state["unit"]
+        for param in self.table.params:
+            if param.name in state["tensors"]:
+                self._sums[param] = self._new_sum(param).copy_(state["tensors"][param.name])

@@ -2,87 +2,77 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
-
-import torch
+from collections.abc import Sequence, Set
 
 from metaopt.comm.group import Group
 from metaopt.comm.layout import flat_view
-from metaopt.comm.tensors import sum_tensors
-from metaopt.parameters.master_weights import Halving
-from metaopt.parameters.shard import Shard, sum_per_tensor
-from metaopt.parameters.table import Parameters, Slot
+from metaopt.parameters.master_weights import MasterWeights
+from metaopt.parameters.table import Param, ParameterTable
 from metaopt.reduce.bucket import Bucket
-from metaopt.reduce.data_parallel import DataParallelEngine
+from metaopt.reduce.data_parallel import DataParallelReducer
+from metaopt.reduce.micro_batch import Codec
+from metaopt.reduce.settings import ReducerSettings
 
 
-class ShardedEngine(DataParallelEngine):
-    """Stage 1. Parameters keep their own memory and shards are views of it, so none goes stale."""
+class Stage1Reducer(DataParallelReducer):
+    """Parameters keep their own memory and shards are views of it, so none goes stale."""
 
     kind = "stage 1"
     stage = 1
+    shard_group: Group
 
     def __init__(
         self,
-        parameters: Parameters,
+        table: ParameterTable,
+        masters: MasterWeights,
         group: Group,
-        halving: Halving,
-        bucket_mb: float,
-        wire: torch.dtype | None,
+        settings: ReducerSettings,
         shard_group: Group,
         copies: Group,
-        keep_whole: bool = False,
     ) -> None:
-        """`shard_group` shares out one copy, and `copies` hold this rank's share in the others."""
-        super().__init__(parameters, group, halving, bucket_mb, wire)
+        super().__init__(table, masters, group, settings)
         shard_group.scratch.budget = group.scratch.budget
-        self.shard_group, self.shard_count = shard_group, shard_group.size
-        self.keep_whole = keep_whole
-        self._copies = copies
-        self._parts: dict[Bucket, list[list[tuple[Slot, range]]]] = {}
+        self.shard_group = self._first_group = shard_group
+        self.copies = self._second_group = copies
+        self._parts: dict[Bucket, list[list[tuple[Param, range]]]] = {}
+        """What each rank updates of each bucket."""
 
-    def _share_weights(self, everything: bool) -> None:
-        for bucket in self._agreed_buckets if everything else self._buckets_in_use():
-            if bucket in self._parts and bucket.layout.size:
+    def clear(self) -> None:
+        super().clear()
+        self._parts = {}
+
+    def publish(self, params: Set[Param] | None) -> None:
+        for bucket in self._agreed:
+            has_changed = params is None or not params.isdisjoint(bucket.params)
+            if has_changed and bucket in self._parts and bucket.layout.size:
                 parts = [
-                    [flat_view(slot.parameter, part) for slot, part in owned]
+                    [flat_view(param.local, part) for param, part in owned]
                     for owned in self._parts[bucket]
                 ]
-                self._settle(leave=1)
+                self._wait(leave=1)
                 transfer = self.shard_group.start_all_gather(parts, bucket.layout.bounds)
                 self._transfers.append(transfer)
-        self._settle()
+        self._wait()
 
-    def _add_shares(self, tensors: Sequence[torch.Tensor]) -> None:
-        sum_tensors(self.shard_group, tensors)
-
-    def sum_per_tensor(self, shards: Sequence[Shard], values: torch.Tensor) -> torch.Tensor:
-        if self.keep_whole:
-            return values
-        return sum_per_tensor(self.shard_group, len(self._agreed_slots), shards, values)
-
-    def _make_buckets(self, slots: Sequence[Slot]) -> list[Bucket]:
-        buckets = super()._make_buckets(slots)
+    def _make_buckets(self, params: Sequence[Param]) -> list[Bucket]:
+        buckets = super()._make_buckets(params)
         for bucket in buckets:
             self._parts[bucket] = [
                 [
-                    (slot, part)
-                    for position, slot in enumerate(bucket.slots)
+                    (param, part)
+                    for position, param in enumerate(bucket.params)
                     if (part := bucket.layout.part(position, rank))
                 ]
-                for rank in range(self.shard_count)
+                for rank in range(self.shard_group.size)
             ]
         return buckets
 
 
-class ShardedGradientEngine(ShardedEngine):
-    """Stage 2. Every micro-batch is reduced at once, so a rank keeps only its share of the sum."""
+class Stage2Reducer(Stage1Reducer):
+    """Every micro-batch is reduced at once, so a rank keeps only its share of the sum."""
 
     kind = "stage 2"
     stage = 2
-
-    def _begin(self, weight: float, last: bool) -> None:
-        super()._begin(weight, last=True)
 
     def _count_ready(self) -> int:
         # One unused parameter must not keep all other gradients in memory: once two buckets
@@ -91,14 +81,13 @@ class ShardedGradientEngine(ShardedEngine):
         complete = [
             index
             for index, bucket in enumerate(self._due)
-            if not self._awaited[bucket] and any(slot.trainable for slot in bucket.slots)
+            if not self._awaited[bucket] and any(param.trainable for param in bucket.params)
         ]
         return max(super()._count_ready(), complete[-1] + 1 if len(complete) > 1 else 0)
 
-    def _send(self, bucket: Bucket) -> None:
-        self._settle(leave=1)
-        super()._send(bucket)
+    def _send(self, bucket: Bucket, codec: Codec | None) -> None:
+        self._wait(leave=1)
+        super()._send(bucket, codec)
 
-    def end_micro_batch(self, weight: float, scale: float | None, last: bool) -> None:
-        super().end_micro_batch(weight, scale, last)
-        self._settle()
+    def before_step(self) -> None:
+        self._wait()

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import gc
 import os
 import warnings
 from collections.abc import Sequence
@@ -15,19 +16,23 @@ from metaopt.cluster import Cluster, init
 from metaopt.comm.agreement import together
 from metaopt.errors import StrategyError, StrategyWarning
 from metaopt.model.forward import unwrap_forwards
-from metaopt.parameters.initial_values import WeightFiles
-from metaopt.parameters.master_weights import undo_halving
-from metaopt.parameters.table import Parameters
-from metaopt.planning.hardware import memory_of
+from metaopt.model.names import names_in
+from metaopt.parameters.initial_values import InitialValues, WeightFiles
+from metaopt.parameters.link import Link, unlink
+from metaopt.parameters.shard_set import ShardSet
+from metaopt.parameters.table import ParameterTable, all_tensors
 from metaopt.planning.plan import Plan, make_plan
-from metaopt.plugin.base import Layer, MetaOptimizer
 from metaopt.plugin.context import Context
-from metaopt.plugin.job import Run
-from metaopt.reduce.create import create_engine
+from metaopt.plugin.hardware import memory_of
+from metaopt.plugin.job import Job
+from metaopt.reduce.create import create_reducer
+from metaopt.reduce.window import Window
 from metaopt.runtime import preflight
-from metaopt.runtime.layers import CountUpdates, UserOptimizer
+from metaopt.runtime.layers import build_stack
 from metaopt.runtime.optimizer import ComposedOptimizer
+from metaopt.runtime.same_batch import require_same_batch
 from metaopt.strategy import DistributedStrategy
+from metaopt.topology import AXES, MODEL_AXES, Topology
 
 Model = TypeVar("Model", bound=nn.Module)
 
@@ -45,8 +50,8 @@ def compose(
     of optimizers comes back as one, with one window, loss scale and gradient norm.
 
     `weights` is a safetensors file, or a folder of them, to start from instead. A model on the meta
-    device takes its values from there or from its modules' initialisers: at stage 3 one block at a
-    time, so that no rank holds all of it.
+    device takes its values from there or from its modules' initialisers. If it is to be split or
+    sharded, that happens one block at a time, so that no rank holds all of it.
 
     A toggle that can't be applied is left out with a `StrategyWarning`, and `optimizer.plan` says
     why. With `strategy.strict` it is a `StrategyError`.
@@ -80,40 +85,75 @@ def compose_on(
                 model, optimizers, strategy, hosts=cluster._hosts, device=device, memory=memory
             )
         )
+        preflight.check_for_ranks(model, plan._innermost())
         facts["init's handle_signals"] = str(cluster._handles_signals)
         facts["the plan"] = ", ".join(plan.applied)
         facts["what the stack needs to see"] = plan._stack[0].context.needs
-        for name, reason in plan.disabled.items():
-            warnings.warn(f"{name} is left out: {reason}", StrategyWarning, stacklevel=3)
+        for warning in plan._warnings():
+            warnings.warn(warning, StrategyWarning, stacklevel=3)
 
-    undo_halving(model)
+    if plan._settings().stage == 3 and cluster._replay.models:
+        gc.collect()  # FSDP's models are reference cycles, with process groups and threads in them.
+    unlink(model)
     unwrap_forwards(model)
-    cluster._replay.models.add(model)
-    engine = create_engine(
-        strategy.engine,
-        plan._parallelism(),
-        cluster=cluster,
-        replicas=plan._innermost().replicas,
-        device=device,
-        parameters=Parameters(model, optimizers),
-        files=files,
-    )
+    job = _start(cluster, plan, ParameterTable(model, optimizers), device, files)
     with torch.no_grad():
-        return model, _build(plan, Run(cluster, model, engine))
+        composed = ComposedOptimizer(plan, *build_stack(plan, job), job, cluster)
+    require_same_batch(model, job.topology.collectives(*MODEL_AXES))
+    cluster._replay.models.add(model)
+    cluster._follow(job.topology)
+    return model, composed
 
 
-def _build(plan: Plan, run: Run) -> ComposedOptimizer:
-    """Collective. Fold the plan into a stack, from the inside out."""
-    members: list[MetaOptimizer] = []
+def _start(
+    cluster: Cluster,
+    plan: Plan,
+    table: ParameterTable,
+    device: torch.device,
+    files: WeightFiles | None,
+) -> Job:
+    """Collective. Give the model its values and its final form, and set up the window."""
+    grid, settings = plan._innermost().grid, plan._settings()
+    topology = Topology(grid, cluster._groups, device)
+    initial = InitialValues(table, files, topology)
+    stays_meta = settings.stage == 3 or grid.size(*MODEL_AXES) > 1
+    tensors = all_tensors(table.model, table.optimizers).values()
+    initial.fill([tensor for tensor in tensors if not (tensor.is_meta and stays_meta)])
+    with together(cluster._everyone):
+        _transform(plan, table, topology)
 
-    def wrap(layer: Layer, rule: bool) -> Layer:
-        for member, context in reversed(plan._stack):
-            if (member.tier == "rule") == rule:
-                layer = member(layer, run, context)
-                layer.setup()
-                members.insert(0, layer)
-        return layer
+    reducer = create_reducer(
+        plan.strategy.engine, settings, table, initial, cluster=cluster, grid=grid, device=device
+    )
+    table.watch_model()
+    table.on_load = reducer.masters.note_load
+    shards = ShardSet(
+        table,
+        reducer.masters,
+        topology,
+        reducer.shard_group,
+        keep_whole=settings.keep_whole,
+        offload=settings.offload and device.type != "cpu",
+    )
+    is_only_axis = reducer.group.size == grid.size(*AXES[1:])
+    replica = reducer.group if is_only_axis else topology.collectives(*AXES[1:])
+    job = Job(topology, table, shards, reducer, Window(reducer, shards, topology, replica))
+    job.refresh()
+    job.window.accept_parameters()
+    Link(topology, shards.precise_weights if settings.half_weights else dict).attach(table.model)
+    return job
 
-    update = CountUpdates(wrap(UserOptimizer(run), rule=True), run)
-    wrap(update, rule=False)
-    return ComposedOptimizer(plan, members, run)
+
+def _transform(plan: Plan, table: ParameterTable, topology: Topology) -> None:
+    """Collective. Let each member change the model, and have the optimizers follow."""
+    for member, context in plan._stack:
+        before = names_in(table.model)
+        with torch.no_grad():
+            member.transform_model(table.model, topology, context)
+        after = names_in(table.model)
+        new = {name: tensor for tensor, name in after.items() if tensor not in before}
+        gone = {tensor: name for tensor, name in before.items() if tensor not in after}
+        table.rebind({tensor: new.pop(name) for tensor, name in gone.items() if name in new})
+        for group in table.groups if gone else ():
+            group["params"][:] = [tensor for tensor in group["params"] if tensor not in gone]
+        table.groups[0]["params"] += [tensor for tensor in new.values() if tensor.requires_grad]

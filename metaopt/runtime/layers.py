@@ -1,27 +1,52 @@
-"""The two layers that every stack has, and that no toggle names."""
+"""Folds a plan into a stack, with the layers that every stack has and that no toggle names."""
+
+from __future__ import annotations
+
+from contextlib import nullcontext
+from collections.abc import Sequence
 
 from metaopt.comm.meter import span
 from metaopt.parameters.update import step_on_shards
-from metaopt.plugin.base import Layer
-from metaopt.plugin.job import Run
+from metaopt.planning.plan import Plan
+from metaopt.plugin.base import Layer, MetaOptimizer
+from metaopt.plugin.job import Job
+from metaopt.plugin.registry import TIERS
+from metaopt.reduce.micro_batch import Compression
+
+
+def build_stack(plan: Plan, job: Job) -> tuple[Layer, list[MetaOptimizer]]:
+    """Collective. Returns the outermost layer, and the members from the outside in."""
+    members: list[MetaOptimizer] = []
+    layer: Layer = UserOptimizer(job, members)
+    for tier in reversed(TIERS):
+        for member, context in reversed(plan._stack):
+            if member.tier == tier:
+                layer = member(layer, job, context)
+                layer.setup()
+                members.insert(0, layer)
+        if tier in _AROUND:
+            layer = _AROUND[tier](layer, job)
+
+    is_edited = False
+    for each in members:
+        sees_gradient = TIERS.index(each.tier) > TIERS.index("parallel")
+        is_edited = each._norm_may_be_stale = is_edited or (sees_gradient and each.edits_gradient)
+    return layer, members
 
 
 class UserOptimizer(Layer):
     """The innermost layer, at which all calls end."""
 
-    def __init__(self, run: Run) -> None:
-        self._run = run
+    def __init__(self, job: Job, members: Sequence[MetaOptimizer]) -> None:
+        self._job, self._members = job, members
 
     def step(self) -> None:
-        engine = self._run.engine
-        assert engine.gradient is not None
-        shards, finished = engine.gradient.read(), engine.gradient.finished
-        for shard in shards if finished else ():
-            if shard.slot in finished:
-                shard.weight.sub_(shard.gradient, alpha=float(shard.group["lr"]))
-        for optimizer in engine.parameters.optimizers:
-            own = [s for s in shards if s.slot.optimizer is optimizer and s.slot not in finished]
-            step_on_shards(optimizer, own)
+        shards = self._job.gradient.read()
+        for member in self._members:
+            shards = member.update_shards(shards)
+        for optimizer in self._job.table.optimizers:
+            own = [shard for shard in shards if shard.param.optimizer is optimizer]
+            step_on_shards(optimizer, own, self._job.shards)
 
     def synchronize(self) -> None:
         pass
@@ -32,12 +57,31 @@ class UserOptimizer(Layer):
     def loss_scale(self) -> float | None:
         return None
 
+    def _compression(self) -> Compression:
+        return Compression()
+
 
 class CountUpdates(Layer):
     """Sits just outside the `rule` tier: a step that gets this far is an update."""
 
     def step(self) -> None:
-        with span("update"), self._run.engine.updating():
+        job = self._job
+        on_host = job.shards.on_host(job.gradient.read()) if job.shards.offload else nullcontext()
+        with span("update"), on_host:
             self.inner.step()
-        self._run.outcome.applied = True
-        self._run.updates += 1
+        if job.outcome.reason is None:  # A rule may skip the update too.
+            job.outcome.applied = True
+            job.updates += 1
+
+
+class DropSkippedWindow(Layer):
+    """Sits just inside the `window` tier: a member that skips an update drops its gradient."""
+
+    def step(self) -> None:
+        job, closed = self._job, self._job.window.closed
+        self.inner.step()
+        if job.window.closed == closed and job.outcome.reason not in (None, "accumulating"):
+            job.window.close(lambda gradient: None, Compression())
+
+
+_AROUND = {"rule": CountUpdates, "average": DropSkippedWindow}

@@ -6,24 +6,36 @@ import collections
 import contextlib
 import numbers
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any, NoReturn
+from typing import Any, NoReturn, TypeVar
 
 import torch
 from torch.optim import Optimizer
 
 from metaopt import torch_private
+from metaopt.cluster import Cluster
 from metaopt.comm.agreement import together
 from metaopt.comm.meter import span
 from metaopt.comm.tensors import average_tensors, broadcast_tensors
 from metaopt.errors import MetaoptError
-from metaopt.parameters.placement import is_scattered
+from metaopt.parameters.drift import require_agreement
+from metaopt.parameters.placement import is_dtensor, is_sharded
 from metaopt.parameters.shard import Shard
+from metaopt.parameters.table import Param
 from metaopt.planning.plan import Plan
-from metaopt.plugin.base import MetaOptimizer
-from metaopt.plugin.job import Outcome, Run
+from metaopt.plugin.base import Layer, MetaOptimizer
+from metaopt.plugin.job import Job, Outcome
+from metaopt.reduce.micro_batch import Schedule
+from metaopt.runtime import inner_optimizer
+from metaopt.runtime import state_dict as packing
+from metaopt.runtime.batch import LossFunction, weighted_loss
 from metaopt.runtime.monitor import Monitor, layer_norms
 from metaopt.runtime.scheduler import WrappedScheduler
-from metaopt.runtime.state_dict import pack_state, unpack_state
+from metaopt.runtime.state import RunState, Stateful
+from metaopt.topology import Topology
+
+Tracked = TypeVar("Tracked", bound=Stateful)
+
+_CHANGE_NOTHING = {"data_parallel", "skip_nonfinite", "recompute"}
 
 
 class ComposedOptimizer(Optimizer):
@@ -35,24 +47,41 @@ class ComposedOptimizer(Optimizer):
             optimizer.zero_grad()
         optimizer.flush()
 
-    `param_groups`, `state` and `defaults` are the inner optimizer's own.
+    `param_groups`, `state` and `defaults` are the inner optimizer's own, and so are any methods
+    that its class adds to torch's, such as a schedule-free optimizer's `train` and `eval`.
     """
 
-    def __init__(self, plan: Plan, members: Sequence[MetaOptimizer], run: Run) -> None:
+    def __init__(
+        self, plan: Plan, stack: Layer, members: Sequence[MetaOptimizer], job: Job, cluster: Cluster
+    ) -> None:
         self.plan = plan
-        self._members = members
-        self._stack = members[0]
-        self._run = run
-        self._engine = run.engine
-        self._optimizers = run.engine.parameters.optimizers
-        self._schedulers: list[WrappedScheduler] = []
-        self._replicas = plan._innermost().replicas
+        """What `compose` made of the strategy. Print it to see a table."""
+        self._stack, self._members, self._job, self._cluster = stack, members, job, cluster
+        self._window, self._optimizers = job.window, job.table.optimizers
+        self._state = RunState(job, members, cluster)
         self._should_stop = False
-        self._state_is_fresh = self._averages_are_in = False
-        self._monitor = Monitor(run, members)
+        self._state_is_fresh = self._holds_averages = False
+        self._monitor = Monitor(job, members)
         self._begin_outcome()
         # Not `__init__`, which would make groups of its own. This sets up the hook tables alone.
         super().__setstate__({})
+        torch_private.share_state_dict_hooks(self, self._optimizers[0])
+        is_plain = cluster.world_size == 1 and set(plan.applied) <= _CHANGE_NOTHING
+        for optimizer in self._optimizers:
+            if not is_plain:
+                inner_optimizer.guard_step(optimizer, job)
+            if job.shards.count > 1 or job.shards.are_partial or job.shards.masters.half:
+                inner_optimizer.run_methods_on_shards(optimizer, job)
+
+    def __getattr__(self, name: str) -> Any:
+        """A method that the user's optimizer adds to torch's is called on each that has it."""
+        optimizers = vars(self).get("_optimizers", ())
+        methods = [getattr(o, name) for o in optimizers if name in inner_optimizer.own_methods(o)]
+        if not methods:
+            raise AttributeError(f"{type(self).__name__!r} object has no attribute {name!r}")
+        if len(methods) == 1:
+            return methods[0]
+        return lambda *args, **kwargs: [method(*args, **kwargs) for method in methods]
 
     def __reduce__(self) -> NoReturn:
         raise MetaoptError("A composed optimizer can't be pickled or copied. Use its state_dict().")
@@ -78,19 +107,24 @@ class ComposedOptimizer(Optimizer):
         return {key: value for key, value in first.items() if all(key in o for o in others)}
 
     @property
+    def topology(self) -> Topology:
+        """Where this rank lies on the axes of the job, and which batch it reads."""
+        return self._job.topology
+
+    @property
     def last_step(self) -> Outcome:
         """What the latest `step`, or the latest `flush` of a window, did."""
-        return self._run.outcome
+        return self._job.outcome
 
     @property
     def updates(self) -> int:
         """Updates applied so far."""
-        return self._run.updates
+        return self._job.updates
 
     @property
     def windows(self) -> int:
         """Windows closed so far, skipped ones too."""
-        return self._engine.windows
+        return self._window.closed
 
     @property
     def should_stop(self) -> bool:
@@ -116,12 +150,7 @@ class ComposedOptimizer(Optimizer):
             raise MetaoptError(f"weight must be a single number, but got {weight!r:.80}.")
         with span("backward"):
             self._catch_up()
-            self._engine.backward(
-                loss,
-                self._counted(float(number)),
-                self._stack.loss_scale(),
-                self._stack.closes_window(),
-            )
+            self._window.backward(loss, self._counted(float(number)), self._schedule())
 
     def step(self, closure: Callable[[], Any] | None = None) -> Any:
         """Collective. End a micro-batch, empty `.grad`, and update if the window is full.
@@ -131,11 +160,9 @@ class ComposedOptimizer(Optimizer):
         with torch.enable_grad():
             loss = None if closure is None else closure()
         with span("step"):
-            if not self._engine.after_backward:
+            if not self._window.after_backward:
                 self._catch_up()
-            self._engine.end_micro_batch(
-                self._counted(1.0), self._stack.loss_scale(), self._stack.closes_window()
-            )
+            self._window.end_micro_batch(self._counted(1.0), self._schedule())
             self._state_is_fresh = False
             self._descend(self._stack.step)
         return loss
@@ -147,23 +174,40 @@ class ComposedOptimizer(Optimizer):
         self.step()
         return self.last_step
 
+    def train_batch(
+        self, inputs: Any, targets: Any = None, loss_fn: LossFunction | None = None
+    ) -> torch.Tensor:
+        """Collective. Forward, `backward` and `step` for one micro-batch. Returns its loss.
+
+        `inputs` is a tensor, a tuple of arguments or a dict of keyword arguments for the model.
+        `loss_fn(output, targets)` returns the mean loss and its weight. Without it, a Hugging Face
+        model's `labels` give both. They may be among the inputs, or be `targets`.
+        """
+        self._window.require_between_micro_batches("train_batch")
+        self.zero_grad()
+        with torch.enable_grad():
+            loss, weight = weighted_loss(self._job.table.model, inputs, targets, loss_fn)
+            self.backward(loss, weight)
+        self.step()
+        return loss.detach()
+
     def flush(self) -> None:
         """Collective. Apply a short last window, and advance wrapped schedulers for it."""
-        self._engine.require_between_micro_batches("flush")
-        if self._engine.micro_batches:
+        self._window.require_between_micro_batches("flush")
+        if self._window.micro_batches:
             self._catch_up()
-            in_use = [scheduler for scheduler in self._schedulers if not scheduler._owed()]
+            in_use = [scheduler for scheduler in self._state.schedulers if not scheduler._behind()]
             self._descend(self._stack.flush)
             for scheduler in in_use:
                 scheduler.step()
 
     def synchronize(self) -> None:
         """Collective. Make weights and buffers agree on all ranks. An open window stays open."""
-        self._engine.require_between_micro_batches("synchronize")
+        self._window.require_between_micro_batches("synchronize")
         self._catch_up()
-        with torch.no_grad(), self._run.cluster._replay.paused():
+        with torch.no_grad(), self._cluster._replay.paused():
             self._stack.synchronize()
-        self._engine.halving.release()
+        self._job.shards.masters.release()
 
     @contextlib.contextmanager
     def averaged_weights(self) -> Iterator[None]:
@@ -171,22 +215,22 @@ class ComposedOptimizer(Optimizer):
 
         Where there are replicas it holds the mean of their averages.
         """
-        self._engine.require_between_micro_batches("averaged_weights")
+        self._window.require_between_micro_batches("averaged_weights")
         self._catch_up()
         with torch.no_grad():
             kept = (each for m in self._members if (each := m.averages()) is not None)
             if (averages := next(kept, None)) is None:
                 raise MetaoptError("averaged_weights() needs an average. Set strategy.ema = True.")
             own = {shard: shard.weight.detach().clone() for shard in averages}
-            if (counterparts := self._run.counterparts) is not None:
+            if (replicas := self.topology.collectives("replica")).size > 1:
                 averages = {shard: average.clone() for shard, average in averages.items()}
-                average_tensors(counterparts, list(averages.values()))
+                average_tensors(replicas, list(averages.values()))
         self._put_weights(averages)
-        self._averages_are_in = True
+        self._holds_averages = True
         try:
             yield
         finally:
-            self._averages_are_in = False
+            self._holds_averages = False
             self._put_weights(own)
 
     def stats(self) -> dict[str, float]:
@@ -200,8 +244,8 @@ class ComposedOptimizer(Optimizer):
         used, and otherwise `weight_norm / grad_norm`.
         """
         with torch.no_grad():
-            norms = layer_norms(self._run)
-        self._engine.halving.release()
+            norms = layer_norms(self._job)
+        self._job.shards.masters.release()
         return norms
 
     def wrap_scheduler(self, s: Any) -> WrappedScheduler:
@@ -209,25 +253,41 @@ class ComposedOptimizer(Optimizer):
 
         Where there are replicas it advances once for each window, so that they keep one rate.
         """
-        for wrapped in self._schedulers:
+        for wrapped in self._state.schedulers:
             if s is wrapped or s is wrapped.scheduler:
                 return wrapped
         if isinstance(s, torch.optim.lr_scheduler.ReduceLROnPlateau):
             raise MetaoptError(
                 "ReduceLROnPlateau follows a metric and needs no wrapping. Step it yourself, with "
-                "the same value on every rank, such as one from cluster.mean."
+                "the same value on every rank, such as one from cluster.mean, and have it saved "
+                "with optimizer.track."
             )
         if getattr(s, "optimizer", self) not in (self, *self._optimizers):
             raise MetaoptError("This scheduler was built on another optimizer.")
-        run, apart = self._run, self._engine.group.size < self._run.cluster.world_size
-        wrapped = WrappedScheduler(s, lambda: run.engine.windows if apart else run.updates)
-        self._schedulers.append(wrapped)
+        job, has_replicas = self._job, self.topology.size("replica") > 1
+        wrapped = WrappedScheduler(s, lambda: job.window.closed if has_replicas else job.updates)
+        self._state.schedulers.append(wrapped)
         return wrapped
+
+    def track(self, name: str, thing: Tracked) -> Tracked:
+        """Have checkpoints save and load `thing` too, for each data rank. Returns `thing`.
+
+        It is anything with `state_dict` and `load_state_dict`, such as a `StatefulDataLoader` or a
+        `ReduceLROnPlateau`. Call this before `load`. Tracking a name again replaces its thing.
+        """
+        if not all(callable(getattr(thing, m, None)) for m in ("state_dict", "load_state_dict")):
+            raise MetaoptError(
+                f"track needs something with state_dict and load_state_dict, but got {thing!r:.80}."
+            )
+        if not isinstance(name, str):
+            raise MetaoptError(f"track needs a string for a name, but got {name!r:.80}.")
+        self._state.tracked[name] = thing
+        return thing
 
     def add_param_group(self, param_group: dict[str, Any]) -> None:
         """Collective. Parameters that are new to training start from rank 0's values."""
-        self._engine.require_between_micro_batches("add_param_group")
-        group, count = self._run.cluster._everyone, len(self.param_groups)
+        self._window.require_between_micro_batches("add_param_group")
+        group, count = self._cluster._everyone, len(self.param_groups)
         facts: dict[str, str] = {}
         try:
             with together(group, facts):
@@ -236,8 +296,8 @@ class ComposedOptimizer(Optimizer):
                         "Add the group to the optimizer of the list that should have it."
                     )
                 self._optimizers[0].add_param_group(param_group)
-                added, slot_of = self.param_groups[-1]["params"], self._engine.parameters.slot_of
-                tensors = [p for p in added if not (slot_of(p) or is_scattered(p))]
+                added, find = self.param_groups[-1]["params"], self._job.table.find
+                tensors = [p for p in added if not (find(p) or is_dtensor(p) or is_sharded(p))]
                 facts["the new group's parameters"] = str([(*t.shape, t.dtype) for t in tensors])
         except MetaoptError:
             del self.param_groups[count:]
@@ -251,23 +311,33 @@ class ComposedOptimizer(Optimizer):
 
     def state_dict(self) -> dict[str, Any]:
         """This rank's state, an open window included. It involves no other rank."""
-        self._engine.require_between_micro_batches("state_dict")
+        self._window.require_between_micro_batches("state_dict")
         self._catch_up()
-        return pack_state(self._run, self._members)
+        return packing.pack(self._state)
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         """Load this rank's own `state_dict`, or a plain torch optimizer's."""
-        self._engine.require_between_micro_batches("load_state_dict")
+        self._window.require_between_micro_batches("load_state_dict")
         self._catch_up()
         with torch.no_grad():
-            unpack_state(state_dict, self._run, self._members)
+            packing.unpack(state_dict, self._state)
         self._state_is_fresh = "metaopt" in state_dict
         self._resumed()
-        for scheduler in self._schedulers:
+        for scheduler in self._state.schedulers:
             scheduler._skip_to_now()
 
+    def _require_agreement(self) -> None:
+        """Collective over the replica. Raise if its ranks differ in their weights or settings."""
+        require_agreement(self._window.group, self._window.drift.all_facts())
+
+    def _loaded_weights(self, params: Sequence[Param]) -> None:
+        """A checkpoint has replaced these weights, and no other state."""
+        self._job.table.loaded.update(params)
+        self._window.drift.note_versions()
+        self._state_is_fresh = False
+
     def _resumed(self) -> None:
-        self._engine.halving.release()
+        self._job.shards.masters.release()
         self._monitor.restart()
         self._begin_outcome()
 
@@ -275,46 +345,50 @@ class ComposedOptimizer(Optimizer):
         with torch.no_grad():
             for shard, values in weights.items():
                 shard.weight.copy_(values)
-            self._engine.publish()
-        self._engine.halving.release()
+            self._job.publish()
+        self._job.shards.masters.release()
 
-    def _catch_up(self) -> None:
+    def _catch_up(self, admit: bool = True) -> None:
         """Notice what the user has done to the model and the groups since the last call."""
-        if self._averages_are_in:
+        if self._holds_averages:
             raise MetaoptError(
                 "The model holds averaged weights, so it can't be trained, saved or loaded now. "
                 "Leave averaged_weights() first. metaopt.full_state_dict(model) works inside it."
             )
-        self._engine.refresh()
-        if loaded := self._engine.parameters.loaded:
+        self._job.refresh(admit)
+        if loaded := self._job.table.loaded:
             # Weights that are loaded together with our state are the ones that it belongs to.
             if not self._state_is_fresh:
                 with torch.no_grad():
                     for member in self._members:
-                        member.weights_loaded({slot.name for slot in loaded})
+                        member.weights_loaded({param.name for param in loaded})
             loaded.clear()
-            self._engine.halving.release()
+            self._job.shards.masters.release()
+
+    def _schedule(self) -> Schedule:
+        stack = self._stack
+        return Schedule(stack.loss_scale(), stack.closes_window(), stack._compression())
 
     def _counted(self, weight: float) -> float:
-        return 0.0 if self._run.cluster.replaying else weight
+        return 0.0 if self._cluster.replaying else weight
 
     def _begin_outcome(self) -> None:
         for optimizer in (self, *self._optimizers):
             torch_private.mark_stepped(optimizer)
-        self._run.outcome = Outcome(loss_scale=self._stack.loss_scale() or 1.0)
+        self._job.outcome = Outcome(loss_scale=self._stack.loss_scale() or 1.0)
 
     def _descend(self, call: Callable[[], None]) -> None:
         self._begin_outcome()
-        outcome, windows = self._run.outcome, self.windows
+        outcome, windows = self._job.outcome, self.windows
         try:
-            with torch.no_grad(), self._run.cluster._replay.paused():
+            with torch.no_grad(), self._cluster._replay.paused():
                 call()
         finally:
-            self._engine.halving.release()
+            self._job.shards.masters.release()
             outcome.loss_scale = self._stack.loss_scale() or 1.0
             if not (outcome.applied or outcome.reason) and self.windows == windows:
                 outcome.reason = "accumulating"
-        if (cluster := self._run.cluster)._handles_signals and self.windows > windows:
+        if (cluster := self._cluster)._handles_signals and self.windows > windows:
             self._should_stop = bool(cluster._everyone.largest([cluster._signalled])[0])
             if self._should_stop:
                 cluster._signalled = True

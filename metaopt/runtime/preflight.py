@@ -9,11 +9,15 @@ import torch
 from torch import nn
 from torch.optim import Optimizer
 
+from metaopt import torch_private
 from metaopt.comm.layout import is_dense
 from metaopt.errors import MetaoptError, StrategyError
-from metaopt.parameters.placement import is_scattered
-from metaopt.parameters.shard import sharded_optimizers
+from metaopt.parameters.drift import stable_repr
+from metaopt.parameters.link import links_of
+from metaopt.parameters.placement import is_dtensor, is_sharded, local_tensor
+from metaopt.parameters.shard_set import partial_optimizers
 from metaopt.parameters.table import all_tensors, held
+from metaopt.plugin.context import Context
 from metaopt.reduce.deepspeed import import_deepspeed
 from metaopt.runtime.optimizer import ComposedOptimizer
 from metaopt.strategy import DistributedStrategy
@@ -33,7 +37,7 @@ def checked_optimizers(optimizer: Any) -> list[Optimizer]:
                 "LBFGS evaluates the loss many times in a step, but a window has one gradient. "
                 "Use a first-order optimizer."
             )
-        if each in sharded_optimizers and any(each.state.values()):
+        if each in partial_optimizers and any(each.state.values()):
             raise MetaoptError(
                 "An earlier compose sharded this optimizer's state, so it has only one rank's "
                 "share. Build a new optimizer."
@@ -61,6 +65,11 @@ def checked_device(
     for name, module in model.named_modules():
         if isinstance(module, nn.parallel.DistributedDataParallel | nn.DataParallel):
             raise MetaoptError(f"compose does the work of {type(module).__name__}. Leave that off.")
+        if any(base.__name__ == "FSDPModule" for base in type(module).__mro__):
+            raise MetaoptError(
+                f"{name or 'The model'} is already sharded. Build the model anew, with no call of "
+                "fully_shard, and load metaopt.full_state_dict(model) into it."
+            )
         embeds = isinstance(module, nn.Embedding | nn.EmbeddingBag)
         if embeds and module.sparse and id(module.weight) in trained:
             raise StrategyError(
@@ -70,13 +79,14 @@ def checked_device(
     for name, tensor in all_tensors(model, optimizers).items():
         if nn.parameter.is_lazy(tensor):
             raise MetaoptError(f"{name} is lazy and has no shape yet. Run a forward pass first.")
-        if is_scattered(tensor) or hasattr(tensor, "_hp_mapping"):
+        was_split_by_us = is_dtensor(tensor) and links_of(model)
+        if is_sharded(tensor) or was_split_by_us or hasattr(tensor, "_hp_mapping"):
             raise MetaoptError(
-                f"{name} is already sharded, or in DeepSpeed's hands. Build the model anew, and "
-                "load metaopt.full_state_dict(model) into it."
+                f"{name} is already sharded, split or in DeepSpeed's hands. Build the model "
+                "anew, and load metaopt.full_state_dict(model) into it."
             )
     for name, parameter in parameters.items():
-        if parameter.is_sparse or not is_dense(parameter):
+        if parameter.is_sparse or not is_dense(local_tensor(parameter)):
             raise MetaoptError(f"{name} is sparse or a strided view, not a dense tensor.")
 
     devices = {
@@ -90,6 +100,25 @@ def checked_device(
             f"A rank trains on one CPU or CUDA device, but {found}. Use model.to(cluster.device)."
         )
     return next(iter(devices))
+
+
+def check_for_ranks(model: nn.Module, context: Context) -> None:
+    """Refuse what makes a weight differ between ranks that must hold the same."""
+    if context.world_size > 1:
+        names = {name for name, _ in model.named_parameters(remove_duplicate=False)}
+        for name in sorted(torch_private.ignored_by_ddp(model) & names):
+            raise StrategyError(
+                f"{name} is on the model's _ddp_params_and_buffers_to_ignore, so each rank has "
+                "values of its own, but compose gives all ranks the same. Keep it in a module "
+                "outside this model, with an optimizer that is not composed."
+            )
+    for name, module in model.named_modules() if context.replica_size > 1 else ():
+        if isinstance(module, nn.Embedding | nn.EmbeddingBag) and module.max_norm is not None:
+            raise StrategyError(
+                f"{name or 'The model'} has max_norm, so it rescales the rows that one rank looks "
+                "up, and the ranks would drift apart. Leave max_norm unset, and after step() call "
+                "weight.renorm_(2, 0, max_norm) under no_grad on every rank."
+            )
 
 
 def check_for_deepspeed(
@@ -116,9 +145,11 @@ def describe_strategy(strategy: DistributedStrategy) -> dict[str, str]:
     facts: dict[str, str] = {}
     for field, value in strategy.to_dict().items():
         if isinstance(value, dict):
-            facts |= {f"strategy.{field}[{key!r}]": _stable(item) for key, item in value.items()}
+            facts |= {
+                f"strategy.{field}[{key!r}]": stable_repr(item) for key, item in value.items()
+            }
         else:
-            facts[f"strategy.{field}"] = _stable(value)
+            facts[f"strategy.{field}"] = stable_repr(value)
     return facts
 
 
@@ -137,18 +168,5 @@ def describe_training(model: nn.Module, optimizers: Sequence[Optimizer]) -> dict
             facts[f"requires_grad of {name}"] = str(tensor.requires_grad)
     for number, group in enumerate(groups):
         settings = {key: value for key, value in group.items() if key != "params"}
-        facts |= {f"param_groups[{number}][{key!r}]": _stable(v) for key, v in settings.items()}
+        facts |= {f"param_groups[{number}][{key!r}]": stable_repr(v) for key, v in settings.items()}
     return facts
-
-
-def _stable(value: Any) -> str:
-    """Like `repr`, but with no address or device in it."""
-    if isinstance(value, torch.Tensor):
-        return repr(value.tolist())
-    if isinstance(value, list | tuple):
-        return f"[{', '.join(map(_stable, value))}]"
-    if isinstance(value, dict):
-        return f"{{{', '.join(sorted(f'{key!r}: {_stable(v)}' for key, v in value.items()))}}}"
-    if value is None or isinstance(value, int | float | str | torch.dtype):
-        return repr(value)
-    return f"a {type(value).__name__}"

@@ -28,12 +28,14 @@ class WrappedScheduler:
     def _skip_to_now(self) -> None:
         self._seen = self._clock()
 
-    def _owed(self) -> int:
+    def _behind(self) -> int:
         return self._clock() - self._seen
 
-    def _restore(self, state: dict[str, Any], owed: int) -> None:
-        """A save may come between the optimizer's step and ours, which the resumed loop skips."""
-        self.scheduler.load_state_dict(state)
-        self._seen = self._clock() - owed
-        if owed == 1:  # One that owes more is no longer in use.
+    def _resume(self, behind: int) -> None:
+        """A save may come between the optimizer's step and ours, which the resumed loop skips.
+
+        A scheduler that is more than one update behind was abandoned, so it does not advance.
+        """
+        self._seen = self._clock() - behind
+        if behind == 1:
             self.step()

@@ -1,27 +1,42 @@
-"""One rank's state of a stack, and the whole weights of a model."""
+"""One rank's state as a dict, and the whole weights of a model."""
 
 from __future__ import annotations
 
 import copy
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from typing import Any
 
 import torch
 from torch import nn
 
+from metaopt.comm.agreement import together
 from metaopt.comm.layout import flat_view
 from metaopt.errors import CheckpointError
-from metaopt.parameters.master_weights import precise_weights
+from metaopt.model.names import names_in, plain_name
+from metaopt.parameters.drift import require_agreement, weight_facts
+from metaopt.parameters.link import links_of, precise_weights
 from metaopt.parameters.placement import gathered
-from metaopt.parameters.table import plain_name
-from metaopt.plugin.base import MetaOptimizer
-from metaopt.plugin.job import Run
+from metaopt.runtime.optimizer_state import load_into
+from metaopt.runtime.state import RunState
+from metaopt.topology import AXES
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
+
+_TORCHS_KEYS = ("state", "param_groups")
 
 
 def full_state_dict(model: nn.Module) -> dict[str, Any]:
-    """Collective. A copy of the whole weights and buffers, which the plain model loads."""
+    """Collective. A copy of the whole weights and buffers, which the plain model loads.
+
+    Weights that should be the same on several ranks, and are not, are a `ClusterError`.
+    """
+    names = names_in(model)
+    for link, modules in links_of(model).items():
+        own = {names[p]: p for module in modules for p in module.parameters(recurse=False)}
+        with together(link.topology.collectives(*AXES)):
+            require_agreement(
+                link.topology.collectives(*AXES[1:]), weight_facts(own, link.topology)
+            )
     # By identity, so that tied weights stay one tensor.
     copies: dict[int, Any] = {id(p): values for p, values in precise_weights(model).items()}
     state = {}
@@ -33,41 +48,72 @@ def full_state_dict(model: nn.Module) -> dict[str, Any]:
     return state
 
 
-def pack_state(run: Run, members: Sequence[MetaOptimizer]) -> dict[str, Any]:
-    """torch's own `state` and `param_groups`, and everything else under `metaopt`."""
-    engine = run.engine
-    window = engine.window_state()
-    state: dict[int, Any] = {}
-    groups: list[dict[str, Any]] = []
-    for optimizer in engine.parameters.optimizers:
-        packed, offset = optimizer.state_dict(), sum(len(group["params"]) for group in groups)
-        state |= {
-            _shift(key, offset): value for key, value in packed["state"].items() if value != {}
-        }
-        groups += [_renumber(group, offset) for group in packed["param_groups"]]
-
-    private = engine.shard_count > 1 or engine.group.size < run.cluster.world_size
-    private = private or bool(window) or any(member.keeps_own_gradient for member in members)
-    masters = [shard for shard in engine.shards if engine.halving.has_master(shard.name)]
+def pack(run: RunState) -> dict[str, Any]:
+    """The user's optimizer's own state dict, with everything else under `metaopt`."""
+    job, window = run.job, run.job.window.state_dict()
+    own = [optimizer.state_dict() for optimizer in job.table.optimizers]
+    is_alike = job.shards.count == 1 and job.reducer.group.size == run.cluster.world_size
+    is_alike = is_alike and not (window or any(member.keeps_own_gradient for member in run.members))
+    masters = job.shards.masters
     ours = {
         "version": FORMAT_VERSION,
-        "place": place_of(run) if private else None,
-        "updates": run.updates,
-        "windows": engine.windows,
+        "place": None if is_alike else run.place(),
+        **{item.key: item.save() for item in run.counters()},
         "window": window,
-        "masters": {shard.name: flat_view(shard.weight) for shard in masters},
-        "pieces": {member.name: [p.values for p in member.pieces()] for member in members},
-        "members": {member.name: member.state_dict() for member in members},
+        "masters": {s.name: flat_view(s.weight) for s in masters.shards if masters.keeps(s.name)},
+        "pieces": {member.name: [p.values for p in member.pieces()] for member in run.members},
+        "members": {item.key.removeprefix("members/"): item.save() for item in run.of_members()},
+        "optimizers": [
+            {k: v for k, v in each.items() if k not in _TORCHS_KEYS} for each in own[1:]
+        ],
     }
-    return {"state": state, "param_groups": groups, "metaopt": ours}
+    state: dict[Any, Any] = {}
+    groups: list[dict[str, Any]] = []
+    for each in own if len(own) > 1 else ():
+        offset = sum(len(group["params"]) for group in groups)
+        state |= {_shift(key, offset): value for key, value in each["state"].items()}
+        groups += [_renumber(group, offset) for group in each["param_groups"]]
+    packed: dict[str, Any] = own[0] | (
+        {"state": state, "param_groups": groups} if len(own) > 1 else {}
+    )
+    if isinstance(packed.get("state"), dict):
+        packed["state"] = {key: value for key, value in packed["state"].items() if value != {}}
+    return packed | {"metaopt": ours}
 
 
-def unpack_state(packed: Mapping[str, Any], run: Run, members: Sequence[MetaOptimizer]) -> None:
-    """Load what `pack_state` made, or a plain torch optimizer's state dict."""
-    engine = run.engine
+def unpack(packed: Mapping[str, Any], run: RunState) -> None:
+    """Load what `pack` made, or a plain optimizer's state dict."""
+    job = run.job
     _check(packed, run)
-    groups, offset = list(packed["param_groups"]), 0
-    for optimizer in engine.parameters.optimizers:
+    for optimizer, own in zip(job.table.optimizers, _separate(packed, run), strict=True):
+        # torch would keep the very tensors, and so change the caller's copy as training goes on.
+        load_into(optimizer, copy.deepcopy(own), job, is_ours="metaopt" in packed)
+    if (ours := packed.get("metaopt")) is None:
+        return
+    for item in run.counters():
+        item.load(ours[item.key])
+    job.window.load_state_dict(ours["window"], (ours["place"] or {}).get("layout", []))
+    for shard in job.shards.all:
+        if shard.name in ours.get("masters", ()):
+            shard.load_master(ours["masters"][shard.name])
+    for member, item in zip(run.members, run.of_members(), strict=True):
+        if member.name in ours["members"]:
+            for piece, values in zip(member.pieces(), ours["pieces"][member.name], strict=True):
+                piece.values.copy_(values)
+            item.load(ours["members"][member.name])
+
+
+def _separate(packed: Mapping[str, Any], run: RunState) -> list[dict[str, Any]]:
+    """A state dict for each of the user's optimizers."""
+    first, optimizers = (
+        {k: v for k, v in packed.items() if k != "metaopt"},
+        run.job.table.optimizers,
+    )
+    if len(optimizers) == 1:
+        return [first]
+    others = packed.get("metaopt", {}).get("optimizers", [{}] * (len(optimizers) - 1))
+    separated, groups, offset = [], list(packed["param_groups"]), 0
+    for optimizer, rest in zip(optimizers, [first, *others], strict=True):
         own = [_renumber(groups.pop(0), -offset) for _ in optimizer.param_groups]
         count = sum(len(group["params"]) for group in own)
         state = {
@@ -75,43 +121,20 @@ def unpack_state(packed: Mapping[str, Any], run: Run, members: Sequence[MetaOpti
             for key, value in packed["state"].items()
             if not isinstance(key, int) or offset <= key < offset + count
         }
-        # torch would keep the very tensors, and so change the caller's copy as training goes on.
-        optimizer.load_state_dict(copy.deepcopy({"state": state, "param_groups": own}))
-        _keep_precision(optimizer, state, run)
+        separated.append(rest | {"state": state, "param_groups": own})
         offset += count
-    engine.fit_state()
-
-    if (ours := packed.get("metaopt")) is not None:
-        run.updates, engine.windows = ours["updates"], ours["windows"]
-        engine.load_window_state(ours["window"], (ours["place"] or {}).get("layout", []))
-        for shard in engine.shards:
-            if shard.name in ours.get("masters", ()):
-                shard.load_master(ours["masters"][shard.name])
-        for member in members:
-            if member.name in ours["members"]:
-                for piece, values in zip(member.pieces(), ours["pieces"][member.name], strict=True):
-                    piece.values.copy_(values)
-                member.load_state_dict(ours["members"][member.name])
+    return separated
 
 
-def _keep_precision(optimizer: torch.optim.Optimizer, saved: Mapping[Any, Any], run: Run) -> None:
-    """torch casts state to its parameter's dtype, but a halved one's belongs to its master."""
-    halved = {shard.slot.parameter for shard in run.engine.halving.shards}
-    for index, parameter in enumerate(p for g in optimizer.param_groups for p in g["params"]):
-        for key, value in saved.get(index, {}).items() if parameter in halved else ():
-            if key != "step" and isinstance(value, torch.Tensor):
-                optimizer.state[parameter][key] = value.to(parameter.device, copy=True)
-
-
-def _check(packed: Mapping[str, Any], run: Run) -> None:
-    if not (isinstance(packed, Mapping) and {"state", "param_groups"} <= packed.keys()):
+def _check(packed: Mapping[str, Any], run: RunState) -> None:
+    expected = [key for key in _TORCHS_KEYS if key in run.job.table.optimizers[0].state_dict()]
+    if not (isinstance(packed, Mapping) and all(key in packed for key in expected)):
         raise CheckpointError(
             "This is no optimizer's state dict: it lacks 'state' or 'param_groups'."
         )
-    saved = [len(group["params"]) for group in packed["param_groups"]]
-    optimizers = run.engine.parameters.optimizers
-    sizes = [len(group["params"]) for optimizer in optimizers for group in optimizer.param_groups]
-    if saved != sizes:
+    sizes = [len(group["params"]) for group in run.job.table.groups]
+    saved = [len(group["params"]) for group in packed.get("param_groups", ())]
+    if "param_groups" in expected and saved != sizes:
         raise CheckpointError(f"The saved groups have {saved} parameters, but these have {sizes}.")
     if (ours := packed.get("metaopt")) is None:
         return
@@ -120,33 +143,12 @@ def _check(packed: Mapping[str, Any], run: Run) -> None:
             f"The state's version is {ours['version']}, but this metaopt reads up to "
             f"{FORMAT_VERSION}. Upgrade metaopt."
         )
-    if key := misfit_of(there := ours["place"] or {}, run):
+    if key := run.misfit(there := ours["place"] or {}):
         raise CheckpointError(
-            f"This state is one rank's own, and was saved with another {key}: {there[key]!r:.100} "
-            f"there, {place_of(run)[key]!r:.100} here. Each rank must load what it saved itself, "
-            "into the same model and strategy."
+            f"This state is one rank's own, and was saved with another {key}: "
+            f"{there.get(key, [])!r:.100} there, {run.place()[key]!r:.100} here. Each rank must "
+            "load what it saved itself, into the same model and strategy."
         )
-
-
-def place_of(run: Run) -> dict[str, Any]:
-    """All that decides how a rank's own state is laid out."""
-    return {
-        "world size": run.cluster.world_size,
-        "rank": run.cluster.rank,
-        "replica": list(run.engine.group.ranks),
-        "engine": run.engine.kind,
-        "number of shards": run.engine.shard_count,
-        "layout": run.engine.layout(),
-    }
-
-
-def misfit_of(place: Mapping[str, Any], run: Run) -> str | None:
-    """The first entry of a saved `place_of` that keeps its state from being loaded here."""
-    here = place_of(run)
-    for key, value in place.items():
-        if not (run.engine.accepts(value) if key == "layout" else value == here[key]):
-            return key
-    return None
 
 
 def _shift(key: Any, offset: int) -> Any:

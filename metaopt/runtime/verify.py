@@ -18,7 +18,8 @@ from metaopt import torch_private
 from metaopt.cluster import Cluster, init
 from metaopt.comm.agreement import together
 from metaopt.errors import MetaoptError, StrategyWarning
-from metaopt.parameters.table import names_in
+from metaopt.model.names import names_in
+from metaopt.planning.plan import Plan
 from metaopt.plugin import registry
 from metaopt.runtime.compose import compose_on
 from metaopt.runtime.optimizer import ComposedOptimizer
@@ -103,8 +104,8 @@ def verify(
                 )
         on_ranks = _Run(model, optimizer, loss, step)
         for number, batch in enumerate(own):
-            on_ranks.micro_batch(batch, number, cluster.rank)
-        ended, every_batch = full_state_dict(model), group.gather_objects(own)
+            on_ranks.micro_batch(batch, number, optimizer.topology.data_rank)
+        ended, every_batch = full_state_dict(model), cluster._of_each_batch(own)
 
         halves = any(member.tier == "precision" for member, _ in plan._stack) or any(
             parameter.dtype.itemsize == 2 for parameter in model.parameters()
@@ -114,7 +115,7 @@ def verify(
         report.problems += _repeated_data(every_batch)
         with together(group):
             if cluster.is_main:
-                alone = _run_alone(cluster, build, plan.strategy, start, every_batch, loss, window)
+                alone = _run_alone(cluster, build, plan, start, every_batch, loss, window)
                 report.problems += alone.divides_by(window) + on_ranks.strays_from(alone, report)
                 report.differing = alone.differences(start, ended, report.tolerance)
     return group.gather_objects(report)[0]  # type: ignore[no-any-return]
@@ -123,14 +124,17 @@ def verify(
 def _run_alone(
     cluster: Cluster,
     build: Build,
-    strategy: DistributedStrategy,
+    plan: Plan,
     start: dict[str, Any],
     every_batch: Sequence[Sequence[Any]],
     loss: Loss,
     window: int,
 ) -> _Run:
     """Each rank's micro-batches in turn, as one long window."""
-    strategy, ranks = copy.deepcopy(strategy), cluster.world_size
+    strategy, ranks = copy.deepcopy(plan.strategy), len(every_batch)
+    for member, context in plan._stack:
+        if member.claim_axis(context):
+            member.disable(strategy)
     strategy.sharding, strategy.auto, strategy.engine = False, False, "native"
     strategy.gradient_accumulation = True
     strategy.gradient_accumulation_configs["k_steps"] = window * ranks
@@ -143,7 +147,7 @@ def _run_alone(
     run.watch_gradients()
     for number, batches in enumerate(zip(*every_batch, strict=True)):
         if undoes_mean and number % window == 0:
-            optimizer._engine.factor /= ranks
+            optimizer._window.factor /= ranks
         for rank, batch in enumerate(batches):
             run.micro_batch(_to(batch, cluster.device), number, rank)
     return run

@@ -88,8 +88,8 @@ def test_every_accepted_mix_agrees_with_our_engine(cluster, mix, stage):
     if "amp" in mix:
         job.model, job.loss = Exact, linear_loss
     optimizer = compare(cluster, job)
-    assert type(optimizer._engine._deepspeed).__name__ == "DeepSpeedEngine"
-    assert optimizer._engine._deepspeed.zero_optimization_stage() == stage
+    assert type(optimizer._job.reducer._deepspeed).__name__ == "DeepSpeedEngine"
+    assert optimizer._job.reducer._deepspeed.zero_optimization_stage() == stage
 
 
 @pytest.mark.ranks(1)

@@ -199,7 +199,7 @@ def test_a_discarded_optimizer_is_freed_while_its_model_lives(cluster, stack):
     job = Job(stack)
     model, optimizer = jobs.compose(cluster, job)
     jobs.train(cluster, job, model, optimizer, range(3))
-    engine = weakref.ref(optimizer._engine)
+    engine = weakref.ref(optimizer._job.reducer)
     del optimizer
     gc.collect()
     assert engine() is None

@@ -6,7 +6,7 @@ import torch
 from torch import nn
 
 import metaopt
-from metaopt.parameters.placement import is_scattered
+from metaopt.parameters.placement import is_sharded
 from tests.engines.test_awkward_parameters import Tied
 from tests.engines.test_stage3 import Tower
 from tests.support import jobs
@@ -62,7 +62,7 @@ def test_a_parents_initialiser_sees_one_block_at_a_time(cluster):
     model, _ = jobs.compose(cluster, Job(ENGINES["stage3"], on_meta(lambda: Parent(log))))
     state = metaopt.full_state_dict(model)
     assert log == ([0, 1, 1, 1, 0] if cluster.is_main else [])
-    assert all(map(is_scattered, model.parameters()))
+    assert all(map(is_sharded, model.parameters()))
     assert state["mask"].tolist() == [True, False]
     assert state["norm.running_var"].tolist() == [1] * 4
     assert state["layers.2.linear2.bias"].tolist() == [7] * 4

@@ -186,7 +186,7 @@ def test_lars_takes_one_collective_more_than_sgd(cluster):
 @pytest.mark.parametrize("rule", [{}, LARS], ids=["sgd", "lars"])
 def test_the_update_on_host_copies_that_offload_uses(cluster, stage, rule):
     def loop(model, optimizer, loss, weight):
-        optimizer._engine.offloads = True  # On a CPU the option leaves it off.
+        optimizer._job.shards.offload = True  # On a CPU the option leaves it off.
         jobs.micro_batch(model, optimizer, loss, weight)
 
     strategy = jobs.toggle("sharding", stage=stage, offload=True) | CLIP | rule

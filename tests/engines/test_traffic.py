@@ -65,11 +65,11 @@ def test_stage_2_never_holds_all_gradients(cluster, skip_last):
         return nn.Sequential(*(nn.Linear(7, 7, bias=False) for _ in range(20))).double()
 
     net, optimizer = jobs.compose(cluster, Job(ENGINES["stage2"], model))
-    engine, held = optimizer._engine, []
+    engine, held = optimizer._job.reducer, []
     for layer in net:
         layer.weight.register_hook(
             lambda _: held.append(
-                len(engine._transfers) + sum(b.unsent is not None for b in engine._buckets)
+                len(engine._transfers) + sum(b.pending is not None for b in engine._buckets)
             )
         )
     optimizer.minimize(net[: 19 if skip_last else 20](torch.ones(7).double()).sum())

@@ -10,7 +10,7 @@ import torch.nn.functional as F
 from torch import nn
 
 import metaopt
-from metaopt.parameters.master_weights import precise_weights
+from metaopt.parameters.link import precise_weights
 from metaopt.parameters.placement import gathered
 from tests.support.oracle import Oracle, as_list
 
@@ -177,7 +177,7 @@ def assert_ends_as(optimizer, ending, tolerance):
 
 def weights(optimizer):
     groups = [group for each in as_list(optimizer) for group in each.param_groups]
-    precise = precise_weights(optimizer._run.model) if hasattr(optimizer, "plan") else {}
+    precise = precise_weights(optimizer._job.table.model) if hasattr(optimizer, "plan") else {}
     return [precise[p] if p in precise else gathered(p) for g in groups for p in g["params"]]
 
 

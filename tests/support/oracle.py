@@ -65,14 +65,14 @@ def round_at_random(values, seed):
     return torch.tensor(rounded, dtype=values.dtype).view(values.shape)
 
 
-Term = collections.namedtuple("Term", "step rank weight loss gradients")
+Term = collections.namedtuple("Term", "step rank weight unit loss gradients")
 
 
 def weighted_sum(p, terms):
     total = torch.zeros_like(p, dtype=torch.promote_types(p.dtype, torch.float64))
     for term in terms:
         if p in term.gradients:
-            total += term.weight * term.gradients[p].to(total.dtype)
+            total += term.unit * term.gradients[p].to(total.dtype)
     return total
 
 
@@ -137,12 +137,18 @@ class Replica:
         if self.runner is not self.model:
             self.runner.load_state_dict(self.model.state_dict())
             twins |= dict(zip(self.model.parameters(), self.runner.parameters(), strict=True))
-        for rank in self.ranks:
-            loss, weight = self.job.loss(self.runner, step, rank)
+        losses = {rank: self.job.loss(self.runner, step, rank) for rank in self.ranks}
+        # Half precision rounds a gradient as it is computed, so the factor on the loss matters.
+        unit = float(max(weight for _, weight in losses.values()))
+        is_float16 = self.mode and self.half is torch.float16
+        is_float16 = is_float16 or any(p.dtype is torch.float16 for p in twins.values())
+        unit = unit if is_float16 or len(self.ranks) == 1 else 1.0
+        for rank, (loss, weight) in losses.items():
             if weight:
-                (loss * self.scale).backward()
+                wide = loss.to(torch.promote_types(loss.dtype, torch.float32))
+                (wide * (float(weight) / unit * self.scale)).backward()
                 gradients = {p: twin.grad for p, twin in twins.items() if twin.grad is not None}
-                self.window.append(Term(step, rank, float(weight), loss.item(), gradients))
+                self.window.append(Term(step, rank, float(weight), unit, loss.item(), gradients))
                 for twin in twins.values():
                     twin.grad = None
         self.micro_batches += 1
@@ -195,7 +201,7 @@ class Replica:
         for load in [[t for t in terms if t.step == s] for s in steps] if stage > 1 else [terms]:
             unit = sum(term.weight for term in load)
             if stage > 1 or not window or window["k_steps"] == 1:
-                own = [(t.gradients[p], t.weight / unit) for t in load if p in t.gradients]
+                own = [(t.gradients[p], t.unit / unit) for t in load if p in t.gradients]
                 parts = [g.to(torch.promote_types(g.dtype, self.wire)) * share for g, share in own]
             else:
                 by_rank = [[term for term in load if term.rank == rank] for rank in self.ranks]

@@ -1,6 +1,6 @@
 import contextlib
 
-import metaopt
+import metaopt.meta
 from metaopt.plugin import registry
 
 

@@ -14,33 +14,35 @@ class Anchor:
     """This rank's share of a bundle's anchor, and of its block velocity.
 
     Args:
-        wire: A half-precision dtype. Only differences from the anchor are small enough to travel
-            in it, and to take one, a rank needs its counterparts' shares as well as its own.
+        comm_dtype: A half-precision dtype. Only differences from the anchor are small enough to
+            be sent in it, and to take one, a rank needs the other replicas' shares too.
     """
 
-    def __init__(self, bundle: Bundle, keeps_velocity: bool, wire: torch.dtype | None) -> None:
-        self._bundle, self._group, self._wire = bundle, bundle.counterparts, wire
+    def __init__(
+        self, bundle: Bundle, keeps_velocity: bool, comm_dtype: torch.dtype | None
+    ) -> None:
+        self._bundle, self._group, self._comm_dtype = bundle, bundle.replicas, comm_dtype
         rows = bundle.rows()
         self._values = rows[self._group.rank].clone()
-        self._rows = rows.clone() if wire else None
+        self._rows = rows.clone() if comm_dtype else None
         self.velocity = self._values.new_zeros(len(self._values) if keeps_velocity else 0)
 
     def drift(self) -> torch.Tensor:
         """Collective. This rank's share of the anchor less the mean of the replicas' weights."""
-        if self._wire is None:
+        if self._comm_dtype is None:
             return self._values - self._mean(self._bundle.rows())
         if self._group.largest([self._rows is None])[0]:
             self._rows = self._gathered(self._values)
         assert self._rows is not None
-        return self._mean((self._rows - self._bundle.rows()).to(self._wire))
+        return self._mean((self._rows - self._bundle.rows()).to(self._comm_dtype))
 
     def move(self, direction: torch.Tensor, rate: float, names: Set[str]) -> None:
         """Collective. a ← a − rate·direction, then w ← a for these parameters."""
-        if self._wire is None:
+        if self._comm_dtype is None:
             rows = self._gathered(self._values.sub_(direction, alpha=rate))
         else:
             assert self._rows is not None
-            rows = self._rows.sub_(self._gathered((direction * rate).to(self._wire)))
+            rows = self._rows.sub_(self._gathered((direction * rate).to(self._comm_dtype)))
             self._values.copy_(rows[self._group.rank])
         self._bundle.spread(rows, names)
 
@@ -54,7 +56,7 @@ class Anchor:
             self.note_load()
 
     def note_load(self) -> None:
-        """The share has been written to, so the copy of the counterparts' shares is stale."""
+        """The share has been written to, so the copy of the other replicas' shares is stale."""
         self._rows = None
 
     def pieces(self) -> list[Piece]:

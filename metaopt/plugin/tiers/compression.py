@@ -1,4 +1,4 @@
-"""What the members of the `compression` tier have in common."""
+"""The base classes of the `compression` tier."""
 
 from __future__ import annotations
 
@@ -8,44 +8,70 @@ from typing import Any
 
 import torch
 
-from metaopt.parameters.table import Slot
+from metaopt.parameters.table import Param
 from metaopt.plugin.base import MetaOptimizer, Refusal
 from metaopt.plugin.context import Context
-from metaopt.reduce.data_parallel import DataParallelEngine
-
-Memory = dict[str, torch.Tensor]
+from metaopt.reduce.micro_batch import Compression
 
 
 class CompressionTier(MetaOptimizer):
-    """Changes how the gradients of a replica's ranks meet."""
+    """Changes how gradients are sent, at every stage. Override `encode` and `decode`.
+
+    Each rank divides its weighted sum of gradients by the weight of all ranks, and sends the owner
+    of each chunk its encoding. The owner adds up the decoded chunks, its own among them. From
+    stage 2 on that happens for each micro-batch, and otherwise for each window.
+    """
 
     tier = "compression"
     needs = "elementwise"
 
     @classmethod
     def can_apply(cls, context: Context) -> bool | Refusal:
-        if context.strategy.engine == "deepspeed":
-            return Refusal("DeepSpeed does its own sending. Use engine='native'.")
-        if context.replica_size == 1:
-            return Refusal(f"a replica is one rank, so it sends no gradient. {context.more_ranks}.")
+        if not (reducer := context.reducer).compression:
+            return Refusal(f"{reducer.name} does its own sending. {reducer.remedy}")
+        if context.axis_size("data") == 1:
+            return Refusal(
+                f"{context.why_one_rank}, so it sends no gradient. {context.more_ranks}."
+            )
         return True
+
+    def is_active(self) -> bool:
+        """Whether this window is compressed. All ranks of the replica must answer alike."""
+        return True
+
+    def encode(self, values: torch.Tensor) -> torch.Tensor:
+        """The message for a flat chunk. Its shape and dtype may depend only on the chunk's."""
+        return values
+
+    def decode(self, message: torch.Tensor, numel: int) -> torch.Tensor:
+        """The `numel` values that a message stands for."""
+        return message
+
+    def _compression(self) -> Compression:
+        encodes = type(self).encode is not CompressionTier.encode
+        return Compression(codec=self if encodes and self.is_active() else None)
 
 
 class FeedbackCompressor(CompressionTier):
-    """Sends a part of each rank's gradient, and remembers the rest for later windows.
+    """Sends a part of each whole gradient, and remembers the rest. Override `compress`.
 
     What it remembers is unscaled, and changes only with an update that is applied. So it outlives
-    a change of loss scale and a skipped window.
+    a change of loss scale and a skipped window. It runs up to stage 1.
     """
 
     keeps_own_gradient = True
+    edits_gradient = False
 
-    def is_active(self) -> bool:
-        """Whether this window is compressed."""
-        raise NotImplementedError
+    memory: dict[str, dict[str, torch.Tensor]]
+    """What `compress` returned for each parameter's name, as of the last update."""
 
-    def compress(self, gradients: Mapping[Slot, torch.Tensor]) -> dict[Slot, Memory]:
-        """Collective. Turn each gradient into its mean over ranks, and return what to remember."""
+    def compress(
+        self, gradients: Mapping[Param, torch.Tensor]
+    ) -> dict[Param, dict[str, torch.Tensor]]:
+        """Collective. Turn each gradient into its mean over the data axis, in place.
+
+        Returns what to remember.
+        """
         raise NotImplementedError
 
     @classmethod
@@ -55,29 +81,31 @@ class FeedbackCompressor(CompressionTier):
                 "it compresses each rank's own sum over a window, which no rank has once gradients "
                 "are sharded. Use stage 1."
             )
+        if context.axis_size("tensor") > 1:
+            return Refusal("it compresses whole tensors, but the tensor axis splits them.")
         return super().can_apply(context)
 
     def setup(self) -> None:
-        assert isinstance(self._run.engine, DataParallelEngine)
-        self._run.engine.compressor = self
-        self.group = self._run.engine.group
-        self.memory: dict[str, Memory] = {}
-        self._pending: dict[Slot, Memory] = {}
+        self.memory = {}
+        self._pending: dict[Param, dict[str, torch.Tensor]] = {}
 
-    def reduce(self, gradients: Mapping[Slot, torch.Tensor]) -> None:
+    def _compression(self) -> Compression:
+        return Compression(reduce=self._reduce if self.is_active() else None)
+
+    def _reduce(self, gradients: Mapping[Param, torch.Tensor]) -> None:
         self._pending = self.compress(gradients)
 
     def step(self) -> None:
         pending, self._pending = self._pending, {}
         self.inner.step()
         if self.outcome.applied:
-            self.memory |= {slot.name: memory for slot, memory in pending.items()}
+            self.memory |= {param.name: memory for param, memory in pending.items()}
 
     def state_dict(self) -> dict[str, Any]:
         return {"memory": dict(self.memory)}
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         self.memory = {
-            name: {key: value.to(self.group.device) for key, value in memory.items()}
+            name: {key: value.to(self.job.device) for key, value in memory.items()}
             for name, memory in copy.deepcopy(state["memory"]).items()
         }

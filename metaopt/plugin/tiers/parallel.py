@@ -1,43 +1,55 @@
-"""What the members of the `parallel` tier have in common."""
+"""The base class of the `parallel` tier."""
 
 from __future__ import annotations
 
 from metaopt.comm.agreement import agree
 from metaopt.comm.meter import span
-from metaopt.comm.tensors import average_buffers, broadcast_tensors, describe_buffers
-from metaopt.parameters.placement import is_scattered
+from metaopt.comm.tensors import average_buffers, broadcast_tensors
+from metaopt.model.names import describe_buffers, persistent_buffers
+from metaopt.parameters.drift import is_plain
+from metaopt.parameters.placement import is_sharded, local_tensor, placement_of, stored_values
 from metaopt.plugin.base import MetaOptimizer
 from metaopt.plugin.job import LastGradient
 from metaopt.reduce.gradient import Gradient
-
-BUCKET_DOC = "Gradients travel in buckets of this many MiB. A larger tensor has one to itself."
+from metaopt.topology import MODEL_AXES
 
 
 class ParallelTier(MetaOptimizer):
-    """Closes the window, and gives those inside it the reduced gradient to work on."""
+    """Closes the window, and gives those inside it the reduced gradient to work on.
+
+    Override `configure_reducer` to say how it is reduced.
+    """
 
     tier = "parallel"
     needs = "elementwise"
-    owns_engine = True
+    edits_gradient = False
+    closes_windows = True
 
     def step(self) -> None:
-        self._run.engine.close_window(self._update)
+        self._job.window.close(self._update, self.inner._compression())
 
     def _update(self, gradient: Gradient | None) -> None:
         if gradient is None:
             self.outcome.reason = "empty"
             return
         with span("norm"):
-            self.outcome.grad_norm = norm = gradient.norm()
-        self._run.last_gradient = LastGradient(norm, *gradient.share_of_squares(), gradient.shards)
+            gradient.measure()
+        self.outcome.grad_norm = gradient.norm
+        squares = gradient.owned_squares()
+        self._job.last_gradient = LastGradient(gradient.norm, *squares, gradient.shards)
         self.inner.step()
         if self.outcome.applied:
-            self._run.engine.publish(everything=False)
+            self._job.publish(everything=False)
 
     def synchronize(self) -> None:
-        engine = self._run.engine
-        agree(engine.group, {**engine.parameters.describe(), **describe_buffers(self.model)})
-        trained = [slot.parameter for slot in engine.parameters.slots]
-        broadcast_tensors(engine.group, [p for p in trained if not is_scattered(p)])
-        average_buffers(engine.group, self.model)
+        job = self._job
+        agree(job.window.group, {**job.table.describe(), **describe_buffers(self.model)})
+        tensors = list(filter(is_plain, job.table.named_tensors().values()))
+        whole = [local_tensor(tensor) for tensor in tensors if not is_sharded(tensor)]
+        broadcast_tensors(job.reducer.group, whole)
+        broadcast_tensors(job.reducer.copies, [stored_values(t) for t in tensors if is_sharded(t)])
+        unsplit = [stored_values(tensor) for tensor in tensors if not placement_of(tensor).split]
+        broadcast_tensors(job.topology.collectives(*MODEL_AXES), unsplit)
+        average_buffers(job.window.group, persistent_buffers(self.model).values())
+        job.window.drift.note_versions()
         self.inner.synchronize()

@@ -1,23 +1,28 @@
-"""Automatic mixed precision."""
+"""The `amp` toggle: its options, and the loss scale."""
 
 from collections.abc import Mapping
 from dataclasses import asdict, dataclass, replace
 from typing import Any, Literal
 
 import torch
+from torch import nn
 
-from metaopt.meta.casting import cast_forwards
+from metaopt.meta.amp.casting import cast_forwards
 from metaopt.optim.loss_scale import LossScale
-from metaopt.options.typed import option
-from metaopt.parameters.master_weights import HalfPrecision
-from metaopt.plugin.base import MetaOptimizer, Refusal
-from metaopt.plugin.context import Context
-from metaopt.plugin.registry import register
-from metaopt.reduce.create import Parallelism
+from metaopt.plugin import (
+    Context,
+    HalfWeights,
+    PrecisionTier,
+    ReducerSettings,
+    Refusal,
+    Topology,
+    option,
+    register,
+)
 
 
 @register
-class Amp(MetaOptimizer):
+class Amp(PrecisionTier):
     """Runs forward in half precision. Outputs keep their dtype.
 
     In mode `autocast` so do the weights. The other two store the weights, and send weights and
@@ -34,10 +39,10 @@ class Amp(MetaOptimizer):
     """
 
     name = "amp"
-    tier = "precision"
     order = 0
     needs = "elementwise"
     automatic = True
+    edits_gradient = False
 
     @dataclass
     class Config:
@@ -80,8 +85,8 @@ class Amp(MetaOptimizer):
         config = cls.config_in(context)
         if config.dtype == "bfloat16" and not context.has_bfloat16:
             return Refusal("this device has no bfloat16. Set dtype to 'float16' or 'auto'.")
-        if config.mode != "autocast" and context.strategy.engine == "deepspeed":
-            return Refusal("DeepSpeed's engine needs float32 weights here. Use engine='native'.")
+        if config.mode != "autocast" and not (reducer := context.reducer).half_weights:
+            return Refusal(f"{reducer.name} needs float32 weights here. {reducer.remedy}")
         if problem := context.unknown_module("keep_fp32", config.keep_fp32):
             return Refusal(problem)
         return True
@@ -92,10 +97,31 @@ class Amp(MetaOptimizer):
         return "the device is faster in half precision" if fast else None
 
     @classmethod
-    def configure_engine(cls, wanted: Parallelism, context: Context) -> Parallelism:
+    def configure_reducer(cls, settings: ReducerSettings, context: Context) -> ReducerSettings:
+        return replace(settings, half_weights=cls._half_weights(context))
+
+    @classmethod
+    def transform_model(cls, model: nn.Module, topology: Topology, context: Context) -> None:
+        keep_fp32, half_weights = cls.config_in(context).keep_fp32, cls._half_weights(context)
+        cast_forwards(model, context.device_type, cls._dtype(context), keep_fp32, half_weights)
+
+    @classmethod
+    def warnings(cls, context: Context) -> list[str]:
+        dtypes = {p.dtype for p in context.model.parameters() if p.requires_grad}
+        halves = sorted(str(d).removeprefix("torch.") for d in dtypes if d.itemsize == 2)
+        if cls.config_in(context).mode != "autocast" or not halves:
+            return []
+        return [
+            f"the model's weights are {halves[0]}, and in mode 'autocast' they are updated in that "
+            "dtype, which rounds small steps away. Set amp_configs['mode'] to 'master'."
+        ]
+
+    @classmethod
+    def _half_weights(cls, context: Context) -> HalfWeights | None:
         config = cls.config_in(context)
-        half = HalfPrecision(cls._dtype(context), config.keep_fp32, config.mode == "master")
-        return wanted if config.mode == "autocast" else replace(wanted, half=half)
+        if config.mode == "autocast":
+            return None
+        return HalfWeights(cls._dtype(context), config.keep_fp32, config.mode == "master")
 
     @classmethod
     def narrow(cls, context: Context) -> Context:
@@ -140,10 +166,8 @@ class Amp(MetaOptimizer):
         }
 
     def setup(self) -> None:
-        dtype, halving = self._dtype(self.context), self._run.engine.halving
-        self._scale = LossScale(self.config.first_scale) if dtype is torch.float16 else None
-        keep_fp32 = self.config_in(self.context).keep_fp32
-        cast_forwards(self.model, self.context.device_type, dtype, keep_fp32, halving)
+        is_float16 = self._dtype(self.context) is torch.float16
+        self._scale = LossScale(self.config.first_scale) if is_float16 else None
 
     def loss_scale(self) -> float | None:
         inner = self.inner.loss_scale()

@@ -8,9 +8,25 @@ from typing import Any
 import torch
 from torch import nn
 
-from metaopt.model.forward import WrappedForward, entry_points, labels_of, map_tensors
-from metaopt.parameters.master_weights import Halving
-from metaopt.parameters.table import names_in, plain_name
+from metaopt.plugin import (
+    HalfWeights,
+    WrappedForward,
+    entry_points,
+    labels_of,
+    map_tensors,
+    modules_in,
+    substituted,
+    tensors_in,
+)
+
+_NORMS = (
+    nn.LayerNorm,
+    nn.RMSNorm,
+    nn.GroupNorm,
+    nn.InstanceNorm1d,
+    nn.InstanceNorm2d,
+    nn.InstanceNorm3d,
+)
 
 
 def cast_forwards(
@@ -18,26 +34,28 @@ def cast_forwards(
     device_type: str,
     half: torch.dtype,
     keep_fp32: Collection[str],
-    halving: Halving,
+    half_weights: HalfWeights | None,
 ) -> None:
-    names = names_in(model)
-    former = {p: halving.former_dtypes.get(name, p.dtype) for p, name in names.items()}
+    """Call it while the parameters still have their own dtypes."""
 
     def full_dtype(module: nn.Module) -> torch.dtype:
         """That of its outputs, were it not for half precision."""
-        dtypes = [former[p] for p in module.parameters() if p.is_floating_point()]
-        uniform = dtypes and (halving.wanted or all(dtype.itemsize == 2 for dtype in dtypes))
+        dtypes = [p.dtype for p in module.parameters() if p.is_floating_point()]
+        uniform = dtypes and (half_weights or all(dtype.itemsize == 2 for dtype in dtypes))
         return dtypes[0] if uniform else torch.float32
 
-    spared = set(halving.wanted.spared_modules(model) if halving.wanted else ())
-    for name, module in model.named_modules():
-        if module in spared or not labels_of(plain_name(name), type(module)).isdisjoint(keep_fp32):
+    spared = set(half_weights.spared_modules(model) if half_weights else ())
+    halved = set(half_weights.parameters(model) if half_weights else ())
+    for name, module in modules_in(model).items():
+        if module in spared or not labels_of(name, type(module)).isdisjoint(keep_fp32):
             for entry in entry_points(module):
                 _FullPrecision(entry, device_type, half, full_dtype(entry))
-        elif any(names[p] in halving.former_dtypes for p in module.parameters(recurse=False)):
-            # Buffers keep their precision, so an activation may have become float32 on its way.
-            for entry in entry_points(module):
-                _HalfInputs(entry, device_type, half, half)
+        elif not halved.isdisjoint(module.parameters(recurse=False)):
+            # Inputs and buffers keep their precision, so float32 may meet these weights.
+            is_torchs = type(module).forward.__module__.startswith("torch.nn.")
+            kind = _HalfInputs if is_torchs and not isinstance(module, _NORMS) else _WideWeights
+            if entry_points(module) == [module]:
+                kind(module, device_type, half, half)
     for entry in entry_points(model):
         _Autocast(entry, device_type, half, full_dtype(entry))
 
@@ -67,7 +85,27 @@ class _FullPrecision(_InPrecision):
             return self.__wrapped__(*args, **kwargs)
 
 
+class _WideWeights(_InPrecision):
+    """Autocast would not narrow these inputs, which may be timesteps or positions.
+
+    It casts matrices itself, so only scales and biases have to match the inputs.
+    """
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        dtypes = [t.dtype for t in tensors_in((args, kwargs)) if t.is_floating_point()]
+        dtype = max(dtypes, key=lambda dtype: dtype.itemsize, default=self.half)
+        widened = {
+            name: p.to(dtype)
+            for name, p in self.module.named_parameters(recurse=False)
+            if p.dtype == self.half and (p.ndim <= 1 or isinstance(self.module, _NORMS))
+        }
+        with substituted(self.module, widened):
+            return self.__wrapped__(*args, **kwargs)
+
+
 class _HalfInputs(_InPrecision):
+    """For torch's own layers. Autocast narrows the inputs of most, and the rest need one dtype."""
+
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         halves: dict[int, torch.Tensor] = {}  # Attention looks at whether its inputs are one.
 

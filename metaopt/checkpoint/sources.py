@@ -1,0 +1,47 @@
+"""Decides from which saved rank a rank of this job takes each part of the state."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+from metaopt.checkpoint.reader import Reader
+from metaopt.runtime.state import RunState, Scope
+
+
+class Sources:
+    def __init__(self, reader: Reader, run: RunState) -> None:
+        self._reader, self._run = reader, run
+        topology, rank = run.job.topology, run.cluster.rank
+        replicas = topology._grid.replicas
+        self.replica = topology.rank("replica") if len(replicas) == len(reader.replicas) else None
+        """The saved replica that this one continues, if there is one."""
+        self.ranks = reader.replicas[self.replica or 0]
+        """The saved ranks of that replica, or of the first."""
+        self.same_ranks = (replicas, topology._grid.readers) == (reader.replicas, reader.readers)
+        self.twin = rank if self.same_ranks else self.ranks[0]
+        """The saved rank whose own values this one takes."""
+        self.place = reader.indices[self.twin]["place"]
+
+    @property
+    def same_layout(self) -> bool:
+        """Whether this rank has the shards that its twin had."""
+        return self.same_ranks and not self._run.misfit(self.place)
+
+    def of(self, key: str, scope: Scope) -> Sequence[int]:
+        """The saved ranks to load an item from. There are none if it does not fit this job."""
+        reader, topology, rank = self._reader, self._run.job.topology, self._run.cluster.rank
+        match scope:
+            case Scope.PROCESS:
+                return [rank] if rank < len(reader.indices) else []
+            case Scope.ALL_DATA_RANKS:
+                return reader.readers
+            case Scope.DATA_RANK if len(reader.readers) == topology.data_size:
+                return [reader.readers[topology.data_rank]]
+            case Scope.DATA_RANK:
+                return reader.readers[:1] if reader.agree(reader.readers, key) else []
+            case Scope.SHARDS if not self.same_layout:
+                return [self.twin] if reader.agree(self.ranks, key) else []
+            case Scope.RANK if not self.same_ranks:
+                return [self.twin] if reader.agree(self.ranks, key) else []
+            case _:
+                return [self.twin]

@@ -1,0 +1,3 @@
+"""Automatic mixed precision."""
+
+from metaopt.meta.amp import member  # noqa: F401

@@ -1,0 +1,7 @@
+"""The meanings of options that several members have."""
+
+BUCKET_MB = "Gradients travel in buckets of this many MiB. A larger tensor has one to itself."
+REPLICA_SIZE = (
+    "Ranks that share one model. 1 is as few as the other axes need, and 'node' is each host."
+)
+COMM_DTYPE = "Send the block's change in half precision. Each replica then keeps a whole anchor."

@@ -1,0 +1,53 @@
+"""Leads from a composed model to what `full_state_dict` needs, with no optimizer at hand."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import dataclass
+
+import torch
+from torch import nn
+
+from metaopt.parameters.master_weights import recast
+from metaopt.topology import Topology
+
+_ATTRIBUTE = "_metaopt_link"
+
+
+@dataclass(eq=False)
+class Link:
+    """It is a strong reference: if the collector could end it, ranks would disagree on when."""
+
+    topology: Topology
+    precise_weights: Callable[[], dict[torch.Tensor, torch.Tensor]]
+
+    def __reduce__(self) -> tuple[type, tuple[()]]:
+        return type(None), ()  # A copy of the model is not composed.
+
+    def attach(self, model: nn.Module) -> None:
+        for module in model.modules():
+            vars(module)[_ATTRIBUTE] = self
+
+
+def links_of(model: nn.Module) -> dict[Link, list[nn.Module]]:
+    """Each with its modules. The parts of a model may have been composed one by one."""
+    links: dict[Link, list[nn.Module]] = {}
+    for module in model.modules():
+        if link := vars(module).get(_ATTRIBUTE):
+            links.setdefault(link, []).append(module)
+    return links
+
+
+def precise_weights(model: nn.Module) -> dict[torch.Tensor, torch.Tensor]:
+    """Collective. Whole, full-precision copies of the parameters that are in half precision."""
+    return {p: values for link in links_of(model) for p, values in link.precise_weights().items()}
+
+
+def unlink(model: nn.Module) -> None:
+    """Collective. Give a model that was composed before its full precision back."""
+    precise = precise_weights(model)
+    for parameter in model.parameters():
+        if parameter in precise:
+            recast(parameter, precise[parameter])
+    for module in model.modules():
+        vars(module).pop(_ATTRIBUTE, None)

@@ -1,0 +1,175 @@
+"""All the shards that one rank updates, and what relates them to whole tensors."""
+
+from __future__ import annotations
+
+import contextlib
+import weakref
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import replace
+
+import torch
+
+from metaopt.comm import autograd
+from metaopt.comm.group import Group
+from metaopt.comm.layout import flat_view
+from metaopt.comm.tensors import sum_tensors
+from metaopt.errors import MetaoptError
+from metaopt.model.names import names_in
+from metaopt.optim.needs import needs_of
+from metaopt.parameters.master_weights import MasterWeights
+from metaopt.parameters.placement import Placement, gathered, owned_by
+from metaopt.parameters.shard import Shard
+from metaopt.parameters.table import Param, ParameterTable, nested_optimizers
+from metaopt.topology import Topology
+
+partial_optimizers: weakref.WeakSet[torch.optim.Optimizer] = weakref.WeakSet()
+"""Those whose state covers only one rank's share."""
+
+
+class ShardSet:
+    """This rank's shards.
+
+    Args:
+        group: The ranks that divide one copy of the update among them, if there are several.
+        keep_whole: Whether they divide it by tensors, and never cut through one.
+        offload: Whether optimizer state lives in host memory.
+    """
+
+    def __init__(
+        self,
+        table: ParameterTable,
+        masters: MasterWeights,
+        topology: Topology,
+        group: Group | None,
+        *,
+        keep_whole: bool,
+        offload: bool,
+    ) -> None:
+        self.table, self.masters, self.offload = table, masters, offload
+        self.all: list[Shard] = []
+        self.owned: set[Shard] = set()
+        """Of the ranks that have a shard, one owns it: it counts it in norms, and saves it."""
+        self.count = 1 if group is None else group.size
+        """Into how many shares the data axis divides an update."""
+        self._topology, self._group = topology, group
+        self._slices = group is not None and not keep_whole
+
+    @property
+    def are_partial(self) -> bool:
+        """Whether any rank's shards may be less than whole tensors."""
+        return self._slices or self._topology.size("tensor") > 1
+
+    def add(self, params: Sequence[Param], shards: Sequence[Shard]) -> None:
+        """Take in this rank's shards of a new generation."""
+        self.all += shards
+        self.masters.attach(shards)
+        parts = {shard: (shard.param.placement, shard.elements) for shard in shards}
+        self.owned.update(owned_by(self._topology, parts, self.count))
+        self.fit_state(params)
+
+    def clear(self) -> None:
+        self.all, self.owned, self.masters.shards = [], set(), []
+
+    def sum_per_tensor(self, shards: Sequence[Shard], values: torch.Tensor) -> torch.Tensor:
+        """Collective. Row i, a sum over `shards[i]`, becomes the sum over its whole tensor."""
+        if not self.are_partial:
+            return values
+        rows = torch.tensor([s.param.index for s in shards], dtype=torch.long, device=values.device)
+        sums = values.new_zeros(len(self.table.params), *values.shape[1:])
+        sums.index_copy_(0, rows, values)
+        if self._group is not None and self._slices:
+            self._group.all_reduce(sums)
+        if self._topology.rank("tensor") > 0:  # The first rank counts what is not split.
+            sums[[param.index for param in self.table.params if not param.placement.split]] = 0
+        return self._topology.collectives("tensor").all_reduce(sums)[rows]
+
+    def join(
+        self, parts: Mapping[Shard, torch.Tensor], params: Sequence[Param]
+    ) -> list[torch.Tensor]:
+        """Collective. For each parameter, a whole tensor from the ranks' `parts`, or else zeros."""
+        device = self._topology.collectives("data").device
+        local = {
+            param: torch.empty_permuted(
+                param.placement.local_shape,
+                param.placement.order,
+                dtype=self.masters.sum_dtype(param),
+                device=device,
+            ).zero_()
+            for param in params
+        }
+        for shard, values in parts.items():
+            target = local[shard.param]
+            (target if shard.part is None else flat_view(target, shard.part)).copy_(values)
+        if self._group is not None:
+            sum_tensors(self._group, list(local.values()))
+        return [self.unsplit(param, values) for param, values in local.items()]
+
+    def unsplit(self, param: Param, local: torch.Tensor) -> torch.Tensor:
+        """Collective over the tensor axis. From tensors like the local ones, one like the whole."""
+        if (split := param.placement.split) is None:
+            return local
+        group, sizes = self._topology.collectives("tensor"), [local.shape[split.dim]] * split.parts
+        return autograd.all_gather(local, group, split.dim, sizes, replicated=True)
+
+    def precise_weights(self) -> dict[torch.Tensor, torch.Tensor]:
+        """Collective. Whole copies of the half-precision parameters, as precise as is known."""
+        masters = self.masters
+        masters.release()
+        params = [param for param in self.table.params if masters.keeps(param.name)]
+        with torch.no_grad():
+            wholes = self.join({s: s.weight for s in masters.shards} if params else {}, params)
+        masters.release()
+        precise = {param.tensor: whole for param, whole in zip(params, wholes, strict=True)}
+        for tensor, name in names_in(self.table.model).items():
+            if name in masters.original_dtypes and tensor not in precise:
+                precise[tensor] = gathered(tensor).to(masters.original_dtypes[name])
+        return precise
+
+    def state_placement(self, shard: Shard) -> tuple[Placement, range]:
+        """What the optimizer's state covers: the shard, or a tensor that it must see whole."""
+        param = shard.param
+        if param.placement.split and needs_of(type(param.optimizer)) != "elementwise":
+            return replace(param.placement, split=None), range(param.shape.numel())
+        return param.placement, shard.elements
+
+    def fit_state(self, params: Sequence[Param]) -> None:
+        """Cut optimizer state that covers whole tensors down to the shards, and move it.
+
+        Some optimizers make their state when they are built, and some come with a history.
+        """
+        shard_of = {shard.param: shard for shard in self.all}
+        nested = {optimizer: nested_optimizers(optimizer) for optimizer in self.table.optimizers}
+        for param in params:
+            shard = shard_of.get(param)
+            if shard is None or shard.part is not None or param.placement.split:
+                partial_optimizers.add(param.optimizer)
+            for states in (each.state for each in nested[param.optimizer]):
+                if shard is None:
+                    states.pop(param.tensor, None)
+                elif state := states.get(param.tensor):
+                    state |= {key: self._fit(shard, value) for key, value in state.items()}
+
+    def _fit(self, shard: Shard, value: object) -> object:
+        if not isinstance(value, torch.Tensor):
+            return value
+        if value.is_meta:
+            raise MetaoptError(
+                f"{type(shard.param.optimizer).__name__} made its state on the meta device, where "
+                "it has no values. Build the model on a real device."
+            )
+        placement, elements = self.state_placement(shard)
+        if value.shape == shard.shape and len(elements) < value.numel():
+            shape = placement.local_shape if shard.part is None else (-1,)
+            value = placement.cut(gathered(value), elements).reshape(shape).clone()
+        return value.cpu() if self.offload else value
+
+    @contextlib.contextmanager
+    def on_host(self, shards: Sequence[Shard]) -> Iterator[None]:
+        """Inside, the shards are copies in host memory, where offloaded state is."""
+        originals = [(shard, shard.gradient, shard.weight) for shard in shards]
+        for shard, gradient, weight in originals:
+            shard.attach(gradient.to("cpu", copy=True), weight.detach().to("cpu", copy=True))
+        yield
+        for shard, gradient, weight in originals:
+            weight.copy_(shard.weight)
+            shard.attach(gradient)

@@ -1,0 +1,181 @@
+"""The interface behind which gradients and weights move between the ranks of the data axis."""
+
+from __future__ import annotations
+
+import abc
+import functools
+import weakref
+from collections.abc import Callable, Mapping, Sequence, Set
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch.utils.hooks import RemovableHandle
+
+from metaopt.comm.group import Group
+from metaopt.parameters.master_weights import MasterWeights
+from metaopt.parameters.shard import Shard
+from metaopt.parameters.table import Param, ParameterTable
+from metaopt.reduce import guard
+from metaopt.reduce.micro_batch import Compression, MicroBatch
+
+Names = list[list[str]]
+
+SMALL = 2**14
+"""Gradients of fewer elements wait in `.grad` and are moved together, which spares Python."""
+
+
+@dataclass(frozen=True)
+class Totals:
+    """What the ranks of a replica know together once their window has closed."""
+
+    weight: float
+    used: Set[Param]
+    pending: Sequence[bool]
+    """For each entry of `Reducer.pending`, whether it was true on any rank."""
+    factor: float
+    """Multiplies the weighted mean."""
+    compression: Compression
+
+
+@dataclass(frozen=True)
+class Reduced:
+    """The window's gradient is `factor` × `gradients`, which lie in `buffers`."""
+
+    gradients: Mapping[Shard, torch.Tensor]
+    buffers: Sequence[torch.Tensor]
+    factor: float
+
+
+Consumer = Callable[[Reduced | None], None]
+"""Runs the update. It gets `None` for a gradient that was dropped for holding inf or NaN."""
+
+
+class Reducer(abc.ABC):
+    """Holds a window's sum of gradients, reduces it, and publishes updated shards.
+
+    For each micro-batch the window calls `begin`, `backward` if there is a loss, and `end`. As it
+    closes it calls `reduce`, and then `release`.
+    """
+
+    kind: str
+    """Names it in saved state."""
+    shard_group: Group | None = None
+    """The ranks that divide one copy of the update among them, if there are several."""
+    can_admit_later = True
+    """Whether parameters may join after the first generation."""
+    batch: MicroBatch
+
+    def __init__(self, table: ParameterTable, masters: MasterWeights, group: Group) -> None:
+        self.table, self.masters, self.group = table, masters, group
+        self.copies = group
+        """The ranks of the data axis that have the same shards."""
+        self._moves_from: float = SMALL
+        """The size from which a gradient is moved as it arrives."""
+        self._hooks: list[RemovableHandle] = []
+        weakref.finalize(self, _remove, self._hooks)
+
+    @property
+    def in_backward(self) -> bool:
+        return hasattr(self, "batch") and self.batch.in_backward
+
+    # Parameters
+
+    def admit(self, params: Sequence[Param]) -> list[Shard]:
+        """Make room for a new generation, and return this rank's shards of it."""
+        for param in params:
+            hook = functools.partial(_on_gradient, weakref.ref(self), param.index)
+            tensor = param.tensor.requires_grad_()  # A load may admit one that is frozen now.
+            self._hooks.append(tensor.register_post_accumulate_grad_hook(hook))
+            tensor.requires_grad_(param.trainable)
+        return self._lay_out(params)
+
+    def clear(self) -> None:
+        """Forget all parameters."""
+        self.release()
+        _remove(self._hooks)
+
+    def accept_layout(self) -> None:
+        """Every rank is known to have admitted the same parameters."""
+
+    def layout(self) -> Names:
+        """The names of the parameters, grouped as they are stored."""
+        return [[param.name for param in self.table.params]]
+
+    def accepts(self, layout: Names) -> bool:
+        """Whether a rank's own state fits, if it was saved with that `layout`."""
+        return layout == self.layout()
+
+    # A micro-batch
+
+    def begin(self, batch: MicroBatch) -> None:
+        self.batch = batch
+
+    def backward(self, loss: torch.Tensor) -> None:
+        loss.backward()
+
+    def on_gradient(self, param: Param) -> None:
+        """Autograd has left a gradient in `.grad`, which is usually the parameter's only one."""
+        if self.in_backward and param.trainable:
+            self.batch.has_begun = True
+            if param.numel >= self._moves_from or param.placement.shard is not None:
+                self._collect([param])
+            self._arrived(param)
+        elif param.tensor.grad is not None:
+            guard.stamp(param.tensor.grad)
+
+    def end(self) -> None:
+        """The micro-batch's gradients have all come."""
+        self._collect(self.table.params)
+
+    def before_step(self) -> None:
+        """The user's `step` has been called."""
+
+    def _collect(self, params: Sequence[Param]) -> None:
+        if gradients := self.batch.take(params):
+            self._add(gradients, self.batch.unit)
+
+    def _arrived(self, param: Param) -> None:
+        pass
+
+    # The window
+
+    def pending(self) -> list[bool]:
+        """Flags to share as the window closes. All ranks have as many."""
+        return []
+
+    @abc.abstractmethod
+    def reduce(self, totals: Totals, consume: Consumer) -> None:
+        """Collective. Call `consume` with the weighted mean."""
+
+    def publish(self, params: Set[Param] | None) -> None:
+        """Collective. Copy this rank's shards to the other ranks: those of `params`, or all."""
+
+    @abc.abstractmethod
+    def release(self) -> None:
+        """Forget the sum."""
+
+    @abc.abstractmethod
+    def state_dict(self) -> Any:
+        """This rank's part of the sum."""
+
+    @abc.abstractmethod
+    def load_state_dict(self, state: Any, layout: Names) -> None: ...
+
+    @abc.abstractmethod
+    def _lay_out(self, params: Sequence[Param]) -> list[Shard]: ...
+
+    @abc.abstractmethod
+    def _add(self, gradients: dict[Param, torch.Tensor], factor: float) -> None:
+        """Add `factor` × each gradient to the sum."""
+
+
+def _on_gradient(reference: weakref.ref[Reducer], index: int, _: torch.Tensor) -> None:
+    # The parameter holds this hook, and must not keep a discarded optimizer's reducer alive.
+    if (reducer := reference()) is not None:
+        reducer.on_gradient(reducer.table.params[index])
+
+
+def _remove(hooks: list[RemovableHandle]) -> None:
+    while hooks:
+        hooks.pop().remove()

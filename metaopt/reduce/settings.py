@@ -1,0 +1,78 @@
+"""What a stack asks of a reducer, and what each kind of reducer can do."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import torch
+
+from metaopt.parameters.master_weights import HalfWeights
+
+BUCKET_MB = 16.0
+
+
+@dataclass(frozen=True, kw_only=True)
+class ReducerSettings:
+    """How gradients and weights are stored and sent. Each member of a stack may change it."""
+
+    stage: int = 0
+    """0 shards nothing, 1 the optimizer's state, 2 the gradients too, and 3 the weights as well."""
+    degree: int = 1
+    """The number of ranks that divide one copy."""
+    bucket_mb: float = BUCKET_MB
+    """The size of a bucket of gradients."""
+    keep_whole: bool = False
+    """Whether each tensor has one owner, and is never cut."""
+    offload: bool = False
+    """Whether optimizer state lives in host memory."""
+    wrap: Sequence[str] = ()
+    """At stage 3, the modules to gather as one block."""
+    reshard_after_forward: bool = True
+    """At stage 3, whether a block's weights are freed between forward and backward."""
+    reduce_dtype: torch.dtype | None = None
+    """A half-precision dtype in which all gradients are sent."""
+    half_weights: HalfWeights | None = None
+    """Set if the weights are to be stored in half precision."""
+
+    def to_deepspeed(self) -> dict[str, object]:
+        """The same for ZeRO, which counts buckets in elements."""
+        elements = max(int(self.bucket_mb * 2**20) // 8 * 2, 2)
+        return {"stage": self.stage, "reduce_bucket_size": elements}
+
+
+@dataclass(frozen=True, kw_only=True)
+class Capabilities:
+    """What the reducers of one `strategy.engine` can do. Members ask this, not for its name."""
+
+    name: str
+    """For messages."""
+    remedy: str = ""
+    """What to tell a user who needs something that it lacks."""
+    subgroups: bool = True
+    """Whether it can reduce or shard over fewer than all ranks."""
+    half_weights: bool = True
+    """Whether weights may be stored in half precision."""
+    compression: bool = True
+    """Whether a member may change how gradients are sent."""
+    whole_tensors: bool = True
+    """Whether it can shard without cutting through tensors."""
+    chosen_blocks: bool = True
+    """Whether `wrap` and `reshard_after_forward` have an effect."""
+    nonfinite_gradients: bool = True
+    """Whether a sharded gradient that holds inf or NaN reaches the stack."""
+
+
+CAPABILITIES = {
+    "native": Capabilities(name="the native engine"),
+    "deepspeed": Capabilities(
+        name="DeepSpeed",
+        remedy="Use engine='native'.",
+        subgroups=False,
+        half_weights=False,
+        compression=False,
+        whole_tensors=False,
+        chosen_blocks=False,
+        nonfinite_gradients=False,
+    ),
+}

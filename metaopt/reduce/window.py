@@ -1,0 +1,285 @@
+"""The micro-batches of one update: their weights, their faults, and the exchange that ends them.
+
+No fact that only one rank knows ever decides a collective. When the window closes, one small
+all-reduce shares the weight, which parameters were used, what the reducer still has to send, and
+whether anything went wrong or drifted apart.
+"""
+
+from __future__ import annotations
+
+import itertools
+import math
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import numpy as np
+import torch
+import torch.distributed as dist
+
+from metaopt.comm.agreement import agree
+from metaopt.comm.group import Group
+from metaopt.comm.tensors import broadcast_tensors
+from metaopt.errors import ClusterError, MetaoptError
+from metaopt.parameters.drift import DriftCheck, require_agreement, signed_sum
+from metaopt.parameters.shard_set import ShardSet
+from metaopt.parameters.table import Param
+from metaopt.reduce import weighting
+from metaopt.reduce.gradient import Gradient
+from metaopt.reduce.guard import GradGuard
+from metaopt.reduce.micro_batch import Compression, MicroBatch, Schedule
+from metaopt.reduce.reducer import Names, Reduced, Reducer, Totals
+from metaopt.topology import MODEL_AXES, Topology
+
+Update = Callable[[Gradient | None], None]
+
+_SAME_LOSS = 1e-3
+"""Ranks that read one batch may differ by this share of its loss, as GPU kernels can."""
+
+
+class Window:
+    """Runs backward, and hands the update the reduced gradient. `group` is the whole replica."""
+
+    def __init__(
+        self, reducer: Reducer, shards: ShardSet, topology: Topology, group: Group
+    ) -> None:
+        self.group = group
+        self.closed = 0
+        """The number of windows so far, skipped ones too."""
+        self.items = 0.0
+        """The weight of all the replica's closed windows."""
+        self.gradient: Gradient | None = None
+        """It exists while `close` runs its update."""
+        self.after_backward = False
+        """Whether the current micro-batch has had its `backward`."""
+        self.drift = DriftCheck(reducer.table, topology, group)
+        self._reducer, self._shards, self._table = reducer, shards, reducer.table
+        self._same_batch = topology.collectives(*MODEL_AXES)
+        self._guard = GradGuard(reducer.table)
+        self._agreed: list[Param] = []
+        self._unit: float | None = None
+        self._empty()
+
+    def _empty(self) -> None:
+        self.micro_batches = 0
+        self.factor = 1.0
+        """Multiplies the window's gradient."""
+        self.weight = 0.0
+        """Of this rank's micro-batches."""
+        self.losses: list[tuple[torch.Tensor | None, float]] = []
+        """Each with its weight. A plain `loss.backward()` leaves `None`."""
+        self.used: set[Param] = set()
+        self._loss_scale = 1.0
+        self._fault: MetaoptError | None = None
+
+    def accept_parameters(self) -> None:
+        """Every rank of the replica is known to train the same parameters, with the same values."""
+        self._agreed = list(self._table.params)
+        tensors = self._table.named_tensors().values()
+        self._untrained = [tensor for tensor in tensors if not self._table.find(tensor)]
+        self._has_float16 = any(tensor.dtype is torch.float16 for tensor in tensors)
+        self._reducer.accept_layout()
+        self.drift.watch()
+
+    def require_between_micro_batches(self, call: str) -> None:
+        if self.after_backward:
+            raise MetaoptError(f"{call}() came between backward() and step(). Call step() first.")
+
+    # A micro-batch
+
+    def backward(self, loss: torch.Tensor, weight: float, schedule: Schedule) -> None:
+        if self.after_backward:
+            raise self._guard.further_gradient()
+        weight, unscaled = self._checked(weight), loss.detach()
+        present = self._guard.present(may_be_edited=False)
+        unit = self._agree_on_unit(weight, schedule)
+        share = weight / unit if unit else 1.0
+        if (factor := share * (schedule.loss_scale or 1.0)) != 1:
+            for gradient in present:
+                gradient.mul_(factor)
+            loss = loss.to(torch.promote_types(loss.dtype, torch.float32)) * factor
+
+        batch = MicroBatch(schedule, weight, unit, self.weight, self.used)
+        self._reducer.begin(batch)
+        trained = (param.tensor for param in self._table.params)
+        untrained = (tensor for tensor in self._untrained if not self._table.find(tensor))
+        batch.in_backward = True
+        try:
+            if weight or loss.requires_grad:
+                with weighting.hidden_from_user(share, trained, untrained):
+                    self._reducer.backward(loss)
+        except BaseException as error:
+            if batch.has_begun:  # What is in the sum can't be taken out again.
+                batch.unit = 0.0
+                batch.take(self._table.params)
+                self._fault = MetaoptError(f"The window is dropped: backward failed with {error!r}")
+            raise
+        finally:
+            batch.in_backward = False
+        self._finish(batch, unscaled)
+        self.after_backward = True
+        self._guard.place_stand_ins(batch.received)
+
+    def end_micro_batch(self, weight: float, schedule: Schedule) -> None:
+        """Leave `.grad` empty. With no `backward` before, `.grad` is the micro-batch."""
+        if self.after_backward:
+            if (error := self._guard.remove_stand_ins()) is not None:
+                self._fault = self._fault or error
+            self.after_backward = False
+        else:
+            is_final = schedule.is_last and self.group.size == 1 and not self.micro_batches
+            present = self._guard.present(may_be_edited=is_final)
+            if present and schedule.loss_scale is not None:
+                raise MetaoptError(
+                    "step() found gradients from a plain loss.backward(), which does not scale "
+                    "the loss as float16 needs. Call optimizer.backward(loss) in its place."
+                )
+            weight = weight if present else 0.0
+            self._agree_on_unit(weight, schedule)  # The other ranks may be asking in `backward`.
+            batch = MicroBatch(schedule, weight, weight, self.weight, self.used)
+            self._reducer.begin(batch)
+            self._finish(batch, None)
+        self._reducer.before_step()
+        self.micro_batches += 1
+        self._loss_scale, self._unit = schedule.loss_scale or 1.0, None
+
+    def _checked(self, weight: float) -> float:
+        if 0 <= weight < math.inf:
+            return weight
+        error = MetaoptError(f"weight must be a finite number >= 0, but got {weight}.")
+        if dist.get_world_size() == 1:
+            raise error
+        # It comes from the data, so the other ranks may be fine. They hear when the window closes.
+        self._fault = error
+        return 0.0
+
+    def _agree_on_unit(self, weight: float, schedule: Schedule) -> float:
+        """Ranks agree once for each micro-batch, though a failed `backward` may be tried again."""
+        if self._unit is None or self._reducer.group.size == 1:
+            may_overflow = self._has_float16 or schedule.loss_scale is not None
+            self._unit = weighting.shared_unit(weight, self._reducer.group, may_overflow)
+        return self._unit
+
+    def _finish(self, batch: MicroBatch, loss: torch.Tensor | None) -> None:
+        self._reducer.end()
+        self.weight += batch.weight
+        if batch.weight:
+            self.losses.append((loss, batch.weight))
+
+    # Closing
+
+    def close(self, update: Update, compression: Compression) -> None:
+        """Collective. Call `update` with the window's gradient, or with `None` if it has no weight.
+
+        Any rank's fault is raised on all ranks of the replica instead.
+        """
+        self.closed += 1
+        try:
+            totals, is_sound = self._exchange(compression)
+            if not is_sound:
+                self._audit()
+                totals, _ = self._exchange(compression)
+            self.used = set(totals.used)
+            self.items += totals.weight
+            try:
+                if totals.weight:
+                    self._reducer.reduce(totals, lambda reduced: self._run(update, reduced))
+                else:
+                    update(None)
+            finally:
+                self.drift.note_versions()
+        finally:
+            self._reducer.release()
+            self._empty()
+
+    def _exchange(self, compression: Compression) -> tuple[Totals, bool]:
+        """Collective. The replica's totals, and whether all is known to be well."""
+        if self.group.size == 1 and len(self._agreed) != len(self._table.params):
+            self.accept_parameters()
+        params, counts_batch = self._agreed, self._same_batch.rank == 0
+        own = [
+            self.weight * counts_batch,
+            self._fault is not None or len(params) != len(self._table.params),
+            signed_sum(self.drift.facts_of_window(self.closed)),
+            *self._loss_terms(),
+            *map(self.used.__contains__, params),
+            *self._reducer.pending(),
+        ]
+        vector = self.group.all_reduce(torch.from_numpy(np.array(own, dtype=np.float64)))
+        weight, doubts, drift, loss_gap, loss_size, *flags = vector.tolist()
+        if abs(loss_gap) > _SAME_LOSS * loss_size and not (doubts or drift):
+            raise ClusterError(
+                "Ranks that must read the same batch had different losses or weights, so the "
+                "window is dropped. Split the data by optimizer.topology.data_rank, as "
+                "cluster.sampler does."
+            )
+        used = set(itertools.compress(params, flags))
+        pending = [count > 0 for count in flags[len(params) :]]
+        totals = Totals(weight, used, pending, self.factor / self._loss_scale, compression)
+        return totals, not (doubts or drift)
+
+    def _loss_terms(self) -> tuple[float, float]:
+        """Summed over ranks that read the same batch, the first is 0. The second is its scale."""
+        group = self._same_batch
+        if group.size == 1:
+            return 0.0, 0.0
+        total = sum(weight * (1.0 if x is None else x.item()) for x, weight in self.losses)
+        return total * (1 if group.rank else 1 - group.size), abs(total) / self.group.size
+
+    def _audit(self) -> None:
+        """Collective. Raise on all ranks unless they are free of faults and hold the same model."""
+        agree(self.group, self._table.describe(), self._fault)
+        if len(self._agreed) != len(self._table.params):
+            self.drift.extend()
+        require_agreement(self.group, self.drift.all_facts())
+        self.accept_parameters()
+
+    def _run(self, update: Update, reduced: Reduced | None) -> None:
+        if reduced is None:
+            nan = torch.full((1,), math.nan, device=self.group.device)
+            gradient = Gradient([], [], {self._table.params[0]: nan}, 1.0, self.group)
+        else:
+            shards = [shard for shard in self._shards.all if shard in reduced.gradients]
+            for shard in shards:
+                shard.attach(reduced.gradients[shard])
+            if self._same_batch.size > 1:  # Kernels need not give every copy the same bits.
+                copied = [shard.gradient for shard in shards if not shard.param.placement.split]
+                broadcast_tensors(self._same_batch, copied)
+            owned = {s.param: s.gradient for s in shards if s in self._shards.owned}
+            gradient = Gradient(shards, reduced.buffers, owned, reduced.factor, self.group)
+        self.gradient = gradient
+        try:
+            update(gradient)
+        finally:
+            self.gradient = None
+            for shard in gradient.shards:
+                shard.attach(None)
+
+    # State
+
+    def state_dict(self) -> dict[str, Any] | None:
+        """This rank's open window, if there is one."""
+        if not self.micro_batches:
+            return None
+        return {
+            "micro_batches": self.micro_batches,
+            "weight": self.weight,
+            "losses": [(x if x is None else x.item(), weight) for x, weight in self.losses],
+            "scale": self._loss_scale,
+            "used": sorted(param.name for param in self.used),
+            "sum": self._reducer.state_dict(),
+        }
+
+    def load_state_dict(self, state: Mapping[str, Any] | None, layout: Names) -> None:
+        """Replace the open window by one that was saved with `layout`. `None` empties it."""
+        self._reducer.release()
+        self._empty()
+        if state is not None:
+            used = set(state["used"])
+            self.micro_batches, self.weight = state["micro_batches"], state["weight"]
+            self.losses = [
+                (x if x is None else torch.tensor(x, dtype=torch.float64), weight)
+                for x, weight in state.get("losses", ())
+            ]
+            self._loss_scale = state["scale"]
+            self.used = {param for param in self._table.params if param.name in used}
+            self._reducer.load_state_dict(state["sum"], layout)
