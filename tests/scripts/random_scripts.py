@@ -1,0 +1,316 @@
+"""Training scripts that are drawn at random from ordinary habits, and two ways to run one."""
+
+import copy
+import random
+from dataclasses import dataclass
+
+import torch
+from torch import nn
+from torch.optim import lr_scheduler
+
+import metaopt
+from tests.scripts.optimizers import Lookahead, ScheduleFree, WarmingSGD
+from tests.support import jobs
+
+STEPS = 9
+
+OPTIMIZERS = {
+    "sgd": lambda groups: torch.optim.SGD(groups, lr=0.1, momentum=0.9, weight_decay=0.01),
+    "adamw": lambda groups: torch.optim.AdamW(groups, lr=0.01, eps=1e-4, weight_decay=0.1),
+    "adagrad": lambda groups: torch.optim.Adagrad(groups, lr=0.05, eps=1e-4, lr_decay=0.1),
+    "adafactor": lambda groups: torch.optim.Adafactor(groups, lr=0.05),
+    "lookahead": lambda groups: Lookahead(OPTIMIZERS["sgd"](groups), period=2),
+    "subclass": lambda groups: WarmingSGD(groups, lr=0.1, momentum=0.5),
+    "schedule-free": ScheduleFree,
+}
+SCHEDULERS = {
+    "no scheduler": None,
+    "exponential": lambda optimizer: lr_scheduler.ExponentialLR(optimizer, 0.8),
+    "stepwise": lambda optimizer: lr_scheduler.StepLR(optimizer, 2, 0.5),
+    "plateau": lambda optimizer: lr_scheduler.ReduceLROnPlateau(optimizer, factor=0.5, patience=1),
+}
+HABITS = [
+    "tied weights",
+    "a branch that some batches take",
+    "a layer that starts frozen",
+    "no decay on biases",
+    "a hook that masks a gradient",
+    "a hook that clamps a gradient",
+    "a forward hook",
+    "a step hook",
+    "empty batches",
+    "plain backward",
+]
+"""These hold for a whole script."""
+EVENTS = [
+    "edit in place",
+    "edit through data",
+    "assign to data",
+    "load first weights",
+    "freeze",
+    "unfreeze",
+    "add a group",
+    "set the rate",
+    "evaluate",
+    "evaluate on one rank",
+    "synchronize",
+    "resume from a checkpoint",
+    "resume from state dicts",
+]
+"""These happen before some micro-batch, which may lie inside a window."""
+MISTAKES = ["clip by hand", "drop a gradient", "edit on one rank", "set the rate on one rank"]
+"""These happen in the last micro-batch. An error is a right answer to them."""
+
+
+@dataclass
+class Script:
+    seed: int
+    strategy: dict
+    optimizer: str
+    scheduler: str
+    habits: list[str]
+    events: list[tuple[int, str, int]]
+    """The step, the event and the layer that it concerns."""
+    mistake: str | None
+
+    def features(self):
+        return {self.optimizer, self.scheduler, *self.habits, *(e for _, e, _ in self.events)}
+
+
+def draw(seed):
+    rng = random.Random(seed)
+    habits = rng.sample(HABITS, rng.randint(1, 4))
+    stage, bucket = rng.randrange(3), rng.choice([jobs.TINY_BUCKETS, {}])
+    strategy = jobs.toggle("sharding", stage=stage, **bucket) if stage else {}
+    strategy |= jobs.accumulate(rng.choice([1, 2, 2, 4])) | {"data_parallel_configs": bucket}
+    toggles = [jobs.CLIP, {"recompute": True}, {"ema": True}, {"skip_nonfinite": False}]
+    # Autocast leaves float64 alone, but the loss is scaled, which these two habits can't bear.
+    if not {"plain backward", "a hook that clamps a gradient"} & set(habits):
+        toggles[-1] = rng.choice([toggles[-1], jobs.FLOAT16, jobs.FLOAT16])
+    for fields in toggles:
+        strategy |= fields if rng.random() < 0.35 else {}
+    events = [(rng.randrange(STEPS), e, rng.randrange(3)) for e in rng.sample(EVENTS, 5)]
+    optimizer, scheduler = rng.choice([*OPTIMIZERS]), rng.choice([*SCHEDULERS])
+    mistake = rng.choice(MISTAKES) if rng.random() < 0.12 else None
+    return Script(seed, strategy, optimizer, scheduler, habits, sorted(events), mistake)
+
+
+class Net(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.layers = nn.ModuleList(nn.Linear(5, 5) for _ in range(3))
+        self.branch = nn.Linear(5, 5)
+        self.adapter = nn.Linear(5, 5).requires_grad_(False)
+        self.head = nn.Linear(5, 3)
+        self.double()
+
+    def forward(self, x, branches=False):
+        for layer in self.layers:
+            x = layer(x).tanh()
+        x = x + self.adapter(x)
+        return self.head(x + self.branch(x) if branches else x)
+
+
+@torch.no_grad()
+def clamp_weights(optimizer, *_):
+    for group in optimizer.param_groups:
+        for p in group["params"]:
+            p.clamp_(-0.4, 0.4)
+
+
+def build(script):
+    torch.manual_seed(script.seed)
+    model, habits = Net(), script.habits
+    if "tied weights" in habits:
+        model.layers[2].weight = model.layers[0].weight
+    if "a hook that masks a gradient" in habits:
+        model.layers[0].weight.register_hook(torch.tril)
+    if "a hook that clamps a gradient" in habits:
+        model.head.weight.register_hook(lambda gradient: gradient.clamp(-0.05, 0.05))
+    if "a forward hook" in habits:
+        model.layers[1].register_forward_hook(lambda _, inputs, output: output + inputs[0])
+    if "a layer that starts frozen" in habits:
+        model.layers[1].requires_grad_(False)
+    held = [p for name, p in model.named_parameters() if "adapter" not in name]
+    groups = [{"params": held}]
+    if "no decay on biases" in habits:
+        groups = [
+            {"params": [p for p in held if p.ndim > 1]},
+            {"params": [p for p in held if p.ndim == 1], "weight_decay": 0.0},
+        ]
+    optimizer = OPTIMIZERS[script.optimizer](groups)
+    if "a step hook" in habits:
+        optimizer.register_step_post_hook(clamp_weights)
+    make_scheduler = SCHEDULERS[script.scheduler]
+    return model, optimizer, make_scheduler and make_scheduler(optimizer)
+
+
+class Run:
+    """What a script does alike in one process and on the ranks."""
+
+    def __init__(self, script, cluster):
+        self.script, self.cluster = script, cluster
+        self.k_steps = script.strategy["gradient_accumulation_configs"]["k_steps"]
+        self.model, self.optimizer, self.scheduler = build(script)
+        self.first_weights = copy.deepcopy(self.model.state_dict())
+        self.outputs = []
+
+    def play(self):
+        """Returns what the script's evaluations saw, and its last weights and rates."""
+        for step in range(STEPS):
+            for _, event, layer in (each for each in self.script.events if each[0] == step):
+                self.happen(event, self.model.layers[layer])
+            mistake = self.script.mistake if step == STEPS - 1 else None
+            if mistake and mistake.endswith("on one rank") and self.is_last_rank:
+                self.happen(mistake, self.model.head)
+            self.micro_batch(step, mistake)
+            if self.script.scheduler == "plateau" and (step + 1) % self.k_steps == 0:
+                self.scheduler.step(1.0 + step)
+        self.flush()
+        if self.script.optimizer == "schedule-free":
+            self.optimizer.eval()
+        rates = [group["lr"] for group in self.optimizer.param_groups]
+        return {"outputs": self.outputs, "weights": self.weights(), "rates": rates}
+
+    def happen(self, event, layer):
+        match event:
+            case "edit in place" | "edit on one rank":
+                with torch.no_grad():
+                    layer.weight.mul_(0.7)
+            case "edit through data":
+                layer.weight.data.clamp_(-0.2, 0.2)
+            case "assign to data":
+                layer.weight.data = layer.weight.data.flip(0)
+            case "load first weights":
+                self.model.load_state_dict(self.first_weights)
+            case "freeze":
+                layer.requires_grad_(False)
+            case "unfreeze":
+                self.model.layers.requires_grad_(True)
+            case "add a group":
+                self.add_group()
+            case "set the rate" | "set the rate on one rank":
+                self.optimizer.param_groups[0]["lr"] *= 0.3
+            case "evaluate" | "evaluate on one rank" if event == "evaluate" or self.cluster.is_main:
+                with torch.no_grad():
+                    self.outputs.append(self.model.eval()(jobs.batch(99, 0)[0]))
+                self.model.train()
+
+    def add_group(self):
+        parameters = list(self.model.adapter.requires_grad_(True).parameters())
+        self.optimizer.add_param_group({"params": parameters, "lr": 0.02})
+
+    def loss(self, step, rank):
+        habits = self.script.habits
+        branches = "a branch that some batches take" in habits and (step + 2 * rank) % 5 == 0
+        loss, rows = jobs.regression(self.model, step, rank, branches)
+        if "empty batches" in habits and (step + rank) % 3 == 0 and step < STEPS - 1:
+            return loss, 0
+        return loss, 1 if "plain backward" in habits else rows
+
+    def touch_gradients(self, mistake):
+        if mistake == "clip by hand":
+            nn.utils.clip_grad_norm_(self.model.parameters(), 0.01)
+        elif mistake == "drop a gradient":
+            self.model.head.weight.grad = None
+
+
+class InOneProcess(Run):
+    """Plays every rank's batches in turn, with no use of metaopt. It never stops to resume."""
+
+    is_last_rank = True
+
+    def __init__(self, script, cluster):
+        super().__init__(script, cluster)
+        self.sums, self.total = {}, 0
+
+    def micro_batch(self, step, mistake):
+        for rank in range(self.cluster.world_size):
+            loss, weight = self.loss(step, rank)
+            if weight:
+                loss.backward()
+                self.total += weight
+                self.touch_gradients(mistake if mistake == "drop a gradient" else None)
+                for p in (p for p in self.model.parameters() if p.grad is not None):
+                    self.sums[p], p.grad = self.sums.get(p, 0) + weight * p.grad, None
+        if (step + 1) % self.k_steps == 0 or step == STEPS - 1:
+            self.flush(mistake)
+
+    def flush(self, mistake=None):
+        if not self.total:
+            return
+        for p, total in self.sums.items():
+            p.grad = total / self.total
+        self.touch_gradients(mistake if mistake == "clip by hand" else None)
+        if clip := self.script.strategy.get("gradient_clip_configs"):
+            nn.utils.clip_grad_norm_(self.model.parameters(), clip["max_norm"])
+        self.optimizer.step()
+        self.optimizer.zero_grad()
+        self.sums, self.total = {}, 0
+        if self.scheduler and self.script.scheduler != "plateau":
+            self.scheduler.step()
+
+    def weights(self):
+        return dict(self.model.state_dict())
+
+
+class OnTheRanks(Run):
+    def __init__(self, script, cluster, folder):
+        super().__init__(script, cluster)
+        self.folder, self.is_last_rank = folder, cluster.rank == cluster.world_size - 1
+        self.compose()
+
+    def compose(self):
+        strategy = metaopt.DistributedStrategy(**self.script.strategy)
+        self.model, self.optimizer = metaopt.compose(self.model, self.optimizer, strategy)
+        if self.script.scheduler == "plateau":
+            self.optimizer.track("plateau", self.scheduler)
+        elif self.scheduler:
+            self.scheduler = self.optimizer.wrap_scheduler(self.scheduler)
+
+    def happen(self, event, layer):
+        match event:
+            case "synchronize":
+                self.optimizer.synchronize()
+            case "resume from a checkpoint":
+                metaopt.save(self.folder, self.model, self.optimizer)
+                self.restart()
+                metaopt.load(self.folder, self.model, self.optimizer)
+            case "resume from state dicts":
+                states = copy.deepcopy([each.state_dict() for each in self.stateful()])
+                self.restart()
+                for each, state in zip(self.stateful(), states, strict=True):
+                    each.load_state_dict(state)
+            case _:
+                super().happen(event, layer)
+
+    def stateful(self):
+        return [self.model, self.optimizer, *([self.scheduler] if self.scheduler else [])]
+
+    def restart(self):
+        """Build everything anew, and add and freeze what the script had added and frozen."""
+        old = self.model
+        self.model, self.optimizer, self.scheduler = build(self.script)
+        self.compose()
+        if old.adapter.weight.requires_grad:
+            self.add_group()
+        for new, former in zip(self.model.parameters(), old.parameters(), strict=True):
+            new.requires_grad_(former.requires_grad)
+
+    def micro_batch(self, step, mistake):
+        loss, weight = self.loss(step, self.cluster.rank)
+        if "plain backward" not in self.script.habits:
+            self.optimizer.backward(loss, weight)
+        elif weight:
+            loss.backward()
+        self.touch_gradients(mistake)
+        self.optimizer.step()
+        self.optimizer.zero_grad()
+        if self.scheduler and self.script.scheduler != "plateau":
+            self.scheduler.step()
+
+    def flush(self):
+        self.optimizer.flush()
+
+    def weights(self):
+        return metaopt.full_state_dict(self.model)
