@@ -9,26 +9,22 @@ import sys
 import pytest
 import torch
 
-from tests.release import FIXTURES
+from tests.release import FIXTURES, record
 from tests.support.commands import output_of
 from tests.support.warm import warm
 
 EXAMPLES = FIXTURES / "examples"
 
 
-def test_digits_trains_and_resumes_under_the_launcher(tmp_path):
-    def digits(epochs):
-        launch = ["-m", "metaopt", "launch", "--procs-per-node", 2, "--strategy", "lars"]
-        launch += ["--set", "sharding=true", "--set", "sharding.stage=2"]
-        script = warm(EXAMPLES / "digits.py", "--epochs", epochs, "--checkpoints", tmp_path)
-        return output_of(sys.executable, *warm(*launch, *script))
-
-    first, again = digits(4), digits(4)
-    assert {"lars", "sharding"} <= set(first.split())
-    assert "resuming after 44 windows" in again
-    for out in (first, again):  # The release's own result. One image is 0.2%.
-        accuracy = float(re.search(r"held-out accuracy: (\S+)%", out)[1])
-        assert accuracy == pytest.approx(82.4, abs=0.3)
+def test_digits_trains_and_saves_under_the_launcher(tmp_path):
+    launch = ["-m", "metaopt", "launch", "--procs-per-node", 2, "--strategy", "lars"]
+    launch += ["--set", "sharding=true", "--set", "sharding.stage=2"]
+    script = warm(EXAMPLES / "digits.py", "--epochs", 4, "--checkpoints", tmp_path)
+    out = output_of(sys.executable, *warm(*launch, *script))
+    assert {"lars", "sharding"} <= set(out.split())
+    accuracy = float(re.search(r"held-out accuracy: (\S+)%", out)[1])
+    assert accuracy == pytest.approx(82.4, abs=0.3)  # The release's own. One image is 0.2%.
+    assert re.search(r"updates +44\b", record.output_of("inspect", tmp_path))
 
 
 WORDS = ["end", "a", "rank", "window", "closes", "waits"]

@@ -15,7 +15,7 @@ from tests.support.jobs import Job, accumulate, each_engine, toggle
 from tests.support.plugins import registered
 
 
-@pytest.mark.ranks(2, 3)
+@pytest.mark.ranks(2)
 @each_engine
 def test_the_plugin_of_the_manual(cluster, engine):
     def quartered(model, step, rank):
@@ -33,7 +33,7 @@ def test_the_plugin_of_the_manual(cluster, engine):
 
 
 class Normalised(metaopt.MetaOptimizer):
-    """A rule: each tensor's gradient, over its norm, is added to a velocity. It skips window 2."""
+    """A rule: each tensor's gradient, over its norm, is added to a velocity."""
 
     name = "normalised"
     tier = "rule"
@@ -67,11 +67,36 @@ class Normalised(metaopt.MetaOptimizer):
         return {"steps_per_print": round(10 * config.momentum)}
 
     def setup(self):
-        self.calls, self.loaded = 0, set()
         self.shapes = {name: p.shape for name, p in self.model.named_parameters()}
 
     def loss_scale(self):
         return 8.0
+
+    def step(self):
+        assert not torch.is_grad_enabled()
+        assert self.context.world_size > 1
+        assert self.gradient_is_finite()
+        self.scale_gradient(1 / self.gradient_norm())
+        assert self.gradient_norm() == pytest.approx(1)
+        shards = self.shards()
+        norms = self.sum_per_tensor([shard.gradient.square().sum() for shard in shards]).sqrt()
+        self.report_trust_ratios(torch.full_like(norms, 7.0))
+        for shard, norm in zip(shards, norms, strict=True):
+            assert shard.shape == self.shapes[shard.name]
+            velocity = shard.state.setdefault("velocity", torch.zeros_like(shard.weight))
+            velocity.mul_(self.config.momentum).add_(shard.gradient / norm)
+            shard.weight.sub_(velocity, alpha=shard.group["lr"])
+
+
+class Skipping(metaopt.MetaOptimizer):
+    """Counts windows, and skips the second."""
+
+    name = "skipping"
+    tier = "gradient"
+    needs = "elementwise"
+
+    def setup(self):
+        self.calls, self.loaded = 0, set()
 
     def weights_loaded(self, names):
         self.loaded |= set(names)
@@ -86,23 +111,11 @@ class Normalised(metaopt.MetaOptimizer):
         self.calls = state["calls"]
 
     def step(self):
-        assert not torch.is_grad_enabled()
-        assert self.context.world_size > 1
         self.calls += 1
         if self.calls == 2:
             self.outcome.reason = "second"
-            return
-        assert self.gradient_is_finite()
-        self.scale_gradient(1 / self.gradient_norm())
-        assert self.gradient_norm() == pytest.approx(1)
-        shards = self.shards()
-        norms = self.sum_per_tensor([shard.gradient.square().sum() for shard in shards]).sqrt()
-        self.report_trust_ratios(torch.full_like(norms, 7.0))
-        for shard, norm in zip(shards, norms, strict=True):
-            assert shard.shape == self.shapes[shard.name]
-            velocity = shard.state.setdefault("velocity", torch.zeros_like(shard.weight))
-            velocity.mul_(self.config.momentum).add_(shard.gradient / norm)
-            shard.weight.sub_(velocity, alpha=shard.group["lr"])
+        else:
+            self.inner.step()
 
 
 class Shrinking(metaopt.MetaOptimizer):
@@ -144,8 +157,9 @@ def normalised_and_shrunk(cluster, windows):
 @pytest.mark.ranks(3)
 @each_engine
 def test_the_hooks_of_a_running_plugin(cluster, engine, tmp_path):
-    with registered(Normalised, Shrinking):
-        job = Job(engine | accumulate(2) | {"normalised": True, "shrinking": True, "strict": True})
+    with registered(Normalised, Skipping, Shrinking):
+        fields = dict.fromkeys(["normalised", "skipping", "shrinking", "strict"], True)
+        job = Job(engine | accumulate(2) | fields)
         first, (model, optimizer) = jobs.compose(cluster, job), jobs.compose(cluster, job)
         assert "every tensor moves as far" in str(optimizer.plan)
         jobs.train(cluster, job, *first, range(4))

@@ -2,11 +2,18 @@
 
 import contextlib
 
+import pytest
 import torch
 import torch.distributed as dist
 
 import metaopt
 from tests.support import jobs
+
+
+def at_stages(*stages):
+    """For a variant that need not run at all four."""
+    names = [list(jobs.ENGINES)[stage] for stage in stages]
+    return pytest.mark.parametrize("engine", [jobs.ENGINES[name] for name in names], ids=names)
 
 
 def build(job):

@@ -79,7 +79,7 @@ class Script:
 
 def draw(seed):
     rng = random.Random(seed)
-    habits = rng.sample(HABITS, rng.randint(1, 4))
+    habits = rng.sample(HABITS, rng.randint(2, 5))
     stage, bucket = rng.randrange(3), rng.choice([jobs.TINY_BUCKETS, {}])
     strategy = jobs.toggle("sharding", stage=stage, **bucket) if stage else {}
     strategy |= jobs.accumulate(rng.choice([1, 2, 2, 4])) | {"data_parallel_configs": bucket}
@@ -90,8 +90,10 @@ def draw(seed):
     for fields in toggles:
         strategy |= fields if rng.random() < 0.35 else {}
     events = [(rng.randrange(STEPS), e, rng.randrange(3)) for e in rng.sample(EVENTS, 5)]
-    optimizer, scheduler = rng.choice([*OPTIMIZERS]), rng.choice([*SCHEDULERS])
-    mistake = rng.choice(MISTAKES) if rng.random() < 0.12 else None
+    # These take turns, so that even a short run of seeds has each of them.
+    optimizer = [*OPTIMIZERS][seed % len(OPTIMIZERS)]
+    scheduler = [*SCHEDULERS][seed % len(SCHEDULERS)]
+    mistake = None if seed % 9 else MISTAKES[seed // 9 % len(MISTAKES)]
     return Script(seed, strategy, optimizer, scheduler, habits, sorted(events), mistake)
 
 

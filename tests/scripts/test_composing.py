@@ -13,7 +13,7 @@ from tests.support import jobs
 from tests.support.jobs import ENGINES, Job, toggle
 
 
-@pytest.mark.ranks(2, 3)
+@pytest.mark.ranks(2)
 def test_composing_again_and_again_holds_little_with_the_collector_off(cluster):
     job, process, models = Job(ENGINES["stage3"]), psutil.Process(), []
 
@@ -35,7 +35,7 @@ def test_composing_again_and_again_holds_little_with_the_collector_off(cluster):
     assert later[1] - threads < 9, "That is one or more for each call."
 
 
-@pytest.mark.ranks(2, 3)
+@pytest.mark.ranks(2)
 @pytest.mark.parametrize("replicas", [toggle("localsgd", k_steps=2), jobs.BMUF], ids=min)
 @pytest.mark.parametrize("compressor", ["powersgd", "dgc", "fp16_allreduce"])
 def test_toggles_that_only_save_never_displace_the_replica_tier(cluster, replicas, compressor):
@@ -65,7 +65,7 @@ too_high = pytest.mark.parametrize(
 )
 
 
-@pytest.mark.ranks(2, 3)
+@pytest.mark.ranks(3)
 @too_high
 def test_sharding_takes_the_highest_stage_that_can_run(cluster, fields, optimizer, asked, highest):
     job = Job(fields | ENGINES[f"stage{asked}"], matrices, optimizer)

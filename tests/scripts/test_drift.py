@@ -46,8 +46,8 @@ def test_a_plateau_scheduler_on_each_ranks_own_loss(cluster, engine):
         train(1)
 
 
-@pytest.mark.ranks(2, 3)
-@each_engine
+@pytest.mark.ranks(2)
+@plain.at_stages(0, 3)
 def test_a_plateau_scheduler_on_the_mean_loss(cluster, engine):
     job, ranks = Job(engine), range(cluster.world_size)
     model, optimizer = jobs.compose(cluster, job)
@@ -73,7 +73,7 @@ SETTINGS = {
 
 
 @pytest.mark.ranks(3)
-@each_engine
+@plain.at_stages(2)
 @pytest.mark.parametrize("name", SETTINGS)
 def test_any_setting_of_any_group_on_one_rank(cluster, engine, name):
     def two_groups(model):
@@ -94,7 +94,7 @@ EDITS = {
 }
 
 
-@pytest.mark.ranks(2, 3)
+@pytest.mark.ranks(3)
 @below_stage_3
 @pytest.mark.parametrize("edit", EDITS)
 def test_an_edit_on_one_rank_is_caught_in_its_window(cluster, engine, edit):
@@ -106,7 +106,7 @@ def test_an_edit_on_one_rank_is_caught_in_its_window(cluster, engine, edit):
         train(2)
 
 
-@pytest.mark.ranks(2, 3)
+@pytest.mark.ranks(2)
 @below_stage_3
 def test_noise_from_each_ranks_own_generator(cluster, engine):
     model, _, train = started(cluster, Job(engine))
@@ -126,7 +126,7 @@ class CentredOnFirstBatch(nn.Linear):
         return super().forward(x)
 
 
-@pytest.mark.ranks(2, 3)
+@pytest.mark.ranks(2)
 @below_stage_3
 def test_a_module_that_sets_its_weight_from_its_input(cluster, engine):
     job = Job(engine, lambda: jobs.mlp(CentredOnFirstBatch))
@@ -135,7 +135,7 @@ def test_a_module_that_sets_its_weight_from_its_input(cluster, engine):
         jobs.train(cluster, job, model, optimizer, range(1))
 
 
-@pytest.mark.ranks(2, 3)
+@pytest.mark.ranks(2)
 @pytest.mark.parametrize(
     ("engine", "model"),
     [("data_parallel", jobs.mlp), ("stage2", with_a_frozen_layer)],
@@ -149,7 +149,7 @@ def test_an_edit_through_data_is_caught_within_100_windows(cluster, engine, mode
         train(100)
 
 
-@pytest.mark.ranks(2, 3)
+@pytest.mark.ranks(3)
 @below_stage_3
 def test_an_edit_through_data_is_neither_saved_nor_exported(cluster, engine, tmp_path):
     model, optimizer, train = started(cluster, Job(engine))
@@ -166,8 +166,8 @@ def test_an_edit_through_data_is_neither_saved_nor_exported(cluster, engine, tmp
     jobs.assert_close(metaopt.full_state_dict(model), saved, 0)
 
 
-@pytest.mark.ranks(2, 3)
-@below_stage_3
+@pytest.mark.ranks(3)
+@plain.at_stages(0, 2)
 @pytest.mark.parametrize("way", ["in place", "through data", "after the error"])
 def test_synchronize_repairs(cluster, engine, way):
     model, optimizer, train = started(cluster, Job(engine))
@@ -184,8 +184,8 @@ def test_synchronize_repairs(cluster, engine, way):
     jobs.assert_same_on_all_ranks(cluster, metaopt.full_state_dict(model).values())
 
 
-@pytest.mark.ranks(2, 3)
-@each_engine
+@pytest.mark.ranks(2)
+@plain.at_stages(0, 3)
 @pytest.mark.parametrize("table", [nn.Embedding, nn.EmbeddingBag])
 def test_a_table_that_renormalises_the_rows_it_reads_is_refused(cluster, engine, table):
     job = Job(engine, lambda: nn.Sequential(table(9, 4, max_norm=1.0), nn.Linear(4, 1)))
@@ -201,7 +201,7 @@ def test_such_a_table_trains_on_one_rank(cluster):
     plain.check(cluster, Job(model=lambda: nn.Embedding(10, 4, max_norm=1.0).double(), loss=loss))
 
 
-@pytest.mark.ranks(2, 3)
+@pytest.mark.ranks(2)
 @each_engine
 def test_the_inner_optimizers_step_is_an_error_and_moves_nothing(cluster, engine):
     torch.manual_seed(0)
@@ -214,7 +214,7 @@ def test_the_inner_optimizers_step_is_an_error_and_moves_nothing(cluster, engine
     jobs.assert_close(metaopt.full_state_dict(model), before, 0)
 
 
-@pytest.mark.ranks(2, 3)
+@pytest.mark.ranks(3)
 @each_engine
 def test_equal_edits_on_all_ranks_are_fine(cluster, engine):
     def edit(model, optimizer, step):

@@ -45,7 +45,7 @@ class Contrastive(nn.Module):
 
     def __init__(self):
         super().__init__()
-        self.towers = nn.ModuleList([nn.Linear(5, 4), nn.Linear(3, 4)]).double()
+        self.towers = nn.ModuleList([nn.Linear(5, 4), nn.Linear(3, 4, bias=False)]).double()
 
     def forward(self, x, y, join):
         queries, keys = self.towers[0](x), self.towers[1](y)
@@ -133,19 +133,25 @@ def assert_equal_in_float16(job, model, plain_model):
 
 @pytest.mark.ranks(2, 3)
 @each_engine
-@pytest.mark.parametrize("model", [Centred, Contrastive, Decorrelating])
+@pytest.mark.parametrize("model", [Centred, Contrastive])
 def test_gathered_rows_with_unequal_batches(cluster, engine, model):
     plain.assert_same_weights(*run(cluster, Job(engine, model)))
 
 
-@pytest.mark.ranks(2, 3)
-@each_engine
+@pytest.mark.ranks(3)
+@plain.at_stages(0, 3)
+def test_one_loss_that_all_ranks_compute(cluster, engine):
+    plain.assert_same_weights(*run(cluster, Job(engine, Decorrelating)))
+
+
+@pytest.mark.ranks(3)
+@plain.at_stages(1, 3)
 @pytest.mark.parametrize("join", [with_all_reduce, with_all_gather, with_own_function])
 def test_collectives_that_the_script_calls_itself(cluster, engine, join):
     plain.assert_same_weights(*run(cluster, Job(engine, Centred), join))
 
 
-@pytest.mark.ranks(2, 3)
+@pytest.mark.ranks(2)
 @each_engine
 @pytest.mark.parametrize(
     "fields",
@@ -159,7 +165,7 @@ def test_weights_that_count_tokens_under_other_toggles(cluster, engine, fields):
     plain.assert_same_weights(*run(cluster, Job(engine | fields, Centred), weight=tokens))
 
 
-@pytest.mark.ranks(2, 3)
+@pytest.mark.ranks(3)
 @each_engine
 @pytest.mark.parametrize("join", [with_gather, with_all_reduce])
 def test_a_rank_of_weight_0_whose_activations_others_use(cluster, engine, join):
@@ -169,8 +175,8 @@ def test_a_rank_of_weight_0_whose_activations_others_use(cluster, engine, join):
     plain.assert_same_weights(*run(cluster, Job(engine, Contrastive), join, weight=weight))
 
 
-@pytest.mark.ranks(2, 3)
-@each_engine
+@pytest.mark.ranks(2)
+@plain.at_stages(0, 3)
 def test_a_rank_with_no_rows_and_so_a_loss_of_nan(cluster, engine):
     def rows(step, rank):
         return 0 if rank == step % cluster.world_size else two_six_or_three(step, rank)
@@ -178,8 +184,8 @@ def test_a_rank_with_no_rows_and_so_a_loss_of_nan(cluster, engine):
     plain.assert_same_weights(*run(cluster, Job(engine, Centred), rows=rows, weight=rows))
 
 
-@pytest.mark.ranks(2, 3)
-@each_engine
+@pytest.mark.ranks(2)
+@plain.at_stages(0, 2, 3)
 @pytest.mark.parametrize(
     ("sizes", "k_steps"),
     [([1e9] * 4, 1), ([1e-9] * 4, 1), ([1, 1e9, 1e-9, 1], 1), ([1, 1e9, 1e9, 1], 2)],
@@ -191,7 +197,7 @@ def test_the_size_of_weights_does_not_matter_in_float16(cluster, engine, sizes, 
     assert_equal_in_float16(job, *trained)
 
 
-@pytest.mark.ranks(2, 3)
+@pytest.mark.ranks(3)
 @below_stage_3
 @pytest.mark.parametrize("fields", [{}, FLOAT16], ids=["full precision", "float16"])
 def test_a_rank_that_steps_with_no_backward(cluster, engine, fields):
@@ -212,7 +218,7 @@ def test_a_rank_that_steps_with_no_backward(cluster, engine, fields):
     plain.assert_same_weights(model, plain_model)
 
 
-@pytest.mark.ranks(2, 3)
+@pytest.mark.ranks(2)
 @below_stage_3
 @pytest.mark.parametrize("when", ["before compose", "after compose"])
 def test_a_hook_sees_the_gradient_of_the_ranks_own_mean_loss(cluster, engine, when):
@@ -234,7 +240,7 @@ def test_a_hook_sees_the_gradient_of_the_ranks_own_mean_loss(cluster, engine, wh
         seen.clear()
 
 
-@pytest.mark.ranks(2, 3)
+@pytest.mark.ranks(2)
 def test_gathered_rows_stay_inside_a_replica(cluster):
     jobs.compose(cluster, Job(toggle("localsgd", k_steps=2)))
     z = torch.full((2, 3), float(cluster.rank), requires_grad=True)

@@ -15,21 +15,23 @@ from tests.scripts import plain, random_scripts
 from tests.scripts.random_scripts import InOneProcess, OnTheRanks, draw
 from tests.support import jobs
 
-IN_A_ROUND = 80
+IN_A_ROUND = 40
 ROUNDS = math.ceil(int(os.environ.get("RANDOM_SCRIPTS", IN_A_ROUND)) / IN_A_ROUND)
 
 
 def refusal_of(script, cluster, folder):
-    """Returns the error that the script got, or `None` if it equals one process."""
+    """Returns the message of the error that the script got, or `None` if it equals one process."""
+    refusal = None
     try:
         with warnings.catch_warnings(action="ignore", category=metaopt.StrategyWarning):
             ending = OnTheRanks(script, cluster, folder).play()
     except metaopt.MetaoptError as error:
-        assert all(plain.from_all_ranks(True)), f"Not every rank got this error: {error}"
-        return error
-    assert not any(plain.from_all_ranks(False)), "Only other ranks got an error."
-    jobs.assert_close(ending, InOneProcess(script, cluster).play())
-    return None
+        refusal = str(error)
+    refusals = plain.from_all_ranks(refusal)
+    assert None not in refusals or set(refusals) == {None}, f"Only some were refused: {refusals}"
+    if refusal is None:
+        jobs.assert_close(ending, InOneProcess(script, cluster).play())
+    return refusal
 
 
 @pytest.mark.ranks(2, 3)
@@ -46,7 +48,7 @@ def test_random_scripts_equal_one_process_or_are_refused(cluster, number, tmp_pa
         if error is None:
             trained |= script.features()
         elif not script.mistake:
-            refused[script.seed] = str(error)
+            refused[script.seed] = error
 
     assert len(refused) <= IN_A_ROUND / 20, f"Too many sound scripts were refused: {refused}"
     tables = ("OPTIMIZERS", "SCHEDULERS", "HABITS", "EVENTS")

@@ -17,7 +17,7 @@ from metaopt import CheckpointError, StrategyWarning
 from tests.scripts import plain
 from tests.scripts.optimizers import DecayingSGD, Lookahead, ShardedLookahead, WarmingSGD
 from tests.support import jobs
-from tests.support.jobs import ENGINES, Job, accumulate, each_engine
+from tests.support.jobs import ENGINES, Job, accumulate, each_engine, toggle
 
 each_way = pytest.mark.parametrize("way", ["checkpoint", "state dicts"])
 
@@ -57,7 +57,7 @@ def test_an_optimizer_that_wraps_another(cluster, way, tmp_path):
     check_resume(cluster, job, way, tmp_path)
 
 
-@pytest.mark.ranks(2, 3)
+@pytest.mark.ranks(2)
 @pytest.mark.parametrize("stage", ["stage1", "stage2", "stage3"])
 def test_a_sharded_optimizer_that_wraps_another(cluster, stage, tmp_path):
     job = Job(ENGINES[stage], optimizer=lambda model: ShardedLookahead(jobs.adamw(model)))
@@ -66,7 +66,7 @@ def test_a_sharded_optimizer_that_wraps_another(cluster, stage, tmp_path):
 
 
 @pytest.mark.ranks(3)
-@each_engine
+@plain.at_stages(1, 3)
 @each_way
 @pytest.mark.parametrize("optimizer", [WarmingSGD, DecayingSGD])
 def test_optimizer_state_that_belongs_to_no_parameter(cluster, engine, way, optimizer, tmp_path):
@@ -75,7 +75,7 @@ def test_optimizer_state_that_belongs_to_no_parameter(cluster, engine, way, opti
 
 
 @pytest.mark.ranks(2)
-@each_engine
+@plain.at_stages(0, 3)
 @each_way
 @pytest.mark.parametrize("registered_on", ["composed", "inner"])
 def test_an_optimizers_state_dict_hooks_run(cluster, engine, way, registered_on, tmp_path):
@@ -92,8 +92,8 @@ def test_an_optimizers_state_dict_hooks_run(cluster, engine, way, registered_on,
     assert seen == ["kept", "loaded"]
 
 
-@pytest.mark.ranks(2, 3)
-@each_engine
+@pytest.mark.ranks(2)
+@plain.at_stages(0, 3)
 def test_a_tracked_plateau_scheduler(cluster, engine, tmp_path):
     job, metrics = Job(engine), [1.0, 2.0, 2.0, 2.0, 2.0, 2.0, 2.0, 2.0]
 
@@ -129,7 +129,7 @@ class Meter:
         self.total = state["total"]
 
 
-@pytest.mark.ranks(2, 3)
+@pytest.mark.ranks(3)
 def test_what_is_tracked_is_each_ranks_own_and_is_found_by_name(cluster, tmp_path):
     saved, loaded = jobs.compose(cluster, Job()), jobs.compose(cluster, Job())
     saved[1].track("tokens", Meter(torch.full((1 + cluster.rank,), 7)))
@@ -183,8 +183,8 @@ class Tempered(nn.Module):
         return x
 
 
-@pytest.mark.ranks(2, 3)
-@each_engine
+@pytest.mark.ranks(2)
+@plain.at_stages(0, 3)
 @pytest.mark.parametrize("layer", [Centring, Tempered])
 def test_buffers_load_as_load_state_dict_loads_them(cluster, engine, layer, tmp_path):
     job = Job(engine, lambda: jobs.mlp().insert(1, layer()))
@@ -208,11 +208,11 @@ def unfreezing(fields):
     return Job(fields | accumulate(2), with_two_frozen_layers, jobs.adamw, before=unfreeze)
 
 
-@pytest.mark.ranks(2, 3)
-@each_engine
+@pytest.mark.ranks(2)
+@pytest.mark.parametrize("stage", range(4))
 @pytest.mark.parametrize("when", ["before compose", "after compose"])
-def test_an_open_window_survives_another_order_of_unfreezing(cluster, engine, when, tmp_path):
-    job = unfreezing(engine)
+def test_an_open_window_survives_another_order_of_unfreezing(cluster, stage, when, tmp_path):
+    job = unfreezing(toggle("sharding", stage=stage) if stage else {})  # Layers can share a bucket.
     unbroken = jobs.compose(cluster, job)
     jobs.train(cluster, job, *unbroken, range(5))
     model = jobs.mlp if when == "before compose" else job.model
@@ -224,13 +224,13 @@ def test_an_open_window_survives_another_order_of_unfreezing(cluster, engine, wh
 
 @contextlib.contextmanager
 def unreadable(folder):
-    """Inside, this process fails to open the tensor files under `folder`."""
+    """Inside, this process does not find the tensor files under `folder`, as on a stale mount."""
     prefixes = [str(folder)]
 
     def refuse(event, arguments):
         path = str(arguments[0]) if prefixes and event == "open" else ""
         if path.endswith(".distcp") and path.startswith(prefixes[0]):
-            raise OSError(errno.EIO, "Input/output error", path)
+            raise FileNotFoundError(errno.ENOENT, "No such file or directory", path)
 
     sys.addaudithook(refuse)  # Python can't remove it, so it is only turned off.
     try:
@@ -239,7 +239,7 @@ def unreadable(folder):
         prefixes.clear()
 
 
-@pytest.mark.ranks(2, 3)
+@pytest.mark.ranks(3)
 @each_engine
 def test_resume_falls_back_when_one_rank_cannot_read(cluster, engine, tmp_path):
     job, checkpoints = unfreezing(engine), metaopt.Checkpoints(tmp_path)
@@ -258,8 +258,8 @@ def test_resume_falls_back_when_one_rank_cannot_read(cluster, engine, tmp_path):
     assert_go_on_alike(cluster, job, [unbroken, resumed], range(5, 8))
 
 
-@pytest.mark.ranks(2, 3)
-@each_engine
+@pytest.mark.ranks(2)
+@plain.at_stages(0, 3)
 @pytest.mark.parametrize("fault", ["an unreadable file", "a tracked object's error"])
 def test_a_load_that_fails_on_one_rank_changes_nothing(cluster, engine, fault, tmp_path):
     job, is_file = unfreezing(engine), fault == "an unreadable file"

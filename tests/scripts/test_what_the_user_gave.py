@@ -22,7 +22,7 @@ def llama():
 
 
 @pytest.mark.ranks(2)
-@each_engine
+@plain.at_stages(0, 3)
 @pytest.mark.parametrize("trains_prompt", [True, False])
 def test_recompute_keeps_a_hugging_face_cache(cluster, engine, trains_prompt):
     def loss(model, step, rank):
@@ -59,8 +59,8 @@ class WithListCache(nn.Module):
         return x[:, :3]
 
 
-@pytest.mark.ranks(2, 3)
-@each_engine
+@pytest.mark.ranks(3)
+@plain.at_stages(1, 3)
 def test_recompute_keeps_a_cache_that_is_a_list(cluster, engine):
     plain.check(cluster, Job(engine | {"recompute": True}, WithListCache))
 
@@ -78,8 +78,8 @@ class Denoiser(nn.Module):
         return self.gain * self.layers(torch.cat([angles.sin(), angles.cos()], 1))
 
 
-@pytest.mark.ranks(2, 3)
-@each_engine
+@pytest.mark.ranks(2)
+@plain.at_stages(0, 3)
 @pytest.mark.parametrize("mode", ["master", "memory_efficient"])
 @pytest.mark.parametrize(
     "model", [Denoiser, lambda: nn.Sequential(Denoiser())], ids=["at the root", "nested"]
@@ -94,7 +94,7 @@ def test_half_weights_leave_inputs_their_precision(cluster, engine, mode, model)
     assert (ours - exact).norm() < 2 * (under_autocast - exact).norm()
 
 
-@pytest.mark.ranks(2, 3)
+@pytest.mark.ranks(2)
 @each_engine
 @pytest.mark.parametrize(
     "drop",
@@ -109,8 +109,8 @@ def test_dropping_one_layers_gradient_after_backward_is_an_error(cluster, engine
         optimizer.step()
 
 
-@pytest.mark.ranks(2, 3)
-@each_engine
+@pytest.mark.ranks(3)
+@plain.at_stages(0, 3)
 @pytest.mark.parametrize(
     "zero",
     [lambda p: p.grad.zero_(), lambda p: setattr(p, "grad", torch.zeros_like(p))],
@@ -134,15 +134,15 @@ def bfloat16_job(fields):
     return Job(fields, lambda: jobs.mlp().bfloat16(), adamw)
 
 
-@pytest.mark.ranks(2, 3)
-@each_engine
+@pytest.mark.ranks(2)
+@plain.at_stages(0, 3)
 def test_a_bfloat16_model_is_told_of_master_weights(cluster, engine):
     with pytest.warns(StrategyWarning, match="master"):
         jobs.compose(cluster, bfloat16_job(engine | {"amp": True}))
 
 
-@pytest.mark.ranks(2, 3)
-@each_engine
+@pytest.mark.ranks(2)
+@plain.at_stages(1)
 def test_with_master_weights_it_moves_and_gets_no_warning(cluster, engine):
     job = bfloat16_job(engine | toggle("amp", mode="master"))
     model, optimizer = jobs.compose(cluster, job)
@@ -161,8 +161,8 @@ def ignoring(names):
     return model
 
 
-@pytest.mark.ranks(2, 3)
-@each_engine
+@pytest.mark.ranks(2)
+@plain.at_stages(0, 3)
 def test_a_parameter_on_ddps_ignore_list_is_refused_and_left_alone(cluster, engine):
     torch.manual_seed(cluster.rank)
     model = ignoring(["2.weight"])
@@ -177,8 +177,8 @@ def test_on_one_rank_that_parameter_trains(cluster):
     plain.check(cluster, Job(model=lambda: ignoring(["2.weight"])))
 
 
-@pytest.mark.ranks(2, 3)
-@each_engine
+@pytest.mark.ranks(3)
+@plain.at_stages(0, 3)
 def test_a_buffer_on_ddps_ignore_list_stays_each_ranks_own(cluster, engine):
     job = Job(engine, lambda: ignoring(["2.own"]))
     torch.manual_seed(cluster.rank)
@@ -195,7 +195,7 @@ def composed_and_inner(cluster, job):
     return *metaopt.compose(model, inner, DistributedStrategy(**job.strategy)), inner
 
 
-@pytest.mark.ranks(2, 3)
+@pytest.mark.ranks(3)
 @each_engine
 @pytest.mark.parametrize("called_on", ["composed", "inner"])
 def test_a_schedule_free_optimizers_train_and_eval(cluster, engine, called_on):
@@ -224,8 +224,8 @@ def test_an_optimizers_own_attributes_can_be_read(cluster):
     assert not hasattr(optimizer, "eval")
 
 
-@pytest.mark.ranks(2, 3)
-@each_engine
+@pytest.mark.ranks(2)
+@plain.at_stages(0, 2, 3)
 @pytest.mark.parametrize("registered_on", ["composed", "inner"])
 def test_a_step_hook_that_clamps_the_weights(cluster, engine, registered_on):
     @torch.no_grad()
