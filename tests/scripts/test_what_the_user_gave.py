@@ -22,7 +22,7 @@ def llama():
 
 
 @pytest.mark.ranks(2)
-@plain.at_stages(0, 3)
+@plain.at_stages(0, 2)
 @pytest.mark.parametrize("trains_prompt", [True, False])
 def test_recompute_keeps_a_hugging_face_cache(cluster, engine, trains_prompt):
     def loss(model, step, rank):
@@ -60,7 +60,7 @@ class WithListCache(nn.Module):
 
 
 @pytest.mark.ranks(3)
-@plain.at_stages(1, 3)
+@plain.at_stages(0, 2)
 def test_recompute_keeps_a_cache_that_is_a_list(cluster, engine):
     plain.check(cluster, Job(engine | {"recompute": True}, WithListCache))
 
