@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-from contextlib import nullcontext
 from collections.abc import Sequence
+from contextlib import nullcontext
 
 from metaopt.comm.meter import span
 from metaopt.parameters.update import step_on_shards
