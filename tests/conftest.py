@@ -37,11 +37,14 @@ def on_ranks():
     return _run
 
 
-def _run(size, function, /, **arguments):
+def _run(size, function, /, keep=True, **arguments):
     pool = _pools.pop(size, None) or Pool(size)
     if failure := pool.run(function, arguments):
         pytest.fail(failure, pytrace=False)
-    _pools[size] = pool
+    if keep:
+        _pools[size] = pool
+    else:
+        pool.close()
 
 
 def pytest_sessionfinish():

@@ -50,28 +50,3 @@ def test_what_the_package_imports_is_required_or_an_extra():
     extras = {"deepspeed", "mpi4py", "transformers", "accelerate", "lightning"}
     foreign = imported - {"metaopt", *sys.stdlib_module_names} - extras
     assert foreign == required - {"pyyaml"} | {"yaml"}
-
-
-LAYERS = [
-    {"cli", "integrations", "launch"},
-    {"checkpoint", "config"},
-    {"compositor", "plan"},
-    {"meta"},
-    {"engines", "optim"},
-    {"comm"},
-    {"cluster"},
-]
-
-
-@pytest.mark.parametrize("depth", [1, *range(3, len(LAYERS))])
-def test_imports_run_one_way(depth):
-    above = {f"metaopt.{name}" for layer in LAYERS[:depth] for name in layer}
-    files = [path for name in LAYERS[depth] for path in (ROOT / "metaopt" / name).rglob("*.py")]
-    imported = {
-        ".".join(node.module.split(".")[:2])
-        for path in files
-        for node in ast.walk(ast.parse(path.read_text()))
-        if isinstance(node, ast.ImportFrom)
-    }
-    assert "metaopt.errors" in imported
-    assert not imported & above

@@ -12,7 +12,7 @@ from torch import nn
 import metaopt
 from metaopt.parameters.link import precise_weights
 from metaopt.parameters.placement import gathered
-from tests.support.oracle import Oracle, as_list
+from tests.support.oracle import Oracle, as_list, tensor_degree
 
 # A few dozen elements, so that even these models fill several buckets and are cut across tensors.
 TINY_BUCKETS = {"bucket_mb": 400 / 2**20}
@@ -121,7 +121,7 @@ def micro_batch(model, optimizer, loss, weight):
 def train(cluster, job, model, optimizer, steps, loop=micro_batch, scheduler=None):
     for step in steps:
         job.before(model, optimizer, step)
-        loop(model, optimizer, *job.loss(model, step, cluster.rank))
+        loop(model, optimizer, *job.loss(model, step, optimizer.topology.data_rank))
         if scheduler:
             scheduler.step()
 
@@ -138,10 +138,10 @@ def check(cluster, job, loop=micro_batch, tolerance=1e-9):
 
 def oracle_ending(cluster, job):
     """Collective. Rank 0 alone runs the oracle, since it takes as long as the job."""
-    endings = None
+    endings, degree = None, tensor_degree(job.strategy)
     if cluster.is_main:
-        oracle = Oracle(job, cluster.world_size).run()
-        endings = [ending_of(oracle, rank) for rank in range(cluster.world_size)]
+        oracle = Oracle(job, cluster.world_size // degree).run()
+        endings = [ending_of(oracle, rank // degree) for rank in range(cluster.world_size)]
     return cluster._everyone.gather_objects(endings)[0][cluster.rank]
 
 

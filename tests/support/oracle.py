@@ -80,6 +80,11 @@ def as_list(optimizer):
     return optimizer if isinstance(optimizer, list) else [optimizer]
 
 
+def tensor_degree(strategy):
+    """The oracle has one rank for so many, since they read the same batch."""
+    return strategy.get("tensor_parallel_configs", {}).get("degree", 1)
+
+
 class Replica:
     """`model` has the precise weights. Where they are stored in half, a twin of it runs."""
 
@@ -274,7 +279,11 @@ class Oracle:
         }
         tier = ("bmuf", "localsgd", "adaptive_localsgd", "diloco")
         self.meeting = next((name for name in tier if self.settings[name]), None)
-        size = self.settings[self.meeting]["replica_size"] if self.meeting else world_size
+        size = world_size
+        if self.meeting:
+            size = max(
+                self.settings[self.meeting]["replica_size"] // tensor_degree(job.strategy), 1
+            )
         self.replicas = [
             Replica(job, range(first, first + size), self.settings)
             for first in range(0, world_size, size)

@@ -78,6 +78,7 @@ class Pool:
 
 def _serve(rank, size, port, backend, timeout, pipe):
     import metaopt
+    from metaopt.topology import Grid, Topology
 
     os.environ.update(
         RANK=str(rank),
@@ -108,3 +109,5 @@ def _serve(rank, size, port, backend, timeout, pipe):
             pipe.send(traceback.format_exc())
         else:
             pipe.send(None)
+        # The helpers follow the latest compose, which belonged to that test.
+        cluster._follow(Topology(Grid.flat(size), cluster._groups, cluster.device))

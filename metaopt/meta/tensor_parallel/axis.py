@@ -12,6 +12,7 @@ from typing import NoReturn
 import torch
 from torch.distributed.tensor import DTensor, Shard
 
+from metaopt import torch_private
 from metaopt.errors import MetaoptError
 from metaopt.plugin import Topology, autograd
 
@@ -49,7 +50,7 @@ class TensorAxis:
 
         Layers that take the same tensor in turn, as query, key and value do, share one exchange.
         """
-        key = (torch.is_grad_enabled(), torch.is_inference(x) or x._version)
+        key = (torch.is_grad_enabled(), torch.is_inference(x) or torch_private.version(x))
         if self._last_input and self._last_input[0] is x and self._last_input[1] == key:
             return self._last_input[2]
         if isinstance(x, DTensor):
