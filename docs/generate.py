@@ -1,11 +1,17 @@
 """Writes the pages that are made from the code. `make docs` runs it."""
 
+import ast
+import functools
+import inspect
 import itertools
+import re
+import textwrap
 from pathlib import Path
 
 import torch
 
-from metaopt import Context, DistributedStrategy
+import metaopt
+from metaopt import Context, DistributedStrategy, plugin
 from metaopt.planning.catalogue import catalogue
 from metaopt.planning.plan import make_plan
 from metaopt.plugin import registry
@@ -39,12 +45,17 @@ def options_page() -> str:
 
 
 SGD = torch.optim.SGD
+PAIR = {"0": "colwise", "1": "rowwise"}
 FEATURES = {
     **{
         f"`{member.name}`": ({member.name: True}, SGD)
         for member in registry.members()
         if member.tier not in ("parallel", "replica")
     },
+    "`tensor_parallel`": (
+        {"tensor_parallel": True, "tensor_parallel_configs": {"plan": PAIR}},
+        SGD,
+    ),
     "`lamb`": ({"lamb": True}, torch.optim.AdamW),
     "`amp` with halved weights": ({"amp": True, "amp_configs": {"mode": "master"}}, SGD),
     "The `replica` tier": ({"bmuf": True, "bmuf_configs": {"replica_size": 2}}, SGD),
@@ -56,13 +67,23 @@ FEATURES = {
 }
 
 
-def refusals(engine: str, stage: int, fields: dict, optimizer_class: type) -> list[str]:
+def verdict(engine: str, stage: int, fields: dict, optimizer_class: type) -> tuple[str, list[str]]:
+    """The word for a cell, and the planner's reasons."""
     strategy = DistributedStrategy(engine=engine, sharding=stage > 0, **fields)
     strategy.sharding_configs = {"stage": max(stage, 1)}
     model = torch.nn.Sequential(*(torch.nn.Linear(2, 2, False, "meta") for _ in range(2)))
     optimizers = [optimizer_class(model.parameters())]
     context = Context.of(model, optimizers, strategy, hosts="aaaa", device=torch.device("cpu"))
-    return [f"`{name}` is left out: {why}" for name, why in make_plan(context).disabled.items()]
+    try:
+        plan = make_plan(context)
+    except metaopt.StrategyError as error:
+        return "error", [str(error)]
+    if plan.disabled:
+        return "no", [f"`{name}` is left out: {why}" for name, why in plan.disabled.items()]
+    if plan.lowered:
+        reasons = [f"`{name}` {why}" for name, why in plan.lowered.items()]
+        return f"stage {plan.strategy.sharding_configs['stage']}", reasons
+    return "yes", []
 
 
 def engines_page() -> str:
@@ -73,7 +94,8 @@ def engines_page() -> str:
         "<!-- Made by `make docs`, which asks the planner about every cell. -->",
         "",
         "Stage 0 is `sharding` turned off. [Sharding](sharding.md) has the limits that depend on",
-        "the model or the loop.",
+        "the model or the loop. With *no*, a toggle is left out. With *stage N*, sharding falls",
+        "back to that stage. Both come with a warning, or under `strict` are a `StrategyError`.",
         "",
         "| | " + " | ".join(f"{engine} {stage}" for engine, stage in columns) + " |",
         "|---|" + ":-:|" * len(columns),
@@ -82,15 +104,157 @@ def engines_page() -> str:
     for label, (fields, optimizer_class) in FEATURES.items():
         cells = []
         for engine, stage in columns:
-            reasons = refusals(engine, stage, fields, optimizer_class)
+            word, reasons = verdict(engine, stage, fields, optimizer_class)
             numbers = [str(notes.setdefault(reason, len(notes) + 1)) for reason in reasons]
-            cell = f"no ({', '.join(numbers)})" if numbers else "yes"
+            cell = f"{word} ({', '.join(numbers)})" if numbers else word
             cells.append("–" if stage == 0 and "sharding_configs" in fields else cell)
         lines.append(f"| {label} | {' | '.join(cells)} |")
     return "\n".join([*lines, "", *(f"{n}. {reason}" for reason, n in notes.items())]) + "\n"
 
 
-PAGES = {"options.md": options_page, "engines.md": engines_page}
+EXPORTED = {*metaopt.__all__, *plugin.__all__}
+
+MEMBERS = {
+    "Cluster": "rank world_size local_rank local_world_size device launcher is_main ...",
+    "ComposedOptimizer": "param_groups state ...",
+    "MetaOptimizer": "inner config context job ...",
+    "Refusal": "reason",
+    "Context": "strategy model optimizer_class optimizer_classes groups parameter_shapes members "
+    "needs needed_by skips_nonfinite scatters_gradients micro_batches has_blocks device_type "
+    "has_bfloat16 fast_half_dtypes hosts data_hosts world_size replica_size axis_size reducer "
+    "is_tight unknown_module why_one_rank more_ranks",
+    "Footprint": "elements state optimizer_state precise_share compress",
+    "Group": "rank size device all_reduce broadcast gather_objects",
+    "HalfWeights": "dtype keep_fp32 masters spared_modules parameters",
+    "Param": "name tensor optimizer shape numel group trainable",
+    "Piece": "",
+    "ReducerSettings": "... to_deepspeed",
+    "Shard": "name shape param group weight gradient state piece",
+    "WrappedForward": "module",
+}
+"""The public members of a class. `...`, the default, is all its own that have a docstring."""
+
+MADE_BY_USERS = {"Checkpoints", "DistributedStrategy", "HalfWeights", "Refusal", "WrappedForward"}
+"""The classes whose constructor is public."""
+
+STRATEGY = "In annotations, a `DistributedStrategy`."
+
+
+@functools.cache
+def definition(thing) -> ast.stmt:
+    return ast.parse(inspect.getsource(thing)).body[0]
+
+
+def signature(node: ast.FunctionDef) -> str:
+    arguments = re.sub(r"^(self|cls)\b(, /)?(, )?", "", ast.unparse(node.args))
+    result = ast.unparse(node.returns) if node.returns else "None"
+    return f"{node.name}({arguments})" + ("" if result == "None" else f" -> {result}")
+
+
+def declared_in(body: list[ast.stmt], prefix: str = "") -> dict[str, tuple[str, str]]:
+    """The heading and the docstring of each name that these statements define."""
+    found = {}
+    for node, after in itertools.pairwise([*body, None]):
+        if isinstance(node, ast.ClassDef):
+            found[node.name] = f"class {node.name}", ast.get_docstring(node) or ""
+        elif isinstance(node, ast.FunctionDef):
+            decorators, heading = " ".join(map(ast.unparse, node.decorator_list)), signature(node)
+            if "property" in decorators:
+                heading = f"{node.name}: {ast.unparse(node.returns)}"
+            elif "classmethod" in decorators:
+                heading = f"classmethod {heading}"
+            if not decorators.endswith(".setter"):
+                found[node.name] = heading, ast.get_docstring(node) or ""
+            if node.name == "__init__":
+                found = declared_in(node.body, "self.") | found
+        elif isinstance(node, ast.Assign | ast.AnnAssign):
+            target = ast.unparse(node.targets[0] if isinstance(node, ast.Assign) else node.target)
+            if target.startswith(prefix):
+                name = target.removeprefix(prefix)
+                heading = name if prefix else re.sub(r" = field\(.*", "", ast.unparse(node))
+                is_text = isinstance(after, ast.Expr) and isinstance(after.value, ast.Constant)
+                found[name] = heading, inspect.cleandoc(after.value.value) if is_text else ""
+    return found
+
+
+def declared(cls: type) -> dict[str, tuple[str, str]]:
+    """What a class defines, with what it has from bases that are not public themselves."""
+    found = {}
+    for each in reversed(cls.__mro__):
+        is_private = each.__module__.startswith("metaopt.") and each.__name__ not in plugin.__all__
+        if each is cls or (is_private and each in cls.__bases__):
+            for name, (heading, doc) in declared_in(definition(each).body).items():
+                found[name] = heading, doc or found.get(name, ("", ""))[1]
+    return found
+
+
+def public_members(cls: type) -> list[str]:
+    documented = [name for name, (_, doc) in declared(cls).items() if doc and name[0] != "_"]
+    words = MEMBERS.get(cls.__name__, "...").split()
+    return list(
+        dict.fromkeys(n for word in words for n in (documented if word == "..." else [word]))
+    )
+
+
+def prose(doc: str) -> str:
+    """A docstring as Markdown. Its indented blocks are code there too, but `Args` is a list."""
+    text, _, arguments = doc.partition("Args:\n")
+    return text + re.sub(r"(?m)^(\w+):", r"- `\1`:", textwrap.dedent(arguments))
+
+
+def item(heading: str, doc: str) -> str:
+    return f"- `{heading}`" + (f"<br>\n{textwrap.indent(prose(doc), '  ')}" if doc else "")
+
+
+def entry(name: str, thing) -> list[str]:
+    lines = ["", f"### `{name}`", ""]
+    if name == "Strategy":
+        return [*lines, STRATEGY]
+    if inspect.ismodule(thing):
+        functions = declared_in(ast.parse(inspect.getsource(thing)).body).items()
+        return [*lines, thing.__doc__.strip(), "", *(item(*f) for n, f in functions if n[0] != "_")]
+    node = definition(thing)
+    doc = prose(ast.get_docstring(node) or "")
+    if inspect.isfunction(thing):
+        return [*lines, f"`{signature(node)}`", "", doc]
+    members = declared(thing)
+    if name in MADE_BY_USERS:
+        fields = ", ".join(f"{key}: {kind}" for key, kind in inspect.get_annotations(thing).items())
+        made = members.get("__init__", [f"__init__({fields})"])[0]
+        lines += [f"`{made.replace('__init__', name)}`", ""]
+    if bases := [b.__name__ for b in thing.__bases__ if b.__name__ in EXPORTED]:
+        lines += [f"Derives from [`{bases[0]}`](#{bases[0].lower()}).", ""]
+    items = [item(*members[member]) for member in public_members(thing)]
+    return [*lines, doc, *[""] * bool(items), *items]
+
+
+def sections() -> dict[str, dict]:
+    """Each public name once, under the module from which it is usually imported."""
+    extension = {name: getattr(plugin, name) for name in plugin.__all__}
+    main = {name: getattr(metaopt, name) for name in metaopt.__all__ if name not in extension}
+    return {"metaopt": main, "metaopt.plugin": extension}
+
+
+def api_page() -> str:
+    both = ", ".join(f"`{name}`" for name in metaopt.__all__ if name in plugin.__all__)
+    lines = [
+        "# API reference",
+        "",
+        "<!-- Made by `make docs` from the docstrings. Edit those instead. -->",
+        "",
+        "A class's public members are those listed here and under its bases. Its other members may",
+        "change, and so may its constructor unless that is shown. *Collective* means that every",
+        "rank must make the call. [Plugins](plugins.md) shows how to use `metaopt.plugin`.",
+        f"Both modules export {both}.",
+    ]
+    for module, things in sections().items():
+        names = sorted(things)
+        lines += ["", f"## `{module}`", "", ", ".join(f"[`{n}`](#{n.lower()})" for n in names)]
+        lines += [line for name in names for line in entry(name, things[name])]
+    return "\n".join(lines) + "\n"
+
+
+PAGES = {"options.md": options_page, "engines.md": engines_page, "api.md": api_page}
 
 if __name__ == "__main__":
     for name, page in PAGES.items():
