@@ -13,8 +13,9 @@ import torch
 import metaopt
 from metaopt import Context, DistributedStrategy, plugin
 from metaopt.planning.catalogue import catalogue
-from metaopt.planning.plan import make_plan
+from metaopt.planning.plan import Plan, make_plan
 from metaopt.plugin import registry
+from metaopt.runtime.verify import Report
 
 
 def options_page() -> str:
@@ -118,6 +119,8 @@ MEMBERS = {
     "Cluster": "rank world_size local_rank local_world_size device launcher is_main ...",
     "ComposedOptimizer": "param_groups state ...",
     "MetaOptimizer": "inner config context job ...",
+    "Plan": "applied disabled lowered chosen suggested strategy",
+    "Report": "updates tolerance differing problems unchecked",
     "Refusal": "reason",
     "Context": "strategy model optimizer_class optimizer_classes groups parameter_shapes members "
     "needs needed_by skips_nonfinite scatters_gradients micro_batches has_blocks device_type "
@@ -128,7 +131,6 @@ MEMBERS = {
     "HalfWeights": "dtype keep_fp32 masters spared_modules parameters",
     "Param": "name tensor optimizer shape numel group trainable",
     "Piece": "",
-    "ReducerSettings": "... to_deepspeed",
     "Shard": "name shape param group weight gradient state piece",
     "WrappedForward": "module",
 }
@@ -145,8 +147,14 @@ def definition(thing) -> ast.stmt:
     return ast.parse(inspect.getsource(thing)).body[0]
 
 
+def docstring(node: ast.ClassDef | ast.FunctionDef) -> str:
+    """`inspect.cleandoc` would also unindent an example that is all of a docstring's body."""
+    margin = "\n" + " " * node.body[0].col_offset
+    return (ast.get_docstring(node, clean=False) or "").replace(margin, "\n").strip()
+
+
 def signature(node: ast.FunctionDef) -> str:
-    arguments = re.sub(r"^(self|cls)\b(, /)?(, )?", "", ast.unparse(node.args))
+    arguments = re.sub(r"^(self|cls)(, /)?(, |$)", "", ast.unparse(node.args))
     result = ast.unparse(node.returns) if node.returns else "None"
     return f"{node.name}({arguments})" + ("" if result == "None" else f" -> {result}")
 
@@ -156,7 +164,7 @@ def declared_in(body: list[ast.stmt], prefix: str = "") -> dict[str, tuple[str, 
     found = {}
     for node, after in itertools.pairwise([*body, None]):
         if isinstance(node, ast.ClassDef):
-            found[node.name] = f"class {node.name}", ast.get_docstring(node) or ""
+            found[node.name] = f"class {node.name}", docstring(node)
         elif isinstance(node, ast.FunctionDef):
             decorators, heading = " ".join(map(ast.unparse, node.decorator_list)), signature(node)
             if "property" in decorators:
@@ -164,7 +172,7 @@ def declared_in(body: list[ast.stmt], prefix: str = "") -> dict[str, tuple[str, 
             elif "classmethod" in decorators:
                 heading = f"classmethod {heading}"
             if not decorators.endswith(".setter"):
-                found[node.name] = heading, ast.get_docstring(node) or ""
+                found[node.name] = heading, docstring(node)
             if node.name == "__init__":
                 found = declared_in(node.body, "self.") | found
         elif isinstance(node, ast.Assign | ast.AnnAssign):
@@ -214,7 +222,7 @@ def entry(name: str, thing) -> list[str]:
         functions = declared_in(ast.parse(inspect.getsource(thing)).body).items()
         return [*lines, thing.__doc__.strip(), "", *(item(*f) for n, f in functions if n[0] != "_")]
     node = definition(thing)
-    doc = prose(ast.get_docstring(node) or "")
+    doc = prose(docstring(node))
     if inspect.isfunction(thing):
         return [*lines, f"`{signature(node)}`", "", doc]
     members = declared(thing)
@@ -232,7 +240,8 @@ def sections() -> dict[str, dict]:
     """Each public name once, under the module from which it is usually imported."""
     extension = {name: getattr(plugin, name) for name in plugin.__all__}
     main = {name: getattr(metaopt, name) for name in metaopt.__all__ if name not in extension}
-    return {"metaopt": main, "metaopt.plugin": extension}
+    results = {"Plan": Plan, "Report": Report}
+    return {"`metaopt`": main, "What `metaopt` returns": results, "`metaopt.plugin`": extension}
 
 
 def api_page() -> str:
@@ -247,9 +256,9 @@ def api_page() -> str:
         "rank must make the call. [Plugins](plugins.md) shows how to use `metaopt.plugin`.",
         f"Both modules export {both}.",
     ]
-    for module, things in sections().items():
+    for title, things in sections().items():
         names = sorted(things)
-        lines += ["", f"## `{module}`", "", ", ".join(f"[`{n}`](#{n.lower()})" for n in names)]
+        lines += ["", f"## {title}", "", ", ".join(f"[`{n}`](#{n.lower()})" for n in names)]
         lines += [line for name in names for line in entry(name, things[name])]
     return "\n".join(lines) + "\n"
 
