@@ -148,9 +148,7 @@ def definition(thing) -> ast.stmt:
 
 
 def docstring(node: ast.ClassDef | ast.FunctionDef) -> str:
-    """`inspect.cleandoc` would also unindent an example that is all of a docstring's body."""
-    margin = "\n" + " " * node.body[0].col_offset
-    return (ast.get_docstring(node, clean=False) or "").replace(margin, "\n").strip()
+    return ast.get_docstring(node) or ""
 
 
 def signature(node: ast.FunctionDef) -> str:
