@@ -6,10 +6,18 @@ INSTALL := "$(BIN)/python" -m pip install --quiet --no-compile --constraint cons
 unexport PYTHONDONTWRITEBYTECODE
 export PYTHON := $(BIN)/python
 
-.PHONY: demo test lint docs bench
+QUICK := tests/test_structure.py tests/test_plan.py tests/test_optimizer.py tests/test_mixes.py \
+	tests/scripts/test_random_scripts.py tests/release/test_stored_runs.py \
+	tests/checkpoint/test_resume.py tests/tensor_parallel/test_results.py -k "not 4ranks"
+
+.PHONY: demo quick test lint docs bench
 
 demo: .venv/has-examples
 	launch/torchrun.sh 4 examples/digits.py --strategy all_five
+
+# The oracle's mixes, scripts as people write them, and what the last release offered.
+quick: .venv/has-dev
+	"$(PYTHON)" -m pytest -q -n 2 --dist loadfile $(QUICK)
 
 test: .venv/has-dev
 	"$(PYTHON)" -m pytest -q -n 2 --dist loadfile

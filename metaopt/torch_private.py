@@ -35,6 +35,11 @@ def gradient_hooks(tensor: torch.Tensor) -> dict[int, Any]:
     return tensor._backward_hooks or {}
 
 
+def accumulation_hooks(tensor: torch.Tensor) -> dict[int, Any]:
+    """The same for `register_post_accumulate_grad_hook`."""
+    return tensor._post_accumulate_grad_hooks or {}
+
+
 def ignored_by_ddp(model: torch.nn.Module) -> set[str]:
     """The names that a model asks DDP to leave alone. Libraries set it, but it has no getter."""
     return set(getattr(model, "_ddp_params_and_buffers_to_ignore", ()))

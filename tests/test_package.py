@@ -4,8 +4,6 @@ import subprocess
 import sys
 import tomllib
 
-import pytest
-
 from tests.support.commands import ROOT, output_of
 
 TRAIN = """

@@ -2,16 +2,12 @@
 
 from __future__ import annotations
 
-import atexit
-import contextlib
-import gc
-import io
-import os
 import sys
 import warnings
 from collections.abc import Callable
 from concurrent.futures import Future
 
+from metaopt.cluster.exit_status import exit_with
 from metaopt.errors import StrategyWarning
 
 
@@ -20,13 +16,14 @@ class BackgroundSave(Future[None]):
 
     def __init__(self) -> None:
         super().__init__()
+        self._is_handled = False
         self.set_running_or_notify_cancel()  # One rank alone must not cancel a collective.
 
     def run(self, write: Callable[[], None]) -> None:
         try:
             write()
         except BaseException as error:
-            atexit.register(self._fail_process)
+            exit_with(1, when=self._report_if_unhandled)
             try:
                 warnings.warn(f"A background save failed: {error}", StrategyWarning, stacklevel=1)
             finally:
@@ -36,21 +33,14 @@ class BackgroundSave(Future[None]):
 
     def exception(self, timeout: float | None = None) -> BaseException | None:
         error = super().exception(timeout)
-        atexit.unregister(self._fail_process)
+        self._is_handled = True
         return error
 
     def result(self, timeout: float | None = None) -> None:
         self.exception(timeout)
         super().result()
 
-    def _fail_process(self) -> None:
-        """Only `os._exit` can set the status this late, so first do the cleanup that it skips."""
-        try:
+    def _report_if_unhandled(self) -> bool:
+        if is_unhandled := not self._is_handled:
             print(f"error: The last save failed: {self.exception()}", file=sys.stderr)
-            atexit._run_exitfuncs()
-            for each in gc.get_objects():
-                if type(each) in (io.TextIOWrapper, io.BufferedWriter, io.BufferedRandom):
-                    with contextlib.suppress(OSError, ValueError):
-                        each.flush()
-        finally:
-            os._exit(1)
+        return is_unhandled

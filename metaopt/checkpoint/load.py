@@ -114,7 +114,7 @@ class _Restoration:
             if self._weights_only:
                 return
             for item in self._run.of_user():
-                undo.callback(item.load, copy.deepcopy(item.save()))
+                undo.callback(_try_to_load, item, copy.deepcopy(item.save()))
             for change in self._user_changes:
                 change()
             if not self._generations:
@@ -234,6 +234,11 @@ class _Restoration:
                 values = reader.part(f"{member.name}/{key}", name, placements[name], part, ranks)
                 if values is not None:
                     self._sharded_changes.append(functools.partial(flat_view(target).copy_, values))
+
+
+def _try_to_load(item: Item, state: Any) -> None:
+    with contextlib.suppress(Exception):  # The load has failed already, and that is the error.
+        item.load(state)
 
 
 def _put_back(table: dict[str, Any], buffers: dict[str, tuple[Any, Any]]) -> None:

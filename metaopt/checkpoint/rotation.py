@@ -31,10 +31,12 @@ _claims_of: weakref.WeakKeyDictionary[ComposedOptimizer, set[Claim]] = weakref.W
 class Checkpoints:
     """Keeps the newest `keep` checkpoints in `root`. One job at a time may save there.
 
-    checkpoints = metaopt.Checkpoints("run-1")
-    extra = checkpoints.resume(model, optimizer)
-    ...
-    checkpoints.save(model, optimizer, {"best": best})
+    In a training script:
+
+        checkpoints = metaopt.Checkpoints("run-1")
+        extra = checkpoints.resume(model, optimizer)
+        ...
+        checkpoints.save(model, optimizer, {"best": best})
     """
 
     def __init__(self, root: str | os.PathLike[str], keep: int = 3) -> None:

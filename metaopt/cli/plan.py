@@ -58,8 +58,8 @@ def _plan(args: argparse.Namespace) -> None:
         raise MetaoptError(f"A plan can have {MAX_RANKS:,} ranks, but this one has {ranks:,}.")
     import torch
 
-    from metaopt.cli import factory
     from metaopt.planning.forecast import forecast
+    from metaopt.runtime import factory
     from metaopt.strategy import DistributedStrategy
 
     strategy = DistributedStrategy.load(args.strategy)

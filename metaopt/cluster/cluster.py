@@ -40,11 +40,17 @@ class Cluster:
         group: dist.ProcessGroup,
     ) -> None:
         self.rank = rank
+        """This process's number in the job, from 0."""
         self.world_size = len(hosts)
+        """The number of processes in the job."""
         self.local_rank = local_rank
+        """This process's number on its host."""
         self.local_world_size = local_world_size
+        """The number of the job's processes on this host."""
         self.device = device
+        """The one on which this rank should train."""
         self.launcher = launcher
+        """The name of what started the job."""
         # These are for the rest of the package, not for users.
         self._hosts = hosts
         self._timeout = timeout
@@ -62,6 +68,7 @@ class Cluster:
 
     @property
     def is_main(self) -> bool:
+        """Whether this is rank 0."""
         return self.rank == 0
 
     @property

@@ -46,7 +46,7 @@ class Transfer:
 
 
 class Group:
-    """Uses the backend's own collectives, which is the fast way on NCCL.
+    """Some of the job's ranks, and the collectives among them.
 
     Every method is collective. `rank` counts within the group, and `ranks` are the job's numbers
     for its members. A group of one rank has no process group and sends nothing.
@@ -91,6 +91,7 @@ class Group:
             Transfer([self._start(dist.broadcast, tensor, self.ranks[0])]).wait()
 
     def gather_objects(self, value: Any) -> list[Any]:
+        """Each rank's Python object, in rank order."""
         if self.size == 1:
             return [value]
         values = [None] * self.size

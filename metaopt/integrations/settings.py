@@ -11,12 +11,16 @@ from metaopt.strategy import DistributedStrategy
 
 
 def own_copy(strategy: DistributedStrategy | None) -> DistributedStrategy:
-    if strategy is None:
-        return DistributedStrategy.from_env()
+    strategy = DistributedStrategy.from_env() if strategy is None else strategy
     if not isinstance(strategy, DistributedStrategy):
         raise StrategyError(
             f"strategy must be a DistributedStrategy, but got {strategy!r:.80}. For a file or a "
             "preset, use DistributedStrategy.load."
+        )
+    if strategy.tensor_parallel:
+        raise StrategyError(
+            "The trainers give each rank its own batch, but under tensor_parallel several ranks "
+            "must read the same. Use strategy.sharding, or a loop of optimizer.train_batch."
         )
     return copy.deepcopy(strategy)
 

@@ -15,7 +15,10 @@ from metaopt.plugin import (
 class GradientClip(GradientTier):
     """Clips once for each window, on the unscaled mean, as `clip_grad_norm_` does in one process.
 
-    g ← g·min(1, max_norm / (‖g‖ + 1e-6))      or      g ← clamp(g, ±max_value)
+    With `max_norm`, and with `max_value`:
+
+        g ← g·min(1, max_norm / (‖g‖ + 1e-6))
+        g ← clamp(g, ±max_value)
     """
 
     name = "gradient_clip"

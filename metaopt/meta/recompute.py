@@ -33,7 +33,7 @@ class Recompute(ModelTier):
         strategy.recompute = True
         strategy.recompute_configs = {"checkpoints": ["TransformerEncoderLayer"]}
 
-    Chen et al., "Training Deep Nets with Sublinear dict[str, torch.Tensor] Cost".
+    Chen et al., "Training Deep Nets with Sublinear Memory Cost".
     """
 
     name = "recompute"

@@ -52,7 +52,7 @@ def find_units(model: nn.Module, wrap: Collection[str] = ()) -> list[Unit]:
 
 
 def find_blocks(model: nn.Module, labels: Collection[str] = ()) -> list[nn.Module]:
-    """The outermost modules that `labels` name, else the blocks that `find_units` would find."""
+    """The outermost modules that `labels` name, else the model's repeated blocks."""
     chosen = _candidates({m: plain_name(name) for name, m in model.named_modules()}, labels)
 
     def visit(module: nn.Module) -> list[nn.Module]:

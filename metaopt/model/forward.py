@@ -24,6 +24,7 @@ class WrappedForward:
     def __init__(self, module: nn.Module) -> None:
         self.__wrapped__ = module.forward  # `inspect.signature` follows this name.
         self.module = module
+        """The one whose forward this is."""
         self.was_attribute = "forward" in vars(module)
         module.forward = self
 

@@ -23,6 +23,7 @@ class HalfWeights:
     """Asks for the model's weights to be stored, and sent, in half precision."""
 
     dtype: torch.dtype
+    """float16 or bfloat16."""
     keep_fp32: Sequence[str]
     """Modules to leave as they are, by name or by the name of their class."""
     masters: bool

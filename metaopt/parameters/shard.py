@@ -19,6 +19,7 @@ class Shard:
 
     def __init__(self, param: Param, part: range | None = None) -> None:
         self.param = param
+        """The parameter of which it is a part."""
         self.part = None if part == range(param.numel) else part
         """The elements of a slice, in memory order. `None` if it is not a slice."""
         self.master: Master | None = None

@@ -33,6 +33,7 @@ class Param:
     tensor: torch.Tensor
     """The object that the model and the optimizer hold."""
     optimizer: Optimizer
+    """The one of the user's optimizers that holds it."""
     group_index: int
     index: int
     generation: int

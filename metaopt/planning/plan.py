@@ -16,7 +16,6 @@ from metaopt.plugin.base import MetaOptimizer, Refusal
 from metaopt.plugin.context import Context
 from metaopt.reduce.settings import ReducerSettings
 from metaopt.strategy import DistributedStrategy
-from metaopt.topology import MODEL_AXES
 
 Member = type[MetaOptimizer]
 
@@ -227,8 +226,8 @@ def _claim_problem(member: Member, context: Context) -> str | None:
     if (claim := member.claim_axis(context)) is None:
         return None
     (axis, size), free = claim, context.axis_size("data")
-    if member.tier != "model" or axis not in MODEL_AXES:
-        return f"only a member of the model tier can claim an axis, and only one of {MODEL_AXES}."
+    if member.tier != "model" or axis not in ("tensor", "context"):
+        return "only a member of the model tier can claim an axis, and only 'tensor' or 'context'."
     if axis in context.grid.claimed:
         return f"another member has claimed the {axis} axis. Turn one of them off."
     if free % size:

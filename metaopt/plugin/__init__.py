@@ -1,4 +1,4 @@
-"""Everything that a meta-optimizer is made from. The built-in ones use nothing else."""
+"""Everything that a meta-optimizer is made from. The built-in ones see the job through it too."""
 
 from metaopt.comm import autograd
 from metaopt.comm.group import Group

@@ -37,6 +37,7 @@ class Layer:
 
     def __init__(self, inner: Layer, job: Job) -> None:
         self.inner = inner
+        """The next layer of the stack."""
         self._job = job
 
     def step(self) -> None:
@@ -44,7 +45,7 @@ class Layer:
         self.inner.step()
 
     def flush(self) -> None:
-        """Collective. Close the window now. Only layers that hold steps back need to tell apart."""
+        """Collective. Close the window now. Override it if `step` holds some updates back."""
         self.step()
 
     def synchronize(self) -> None:
@@ -105,8 +106,11 @@ class MetaOptimizer(Layer):
     def __init__(self, inner: Layer, job: Job, context: Context) -> None:
         super().__init__(inner, job)
         self.job = JobView(job)
+        """The running job."""
         self.context = context
+        """The job as it was planned, narrowed by the members outside."""
         self.config = self.config_in(context)
+        """This member's `Config`, as the strategy has it."""
 
     # Planning. These need no cluster, and change nothing.
 
@@ -143,10 +147,12 @@ class MetaOptimizer(Layer):
 
     @classmethod
     def claim_axis(cls, context: Context) -> tuple[str, int] | None:
-        """The axis over which it splits the model, and its size.
+        """The axis over which it splits the model's work, `"tensor"` or `"context"`, and its size.
 
-        Ranks along it then read the same batch. Leaving the member out would change the batch, so
-        a refusal is a `StrategyError`, except in a job of one rank.
+        Ranks along it then read the same batch. Each must end up with the whole loss, and with the
+        whole gradient of every parameter that is not split, as `autograd.sum_gradient` gives it.
+        Leaving the member out would change the batch, so a refusal is a `StrategyError`, except in
+        a job of one rank.
         """
         return None
 
@@ -197,7 +203,7 @@ class MetaOptimizer(Layer):
 
         All ranks have rank 0's values, unless a model on the meta device is yet to be split or
         sharded. The optimizer follows a parameter that is replaced under the same name, and a new
-        one joins its first group.
+        one joins its first group. New tensors get rank 0's values.
         """
 
     def setup(self) -> None:

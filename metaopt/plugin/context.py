@@ -60,6 +60,7 @@ class Context:
     model_bytes: int = 0
     trainable_bytes: int = 0
     fast_half_dtypes: frozenset[torch.dtype] = frozenset()
+    """Those in which the device multiplies matrices faster than in float32."""
     memory: int = 0
     """Bytes that a rank has, or 0 if that is unknown."""
 

@@ -26,6 +26,10 @@ class Footprint:
     one update.
     """
 
+    elements: int
+    """Of all trainable parameters."""
+    optimizer_state: float
+    """Bytes of the user's optimizer's state on one rank."""
     state: float
     """Bytes of state on one rank."""
     precise_share: float

@@ -148,7 +148,7 @@ class JobView:
         return list(self._job.window.losses)
 
     def gradient_squares(self) -> torch.Tensor:
-        """The sum of squares of each gradient in `shards()`. Before that call it may be free."""
+        """The sum of squares of each gradient in `shards()`. Call it first, to spare a pass."""
         return self._job.gradient.squares()
 
     def join(

@@ -12,7 +12,6 @@ import logging
 import os
 import sys
 from collections.abc import Callable, Sequence, Set
-from pathlib import Path
 from typing import Any
 
 import torch
@@ -38,14 +37,11 @@ REMEDY = (
 
 def import_deepspeed(device: torch.device) -> Any:
     os.environ.setdefault("DS_ACCELERATOR", device.type)
-    # It compiles its extensions with ninja, which pip has put beside the interpreter.
-    if (scripts := str(Path(sys.executable).parent)) not in os.get_exec_path():
-        os.environ["PATH"] = os.pathsep.join([*os.get_exec_path(), scripts])
     try:
         import deepspeed
     except ImportError as error:
         raise StrategyError(
-            f"engine='deepspeed' needs DeepSpeed ({error}). Run: pip install deepspeed ninja"
+            f"engine='deepspeed' needs DeepSpeed ({error}). Run: pip install deepspeed"
         ) from None
     return deepspeed
 

@@ -23,7 +23,7 @@ from metaopt.comm.layout import lay_out_rows
 from metaopt.comm.meter import span
 from metaopt.comm.order_check import OrderCheck
 from metaopt.comm.process_groups import ProcessGroups
-from metaopt.errors import MetaoptError, StrategyError
+from metaopt.errors import MetaoptError
 from metaopt.model.blocks import find_units, shardable
 from metaopt.model.forward import map_tensors
 from metaopt.parameters.initial_values import InitialValues
@@ -42,7 +42,7 @@ REMEDY = (
 
 
 class Stage3Reducer(Stage2Reducer):
-    """ParameterTable that `fully_shard` can't take stay whole, and are handled as at stage 2."""
+    """Parameters that `fully_shard` can't take stay whole, and are handled as at stage 2."""
 
     kind = "stage 3"
 
@@ -186,8 +186,6 @@ def _shard_mesh(
 ) -> tuple[Group, DeviceMesh]:
     """Collective. FSDP joins its mesh to a split parameter's, so it is cut from all ranks."""
     ranks = torch.tensor(grid.ranks, device="cpu").view(-1, degree, grid.size(*MODEL_AXES))
-    if grid.size("pipeline") > 1:
-        raise StrategyError("Stage 3 can't shard across a pipeline axis. Use stage 2.")
     along = [ranks.movedim(dim, -1).flatten(0, 1).sort().values.tolist() for dim in range(3)]
     own = [groups.shared(partition, device) for partition in along]
     names = ("metaopt_outer", SHARD_DIM, "metaopt_inner")

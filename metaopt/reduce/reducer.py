@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import abc
-import functools
 import weakref
 from collections.abc import Callable, Mapping, Sequence, Set
 from dataclasses import dataclass
@@ -84,7 +83,7 @@ class Reducer(abc.ABC):
     def admit(self, params: Sequence[Param]) -> list[Shard]:
         """Make room for a new generation, and return this rank's shards of it."""
         for param in params:
-            hook = functools.partial(_on_gradient, weakref.ref(self), param.index)
+            hook = GradientHook(self, param)
             tensor = param.tensor.requires_grad_()  # A load may admit one that is frozen now.
             self._hooks.append(tensor.register_post_accumulate_grad_hook(hook))
             tensor.requires_grad_(param.trainable)
@@ -170,10 +169,15 @@ class Reducer(abc.ABC):
         """Add `factor` × each gradient to the sum."""
 
 
-def _on_gradient(reference: weakref.ref[Reducer], index: int, _: torch.Tensor) -> None:
-    # The parameter holds this hook, and must not keep a discarded optimizer's reducer alive.
-    if (reducer := reference()) is not None:
-        reducer.on_gradient(reducer.table.params[index])
+class GradientHook:
+    """A parameter holds it, so it must not keep a discarded optimizer's reducer alive."""
+
+    def __init__(self, reducer: Reducer, param: Param) -> None:
+        self._reducer, self._index = weakref.ref(reducer), param.index
+
+    def __call__(self, _: torch.Tensor) -> None:
+        if (reducer := self._reducer()) is not None:
+            reducer.on_gradient(reducer.table.params[self._index])
 
 
 def _remove(hooks: list[RemovableHandle]) -> None:

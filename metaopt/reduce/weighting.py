@@ -9,11 +9,13 @@ import contextlib
 import functools
 import struct
 from collections.abc import Callable, Iterable, Iterator
+from typing import Any
 
 import torch
 
 from metaopt import torch_private
 from metaopt.comm.group import Group
+from metaopt.reduce.reducer import GradientHook
 
 Hook = Callable[[torch.Tensor], torch.Tensor | None]
 
@@ -40,19 +42,42 @@ def hidden_from_user(
     """
     with contextlib.ExitStack() as undo:
         if factor not in (0, 1):
-            others = [tensor for tensor in others if tensor.requires_grad]
-            for hooks in filter(None, map(torch_private.gradient_hooks, [*trained, *others])):
-                undo.callback(_restore, hooks, dict(hooks))
-                hooks.update({k: functools.partial(_unscaled, h, factor) for k, h in hooks.items()})
-            for tensor in others:
+            for tensor in trained:
+                _wrap(torch_private.gradient_hooks(tensor), _before_accumulation, factor, undo)
+                if len(hooks := torch_private.accumulation_hooks(tensor)) > 1:  # One is ours.
+                    _wrap(hooks, _after_accumulation, factor, undo)
+            for tensor in filter(lambda tensor: tensor.requires_grad, others):
+                _wrap(torch_private.gradient_hooks(tensor), _before_accumulation, factor, undo)
                 undo.enter_context(tensor.register_hook(lambda gradient: gradient / factor))
         yield
 
 
-def _unscaled(hook: Hook, factor: float, gradient: torch.Tensor) -> torch.Tensor:
+def _wrap(
+    hooks: dict[int, Hook], wrapper: Callable[..., Any], factor: float, undo: contextlib.ExitStack
+) -> None:
+    if hooks:
+        undo.callback(_restore, hooks, dict(hooks))
+        hooks.update(
+            {
+                key: functools.partial(wrapper, hook, factor)
+                for key, hook in hooks.items()
+                if not isinstance(hook, GradientHook)
+            }
+        )
+
+
+def _before_accumulation(hook: Hook, factor: float, gradient: torch.Tensor) -> torch.Tensor:
     plain = gradient / factor
     result = hook(plain)
     return (plain if result is None else result) * factor
+
+
+def _after_accumulation(hook: Hook, factor: float, tensor: torch.Tensor) -> None:
+    if tensor.grad is not None:
+        tensor.grad.div_(factor)
+    hook(tensor)
+    if tensor.grad is not None:
+        tensor.grad.mul_(factor)
 
 
 def _restore(hooks: dict[int, Hook], originals: dict[int, Hook]) -> None:

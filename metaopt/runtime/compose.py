@@ -14,11 +14,13 @@ from torch.optim import Optimizer
 
 from metaopt.cluster import Cluster, init
 from metaopt.comm.agreement import together
+from metaopt.comm.tensors import broadcast_tensors
 from metaopt.errors import StrategyError, StrategyWarning
 from metaopt.model.forward import unwrap_forwards
-from metaopt.model.names import names_in
+from metaopt.model.names import names_in, shared_buffers
 from metaopt.parameters.initial_values import InitialValues, WeightFiles
 from metaopt.parameters.link import Link, unlink
+from metaopt.parameters.placement import is_dtensor
 from metaopt.parameters.shard_set import ShardSet
 from metaopt.parameters.table import ParameterTable, all_tensors
 from metaopt.planning.plan import Plan, make_plan
@@ -119,8 +121,7 @@ def _start(
     stays_meta = settings.stage == 3 or grid.size(*MODEL_AXES) > 1
     tensors = all_tensors(table.model, table.optimizers).values()
     initial.fill([tensor for tensor in tensors if not (tensor.is_meta and stays_meta)])
-    with together(cluster._everyone):
-        _transform(plan, table, topology)
+    _transform(plan, table, topology)
 
     reducer = create_reducer(
         plan.strategy.engine, settings, table, initial, cluster=cluster, grid=grid, device=device
@@ -147,12 +148,18 @@ def _start(
 def _transform(plan: Plan, table: ParameterTable, topology: Topology) -> None:
     """Collective. Let each member change the model, and have the optimizers follow."""
     for member, context in plan._stack:
-        before = names_in(table.model)
-        with torch.no_grad():
+        before, buffers = names_in(table.model), set(table.model.buffers())
+        with together(topology.collectives(*AXES)), torch.no_grad():
             member.transform_model(table.model, topology, context)
         after = names_in(table.model)
         new = {name: tensor for tensor, name in after.items() if tensor not in before}
         gone = {tensor: name for tensor, name in before.items() if tensor not in after}
+        added = [
+            *new.values(),
+            *(b for b in shared_buffers(table.model).values() if b not in buffers),
+        ]
+        plain = [tensor for tensor in added if not (tensor.is_meta or is_dtensor(tensor))]
+        broadcast_tensors(topology.collectives(*AXES), plain)
         table.rebind({tensor: new.pop(name) for tensor, name in gone.items() if name in new})
         for group in table.groups if gone else ():
             group["params"][:] = [tensor for tensor in group["params"] if tensor not in gone]

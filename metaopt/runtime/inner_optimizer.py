@@ -34,7 +34,7 @@ def guard_step(optimizer: Optimizer, job: Job) -> None:
         weakref.finalize(job, optimizer.register_step_pre_hook(refuse).remove)
 
 
-def own_methods(optimizer: Optimizer) -> list[str]:
+def _own_methods(optimizer: Optimizer) -> list[str]:
     """The public methods that its class adds to torch's, such as a schedule-free `eval`."""
     methods = inspect.getmembers_static(type(optimizer), inspect.isfunction)
     return [name for name, _ in methods if name[0] != "_" and not hasattr(Optimizer, name)]
@@ -42,7 +42,7 @@ def own_methods(optimizer: Optimizer) -> list[str]:
 
 def run_methods_on_shards(optimizer: Optimizer, job: Job) -> None:
     """Its state has the shape of the shards, so its own methods must see those as parameters."""
-    for name in own_methods(optimizer):
+    for name in _own_methods(optimizer):
         method = getattr(type(optimizer), name)
         call = functools.partial(_call, method, weakref.ref(optimizer), weakref.ref(job))
         setattr(optimizer, name, functools.update_wrapper(call, method, ("__name__", "__doc__")))

@@ -74,14 +74,15 @@ class ComposedOptimizer(Optimizer):
                 inner_optimizer.run_methods_on_shards(optimizer, job)
 
     def __getattr__(self, name: str) -> Any:
-        """A method that the user's optimizer adds to torch's is called on each that has it."""
-        optimizers = vars(self).get("_optimizers", ())
-        methods = [getattr(o, name) for o in optimizers if name in inner_optimizer.own_methods(o)]
-        if not methods:
+        """What the user's optimizer adds to torch's. In a list, a method is called on each."""
+        optimizers = vars(self).get("_optimizers", ()) if name[0] != "_" else ()
+        found = [getattr(each, name) for each in optimizers if hasattr(each, name)]
+        # Trainers that find an optimizer inside this one would go around the stack.
+        if not found or isinstance(found[0], Optimizer):
             raise AttributeError(f"{type(self).__name__!r} object has no attribute {name!r}")
-        if len(methods) == 1:
-            return methods[0]
-        return lambda *args, **kwargs: [method(*args, **kwargs) for method in methods]
+        if len(found) == 1 or not callable(found[0]):
+            return found[0]
+        return lambda *args, **kwargs: [method(*args, **kwargs) for method in found]
 
     def __reduce__(self) -> NoReturn:
         raise MetaoptError("A composed optimizer can't be pickled or copied. Use its state_dict().")

@@ -43,6 +43,7 @@ class Report:
     differing: dict[str, float] = field(default_factory=dict)
     """The parameters that differ, each with the difference as a share of how far it moved."""
     problems: list[str] = field(default_factory=list)
+    """Mistakes in the script, such as ranks that read the same data."""
     unchecked: list[str] = field(default_factory=list)
     """The toggles that were off in both runs, since one process has no form of them."""
 

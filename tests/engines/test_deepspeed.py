@@ -184,7 +184,7 @@ def test_without_deepspeed_the_error_gives_the_install_command(cluster):
     with pytest.MonkeyPatch.context() as patch:
         if cluster.rank == 1:
             patch.setitem(sys.modules, "deepspeed", None)
-        with pytest.raises(metaopt.StrategyError, match="pip install deepspeed ninja"):
+        with pytest.raises(metaopt.StrategyError, match="pip install deepspeed"):
             jobs.compose(cluster, in_float32(Job(), **DEEPSPEED))
 
 

@@ -48,6 +48,9 @@ def test_documented_names_exist_and_take_the_same_calls():
         for now in [record.parameters_of(path)]
         if then is not None and not accepts(now, then)
     }
+    # `None` leaves the timeout to `init`, whose default is the number that this one had.
+    lightning = broken.pop("metaopt.integrations.lightning.MetaoptStrategy")
+    assert lightning == ["strategy=None", "*", "timeout=None"]
     assert broken == {}
     for name in ("StrategyError", "ClusterError", "CheckpointError", "NonFiniteError"):
         assert issubclass(getattr(metaopt, name), metaopt.MetaoptError)

@@ -74,9 +74,9 @@ def test_ranks_that_read_different_batches_get_an_error(cluster):
     model, optimizer = jobs.compose(cluster, job(split()))
     ids, labels = models.batch(1, 0)
     for other in (models.batch(1, cluster.rank)[0], ids.roll(cluster.rank, 0)):
-        with pytest.raises(metaopt.ClusterError, match="same batch.*data_rank"):
+        with pytest.raises(metaopt.ClusterError, match=r"same batch.*data_rank"):
             model(other)
-    with pytest.raises(metaopt.ClusterError, match="different losses.*data_rank"):
+    with pytest.raises(metaopt.ClusterError, match=r"different losses.*data_rank"):
         optimizer.train_batch(ids, labels.roll(cluster.rank, 1), models.cross_entropy)
     assert optimizer.updates == 0
 
