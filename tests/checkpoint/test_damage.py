@@ -83,7 +83,7 @@ def test_no_flipped_byte_goes_unnoticed(cluster, tmp_path):
 @pytest.mark.ranks(2)
 def test_newer_and_foreign_checkpoints_are_neither_read_nor_replaced(cluster, tmp_path):
     def make_newer():
-        content = files.read_manifest(tmp_path / "new") | {"version": 2}
+        content = files.read_manifest(tmp_path / "new") | {"version": files.FORMAT_VERSION + 1}
         files.commit_manifest(tmp_path / "new", content)
         (tmp_path / "foreign").mkdir()
         (tmp_path / "foreign/manifest.json").write_text(json.dumps({"name": "a web page"}))
@@ -188,7 +188,7 @@ def test_ranks_write_shares_that_export_joins(cluster, tmp_path, engine):
     model, optimizer = trained(cluster, job=Job(engine, Tied, jobs.adamw))
     metaopt.Checkpoints(tmp_path).save(model, optimizer)
     indices = [json.loads(path.read_text()) for path in tmp_path.rglob("index.json")]
-    written = [sum(stop - start for _, _, start, stop, _ in index["pieces"]) for index in indices]
+    written = [sum(stop - start for *_, start, stop, _ in index["pieces"]) for index in indices]
     assert sum(written) == 3 * (55 + 30) > max(written)
 
     output = tmp_path / f"{cluster.rank}.safetensors"

@@ -138,7 +138,7 @@ def test_a_checkpoint_of_version_1_goes_on(cluster):
 def test_a_state_dict_of_version_1_goes_on(cluster):
     """Each rank's file has the model's and the optimizer's, after 5 micro-batches of this job."""
     fields = ENGINES["stage2"] | jobs.LARS | jobs.FLOAT16 | accumulate(2) | CLIP
-    job = Job(fields, jobs.casting_mlp, steps=12)
+    job = Job(fields, jobs.casting_mlp, steps=12, released_steps=5)
     model, optimizer = jobs.compose(cluster, job)
     saved = torch.load(ROOT / f"tests/fixtures/state-dict-v1/rank-{cluster.rank}.pt")
     model.load_state_dict(saved["model"])

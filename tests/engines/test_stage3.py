@@ -197,6 +197,6 @@ def test_the_update_on_host_copies_that_offload_uses(cluster, stage, rule):
 @pytest.mark.ranks(4)
 @pytest.mark.parametrize(("degree", "refused"), [(1, True), (3, True), (8, True), (4, False)])
 def test_a_sharding_degree_must_divide_the_replica(cluster, degree, refused):
-    warns = pytest.warns(metaopt.StrategyWarning, match="divide a replica's 4 ranks")
+    warns = pytest.warns(metaopt.StrategyWarning, match="divide a replica's 4 data ranks")
     with warns if refused else contextlib.nullcontext():
         check(cluster, Job(stage3(sharding_degree=degree), steps=2))

@@ -23,7 +23,7 @@ def meetings(cluster, fields, losses):
     model, optimizer = jobs.compose(cluster, scalar(fields))
     for n, value in enumerate(losses, 1):
         optimizer.minimize((model[0] - model[0].detach()).sum() * cluster.rank + value)
-        if len(cluster.gather(model[0]).unique()) == 1:
+        if len(cluster.gather(model[0], grad=False).unique()) == 1:
             yield n
 
 

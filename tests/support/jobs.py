@@ -100,6 +100,8 @@ class Job:
     scheduler: Callable | None = None
     steps: int = 8
     device: str = "cpu"
+    released_steps: int = 0
+    """The first steps ran under a release that applied the weight after backward."""
 
 
 def compose(cluster, job):
@@ -147,13 +149,13 @@ def oracle_ending(cluster, job):
 
 def ending_of(oracle, rank):
     replica = oracle.replica_of(rank)
-    averages = zip(*(each.averages.values() for each in oracle.replicas), strict=True)
+    averages = zip(*(map(r.averages.get, r.parameters()) for r in oracle.replicas), strict=True)
     return {
         "weights": weights(replica.optimizer),
         "counts": (replica.updates, oracle.windows, replica.scale),
         "rates": [group["lr"] for group in replica.groups()],
         "norms": replica.norms,
-        "averages": [sum(copies) / len(copies) for copies in averages],
+        "averages": [sum(each) / len(each) for each in averages if each[0] is not None],
     }
 
 

@@ -150,6 +150,7 @@ class Replica:
         unit = unit if is_float16 or len(self.ranks) == 1 else 1.0
         for rank, (loss, weight) in losses.items():
             if weight:
+                unit = float(weight) if step < self.job.released_steps else unit
                 wide = loss.to(torch.promote_types(loss.dtype, torch.float32))
                 (wide * (float(weight) / unit * self.scale)).backward()
                 gradients = {p: twin.grad for p, twin in twins.items() if twin.grad is not None}

@@ -1,5 +1,7 @@
 """A split model trains as the whole one does in one process."""
 
+from dataclasses import replace
+
 import pytest
 import torch
 import torch.nn.functional as F
@@ -97,19 +99,19 @@ def test_muon_sees_whole_matrices(cluster, stage):
     "amp", [{"dtype": "bfloat16"}, {"dtype": "float16", "mode": "master"}], ids=["bf16", "fp16"]
 )
 def test_mixed_precision(cluster, stage, amp):
-    """Partial sums are rounded too, so the bits differ. The limit is that of `verify`."""
-    strategy = split(**BOTH) | stage | toggle("amp", init_loss_scaling=256.0, **amp)
-    mixed = job(strategy, models.Plain, steps=3)
+    """Partial sums are rounded too, so this compares with float32, within the limit of `verify`."""
+    exact = job(split(2, llama, **BOTH) | stage, lambda: llama().float(), steps=3)
+    mixed = replace(exact, strategy=exact.strategy | toggle("amp", init_loss_scaling=256.0, **amp))
     model, optimizer = jobs.compose(cluster, mixed)
     start = jobs.weights(optimizer)
     jobs.train(cluster, mixed, model, optimizer, range(3))
-    expected = jobs.oracle_ending(cluster, mixed)["weights"]
+    expected = jobs.oracle_ending(cluster, exact)["weights"]
     gap, change = (
         torch.cat([(a - b).flatten() for a, b in zip(each, expected, strict=True)]).norm()
         for each in (jobs.weights(optimizer), start)
     )
     assert optimizer.updates == 3
-    assert gap < 0.05 * change
+    assert 0 < gap < 0.05 * change
 
 
 @pytest.mark.ranks(4)
