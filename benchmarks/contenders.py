@@ -31,6 +31,7 @@ MAX_NORM = 1.0
 ADAMW = {"lr": 3e-4, "fused": True}
 DDP = {"gradient_as_bucket_view": True, "static_graph": True, "broadcast_buffers": False}
 MICRO_BATCHES = 4
+TENSOR_DEGREE = 2
 
 
 @dataclass
@@ -45,17 +46,30 @@ class Contender:
 Builder = Callable[[nn.Module], Contender]
 
 
+def local(tensor: torch.Tensor) -> torch.Tensor:
+    return tensor.to_local() if hasattr(tensor, "to_local") else tensor
+
+
+def whole(tensor: torch.Tensor) -> torch.Tensor:
+    """Collective."""
+    return tensor.full_tensor() if hasattr(tensor, "full_tensor") else tensor
+
+
 def adamw(model: nn.Module) -> torch.optim.AdamW:
     return torch.optim.AdamW(model.parameters(), **ADAMW)
 
 
 def composed(
-    model: nn.Module, inner: torch.optim.Optimizer, over_tcp: bool = False, **fields: object
+    model: nn.Module,
+    inner: torch.optim.Optimizer,
+    over_tcp: bool = False,
+    package: types.ModuleType = metaopt,
+    **fields: object,
 ) -> Contender:
     """`over_tcp` sends as between hosts, also where ranks could share memory."""
-    strategy = metaopt.DistributedStrategy(strict=True, **fields)
+    strategy = package.DistributedStrategy(strict=True, **fields)
     with mock.patch.dict(os.environ, {"METAOPT_SHARED_MEMORY": "0"} if over_tcp else {}):
-        model, optimizer = metaopt.compose(model, inner, strategy)
+        model, optimizer = package.compose(model, inner, strategy)
 
     def step(window: Sequence[Batch]) -> torch.Tensor:
         for batch in window:
@@ -66,7 +80,7 @@ def composed(
         return loss
 
     def weights() -> list[torch.Tensor]:
-        state = metaopt.full_state_dict(model)
+        state = package.full_state_dict(model)
         return [state[name] for name, _ in model.named_parameters()]
 
     return Contender(step, optimizer, weights)
@@ -76,6 +90,13 @@ def ours(model: nn.Module, stage: int = 0, clip: bool = True, **more: object) ->
     fields = {"gradient_clip": clip, "gradient_clip_configs": {"max_norm": MAX_NORM}}
     fields |= {"sharding": stage > 0, "sharding_configs": {"stage": max(stage, 1)}}
     return composed(model, adamw(model), **fields, **more)
+
+
+def our_tensor_parallel(model: nn.Module, **more: object) -> Contender:
+    """The ranks that the tensor axis leaves over shard the model, at stage 3."""
+    stage = 3 if metaopt.init().world_size > TENSOR_DEGREE else 0
+    configs = {"degree": TENSOR_DEGREE}
+    return ours(model, stage, tensor_parallel=True, tensor_parallel_configs=configs, **more)
 
 
 def plain(
@@ -104,10 +125,7 @@ def plain(
         optimizer.zero_grad()
         return loss
 
-    def weights() -> list[torch.Tensor]:
-        return [p.full_tensor() if hasattr(p, "full_tensor") else p for p in parameters]
-
-    return Contender(step, optimizer, weights)
+    return Contender(step, optimizer, lambda: list(map(whole, parameters)))
 
 
 def checking_plain(model: nn.Module) -> Contender:

@@ -5,6 +5,7 @@
 In a page, it replaces what stands between `<!-- NAME -->` and `<!-- end -->`.
 """
 
+import collections
 import contextlib
 import json
 import re
@@ -28,6 +29,7 @@ PEERS = [
     ["FSDP2 stage 2", "DeepSpeed ZeRO-2"],
     ["FSDP2 stage 3", "DeepSpeed ZeRO-3"],
 ]
+TENSOR_PARTS = {"tensor": "Tensor parallel", "tensor_sharded": "Tensor parallel and stage 3"}
 
 Goal = tuple[str, str, list[float], list[float], float]
 """Ours, the peer, each one's figures by round, and the most that their ratio should be."""
@@ -40,6 +42,10 @@ def load() -> dict:
 def save(results: dict) -> None:
     lines = [f"{json.dumps(name)}: {json.dumps(part)}" for name, part in results.items()]
     RESULTS.write_text("{\n" + ",\n".join(lines) + "\n}\n", encoding="utf-8")
+
+
+def short(name: str) -> str:
+    return name.removeprefix("metaopt ").capitalize()
 
 
 def races_with_ddp(results: dict) -> list[dict]:
@@ -67,6 +73,18 @@ def goals(results: dict) -> Iterator[Goal]:
     if races := [(r["model"], *each) for r in races_with_ddp(results) for each in r["ms"].items()]:
         model, link, times = max(races, key=lambda race: tables.ratio(*race[2].values()))
         yield f"Data parallel, step at its worst ({model}, {link})", "DDP", *times.values(), 1.03
+    for part, name in TENSOR_PARTS.items():
+        with contextlib.suppress(KeyError):
+            shared, over_tcp, theirs = results[part]["ms"]["loopback"].values()
+            yield f"{name}, step", "the same by hand", shared, theirs, 1.0
+            yield f"{name}, step over TCP", "the same by hand", over_tcp, theirs, 1.0
+    with contextlib.suppress(KeyError):
+        for name, own, theirs in tables.revision_pairs(results["release"]):
+            yield f"{short(name)}, step", "the last release", own, theirs, 1.0
+    with contextlib.suppress(KeyError):
+        pairs = [(name, each["check"], each["step"]) for name, each in results["drift"].items()]
+        name, check, step = max(pairs, key=lambda pair: tables.ratio(*pair[1:]))
+        yield f"Drift check at its worst ({short(name).lower()})", "the step", check, step, 0.005
     with contextlib.suppress(KeyError):
         own, theirs, *_ = results["alone"]["ms"]["loopback"].values()
         yield "One process with no toggle, step", "a plain loop", own, theirs, 1.03
@@ -82,8 +100,7 @@ def goals(results: dict) -> Iterator[Goal]:
         for stage, peers in enumerate(PEERS):
             best = min(peers, key=peaks.__getitem__)
             sizes = [peaks[OURS[stage]]], [peaks[best] + TWO_BUCKETS]
-            name = f"Stage {stage}" if stage else "Data parallel"
-            yield f"{name}, peak memory", f"{best} and two buckets", *sizes, 1.0
+            yield f"{short(OURS[stage])}, peak memory", f"{best} and two buckets", *sizes, 1.0
     with contextlib.suppress(KeyError):
         for toggle in ("bmuf", "diloco"):
             names = (f"metaopt {toggle}", "DDP")
@@ -94,8 +111,18 @@ def goals(results: dict) -> Iterator[Goal]:
 def goals_table(results: dict) -> str:
     rows = []
     for ours, peer, own, theirs, limit in goals(results):
-        ratio, spread = tables.ratio(own, theirs), tables.spread(own, theirs) * (len(own) > 1)
-        rows.append([ours, peer, f"{ratio:.3f}", spread, limit, "**missed**" * (ratio > limit)])
+        ratio, more_digits = tables.ratio(own, theirs), limit < 0.01
+        spread = tables.spread(own, theirs, 4 if more_digits else 2) * (len(own) > 1)
+        rows.append(
+            [
+                ours,
+                peer,
+                f"{ratio:.{4 if more_digits else 3}f}",
+                spread,
+                limit,
+                "**missed**" * (ratio > limit),
+            ]
+        )
     return tables.table(["Ours", "Against", "Ratio", "Spread", "Goal", ""], rows, 2)
 
 
@@ -114,22 +141,33 @@ def projection(results: dict) -> str:
 
 def headline(results: dict) -> str:
     times = results["peers"]["ms"]["loopback"]
-    a, b, c = (
-        tables.ratio(times[OURS[stage]], times[peer])
-        for stage, peer in [(1, "DDP"), (1, "DeepSpeed ZeRO-1"), (3, "FSDP2 stage 3")]
+    pairs = [(1, "DDP"), (1, "DeepSpeed ZeRO-1"), (3, "FSDP2 stage 3")]
+    shared, over_tcp = (
+        [f"{tables.ratio(times[OURS[stage] + way], times[peer]):.2f}" for stage, peer in pairs]
+        for way in ("", " over TCP")
     )
     return (
-        f"A step at stage 1 takes {a:.2f} of tuned DDP's time and {b:.2f} of DeepSpeed ZeRO-1's, "
-        f"and one at stage 3 takes {c:.2f} of FSDP2's.\n"
-        f"That is on two ranks of one machine: {results['machine']}."
-    )
+        "With shared memory, a step at stage 1 takes {} of tuned DDP's time and {} of DeepSpeed "
+        "ZeRO-1's, and one at stage 3 takes {} of FSDP2's.\n"
+        "Over TCP, which the peers use and several hosts get, those figures are {}, {} and {}.\n"
+        "Both were measured on two ranks of one machine: {}."
+    ).format(*shared, *over_tcp, results["machines"]["peers"])
+
+
+def machines(results: dict) -> str:
+    parts = collections.defaultdict(list)
+    for part, machine in results["machines"].items():
+        parts[machine].append(f"`{part}`")
+    rows = [[machine, ", ".join(names)] for machine, names in parts.items()]
+    return tables.table(["Measured on", "Parts"], rows, 2)
 
 
 SECTIONS: dict[str, Callable[[dict], str]] = {
-    "machine": lambda results: f"The figures are from one machine: {results['machine']}.",
+    "machines": machines,
     "headline": headline,
     "goals": goals_table,
     "links": lambda results: tables.links(races_with_ddp(results)),
+    "release": lambda results: tables.revisions(results["release"]),
     "projection": projection,
 }
 

@@ -19,6 +19,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 import report
+import revision
 import torch
 
 HERE = Path(__file__).resolve().parent
@@ -26,6 +27,7 @@ sys.path.insert(0, str(HERE.parent))
 from tests.support import hosts as rig  # noqa: E402
 
 PEERS = ["torch", "deepspeed", "accelerate", "timm"]
+LAST_RELEASE = "48a0b28"
 
 
 @dataclass
@@ -38,7 +40,11 @@ class Part:
 
 
 PARTS = {
-    "peers": Part("step_time.py --rounds 30"),
+    "peers": Part("step_time.py --rounds 30 --seconds 200"),
+    "tensor": Part("step_time.py --race tensor --rounds 40 --seconds 30"),
+    "tensor_sharded": Part("step_time.py --race tensor --rounds 30 --seconds 50", ranks=4),
+    "release": Part(f"step_time.py --against {LAST_RELEASE} --rounds 40 --seconds 110"),
+    "drift": Part("drift.py"),
     "alone": Part("step_time.py --rounds 120", ranks=1),
     "recipe": Part("step_time.py --race recipe --rounds 12"),
     **{
@@ -108,6 +114,8 @@ def gpu(rank: int) -> str:
 def why_left_out(part: Part) -> str | None:
     if 0 < torch.cuda.device_count() < part.ranks:
         return f"it needs {part.ranks} GPUs"
+    if LAST_RELEASE in part.command and not revision.is_in_history(LAST_RELEASE):
+        return f"it needs commit {LAST_RELEASE} in git's history"
     return rig.why_unavailable() if part.apart else None
 
 
@@ -130,15 +138,15 @@ def main() -> None:
         parser.error(f"there is no part {min(unknown)!r}. Choose from: {', '.join(PARTS)}")
     os.environ.update(PYTHON=sys.executable, OMP_NUM_THREADS="1")
 
-    results = report.load() if names and report.RESULTS.exists() else {}
-    if results.get("machine") != machine():  # One report never mixes machines.
-        results = {"machine": machine()}
+    results = report.load() if names and report.RESULTS.exists() else {"machines": {}}
+    here = machine()
     for name in names or PARTS:
         print(f"\n{name}", flush=True)
         if reason := why_left_out(PARTS[name]):
             print(f"Left out: {reason}.")
             continue
         results[name] = measure(PARTS[name])
+        results["machines"][name] = here
         report.save(results)
     report.write(results)
 

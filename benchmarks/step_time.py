@@ -2,19 +2,25 @@
 
     launch/torchrun.sh 2 benchmarks/step_time.py                 beside every peer
     launch/torchrun.sh 2 benchmarks/step_time.py --race recipe   four toggles, beside them by hand
+    launch/torchrun.sh 2 benchmarks/step_time.py --race tensor   tensor parallel, beside it by hand
+    launch/torchrun.sh 2 benchmarks/step_time.py --against REV   beside another revision
     launch/python.sh benchmarks/step_time.py                     beside a plain loop
 
-It fails unless all who compute the same reach the same weights.
+It fails unless all who compute the same reach the same loss and the same weights.
 """
 
+import math
 import random
 import sys
 import time
 from dataclasses import dataclass
 from functools import partial
+from types import ModuleType
 
 import contenders
 import instruments
+import revision
+import split_by_hand
 import tables
 import torch
 from contenders import NO_COMMUNICATION, Builder, Contender, our_name
@@ -24,7 +30,7 @@ import metaopt
 
 FEWEST_ROUNDS = 3
 CHECKED_UPDATES, TOLERANCE = 2, 0.001
-"""For the gap. Training magnifies a difference in rounding, so later it proves less."""
+"""For the gap and the loss. Training magnifies rounding errors, so later they prove less."""
 
 
 @dataclass
@@ -33,6 +39,9 @@ class Race:
     reference: str
     """Whose weights the others must reach."""
     micro_batches: int = 1
+    same_batch: int = 1
+    """So many neighbouring ranks read the same batch."""
+    model: str = "transformer"
 
 
 RACES = {
@@ -47,6 +56,18 @@ RACES = {
         "by hand",
         micro_batches=contenders.MICRO_BATCHES,
     ),
+    "tensor": Race(
+        {
+            "metaopt tensor parallel": contenders.our_tensor_parallel,
+            "metaopt tensor parallel over TCP": partial(
+                contenders.our_tensor_parallel, over_tcp=True
+            ),
+            "by hand": split_by_hand.build,
+        },
+        "by hand",
+        same_batch=contenders.TENSOR_DEGREE,
+        model="llama",
+    ),
     "alone": Race(
         {
             "metaopt, no toggle": partial(contenders.ours, clip=False),
@@ -58,12 +79,22 @@ RACES = {
 }
 
 
+def race_against(package: ModuleType) -> Race:
+    builders = {}
+    for stage in range(4):
+        builders[our_name(stage)] = partial(contenders.ours, stage=stage)
+        builders[f"{our_name(stage)}, {tables.OTHER}"] = partial(
+            contenders.ours, stage=stage, package=package
+        )
+    return Race(builders, our_name(0))
+
+
 class Field:
     """All contenders take each window in turn, so that they must end with the same weights."""
 
     def __init__(self, race: Race, workload: Workload) -> None:
         self._race, self._workload, self._cluster = race, workload, metaopt.init()
-        self._data = torch.Generator().manual_seed(self._cluster.rank)
+        self._data = torch.Generator().manual_seed(self._cluster.rank // race.same_batch)
         self._order = random.Random(0)
         self.contenders = {
             name: build(workload.model(self._cluster.device))
@@ -76,6 +107,10 @@ class Field:
         window = [draw() for _ in range(self._race.micro_batches)]
         names = self._order.sample(list(self.contenders), len(self.contenders))
         return {name: instrument(partial(self.contenders[name].step, window)) for name in names}
+
+    def losses(self) -> dict[str, float]:
+        """Of one more round, as the mean over ranks."""
+        return self.round(lambda step: float(self._cluster.mean(step().detach())))
 
     def times(self, rounds: int, seconds: float) -> dict[str, list[float]]:
         taken, start = [], time.monotonic()
@@ -103,7 +138,7 @@ class Field:
 def state_megabytes(contender: Contender) -> float:
     values = [value for state in contender.optimizer.state.values() for value in state.values()]
     tensors = [value for value in values if isinstance(value, torch.Tensor)]
-    size = sum((t.to_local() if hasattr(t, "to_local") else t).nbytes for t in tensors)
+    size = sum(contenders.local(tensor).nbytes for tensor in tensors)
     return instruments.most_of_any_rank(size / 1e6)[0]
 
 
@@ -124,8 +159,10 @@ def link_rate() -> float:
 
 def main() -> None:
     parser = instruments.parser_for(__doc__)
-    parser.add_argument("--race", choices=RACES, help="default: peers, or in one process alone")
-    parser.add_argument("--model", choices=WORKLOADS, default="transformer")
+    which = parser.add_mutually_exclusive_group()
+    which.add_argument("--race", choices=RACES, help="default: peers, or in one process alone")
+    which.add_argument("--against", metavar="REV", help="a git revision, or a checkout's folder")
+    parser.add_argument("--model", choices=WORKLOADS, help="default: the race's own")
     parser.add_argument("--only", nargs="+", default=[""], help="parts of contenders' names")
     parser.add_argument("--rounds", type=int, default=40)
     parser.add_argument("--seconds", type=float, default=1e9, help="end the rounds after this long")
@@ -136,14 +173,20 @@ def main() -> None:
     cluster = metaopt.init()
     torch.set_num_threads(1)
 
-    race = RACES[args.race or ("alone" if cluster.world_size == 1 else "peers")]
+    if args.against:
+        race = race_against(revision.load(args.against))
+    else:
+        race = RACES[args.race or ("alone" if cluster.world_size == 1 else "peers")]
     race.builders = {k: v for k, v in race.builders.items() if any(p in k for p in args.only)}
-    field = Field(race, WORKLOADS[args.model])
+    workload = WORKLOADS[args.model or race.model]
+    field = Field(race, workload)
     for _ in range(CHECKED_UPDATES):
         field.round(instruments.timed)
     gaps = field.gaps()
     assert all(gaps[name] <= TOLERANCE for name in gaps.keys() - {NO_COMMUNICATION}), gaps
-    field.round(instruments.timed)  # DDP makes its buckets anew in this one.
+    losses = field.losses()  # DDP makes its buckets anew in this round.
+    same = [loss for name, loss in losses.items() if name != NO_COMMUNICATION]
+    assert all(math.isclose(loss, same[0], rel_tol=TOLERANCE) for loss in same), losses
     sent, calls = field.round(instruments.bytes_sent), field.round(instruments.collectives)
 
     times, rates = {}, {}
@@ -164,8 +207,8 @@ def main() -> None:
         }
         for name, contender in field.contenders.items()
     }
-    figures = {"model": WORKLOADS[args.model].title, "ms": times, "rates": rates, "facts": facts}
-    instruments.publish(args, figures, tables.steps)
+    figures = {"model": workload.title, "ms": times, "rates": rates, "facts": facts}
+    instruments.publish(args, figures, tables.revisions if args.against else tables.steps)
 
 
 if __name__ == "__main__":

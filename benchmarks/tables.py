@@ -2,8 +2,10 @@
 
 import random
 import statistics
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from statistics import median
+
+OTHER = "other revision"
 
 
 def table(header: Sequence[str], rows: Iterable[Sequence[object]], texts: int = 1) -> str:
@@ -26,12 +28,12 @@ def ratio(ours: Sequence[float], theirs: Sequence[float]) -> float:
     return median(ours) / median(theirs)
 
 
-def spread(ours: Sequence[float], theirs: Sequence[float]) -> str:
+def spread(ours: Sequence[float], theirs: Sequence[float], digits: int = 2) -> str:
     """The middle 90% of `ratio`, when the rounds are drawn again with replacement."""
     chance, rounds = random.Random(0), list(zip(ours, theirs, strict=True))
     drawn = (chance.choices(rounds, k=len(rounds)) for _ in range(1000))
     ratios = sorted(ratio(*zip(*each, strict=True)) for each in drawn)
-    return f"{ratios[50]:.2f}–{ratios[-50]:.2f}"
+    return f"{ratios[50]:.{digits}f}–{ratios[-50]:.{digits}f}"
 
 
 def steps(figures: dict) -> str:
@@ -67,6 +69,32 @@ def links(races: Iterable[dict]) -> str:
             verdict = [f"{ratio(ours, theirs):.3f}", spread(ours, theirs)]
             rows.append([figures["model"], link, len(ours), *medians, *verdict])
     return table(["Model", "Link", "Rounds", "Our ms", "DDP's ms", "Ratio", "Spread"], rows, 2)
+
+
+def revision_pairs(figures: dict) -> Iterator[tuple[str, list[float], list[float]]]:
+    """Each contender's name and times, with its times in the other revision."""
+    for times in figures["ms"].values():
+        for name, ours in times.items():
+            if theirs := times.get(f"{name}, {OTHER}"):
+                yield name, ours, theirs
+
+
+def revisions(figures: dict) -> str:
+    rows = []
+    for name, *pair in revision_pairs(figures):
+        medians = [number(median(each)) for each in pair]
+        rows.append([name, len(pair[0]), *medians, f"{ratio(*pair):.3f}", spread(*pair)])
+    return table(["Contender", "Rounds", "Our ms", "Its ms", "Ratio", "Spread"], rows)
+
+
+def drift(figures: dict) -> str:
+    rows = []
+    for name, times in figures.items():
+        check, step = times["check"], times["step"]
+        rows.append(
+            [name, number(median(check)), number(median(step)), f"{ratio(check, step):.2%}"]
+        )
+    return table(["Contender", "Check ms", "Step ms", "Share"], rows)
 
 
 def memory(figures: dict) -> str:

@@ -49,6 +49,15 @@ def tokens(generator: torch.Generator, rows: int = 2, length: int = 128) -> Batc
     return drawn[:, :-1], drawn[:, 1:]
 
 
+def llama(width: int = 384, inner: int = 1024, depth: int = 6) -> nn.Module:
+    """Its embeddings are not tied, as the transformer's are not."""
+    from transformers import LlamaConfig, LlamaForCausalLM
+
+    sizes = {"hidden_size": width, "intermediate_size": inner, "num_hidden_layers": depth}
+    sizes |= {"vocab_size": VOCABULARY, "num_attention_heads": width // 64}
+    return LlamaForCausalLM(LlamaConfig(tie_word_embeddings=False, use_cache=False, **sizes))
+
+
 def resnet18() -> nn.Module:
     from transformers import ResNetConfig, ResNetForImageClassification
 
@@ -79,6 +88,7 @@ TRANSFORMER = Workload("Transformer, 13.8M", transformer, tokens)
 WORKLOADS = {
     "transformer": TRANSFORMER,
     "large": Workload("Transformer, 138M", partial(transformer, 1024, 4256, 10), tokens),
+    "llama": Workload("Llama, 13.8M", llama, tokens),
     "resnet": Workload("ResNet-18", resnet18, images),
     "tensors": Workload("2,000 small tensors", partial(small_tensors, 2000), vectors),
 }

@@ -1,7 +1,9 @@
 """What the benchmarks count and check. They are not timed here."""
 
 import importlib
+import sys
 from functools import partial
+from unittest import mock
 
 import pytest
 
@@ -31,6 +33,35 @@ def test_a_race_tells_those_who_reach_the_same_weights_from_those_who_do_not(clu
     assert [len(times) for times in field.times(rounds=4, seconds=100).values()] == [4, 4, 4]
     gaps = field.gaps()
     assert gaps["metaopt stage 1"] < step_time.TOLERANCE < gaps["no communication"]
+
+
+@pytest.mark.ranks(2, 4)
+def test_tensor_parallel_by_hand_does_the_same_work_as_ours(cluster):
+    step_time, workloads = benchmark_modules("step_time", "workloads")
+    small = workloads.Workload("", partial(workloads.llama, 128, 32, 1), workloads.tokens)
+    field = step_time.Field(step_time.RACES["tensor"], small)
+    for _ in range(step_time.CHECKED_UPDATES):
+        losses = field.losses()
+    assert list(losses.values()) == pytest.approx([losses["by hand"]] * 3, rel=1e-5)
+    assert max(field.gaps().values()) < step_time.TOLERANCE
+
+
+def test_another_revision_is_imported_with_none_of_this_ones_modules(tmp_path, monkeypatch):
+    (revision,) = benchmark_modules("revision")
+    package = tmp_path / "metaopt"
+    package.mkdir()
+    (package / "errors.py").write_text("MetaoptError = 'its own'")
+    (package / "__init__.py").write_text(
+        "import importlib\n"
+        "from metaopt.errors import MetaoptError\n"
+        "lazy = importlib.import_module('metaopt.errors').MetaoptError"
+    )
+    monkeypatch.setattr(sys, "path", [*sys.path])
+    with mock.patch.dict(sys.modules):
+        other = revision.load(str(tmp_path))
+    assert other.MetaoptError == other.lazy == "its own"
+    with pytest.raises(SystemExit, match="neither a git revision nor a folder"):
+        revision.load(str(tmp_path / "missing"))
 
 
 @pytest.mark.ranks(2, 3)
