@@ -309,7 +309,7 @@ def _canonical(name: object) -> str:
             return name
         stem = name.removesuffix("_configs")
         if member := registry.names().get(stem):
-            return member.name + name.removeprefix(stem)
+            return f"{member.name}{name.removeprefix(stem)}"
     raise StrategyError(f"A strategy has no field {name!r}. {suggest(name, _fields())}")
 
 

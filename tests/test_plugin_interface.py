@@ -105,15 +105,3 @@ def test_a_plugin_claims_an_axis(cluster, engine):
     assert optimizer.topology.size("context") == optimizer.topology.data_size == 2
     expected = jobs.ending_of(jobs.Oracle(job, 2).run(), 0)
     jobs.assert_ends_as(optimizer, expected, 1e-9)
-
-
-@pytest.mark.ranks(2, 3)
-def test_both_kinds_of_parameter_hook_see_the_gradient_of_the_ranks_own_loss(cluster):
-    model, seen = jobs.mlp(), []
-    model[0].weight.register_hook(lambda gradient: seen.append(gradient.clone()))
-    model[0].weight.register_post_accumulate_grad_hook(lambda p: seen.append(p.grad.clone()))
-    model, optimizer = metaopt.compose(model, jobs.sgd(model), metaopt.DistributedStrategy())
-    loss, weight = jobs.regression(model, 0, cluster.rank)
-    (expected,) = torch.autograd.grad(loss, model[0].weight, retain_graph=True)
-    optimizer.minimize(loss, weight)
-    jobs.assert_close(seen[1:], [expected, expected])

@@ -185,7 +185,7 @@ class DriftCheck:
             f"param_groups[{number}][{key!r}]": stable_repr(value)
             for number, (optimizer, group) in enumerate(pairs)
             for key, value in group.items()
-            if key == "lr" or key in optimizer.defaults
+            if key == "lr" or key in getattr(optimizer, "defaults", ())
         }
 
     def _fact(self, subject: str, value: str, remedy: str) -> Fact:

@@ -59,6 +59,8 @@ class Stage3Reducer(Stage2Reducer):
         self._stream = self._device_module.current_stream()
         self._units: list[Any] = []
         self._gathers: list[_Gather] = []
+        self.sharded_of: dict[torch.Tensor, torch.Tensor] = {}
+        """The sharded parameter behind each gathered one."""
 
         cut = {unit.module: shardable(unit.parameters, self.masters.dtype_of) for unit in units}
         taken = {parameter for parameters in cut.values() for parameter in parameters}
@@ -114,6 +116,9 @@ class Stage3Reducer(Stage2Reducer):
         module.register_forward_hook(_copy_views, prepend=True)
         module.register_forward_hook(_reshard_unless_training)
         self._units.append(module)
+
+    def stands_for_param(self, leaf: torch.Tensor) -> bool:
+        return self.table.find(self.sharded_of.get(leaf, leaf)) is not None
 
     def before_gather(self, points: Sequence[int]) -> None:
         """Collective. Buckets leave now, so that all ranks send and gather in one order."""
@@ -252,6 +257,7 @@ class _GradientTap:
                     _deliver, weakref.ref(self._reducer), weakref.ref(parameter)
                 )
                 getattr(*place).register_post_accumulate_grad_hook(hook)
+                self._reducer.sharded_of[getattr(*place)] = parameter
 
 
 def _deliver(reducer: Any, parameter: Any, gathered: torch.Tensor) -> None:

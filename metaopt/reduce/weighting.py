@@ -8,14 +8,14 @@ from __future__ import annotations
 import contextlib
 import functools
 import struct
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
 
 from metaopt import torch_private
 from metaopt.comm.group import Group
-from metaopt.reduce.reducer import GradientHook
+from metaopt.reduce.reducer import GradientHook, Reducer
 
 Hook = Callable[[torch.Tensor], torch.Tensor | None]
 
@@ -32,24 +32,35 @@ def shared_unit(weight: float, group: Group, may_overflow: bool) -> float:
 
 
 @contextlib.contextmanager
-def hidden_from_user(
-    factor: float, trained: Iterable[torch.Tensor], others: Iterable[torch.Tensor]
-) -> Iterator[None]:
-    """Around a backward pass whose loss was multiplied by `factor`.
+def hidden_from_user(factor: float, loss: torch.Tensor, reducer: Reducer) -> Iterator[None]:
+    """Around the backward pass of a loss that was multiplied by `factor`.
 
-    The hooks of the `trained` parameters see the gradient of the loss as it was given. So does the
-    `.grad` of the `others`, which the window does not collect.
+    Hooks on parameters see the gradient of the loss as it was given. So does the `.grad` of every
+    leaf that the window does not collect, such as an input or another model's parameter.
     """
     with contextlib.ExitStack() as undo:
         if factor not in (0, 1):
-            for tensor in trained:
+            # A reentrant checkpoint keeps the parameters inside it out of the graph.
+            for tensor in {*_leaves_of(loss), *reducer.table.named_tensors().values()}:
                 _wrap(torch_private.gradient_hooks(tensor), _before_accumulation, factor, undo)
-                if len(hooks := torch_private.accumulation_hooks(tensor)) > 1:  # One is ours.
-                    _wrap(hooks, _after_accumulation, factor, undo)
-            for tensor in filter(lambda tensor: tensor.requires_grad, others):
-                _wrap(torch_private.gradient_hooks(tensor), _before_accumulation, factor, undo)
-                undo.enter_context(tensor.register_hook(lambda gradient: gradient / factor))
+                if reducer.table.find(tensor):
+                    if len(hooks := torch_private.accumulation_hooks(tensor)) > 1:  # One is ours.
+                        _wrap(hooks, _after_accumulation, factor, undo)
+                elif tensor.requires_grad and not reducer.stands_for_param(tensor):
+                    undo.enter_context(tensor.register_hook(lambda gradient: gradient / factor))
         yield
+
+
+def _leaves_of(loss: torch.Tensor) -> Iterator[torch.Tensor]:
+    nodes: list[Any] = [loss.grad_fn] if loss.grad_fn else []
+    seen = {None, *nodes}
+    for node in nodes:
+        if not (edges := node.next_functions) and hasattr(node, "variable"):
+            yield node.variable
+        for following, _ in edges:
+            if following not in seen:
+                seen.add(following)
+                nodes.append(following)
 
 
 def _wrap(

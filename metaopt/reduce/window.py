@@ -75,7 +75,6 @@ class Window:
         """Every rank of the replica is known to train the same parameters, with the same values."""
         self._agreed = list(self._table.params)
         tensors = self._table.named_tensors().values()
-        self._untrained = [tensor for tensor in tensors if not self._table.find(tensor)]
         self._has_float16 = any(tensor.dtype is torch.float16 for tensor in tensors)
         self._reducer.accept_layout()
         self.drift.watch()
@@ -100,12 +99,10 @@ class Window:
 
         batch = MicroBatch(schedule, weight, unit, self.weight, self.used)
         self._reducer.begin(batch)
-        trained = (param.tensor for param in self._table.params)
-        untrained = (tensor for tensor in self._untrained if not self._table.find(tensor))
         batch.in_backward = True
         try:
             if weight or loss.requires_grad:
-                with weighting.hidden_from_user(share, trained, untrained):
+                with weighting.hidden_from_user(share, loss, self._reducer):
                     self._reducer.backward(loss)
         except BaseException as error:
             if batch.has_begun:  # What is in the sum can't be taken out again.
