@@ -66,6 +66,8 @@ def test_a_parameter_that_a_plugin_adds_starts_from_rank_0_and_is_trained(cluste
         jobs.train(cluster, job, model, optimizer, range(job.steps))
     expected = jobs.oracle_ending(cluster, Job(model=lambda: with_scale(jobs.mlp())))["weights"]
     jobs.assert_close(list(metaopt.full_state_dict(model).values()), expected)
+    with pytest.raises(metaopt.MetaoptError, match="Build the model anew"):
+        metaopt.compose(model, jobs.sgd(model), metaopt.DistributedStrategy())
 
 
 class SplitRows(api.ModelTier):

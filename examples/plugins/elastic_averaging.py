@@ -5,9 +5,8 @@ strategy.easgd = True
 strategy.easgd_configs = {"period": 8, "replica_size": 2}
 """
 
-from collections.abc import Mapping, Set
+from collections.abc import Set
 from dataclasses import dataclass
-from typing import Any
 
 import torch
 
@@ -34,7 +33,6 @@ class ElasticAveraging(plugin.ReplicaTier):
     def setup(self) -> None:
         super().setup()
         self.centres: dict[plugin.Shard, torch.Tensor] = {}
-        self.stale: set[str] = set()
 
     def step(self) -> None:
         self._follow_shards()  # Before their first update, the replicas' weights are the same.
@@ -63,12 +61,7 @@ class ElasticAveraging(plugin.ReplicaTier):
         self.publish()
 
     def weights_loaded(self, names: Set[str]) -> None:
-        super().weights_loaded(names)
-        self.stale |= names
-
-    def load_state_dict(self, state: Mapping[str, Any]) -> None:
-        super().load_state_dict(state)
-        self.stale.clear()  # The centres were loaded together with the weights.
+        self.centres = {shard: c for shard, c in self.centres.items() if shard.name not in names}
 
     def pieces(self) -> list[plugin.Piece]:
         self._follow_shards()
@@ -76,9 +69,7 @@ class ElasticAveraging(plugin.ReplicaTier):
 
     def _follow_shards(self) -> None:
         """Unfreezing adds shards and a load may replace them. A new centre starts as the weight."""
-        kept = {shard: c for shard, c in self.centres.items() if shard.name not in self.stale}
         self.centres = {
-            shard: kept[shard] if shard in kept else shard.weight.detach().clone()
+            shard: self.centres[shard] if shard in self.centres else shard.weight.detach().clone()
             for shard in self.shards()
         }
-        self.stale.clear()

@@ -7,7 +7,7 @@ import copy
 import functools
 import os
 import warnings
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -25,6 +25,7 @@ from metaopt.cluster import init
 from metaopt.comm.agreement import together
 from metaopt.comm.layout import flat_view
 from metaopt.errors import CheckpointError, MetaoptError, StrategyWarning
+from metaopt.plugin.base import MetaOptimizer
 from metaopt.runtime.optimizer import ComposedOptimizer
 from metaopt.runtime.optimizer_state import load_into
 from metaopt.runtime.state import Item, Scope
@@ -229,11 +230,18 @@ class _Restoration:
         ]
         placements = {param.name: param.placement for param in job.table.params}
         for member in self._run.members:
-            for key, name, part, target, of_replica in member.pieces():
+            saved = {}
+            for key, name, part, _, of_replica in member.pieces():
                 ranks = sources.ranks if of_replica else range(len(reader.indices))
-                values = reader.part(f"{member.name}/{key}", name, placements[name], part, ranks)
-                if values is not None:
-                    self._sharded_changes.append(functools.partial(flat_view(target).copy_, values))
+                kind = f"{member.name}/{key}"
+                saved[key, name, part] = reader.part(kind, name, placements[name], part, ranks)
+            self._sharded_changes.append(functools.partial(_fill_pieces, member, saved))
+
+
+def _fill_pieces(member: MetaOptimizer, saved: Mapping[Any, torch.Tensor | None]) -> None:
+    for piece in member.pieces():  # Asked again, since `weights_loaded` may have made them anew.
+        if (values := saved.get((piece.key, piece.name, piece.part))) is not None:
+            flat_view(piece.values).copy_(values)
 
 
 def _try_to_load(item: Item, state: Any) -> None:

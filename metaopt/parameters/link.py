@@ -20,6 +20,8 @@ class Link:
 
     topology: Topology
     precise_weights: Callable[[], dict[torch.Tensor, torch.Tensor]]
+    is_transformed: bool
+    """Whether a member has added, replaced or removed parameters, which can't be undone."""
 
     def __reduce__(self) -> tuple[type, tuple[()]]:
         return type(None), ()  # A copy of the model is not composed.

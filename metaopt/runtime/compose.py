@@ -121,7 +121,9 @@ def _start(
     stays_meta = settings.stage == 3 or grid.size(*MODEL_AXES) > 1
     tensors = all_tensors(table.model, table.optimizers).values()
     initial.fill([tensor for tensor in tensors if not (tensor.is_meta and stays_meta)])
+    untransformed = set(table.model.parameters())
     _transform(plan, table, topology)
+    is_transformed = untransformed != set(table.model.parameters())
 
     reducer = create_reducer(
         plan.strategy.engine, settings, table, initial, cluster=cluster, grid=grid, device=device
@@ -141,7 +143,8 @@ def _start(
     job = Job(topology, table, shards, reducer, Window(reducer, shards, topology, replica))
     job.refresh()
     job.window.accept_parameters()
-    Link(topology, shards.precise_weights if settings.half_weights else dict).attach(table.model)
+    precise_weights = shards.precise_weights if settings.half_weights else dict
+    Link(topology, precise_weights, is_transformed).attach(table.model)
     return job
 
 

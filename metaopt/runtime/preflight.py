@@ -76,6 +76,11 @@ def checked_device(
                 f"{name or 'The model'} has sparse gradients, but metaopt sends and applies dense "
                 "ones. Build it with sparse=False."
             )
+    if any(link.is_transformed for link in links_of(model)):
+        raise MetaoptError(
+            "An earlier compose has changed this model's parameters. Build the model anew, and "
+            "load metaopt.full_state_dict(model) into it."
+        )
     for name, tensor in all_tensors(model, optimizers).items():
         if nn.parameter.is_lazy(tensor):
             raise MetaoptError(f"{name} is lazy and has no shape yet. Run a forward pass first.")
