@@ -56,7 +56,9 @@ class Window:
         self._same_batch = topology.collectives(*MODEL_AXES)
         self._guard = GradGuard(reducer.table)
         self._agreed: list[Param] = []
-        self._unit: float | None = None
+        self.unit: float | None = None
+        """What the current micro-batch's weight is divided by, once that is settled."""
+        self.last_unit: float | None = None
         self._empty()
 
     def _empty(self) -> None:
@@ -137,7 +139,8 @@ class Window:
             self._finish(batch, None)
         self._reducer.before_step()
         self.micro_batches += 1
-        self._loss_scale, self._unit = schedule.loss_scale or 1.0, None
+        self._loss_scale = schedule.loss_scale or 1.0
+        self.last_unit, self.unit = self.unit, None
 
     def _checked(self, weight: float) -> float:
         if 0 <= weight < math.inf:
@@ -151,10 +154,10 @@ class Window:
 
     def _agree_on_unit(self, weight: float, schedule: Schedule) -> float:
         """Ranks agree once for each micro-batch, though a failed `backward` may be tried again."""
-        if self._unit is None or self._reducer.group.size == 1:
+        if self.unit is None or (self._reducer.group.size == 1 and not self.unit):
             may_overflow = self._has_float16 or schedule.loss_scale is not None
-            self._unit = weighting.shared_unit(weight, self._reducer.group, may_overflow)
-        return self._unit
+            self.unit = weighting.shared_unit(weight, self._reducer.group, may_overflow)
+        return self.unit
 
     def _finish(self, batch: MicroBatch, loss: torch.Tensor | None) -> None:
         self._reducer.end()

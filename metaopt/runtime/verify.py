@@ -103,9 +103,10 @@ def verify(
                     f"{updates} updates take {updates * window} batches on each rank, but there "
                     f"are {len(own)}. Lower updates."
                 )
-        on_ranks = _Run(model, optimizer, loss, step)
+        on_ranks, units = _Run(model, optimizer, loss, step), []
         for number, batch in enumerate(own):
             on_ranks.micro_batch(batch, number, optimizer.topology.data_rank)
+            units.append(optimizer._window.last_unit)
         ended, every_batch = full_state_dict(model), cluster._of_each_batch(own)
 
         halves = any(member.tier == "precision" for member, _ in plan._stack) or any(
@@ -116,7 +117,7 @@ def verify(
         report.problems += _repeated_data(every_batch)
         with together(group):
             if cluster.is_main:
-                alone = _run_alone(cluster, build, plan, start, every_batch, loss, window)
+                alone = _run_alone(cluster, build, plan, start, every_batch, loss, units)
                 report.problems += alone.divides_by(window) + on_ranks.strays_from(alone, report)
                 report.differing = alone.differences(start, ended, report.tolerance)
     return group.gather_objects(report)[0]  # type: ignore[no-any-return]
@@ -129,10 +130,11 @@ def _run_alone(
     start: dict[str, Any],
     every_batch: Sequence[Sequence[Any]],
     loss: Loss,
-    window: int,
+    units: Sequence[float | None],
 ) -> _Run:
     """Each rank's micro-batches in turn, as one long window."""
     strategy, ranks = copy.deepcopy(plan.strategy), len(every_batch)
+    window = plan._innermost().micro_batches
     for member, context in plan._stack:
         if member.claim_axis(context):
             member.disable(strategy)
@@ -150,6 +152,7 @@ def _run_alone(
         if undoes_mean and number % window == 0:
             optimizer._window.factor /= ranks
         for rank, batch in enumerate(batches):
+            optimizer._window.unit = units[number]  # Half precision then rounds as on the ranks.
             run.micro_batch(_to(batch, cluster.device), number, rank)
     return run
 

@@ -89,4 +89,4 @@ def test_training_through_it_equals_the_oracle(cluster, stage):
     read = SharedBuffer.read
     with mock.patch.object(SharedBuffer, "read", dawdle):
         _, optimizer = jobs.check(cluster, Job(fields, wide, steps=5))
-    assert optimizer._job.reducer.shard_group._rounds > 0
+    assert optimizer._job.reducer.group._rounds > 0
