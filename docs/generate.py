@@ -58,7 +58,7 @@ FEATURES = {
         SGD,
     ),
     "`lamb`": ({"lamb": True}, torch.optim.AdamW),
-    "`amp` with halved weights": ({"amp": True, "amp_configs": {"mode": "master"}}, SGD),
+    "`amp` with half-precision weights": ({"amp": True, "amp_configs": {"mode": "master"}}, SGD),
     "The `replica` tier": ({"bmuf": True, "bmuf_configs": {"replica_size": 2}}, SGD),
     "`sharding_degree`": ({"sharding_configs": {"sharding_degree": 2}}, SGD),
     "`offload`": ({"sharding_configs": {"offload": True}}, SGD),

@@ -133,7 +133,7 @@ all_gather_single = getattr(dist, "all_gather_single", None) or dist.all_gather_
 class HollowTensor(torch.Tensor):
     """Has the shape, dtype and device of another tensor, but no memory.
 
-    `.grad` accepts nothing but a matching tensor, and only a wrapper subclass hears of every
+    `.grad` accepts nothing but a matching tensor, and only a wrapper subclass sees every
     operation on it, autograd's own included. Subclasses define `__torch_dispatch__`.
     """
 

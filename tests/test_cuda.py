@@ -9,6 +9,7 @@ import metaopt
 from tests import test_pairs
 from tests.support import jobs
 from tests.support.pool import Pool
+from tests.tensor_parallel import models
 from tests.test_mixes import FLAVOURS, MIXES, job_for
 
 
@@ -39,6 +40,12 @@ def every_pair(cluster):
             jobs.check(cluster, on_gpu(job))
 
 
+def tensor_parallel(cluster):
+    for stage in jobs.ENGINES.values() if cluster.world_size == 4 else [{}]:
+        split = models.split(sequence_parallel=True, loss_parallel=True)
+        jobs.check(cluster, on_gpu(models.job(split | stage | jobs.LARS | jobs.CLIP)))
+
+
 def checkpoints(cluster, folder):
     for name, engine in jobs.ENGINES.items():
         job = on_gpu(jobs.Job(engine | jobs.accumulate(2), optimizer=jobs.adamw))
@@ -51,10 +58,14 @@ def checkpoints(cluster, folder):
 
 
 @pytest.mark.parametrize("size", [1, 2, 3, 4])
-@pytest.mark.parametrize("test", [every_mix, whole_tensors, every_pair, checkpoints])
+@pytest.mark.parametrize(
+    "test", [every_mix, whole_tensors, every_pair, tensor_parallel, checkpoints]
+)
 def test_on_gpus(test, size, tmp_path):
     if test is every_pair and size == 1:
         pytest.skip("most pairs need two ranks")
+    if test is tensor_parallel and size % 2:
+        pytest.skip("a degree of 2 needs an even number of ranks")
     if torch.cuda.device_count() < size:
         pytest.skip(f"needs {size} GPUs")
     pool = Pool(size, backend="nccl")

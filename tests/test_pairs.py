@@ -12,6 +12,7 @@ from metaopt.planning.plan import make_plan
 from metaopt.plugin import registry
 from tests.support import jobs
 from tests.support.jobs import CLIP, ENGINES, LARS, Job, accumulate, toggle
+from tests.tensor_parallel import models
 
 # Each has settings under which it acts within a few windows. Several are tried in several forms.
 FORMS = {
@@ -104,7 +105,28 @@ REFUSED = [forms for forms in SETS if forms not in ACCEPTED]
 
 
 def test_every_registered_meta_optimizer_takes_part():
-    assert set(FORMS) == set(TIER)
+    assert {*FORMS, "tensor_parallel"} == set(TIER)
+
+
+BESIDE_A_TENSOR_AXIS = [
+    forms[-1]
+    for name, forms in FORMS.items()
+    if TIER[name] in ("replica", "compression") and name not in ("powersgd", "dgc")
+]
+
+
+@pytest.mark.ranks(4)
+@pytest.mark.parametrize("form", BESIDE_A_TENSOR_AXIS, ids=lambda form: label([form]))
+def test_tensor_parallel_with_what_changes_the_traffic(cluster, form):
+    """It needs a model of its own. Its pairs with the other tiers are in tests/tensor_parallel."""
+    jobs.check(cluster, models.job(models.split() | form, steps=5))
+
+
+@pytest.mark.parametrize("name", ["powersgd", "dgc"])
+def test_tensor_parallel_stays_and_a_compressor_of_whole_tensors_goes(name):
+    plan = plan_of(models.job(models.split() | FORMS[name][0]))
+    assert "tensor_parallel" in plan.applied
+    assert "the tensor axis splits them" in plan.disabled[name]
 
 
 @pytest.mark.parametrize("number", range(len(ACCEPTED)), ids=lambda n: label(ACCEPTED[n]))
@@ -119,13 +141,17 @@ def equals_the_oracle(cluster, job):
     assert optimizer.updates >= 2
 
 
-@pytest.mark.parametrize("forms", REFUSED, ids=label)
-def test_a_refused_set_has_its_reason(forms):
-    job, _ = job_for(forms)
-    model = job.model()
-    strategy = metaopt.DistributedStrategy(**job.strategy)
+def plan_of(job):
+    model, strategy = job.model(), metaopt.DistributedStrategy(**job.strategy)
     context = metaopt.Context.of(
         model, [job.optimizer(model)], strategy, hosts="aaaa", device=torch.device("cpu")
     )
-    (reason,) = make_plan(context).disabled.values()
+    return make_plan(context)
+
+
+@pytest.mark.parametrize("forms", REFUSED, ids=label)
+def test_a_refused_set_has_its_reason(forms):
+    job, _ = job_for(forms)
+    plan = plan_of(job)
+    (reason,) = [*plan.disabled.values(), *plan.lowered.values()]
     assert re.search(refusal_for(job.strategy), reason)

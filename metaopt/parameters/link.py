@@ -28,7 +28,8 @@ class Link:
 
     def attach(self, model: nn.Module) -> None:
         for module in model.modules():
-            vars(module)[_ATTRIBUTE] = self
+            if next(module.parameters(recurse=False), None) is not None:  # Others may be shared.
+                vars(module)[_ATTRIBUTE] = self
 
 
 def links_of(model: nn.Module) -> dict[Link, list[nn.Module]]:

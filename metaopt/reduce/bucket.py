@@ -134,15 +134,15 @@ class Bucket:
             )
         target, received = self._received_total(), message[self._received]
 
-        lands = is_first and self.reduce_dtype is None
+        is_in_place = is_first and self.reduce_dtype is None
         if self._scatters:
-            out = target if lands else None
+            out = target if is_in_place else None
             transfer = self._group.start_reduce_scatter(message, self.layout.bounds, out)
         else:
             transfer = self._group.start_all_reduce(message)
         if not is_first:
             transfer.then(lambda: target.add_(received, alpha=divisor))
-        elif not lands:
+        elif not is_in_place:
             transfer.then(lambda: target.copy_(received).mul_(divisor))
         for buffer in {pending, message} - {self._buffer}:
             transfer.then(lambda buffer=buffer: scratch.give_back(buffer))  # type: ignore[misc]

@@ -222,9 +222,9 @@ class _Gather:
             return self.kept  # type: ignore[return-value]
         scratch, self.kept = self._group.scratch, None
         buffer = scratch.take(math.prod(size), dtype, device)
-        lent = buffer.detach()
-        weakref.finalize(lent, scratch.give_back, buffer)  # FSDP does not say when it is done.
-        return lent
+        alias = buffer.detach()
+        weakref.finalize(alias, scratch.give_back, buffer)  # FSDP does not say when it is done.
+        return alias
 
     def __call__(self, output_tensor: torch.Tensor, **_: Any) -> None:
         order_check = functools.partial(self._reducer.before_gather, self._points)

@@ -18,12 +18,12 @@ import torch.distributed as dist
 
 from metaopt.comm.agreement import agree
 from metaopt.comm.group import Group
-from metaopt.comm.tensors import broadcast_tensors
 from metaopt.errors import ClusterError, MetaoptError
 from metaopt.parameters.drift import DriftCheck, require_agreement, signed_sum
 from metaopt.parameters.shard_set import ShardSet
 from metaopt.parameters.table import Param
 from metaopt.reduce import weighting
+from metaopt.reduce.copies import unify_copies
 from metaopt.reduce.gradient import Gradient
 from metaopt.reduce.guard import GradGuard
 from metaopt.reduce.micro_batch import Compression, MicroBatch, Schedule
@@ -148,7 +148,7 @@ class Window:
         error = MetaoptError(f"weight must be a finite number >= 0, but got {weight}.")
         if dist.get_world_size() == 1:
             raise error
-        # It comes from the data, so the other ranks may be fine. They hear when the window closes.
+        # It comes from the data, so the other ranks may be fine. All raise as the window closes.
         self._fault = error
         return 0.0
 
@@ -241,13 +241,12 @@ class Window:
             shards = [shard for shard in self._shards.all if shard in reduced.gradients]
             for shard in shards:
                 shard.attach(reduced.gradients[shard])
-            if self._same_batch.size > 1:  # Kernels need not give every copy the same bits.
-                copied = [shard.gradient for shard in shards if not shard.param.placement.split]
-                broadcast_tensors(self._same_batch, copied)
             owned = {s.param: s.gradient for s in shards if s in self._shards.owned}
             gradient = Gradient(shards, reduced.buffers, owned, reduced.factor, self.group)
         self.gradient = gradient
         try:
+            if self._same_batch.size > 1:
+                unify_copies(gradient.shards, self._table.params, self._same_batch, self.group)
             update(gradient)
         finally:
             self.gradient = None

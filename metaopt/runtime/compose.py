@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
+import functools
 import gc
 import os
 import warnings
 from collections.abc import Sequence
-from typing import TypeVar
+from typing import NoReturn, TypeVar
 
 import torch
 from torch import nn
@@ -15,7 +16,7 @@ from torch.optim import Optimizer
 from metaopt.cluster import Cluster, init
 from metaopt.comm.agreement import together
 from metaopt.comm.tensors import broadcast_tensors
-from metaopt.errors import StrategyError, StrategyWarning
+from metaopt.errors import MetaoptError, StrategyError, StrategyWarning
 from metaopt.model.forward import unwrap_forwards
 from metaopt.model.names import names_in, shared_buffers
 from metaopt.parameters.initial_values import InitialValues, WeightFiles
@@ -164,6 +165,16 @@ def _transform(plan: Plan, table: ParameterTable, topology: Topology) -> None:
         plain = [tensor for tensor in added if not (tensor.is_meta or is_dtensor(tensor))]
         broadcast_tensors(topology.collectives(*AXES), plain)
         table.rebind({tensor: new.pop(name) for tensor, name in gone.items() if name in new})
+        for tensor, name in gone.items():
+            if tensor.requires_grad:
+                tensor.register_hook(functools.partial(_refuse_gradient, name, member.name))
         for group in table.groups if gone else ():
             group["params"][:] = [tensor for tensor in group["params"] if tensor not in gone]
         table.groups[0]["params"] += [tensor for tensor in new.values() if tensor.requires_grad]
+
+
+def _refuse_gradient(name: str, toggle: str, _: torch.Tensor) -> NoReturn:
+    raise MetaoptError(
+        f"The loss depends on the {name} from before compose, which {toggle} has replaced. Take "
+        "parameters from the model after compose."
+    )

@@ -144,6 +144,11 @@ class ComposedOptimizer(Optimizer):
         if not (isinstance(loss, torch.Tensor) and loss.numel() == 1):
             found = f"shape {tuple(loss.shape)}" if isinstance(loss, torch.Tensor) else repr(loss)
             raise MetaoptError(f"The loss must be a tensor of one element, but got {found:.80}.")
+        if is_dtensor(loss) and self.topology.size("tensor") > 1:
+            raise MetaoptError(
+                "The loss is a DTensor, so a term of it was computed from a split parameter. Call "
+                ".full_tensor() on each such term before you add it to the others."
+            )
         number = (
             weight.item() if isinstance(weight, torch.Tensor) and weight.numel() == 1 else weight
         )

@@ -19,6 +19,7 @@ from metaopt.cluster import Cluster, init
 from metaopt.comm.agreement import together
 from metaopt.errors import MetaoptError, StrategyWarning
 from metaopt.model.names import names_in
+from metaopt.optim.norms import widened
 from metaopt.planning.plan import Plan
 from metaopt.plugin import registry
 from metaopt.runtime.compose import compose_on
@@ -165,14 +166,17 @@ class _Run:
         self._norms: list[float] = []
         self._last_factors: set[float] = set()
         self._pull: dict[str, torch.Tensor] = {}
-        """The sum of the sizes of each element's gradients."""
+        """For each element, the smallest gradient other than 0 that a window gave it."""
+        self._sums: dict[str, torch.Tensor] = {}
+        self._weight = 1.0
 
     def watch_gradients(self) -> None:
         for parameter, name in names_in(self._model).items():
 
             def note(gradient: torch.Tensor, name: str = name) -> None:
-                size = gradient.abs().float().nan_to_num(0.0, 0.0)
-                self._pull[name] = self._pull.get(name, 0.0) + size
+                self._sums[name] = self._sums.get(name, 0.0) + self._weight * gradient.to(
+                    widened(gradient.dtype)
+                )
 
             if parameter.requires_grad:
                 parameter.register_hook(note)
@@ -188,9 +192,17 @@ class _Run:
             self._last_factors.add(
                 1.0 if math.isclose(factor * weight, 1, rel_tol=1e-2) else factor
             )
+            self._weight = float(weight)
             self._optimizer.minimize(loss, weight)
         if (norm := self._optimizer.last_step.grad_norm) is not None:
             self._norms.append(norm)
+            for name, total in self._sums.items():
+                size = total.abs().nan_to_num(0.0, 0.0) / self._optimizer.last_step.loss_scale
+                least = self._pull.get(name, size)
+                self._pull[name] = torch.where(
+                    (least > 0) & (size > 0), least.minimum(size), least + size
+                )
+            self._sums.clear()
 
     def divides_by(self, window: int) -> list[str]:
         if window > 1 and all(
@@ -216,7 +228,7 @@ class _Run:
     def differences(
         self, start: dict[str, Any], ended: dict[str, Any], tolerance: float
     ) -> dict[str, float]:
-        """Elements count by their gradient. Where that is rounding noise, so is Adam's step."""
+        """Elements count by their least gradient. Where that is rounding, so is Adam's step."""
         expected, sums = full_state_dict(self._model), {}
         for name in names_in(self._model).values():
             pull = self._pull.get(name, 1.0)

@@ -20,7 +20,7 @@ import metaopt
 from metaopt.checkpoint import codec, files
 from metaopt.checkpoint.storage import read_tensor
 from metaopt.cli import main
-from tests.engines.test_awkward_parameters import Tied
+from tests.reduce.test_awkward_parameters import Tied
 from tests.support import jobs
 from tests.support.commands import ROOT
 from tests.support.jobs import ENGINES, Job

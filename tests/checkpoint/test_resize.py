@@ -5,7 +5,7 @@ import torch
 from torch.utils.data import DataLoader
 
 import metaopt
-from tests.engines.test_awkward_parameters import Convolution, Tied
+from tests.reduce.test_awkward_parameters import Convolution, Tied
 from tests.support import jobs
 from tests.support.commands import ROOT
 from tests.support.jobs import CLIP, ENGINES, Job, accumulate, regression, toggle

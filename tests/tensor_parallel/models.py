@@ -114,7 +114,7 @@ def cross_entropy(logits, labels):
 
 
 def loss(model, step, data_rank):
-    ids, labels = batch(step, data_rank)
+    ids, labels = (t.to(next(model.parameters()).device) for t in batch(step, data_rank))
     if isinstance(model, Plain):
         return cross_entropy(model(ids), labels)
     counted = labels[:, 1:] if model.can_generate() else labels

@@ -308,6 +308,47 @@ def test_a_plan_that_the_forward_pass_does_not_fit_is_an_error(cluster, model, p
         model(models.batch(0, 0)[0])
 
 
+@pytest.mark.ranks(2, 4)
+def test_a_parameter_inside_a_region_that_the_plan_forgot_is_an_error(cluster):
+    plan = {pattern: style for pattern, style in PLAN.items() if "k_norm" not in pattern}
+    run = job(split(plan=plan) | (STAGES["stage2"] if cluster.world_size == 4 else {}))
+    model, optimizer = jobs.compose(cluster, run)
+    with pytest.raises(metaopt.MetaoptError, match=r"k_norm.*replicated_with_grad_allreduce"):
+        jobs.train(cluster, run, model, optimizer, [1])
+    assert optimizer.updates == 0
+
+
+@pytest.mark.ranks(2, 4)
+def test_a_hook_from_before_compose_sees_the_whole_gradient(cluster):
+    def masked():
+        model = plain()
+        model.blocks[0].q.weight.register_hook(lambda gradient: gradient.triu().clamp(-0.01, 0.01))
+        return model
+
+    run = job(split(), masked, steps=2)
+    run.loss = lambda *arguments: (models.loss(*arguments)[0], 1)
+    jobs.check(cluster, run)
+
+
+@pytest.mark.ranks(2)
+def test_a_penalty_on_split_weights(cluster):
+    def penalised(model, step, data_rank):
+        loss, weight = models.loss(model, step, data_rank)
+        terms = [p.square().sum() for p in model.blocks.parameters()]
+        terms = [term.full_tensor() if hasattr(term, "full_tensor") else term for term in terms]
+        return loss + 0.01 * sum(terms), weight
+
+    model, optimizer = jobs.check(cluster, jobs.Job(split(), plain, loss=penalised, steps=2))
+    with pytest.raises(metaopt.MetaoptError, match="full_tensor"):
+        optimizer.backward(models.loss(model, 0, 0)[0] + model.head.weight.square().sum())
+
+    stale = (model := plain()).head.weight
+    strategy = metaopt.DistributedStrategy(**split())
+    model, optimizer = metaopt.compose(model, jobs.sgd(model), strategy)
+    with pytest.raises(metaopt.MetaoptError, match=r"embedding\.weight from before compose"):
+        optimizer.backward(models.loss(model, 0, 0)[0] + stale.norm())
+
+
 @pytest.mark.ranks(2)
 def test_a_split_model_is_not_copied_or_composed_again(cluster):
     model, _ = jobs.compose(cluster, job(split()))

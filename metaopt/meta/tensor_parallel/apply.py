@@ -2,12 +2,15 @@
 
 from __future__ import annotations
 
+import functools
+from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch import nn
-from torch.distributed.tensor import DTensor, Shard
+from torch.distributed.tensor import DTensor, Shard, distribute_tensor
 
+from metaopt import torch_private
 from metaopt.errors import MetaoptError
 from metaopt.meta.tensor_parallel import layers, sequence
 from metaopt.meta.tensor_parallel.axis import TensorAxis
@@ -60,7 +63,16 @@ def _split(parameter: torch.Tensor, dim: int, axis: TensorAxis) -> nn.Parameter:
         DTensor.from_local(local, axis.mesh, [Shard(dim)]), parameter.requires_grad
     )
     vars(split).update(vars(parameter))
+    for hook in torch_private.gradient_hooks(parameter).values() if split.requires_grad else ():
+        split.register_hook(functools.partial(_on_whole_gradient, hook))
     return split
+
+
+def _on_whole_gradient(hook: Callable[[torch.Tensor], Any], gradient: DTensor) -> DTensor:
+    """Collective. The user wrote the hook for the whole parameter."""
+    whole = gradient.full_tensor()
+    whole = whole if (result := hook(whole)) is None else result
+    return distribute_tensor(whole, gradient.device_mesh, gradient.placements, src_data_rank=None)
 
 
 class _Root(WrappedForward):

@@ -93,7 +93,7 @@ class ReplicaTier(MetaOptimizer):
             self.inner.step()
         except LostContact:
             raise
-        except MetaoptError as error:  # It waits until the other replicas can hear of it.
+        except MetaoptError as error:  # It is raised when the other replicas can raise it too.
             if self._failure is None:
                 self._failure = error
                 message = f"When the replicas next meet, all ranks will raise {error!r}"

@@ -11,9 +11,9 @@ from torch import nn
 import metaopt
 from metaopt import DistributedStrategy
 from metaopt.reduce.deepspeed import import_deepspeed
-from tests.engines.test_autograd import Recomputed
-from tests.engines.test_awkward_parameters import Tied
-from tests.engines.test_uneven_ranks import Routed, routed
+from tests.reduce.test_autograd import Recomputed
+from tests.reduce.test_awkward_parameters import Tied
+from tests.reduce.test_uneven_ranks import Routed, routed
 from tests.support import jobs
 from tests.support.jobs import CLIP, LARS, Job, accumulate, regression, toggle
 from tests.test_mixes import FLAVOURS, MIXES, job_for

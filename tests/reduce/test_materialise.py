@@ -7,8 +7,8 @@ from torch import nn
 
 import metaopt
 from metaopt.parameters.placement import is_sharded
-from tests.engines.test_awkward_parameters import Tied
-from tests.engines.test_stage3 import Tower
+from tests.reduce.test_awkward_parameters import Tied
+from tests.reduce.test_stage3 import Tower
 from tests.support import jobs
 from tests.support.jobs import ENGINES, Job
 

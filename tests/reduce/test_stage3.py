@@ -9,7 +9,7 @@ from torch.profiler import profile
 
 import metaopt
 from metaopt.model.blocks import find_units
-from tests.engines.test_uneven_ranks import routed
+from tests.reduce.test_uneven_ranks import routed
 from tests.support import jobs
 from tests.support.jobs import CLIP, LARS, Job, accumulate, check, regression
 
