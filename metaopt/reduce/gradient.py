@@ -39,12 +39,15 @@ class Gradient:
         self._owned, self._values = list(owned), list(owned.values())
         self._factor = factor
         self._group = group
-        self._norm, self._is_finite = math.nan, False
+        self.norm = math.nan
+        """As `measure` found it, times the factors since."""
+        self.is_finite = False
+        """Whether `measure` found every element on every rank finite."""
         self._squares: torch.Tensor | None = None
 
     def scale(self, factor: float) -> None:
         self._factor *= factor
-        self._norm *= abs(factor)
+        self.norm *= abs(factor)
 
     def read(self) -> list[Shard]:
         """The shards, with their gradients brought up to date."""
@@ -66,22 +69,12 @@ class Gradient:
             self._squares = squared_norms(self._values, self._group.device)
         return self._owned, self._squares * self._factor**2
 
-    @property
-    def norm(self) -> float:
-        """As `measure` found it, times the factors since."""
-        return self._norm
-
-    @property
-    def is_finite(self) -> bool:
-        """Whether `measure` found every element on every rank finite."""
-        return self._is_finite
-
     def measure(self) -> None:
         """Collective."""
-        self._norm, self._is_finite = self._root_of_sum(self.owned_squares()[1]), True
-        if not math.isfinite(self._norm):
+        self.norm, self.is_finite = self._root_of_sum(self.owned_squares()[1]), True
+        if not math.isfinite(self.norm):
             self.read()
-            self._norm, self._is_finite = self._measure_with_care()
+            self.norm, self.is_finite = self._measure_with_care()
 
     def _measure_with_care(self) -> tuple[float, bool]:
         """Squares overflow long before the elements do, so an infinite norm proves nothing."""

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import nullcontext
 
 from metaopt.comm.meter import span
@@ -78,8 +78,14 @@ class DropSkippedWindow(Layer):
     """Sits just inside the `window` tier: a member that skips an update drops its gradient."""
 
     def step(self) -> None:
+        self._call(self.inner.step)
+
+    def flush(self) -> None:
+        self._call(self.inner.flush)
+
+    def _call(self, inner: Callable[[], None]) -> None:
         job, closed = self._job, self._job.window.closed
-        self.inner.step()
+        inner()
         if job.window.closed == closed and job.outcome.reason not in (None, "accumulating"):
             job.window.close(lambda gradient: None, Compression())
 
