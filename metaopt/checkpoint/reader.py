@@ -145,7 +145,7 @@ def unflatten(flat: torch.Tensor, shape: Sequence[int], order: Sequence[int]) ->
 
 def _upgrade_from_version_1(manifest: dict[str, Any], indices: Sequence[dict[str, Any]]) -> None:
     """It has no tensor axis, and keeps members' state and step counts in tables of their own."""
-    manifest["readers"] = [rank for ranks in manifest["replicas"] for rank in ranks]
+    manifest["readers"] = list(range(len(indices)))
     for index in indices:
         values = index["values"]
         index["pieces"] = [

@@ -70,7 +70,7 @@ class Grid:
     @property
     def readers(self) -> list[int]:
         """For each of the job's distinct batches, the first of the ranks that read it."""
-        return [ranks[0] for ranks in self.partition(*MODEL_AXES)]
+        return sorted(ranks[0] for ranks in self.partition(*MODEL_AXES))
 
     def subdivide_data(self, degree: int) -> tuple[list[list[int]], list[list[int]]]:
         """Cut the data axis into runs of `degree` ranks.

@@ -10,7 +10,7 @@ from torch.distributed.device_mesh import DeviceMesh
 
 from metaopt.comm.group import Group
 from metaopt.comm.process_groups import ProcessGroups
-from metaopt.topology.grid import AXES, Grid
+from metaopt.topology.grid import AXES, MODEL_AXES, Grid
 
 
 class Topology:
@@ -23,6 +23,9 @@ class Topology:
         """Collective."""
         self._grid, self._groups, self._device = grid, groups, device
         self._ranks = {axis: grid.coordinate(groups.everyone.rank, axis) for axis in AXES}
+        # Batches are numbered in rank order, also where the replicas' ranks alternate.
+        same_batch = next(p for p in grid.partition(*MODEL_AXES) if groups.everyone.rank in p)
+        self._data_rank = grid.readers.index(same_batch[0])
         self._known: dict[tuple[str, ...], Group] = {}
         for axis in AXES:
             self.collectives(axis)
@@ -34,7 +37,7 @@ class Topology:
     @property
     def data_rank(self) -> int:
         """Which of the job's distinct batches this rank reads."""
-        return self.rank("replica") * self.size("data") + self.rank("data")
+        return self._data_rank
 
     @property
     def data_size(self) -> int:

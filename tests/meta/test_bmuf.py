@@ -120,16 +120,16 @@ def test_a_rank_stores_its_share_of_anchor_and_velocity(cluster, replica_size, s
 @pytest.mark.ranks(4)
 @jobs.each_engine
 def test_nodes_are_replicas_in_whatever_order_ranks_were_placed(cluster, engine):
-    def job(replica_size):
-        return Job(engine | toggle("bmuf", global_sync_iter=2, replica_size=replica_size))
+    def job(replica_size, data_of):
+        strategy = engine | toggle("bmuf", global_sync_iter=2, replica_size=replica_size)
+        return Job(strategy, loss=lambda model, step, rank: regression(model, step, data_of[rank]))
 
     real, cluster._hosts = cluster._hosts, ("a", "b", "a", "b")
-    round_robin = job("node")
+    round_robin = job("node", [0, 2, 1, 3])
     model, optimizer = jobs.compose(cluster, round_robin)
     cluster._hosts = real
-    assert optimizer.topology.data_rank == [0, 2, 1, 3][cluster.rank]
     jobs.train(cluster, round_robin, model, optimizer, range(round_robin.steps))
-    expected = Oracle(job(2), 4).run().replicas[0].optimizer
+    expected = Oracle(job(2, range(4)), 4).run().replicas[0].optimizer
     jobs.assert_close(jobs.weights(optimizer), jobs.weights(expected))
 
 
