@@ -8,7 +8,7 @@ export PYTHON := $(BIN)/python
 
 QUICK := tests/test_structure.py tests/test_plan.py tests/test_optimizer.py tests/test_mixes.py \
 	tests/scripts/test_random_scripts.py tests/release/test_stored_runs.py \
-	tests/checkpoint/test_resume.py tests/tensor_parallel/test_results.py -k "not 4ranks"
+	tests/tensor_parallel/test_results.py -k "not 4ranks"
 
 .PHONY: demo quick test lint docs bench
 
