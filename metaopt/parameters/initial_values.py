@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -17,7 +17,7 @@ from metaopt.comm.layout import flat_view
 from metaopt.comm.tensors import broadcast_tensors
 from metaopt.errors import CheckpointError, MetaoptError
 from metaopt.model.names import plain_name
-from metaopt.parameters.placement import is_dtensor, local_tensor, replace_local, store
+from metaopt.parameters.placement import Placement, is_dtensor, local_tensor, replace_local, store
 from metaopt.parameters.table import ParameterTable
 from metaopt.topology import AXES, Topology
 
@@ -26,6 +26,8 @@ class WeightFiles:
     """A safetensors file, or a folder of them, checked against a model. It reads on demand."""
 
     def __init__(self, path: str | os.PathLike[str], model: nn.Module) -> None:
+        self.new: list[str] = []
+        """The model's tensors that the files need not have."""
         self._files: dict[str, Any] = {}
         for file in sorted(Path(path).glob("*.safetensors")) or [Path(path)]:
             try:
@@ -73,6 +75,11 @@ class InitialValues:
         """Collective. `fill` those that are on the meta device."""
         if blank := [tensor for tensor in tensors if tensor.is_meta]:
             self.fill(blank)
+
+    def parts(self, wanted: Mapping[torch.Tensor, Placement]) -> dict[torch.Tensor, torch.Tensor]:
+        """Collective. For tensors on the meta device, the flat values that this rank stores."""
+        self.fill(list(wanted))
+        return {t: flat_view(local_tensor(t), p.stored).clone() for t, p in wanted.items()}
 
     def fill(self, tensors: Sequence[torch.Tensor]) -> None:
         """Collective. Make these tensors real, in place. The rest of the model may stay on meta."""

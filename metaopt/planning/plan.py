@@ -59,6 +59,8 @@ class Plan:
     """Each that `auto` left off because it would change the result, with what speaks for it."""
     lowered: Mapping[str, str] = field(default_factory=dict)
     """Each toggle that runs with less than was asked of it, with the reason."""
+    initialised: Sequence[str] = ()
+    """The tensors that `weights=` lacks, such as a new head's, and that their initialisers set."""
 
     def _settings(self) -> ReducerSettings:
         settings = ReducerSettings()

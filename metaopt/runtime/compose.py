@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 import functools
 import gc
 import os
@@ -88,6 +89,7 @@ def compose_on(
                 model, optimizers, strategy, hosts=cluster._hosts, device=device, memory=memory
             )
         )
+        plan = dataclasses.replace(plan, initialised=files.new if files else ())
         preflight.check_for_ranks(model, plan._innermost())
         facts["init's handle_signals"] = str(cluster._handles_signals)
         facts["the plan"] = ", ".join(plan.applied)
