@@ -13,13 +13,14 @@ import torch
 import torch.distributed as dist
 
 from metaopt import torch_private
-from metaopt.cluster import network, placement, signals
+from metaopt.cluster import network, placement, rehearsal, signals
 from metaopt.cluster.cluster import Cluster
 from metaopt.cluster.exit_status import exit_with
 from metaopt.cluster.launchers import Launcher, around_torchrun, detect
 from metaopt.comm import faults, interrupts, sockets
 from metaopt.comm.faults import communicating
 from metaopt.comm.heartbeat import Heartbeat, collective_timeout
+from metaopt.comm.rehearsal import is_rehearsal
 from metaopt.errors import ClusterError, StrategyWarning
 
 DEFAULT_TIMEOUT = 1800.0
@@ -34,7 +35,7 @@ def init(
     """Collective. Join the job that torchrun, mpirun, srun, Kubernetes or python started.
 
     Later calls return the same `Cluster`, and may change the timeout. A process group that already
-    exists is adopted.
+    exists is adopted. If that is torch's `"fake"` one, this process rehearses one rank of the job.
 
     Args:
         backend: `"nccl"` to train on GPUs or `"gloo"` on CPUs. By default, GPUs if there are any.
@@ -68,15 +69,15 @@ def init(
 
 
 def _join(backend: str | None, timeout: timedelta) -> Cluster:
+    if is_rehearsal():
+        return rehearsal.pretend_cluster(_wants_gpu(backend), collective_timeout(timeout))
     if dist.is_initialized():
         launcher = _launcher_of_existing_group()
         on_gpu = "nccl" in dist.get_backend_config() and torch.cuda.is_available()
     else:
         launcher = detect(os.environ)
         _check_for_copies(launcher)
-        on_gpu = torch.cuda.is_available() if backend is None else backend.lower() == "nccl"
-        if on_gpu and not (torch.cuda.is_available() and dist.is_nccl_available()):
-            raise ClusterError("nccl needs a GPU and a CUDA build of torch. Use backend='gloo'.")
+        on_gpu = _wants_gpu(backend)
         _start_group(launcher, "cpu:gloo,cuda:nccl" if on_gpu else "gloo", timeout)
         atexit.register(_leave)
 
@@ -118,9 +119,17 @@ def _join(backend: str | None, timeout: timedelta) -> Cluster:
     )
 
 
+def _wants_gpu(backend: str | None) -> bool:
+    on_gpu = torch.cuda.is_available() if backend is None else backend.lower() == "nccl"
+    if on_gpu and not (torch.cuda.is_available() and dist.is_nccl_available()):
+        raise ClusterError("nccl needs a GPU and a CUDA build of torch. Use backend='gloo'.")
+    return on_gpu
+
+
 def _set_timeout(cluster: Cluster, timeout: timedelta) -> None:
     cluster._timeout = collective_timeout(timeout)
-    cluster._groups.set_timeout(cluster._timeout)
+    if not is_rehearsal():  # The fake backend never waits, and has no timeout to set.
+        cluster._groups.set_timeout(cluster._timeout)
     if faults.heartbeat is not None:
         faults.heartbeat.timeout = timeout
 

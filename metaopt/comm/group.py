@@ -54,6 +54,8 @@ class Group:
 
     overlaps = True
     """Whether its messages travel while the ranks compute."""
+    has_real_peers = True
+    """In a rehearsal it has none, so a sum that compares the ranks has only this rank's term."""
 
     def __init__(
         self,

@@ -14,6 +14,7 @@ from metaopt.comm.backends.gloo import GlooGroup
 from metaopt.comm.backends.shared_memory import with_shared_memory
 from metaopt.comm.faults import communicating
 from metaopt.comm.group import Group
+from metaopt.comm.rehearsal import RehearsalGroup, is_rehearsal
 
 Partition = Sequence[Sequence[int]]
 """All the ranks of a job, in parts of one size. Each part lists its ranks in rising order."""
@@ -25,7 +26,8 @@ class ProcessGroups:
     def __init__(
         self, rank: int, hosts: Sequence[str], timeout: timedelta, handle: dist.ProcessGroup
     ) -> None:
-        self.everyone: Group = GlooGroup(range(len(hosts)), rank, torch.device("cpu"), handle)
+        cpu = torch.device("cpu")
+        self.everyone = _kind_of_group(cpu)(range(len(hosts)), rank, cpu, handle)
         """All ranks, for CPU tensors and objects."""
         self._rank, self._hosts, self._timeout = rank, hosts, timeout
         self._private: list[tuple[weakref.ref[Group], dist.ProcessGroup]] = []
@@ -43,7 +45,7 @@ class ProcessGroups:
         group = self._make(partition, device)
         self._private.append((weakref.ref(group), group.handle))
         on_one_host = len({self._hosts[rank] for rank in group.ranks}) == 1
-        shares_memory = bulky and on_one_host and device.type == "cpu"
+        shares_memory = bulky and on_one_host and isinstance(group, GlooGroup)
         return with_shared_memory(group) if shares_memory else group
 
     def shared(self, partition: Partition, device: torch.device) -> Group:
@@ -69,14 +71,13 @@ class ProcessGroups:
 
     def _make(self, partition: Partition, device: torch.device) -> Group:
         ranks = next(part for part in partition if self._rank in part)
-        on_cpu = device.type == "cpu"
         with communicating("making process groups"), sockets.tracking():
             handle, _ = dist.new_subgroups_by_enumeration(
                 [list(part) for part in partition],
                 timeout=self._timeout,
-                backend="gloo" if on_cpu else "cpu:gloo,cuda:nccl",
+                backend=backend_for(device),
             )
-        return (GlooGroup if on_cpu else Group)(ranks, ranks.index(self._rank), device, handle)
+        return _kind_of_group(device)(ranks, ranks.index(self._rank), device, handle)
 
     def _free_unused(self) -> None:
         """Collective. Each holds sockets and threads, so a sweep that composes often would run out.
@@ -89,3 +90,16 @@ class ProcessGroups:
                 if not used:
                     dist.destroy_process_group(handle)
             self._private = [entry for entry, used in zip(made, in_use, strict=True) if used]
+
+
+def backend_for(device: torch.device) -> str:
+    """For a process group that takes tensors on `device` and on the CPU."""
+    if is_rehearsal():
+        return dist.Backend.FAKE
+    return "gloo" if device.type == "cpu" else "cpu:gloo,cuda:nccl"
+
+
+def _kind_of_group(device: torch.device) -> type[Group]:
+    if is_rehearsal():
+        return RehearsalGroup
+    return GlooGroup if device.type == "cpu" else Group

@@ -59,7 +59,7 @@ def signed_sum(facts: Iterable[Fact]) -> float:
 def require_agreement(group: Group, facts: list[Fact]) -> None:
     """Collective. Raise on all ranks if they differ in one of `facts`."""
     own = torch.tensor([signed_sum(facts)], dtype=torch.float64, device="cpu")
-    if not group.all_reduce(own).item():
+    if not (group.all_reduce(own).item() and group.has_real_peers):
         return
     first: dict[str, tuple[int, str]] = {}
     for rank, theirs in zip(group.ranks, group.gather_objects(facts), strict=True):

@@ -33,7 +33,8 @@ def unify_copies(
     sums[0, columns] = squares * (1 if same_batch.rank else 1 - same_batch.size)
     sums[1, columns] = squares / same_batch.size
     gaps, sizes = replica.all_reduce(sums)
-    if differing := (gaps.abs() > _ROUNDING * sizes + _NOISE * sizes.sum()).nonzero().tolist():
+    differing = (gaps.abs() > _ROUNDING * sizes + _NOISE * sizes.sum()).nonzero().tolist()
+    if differing and replica.has_real_peers:
         name = params[differing[-1][0]].name
         raise MetaoptError(
             f"Ranks that read the same batch differ in the gradient of {name}, so the window is "

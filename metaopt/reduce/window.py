@@ -195,7 +195,8 @@ class Window:
         """Collective. The replica's totals, and whether all is known to be well."""
         if self.group.size == 1 and len(self._agreed) != len(self._table.params):
             self.accept_parameters()
-        params, counts_batch = self._agreed, self._same_batch.rank == 0
+        params, is_real = self._agreed, self.group.has_real_peers
+        counts_batch = self._same_batch.rank == 0 or not is_real
         own = [
             self.weight * counts_batch,
             self._fault is not None or len(params) != len(self._table.params),
@@ -206,6 +207,8 @@ class Window:
         ]
         vector = self.group.all_reduce(torch.from_numpy(np.array(own, dtype=np.float64)))
         weight, doubts, drift, loss_gap, loss_size, *flags = vector.tolist()
+        if not is_real:
+            drift = loss_gap = 0.0
         if abs(loss_gap) > _SAME_LOSS * loss_size and not (doubts or drift):
             raise ClusterError(
                 "Ranks that must read the same batch had different losses or weights, so the "

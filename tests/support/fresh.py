@@ -1,0 +1,36 @@
+"""A process with torch imported and no process group, for tests that make a fake one."""
+
+import contextlib
+import functools
+from concurrent.futures import ProcessPoolExecutor
+
+import cloudpickle
+import torch.distributed as dist
+
+from tests.support.pool import TIME_LIMIT, _context
+
+
+@functools.cache
+def _executor():
+    return ProcessPoolExecutor(1, _context)
+
+
+def _call(task):
+    return cloudpickle.loads(task)()
+
+
+def elsewhere(function, /, *arguments, **keywords):
+    """The result of the call, made in that process."""
+    task = cloudpickle.dumps(functools.partial(function, *arguments, **keywords))
+    return _executor().submit(_call, task).result(TIME_LIMIT)
+
+
+@contextlib.contextmanager
+def fake_group(size, rank=0):
+    from torch.testing._internal.distributed.fake_pg import FakeStore
+
+    dist.init_process_group("fake", store=FakeStore(), rank=rank, world_size=size)
+    try:
+        yield
+    finally:
+        dist.destroy_process_group()
