@@ -12,8 +12,9 @@ QUICK := tests/test_structure.py tests/test_plan.py tests/test_optimizer.py test
 
 .PHONY: demo quick test lint docs bench
 
+# On CPUs, so that four ranks start on any machine.
 demo: .venv/has-examples
-	launch/torchrun.sh 4 examples/digits.py --strategy all_five
+	CUDA_VISIBLE_DEVICES= launch/torchrun.sh 4 examples/digits.py --strategy all_five
 
 # The oracle's mixes, scripts as people write them, and what the last release offered.
 quick: .venv/has-dev

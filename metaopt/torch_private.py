@@ -51,6 +51,11 @@ def new_store_connection() -> dist.Store:
     return store.clone()  # type: ignore[no-any-return]
 
 
+def abort_process_groups() -> None:
+    """Aborting NCCL's communicators one by one can hang, and only this call groups the aborts."""
+    dist.distributed_c10d._abort_process_group()
+
+
 def mark_stepped(optimizer: torch.optim.Optimizer) -> None:
     """Schedulers warn about call order until this is set, and a rule never calls `step`."""
     optimizer._opt_called = True  # type: ignore[attr-defined]

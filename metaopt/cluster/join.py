@@ -6,8 +6,10 @@ import atexit
 import math
 import os
 import signal
+import sys
 import warnings
 from datetime import timedelta
+from typing import Any
 
 import torch
 import torch.distributed as dist
@@ -18,8 +20,10 @@ from metaopt.cluster.cluster import Cluster
 from metaopt.cluster.exit_status import exit_with
 from metaopt.cluster.launchers import Launcher, around_torchrun, detect
 from metaopt.comm import faults, interrupts, sockets
+from metaopt.comm.deadlock import DeadlockWatch
 from metaopt.comm.faults import communicating
 from metaopt.comm.heartbeat import Heartbeat, collective_timeout
+from metaopt.comm.process_groups import connect_sparsely
 from metaopt.comm.rehearsal import is_rehearsal
 from metaopt.errors import ClusterError, StrategyWarning
 
@@ -48,6 +52,8 @@ def init(
     if timeout is not None and not (isinstance(timeout, int | float) and 0 < timeout < math.inf):
         raise ClusterError(f"timeout must be a positive number of seconds, but got {timeout!r}.")
     if _joined is None or not dist.is_initialized() or _joined[0] is not dist.group.WORLD:
+        _stop_heartbeat()
+        faults.lost = None
         with communicating("joining the job"), sockets.tracking():
             cluster = _join(backend, timedelta(seconds=timeout or DEFAULT_TIMEOUT))
         _joined = (dist.group.WORLD, cluster)
@@ -82,15 +88,14 @@ def _join(backend: str | None, timeout: timedelta) -> Cluster:
         atexit.register(_leave)
 
     # The helpers get a group of their own, which takes CPU tensors whatever the user's does.
-    group = dist.new_group(backend="gloo", timeout=collective_timeout(timeout))
-    rank = dist.get_rank()
-    _stop_heartbeat()
-    if dist.get_world_size() > 1:
-        store = torch_private.new_store_connection()
-        faults.heartbeat = Heartbeat(store, rank, dist.get_world_size(), timeout)
-        atexit.register(_stop_heartbeat)
+    rank, size = dist.get_rank(), dist.get_world_size()
+    group = connect_sparsely(
+        lambda: dist.new_group(backend="gloo", timeout=collective_timeout(timeout)), size
+    )
+    if size > 1:
+        _start_heartbeat(timeout, on_gpu)
         interrupts.watch()
-    locations = [placement.Location.here()] * dist.get_world_size()
+    locations = [placement.Location.here(on_gpu)] * size
     dist.all_gather_object(locations, locations[rank], group=group)
     hosts = placement.name_hosts(locations)
 
@@ -98,6 +103,12 @@ def _join(backend: str | None, timeout: timedelta) -> Cluster:
     if launcher is not None and launcher.local_rank is not None:
         local_rank = launcher.local_rank
         local_world_size = launcher.local_world_size or local_world_size
+    device = torch.device("cpu")
+    if on_gpu:
+        local_ranks = [local_rank] * size
+        dist.all_gather_object(local_ranks, local_rank, group=group)
+        device = torch.device("cuda", placement.choose_gpus(locations, local_ranks)[rank])
+        torch.cuda.set_device(device)
     if "OMP_NUM_THREADS" not in os.environ:
         on_host = [
             location.cores for location, h in zip(locations, hosts, strict=True) if h == hosts[rank]
@@ -111,7 +122,7 @@ def _join(backend: str | None, timeout: timedelta) -> Cluster:
         rank=rank,
         local_rank=local_rank,
         local_world_size=local_world_size,
-        device=_claim_gpu(local_rank) if on_gpu else torch.device("cpu"),
+        device=device,
         launcher="external" if launcher is None else launcher.name,
         hosts=hosts,
         timeout=collective_timeout(timeout),
@@ -176,13 +187,15 @@ def _start_group(launcher: Launcher, backend: str, timeout: timedelta) -> None:
         network.use_interface_of(network.LOOPBACK)
     else:
         network.use_interface_of(network.own_address(store, launcher.address, launcher.world_size))
-    dist.init_process_group(
-        backend,
-        store=store,
-        rank=launcher.rank,
-        world_size=launcher.world_size,
-        timeout=collective_timeout(timeout),
-    )
+
+    def start() -> Any:
+        rank, size = launcher.rank, launcher.world_size
+        dist.init_process_group(
+            backend, store=store, rank=rank, world_size=size, timeout=collective_timeout(timeout)
+        )
+        return dist.group.WORLD
+
+    connect_sparsely(start, launcher.world_size)
 
 
 def _connect(launcher: Launcher, timeout: timedelta) -> dist.Store:
@@ -202,6 +215,21 @@ def _connect(launcher: Launcher, timeout: timedelta) -> dist.Store:
         ) from error
 
 
+def _start_heartbeat(timeout: timedelta, on_gpu: bool) -> None:
+    place = (torch_private.new_store_connection(), dist.get_rank(), dist.get_world_size())
+    faults.heartbeat = Heartbeat(
+        *place, timeout, watch=DeadlockWatch(*place), end=faults.end_job, on_gpu=on_gpu
+    )
+    atexit.register(_stop_heartbeat)
+    atexit.register(_abort_after_failure)
+
+
+def _abort_after_failure() -> None:
+    """An orderly exit waits for NCCL's kernels, which may be waiting for a rank that is gone."""
+    if faults.lost or interrupts.disconnected or hasattr(sys, "last_value"):
+        faults.abort_nccl()
+
+
 def _stop_heartbeat() -> None:
     if faults.heartbeat is not None:
         faults.heartbeat.stop()
@@ -214,16 +242,3 @@ def _leave() -> None:
     _joined = None
     if dist.is_initialized():
         dist.destroy_process_group()
-
-
-def _claim_gpu(local_rank: int) -> torch.device:
-    visible = torch.cuda.device_count()
-    # A scheduler that binds one GPU to each task shows it to that task as number 0.
-    index = 0 if visible == 1 else local_rank
-    if index >= visible:
-        raise ClusterError(
-            f"Local rank {local_rank} has no GPU: this host shows {visible}. Start at most "
-            f"{visible} ranks on it, or use init(backend='gloo') to train on CPUs."
-        )
-    torch.cuda.set_device(index)
-    return torch.device("cuda", index)

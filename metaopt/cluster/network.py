@@ -8,9 +8,11 @@ from __future__ import annotations
 import contextlib
 import ipaddress
 import os
+import re
 import socket
 from collections.abc import Sequence
 from datetime import timedelta
+from pathlib import Path
 
 import psutil
 import torch.distributed as dist
@@ -20,6 +22,7 @@ from metaopt.errors import ClusterError
 LOOPBACK = "127.0.0.1"
 
 _CONNECT_SECONDS = 3.0
+_SITE_NCCL_FILE = "/etc/nccl.conf"
 
 
 def interfaces() -> dict[str, str]:
@@ -125,5 +128,14 @@ def use_interface_of(address: str) -> None:
     """Have the backends listen there, unless the user has chosen for them."""
     if name := interfaces().get(LOOPBACK if is_loopback(address) else address):
         os.environ.setdefault("GLOO_SOCKET_IFNAME", name)
-        if not is_loopback(address):
+        if not (is_loopback(address) or _nccl_files_name_interface()):
             os.environ.setdefault("NCCL_SOCKET_IFNAME", f"={name}")
+
+
+def _nccl_files_name_interface() -> bool:
+    """NCCL reads these two files, and a variable in the environment would override them."""
+    for name in (os.environ.get("NCCL_CONF_FILE") or "~/.nccl.conf", _SITE_NCCL_FILE):
+        with contextlib.suppress(OSError):
+            if re.search(rb"(?m)^NCCL_SOCKET_IFNAME=", Path(os.path.expanduser(name)).read_bytes()):
+                return True
+    return False

@@ -1,4 +1,4 @@
-"""Which ranks share a host, and how many threads that leaves for each."""
+"""Which ranks share a host, and which GPU and how many threads that leaves for each."""
 
 from __future__ import annotations
 
@@ -10,7 +10,10 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
+import torch
+
 from metaopt.cluster import network
+from metaopt.errors import ClusterError
 
 
 @dataclass(frozen=True)
@@ -20,12 +23,16 @@ class Location:
     host: str
     addresses: tuple[str, ...]
     cores: frozenset[int]
+    gpus: tuple[str, ...] = ()
+    """The UUIDs of those that it sees, if it is to train on one."""
 
     @classmethod
-    def here(cls) -> Location:
+    def here(cls, on_gpu: bool) -> Location:
         # IPv6 addresses come and go by themselves.
         addresses = sorted(a for a in network.outward_addresses() if ":" not in a)
-        return cls(socket.gethostname(), tuple(addresses), allowed_cores())
+        visible = range(torch.cuda.device_count() if on_gpu else 0)
+        gpus = tuple(str(torch.cuda.get_device_properties(index).uuid) for index in visible)
+        return cls(socket.gethostname(), tuple(addresses), allowed_cores(), gpus)
 
 
 def name_hosts(locations: Sequence[Location]) -> tuple[str, ...]:
@@ -38,6 +45,28 @@ def name_hosts(locations: Sequence[Location]) -> tuple[str, ...]:
         else f"{location.host} ({', '.join(location.addresses)})"
         for location in locations
     )
+
+
+def choose_gpus(locations: Sequence[Location], local_ranks: Sequence[int]) -> list[int]:
+    """For each rank, the index of its own GPU among those that it sees."""
+    indices, takers = [], dict[tuple[str, str], int]()
+    hosts = name_hosts(locations)
+    for rank, (host, location) in enumerate(zip(hosts, locations, strict=True)):
+        visible = len(location.gpus)
+        # A scheduler that binds one GPU to each task shows it to that task as number 0.
+        index = 0 if visible == 1 else local_ranks[rank]
+        if index >= visible:
+            problem = f"Local rank {local_ranks[rank]} has no GPU: {host} shows {visible}"
+        elif (taker := takers.setdefault((host, location.gpus[index]), rank)) != rank:
+            problem = f"Ranks {taker} and {rank} would share one GPU of {host}, which NCCL refuses"
+        else:
+            indices.append(index)
+            continue
+        raise ClusterError(
+            f"{problem}. Start at most one rank for each GPU. To train on CPUs, use "
+            "init(backend='gloo') or set CUDA_VISIBLE_DEVICES to nothing."
+        )
+    return indices
 
 
 def thread_share(own: frozenset[int], on_host: Sequence[frozenset[int]], quota: float) -> int:

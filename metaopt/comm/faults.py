@@ -1,26 +1,43 @@
 """Turns a backend's failure into a `ClusterError`."""
 
 import contextlib
+import ctypes
 import re
+import threading
+import time
 from collections.abc import Iterator
 
 import torch
+import torch.distributed as dist
 
-from metaopt.comm import interrupts
-from metaopt.comm.heartbeat import Heartbeat
+from metaopt import torch_private
+from metaopt.comm import interrupts, sockets
+from metaopt.comm.heartbeat import Heartbeat, name_silent
 from metaopt.errors import ClusterError
 
 heartbeat: Heartbeat | None = None
 """That of the job which this process has joined."""
+lost: str | None = None
+"""Why this rank has lost contact with the others, once it has."""
+
+_aborting = threading.Lock()
 
 
 class LostContact(ClusterError):
     """Unlike an error that the ranks agreed on, this leaves them unable to go on together."""
 
 
+class JobEnded(LostContact):
+    """One thread can raise only a class in another, so this finds its own message."""
+
+    def __init__(self, message: str | None = None) -> None:
+        super().__init__(message or lost)
+
+
 @contextlib.contextmanager
 def communicating(purpose: str) -> Iterator[None]:
     """Wraps calls into torch.distributed. `purpose` completes "while ..."."""
+    global lost
     try:
         yield
     except torch.OutOfMemoryError:
@@ -29,10 +46,29 @@ def communicating(purpose: str) -> Iterator[None]:
         if interrupts.disconnected:  # Clean-up code can get here after the first interrupt.
             raise KeyboardInterrupt from None
         detail = re.sub(r"^\[\S+:\d+\] ", "", str(error).partition("\n")[0])
+        lost = lost or _diagnosis()
         raise LostContact(
-            f"Lost contact with another rank while {purpose}. {_diagnosis()} "
-            f"The backend says: {detail}"
+            f"Lost contact with another rank while {purpose}. {lost} The backend says: {detail}"
         ) from error
+
+
+def end_job(reason: str, grace_seconds: float) -> None:
+    """From another thread: have the main one raise, even in a collective of the user's own."""
+    global lost
+    lost = reason
+    # The exception waits for the main thread's next line of Python.
+    main = ctypes.c_ulong(threading.main_thread().ident or 0)
+    ctypes.pythonapi.PyThreadState_SetAsyncExc(main, ctypes.py_object(JobEnded))
+    time.sleep(grace_seconds)  # A rank that saw its connections break first would not know why.
+    sockets.disconnect()
+    abort_nccl()
+
+
+def abort_nccl() -> None:
+    """End the kernels that wait for other ranks. The host may be waiting for those."""
+    with _aborting:
+        if dist.is_initialized() and "nccl" in dist.get_backend_config():
+            torch_private.abort_process_groups()
 
 
 def _diagnosis() -> str:
@@ -44,5 +80,5 @@ def _diagnosis() -> str:
             "Or the network between here and there is down."
         )
     if silent:
-        return f"Dead or frozen: {', '.join(f'rank {rank}' for rank in silent[:16])}."
+        return name_silent(silent)
     return "All ranks are alive, so one is stuck, is too slow, or did not make the same call."

@@ -5,11 +5,14 @@ from __future__ import annotations
 import contextlib
 import threading
 import time
+from collections.abc import Callable, Sequence
 from datetime import timedelta
 
 import torch.distributed as dist
 
 _SAW_FAULT = b"saw a fault"
+_LEFT = b"left"
+_REASON = "metaopt/reason_to_end"
 _SILENT_BEATS = 3  # A rank that misses so many in a row is silent.
 _ANSWER_BEATS = 8  # A store that takes longer is silent.
 _SPARE_BEATS = 10
@@ -24,20 +27,43 @@ def collective_timeout(timeout: timedelta) -> timedelta:
     return timeout - timedelta(seconds=_SPARE_BEATS * beat_seconds(timeout))
 
 
+def name_silent(ranks: Sequence[int]) -> str:
+    return f"Dead or frozen: {', '.join(f'rank {rank}' for rank in ranks[:16])}."
+
+
 class Heartbeat:
     """Each rank counts up in the store, from a thread that runs while collectives block.
 
     Only that thread calls the store, because a call to a frozen store never returns.
+
+    Args:
+        watch: Called at every beat. It may return a reason to end the job.
+        end: Called on every rank with the first such reason, and the seconds that the others may
+            need to learn of it.
+        on_gpu: A rank that waits for its GPU never hears from NCCL that another has died. So a
+            silent rank is a reason to end the job too.
     """
 
-    def __init__(self, store: dist.Store, rank: int, world_size: int, timeout: timedelta) -> None:
+    def __init__(
+        self,
+        store: dist.Store,
+        rank: int,
+        world_size: int,
+        timeout: timedelta,
+        *,
+        watch: Callable[[], str | None],
+        end: Callable[[str, float], None],
+        on_gpu: bool,
+    ) -> None:
         self.timeout = timeout
         self._store = store
         self._keys = [f"metaopt/heartbeat/{r}" for r in range(world_size)]
         self._rank = rank
+        self._watch, self._end, self._on_gpu = watch, end, on_gpu
         self._wake, self._answered = threading.Event(), threading.Event()
         self._asked = False
         self._silent: list[int] | None = None
+        self._last_heard = (b"", time.monotonic())
         self._store.set(self._keys[rank], "0")
         self._thread = threading.Thread(target=self._run, name="metaopt-heartbeat", daemon=True)
         self._thread.start()
@@ -60,12 +86,36 @@ class Heartbeat:
     def _run(self) -> None:
         with contextlib.suppress(RuntimeError):
             while not self._wake.wait(beat_seconds(self.timeout)):
-                self._store.set(self._keys[self._rank], str(time.monotonic_ns()))
+                self._beat()
             if self._asked:
-                # A rank that ends because of the fault must not be taken for its cause.
-                self._store.set(self._keys[self._rank], _SAW_FAULT.decode())
-                before = self._store.multi_get(self._keys)
-                time.sleep(_SILENT_BEATS * beat_seconds(self.timeout))
-                counts = enumerate(zip(before, self._store.multi_get(self._keys), strict=True))
-                self._silent = [rank for rank, (old, new) in counts if old == new != _SAW_FAULT]
+                self._answer()
+            elif self._on_gpu:
+                self._store.set(self._keys[self._rank], _LEFT.decode())
         self._answered.set()
+
+    def _beat(self) -> None:
+        self._store.set(self._keys[self._rank], str(time.monotonic_ns()))
+        if reason := self._watch() or (self._on_gpu and self._watch_next_rank()):
+            self._store.compare_set(_REASON, "", reason)
+        if self._store.check([_REASON]):
+            reason = self._store.get(_REASON).decode()
+            self._wake.set()
+            self._end(reason, _SILENT_BEATS * beat_seconds(self.timeout))
+
+    def _watch_next_rank(self) -> str | None:
+        """It waits nearly as long as NCCL's watchdog, since a rank that holds the GIL is silent."""
+        rank, now = (self._rank + 1) % len(self._keys), time.monotonic()
+        if (count := self._store.get(self._keys[rank])) != self._last_heard[0] or count == _LEFT:
+            self._last_heard = (count, now)
+        limit = self.timeout.total_seconds() - 2 * _SPARE_BEATS * beat_seconds(self.timeout)
+        return name_silent([rank]) if now - self._last_heard[1] > limit else None
+
+    def _answer(self) -> None:
+        # A rank that ends because of the fault must not be taken for its cause.
+        self._store.set(self._keys[self._rank], _SAW_FAULT.decode())
+        before = self._store.multi_get(self._keys)
+        time.sleep(_SILENT_BEATS * beat_seconds(self.timeout))
+        counts = enumerate(zip(before, self._store.multi_get(self._keys), strict=True))
+        self._silent = [rank for rank, (old, new) in counts if old == new != _SAW_FAULT]
+        if self._silent and self._on_gpu:
+            self._store.compare_set(_REASON, "", name_silent(self._silent))

@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+import os
 import weakref
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from datetime import timedelta
 
 import torch
@@ -15,9 +16,13 @@ from metaopt.comm.backends.shared_memory import with_shared_memory
 from metaopt.comm.faults import communicating
 from metaopt.comm.group import Group
 from metaopt.comm.rehearsal import RehearsalGroup, is_rehearsal
+from metaopt.options.environment import overridden
 
 Partition = Sequence[Sequence[int]]
 """All the ranks of a job, in parts of one size. Each part lists its ranks in rising order."""
+
+MOST_EAGER_RANKS = 8
+"""A larger gloo group connects two of its ranks only when they first exchange something."""
 
 
 class ProcessGroups:
@@ -42,7 +47,8 @@ class ProcessGroups:
         if len(partition[0]) == 1:
             return Group([self._rank], 0, device, None)
         self._free_unused()
-        group = self._make(partition, device)
+        # Bulky messages on the CPU go from every rank straight to every other.
+        group = self._make(partition, device, all_pairs=bulky and device.type == "cpu")
         self._private.append((weakref.ref(group), group.handle))
         on_one_host = len({self._hosts[rank] for rank in group.ranks}) == 1
         shares_memory = bulky and on_one_host and isinstance(group, GlooGroup)
@@ -69,14 +75,16 @@ class ProcessGroups:
             if handle is not None:
                 handle.set_timeout(timeout)
 
-    def _make(self, partition: Partition, device: torch.device) -> Group:
+    def _make(self, partition: Partition, device: torch.device, all_pairs: bool = False) -> Group:
         ranks = next(part for part in partition if self._rank in part)
+
+        def make() -> dist.ProcessGroup:
+            parts, backend = [list(part) for part in partition], backend_for(device)
+            own, _ = dist.new_subgroups_by_enumeration(parts, self._timeout, backend)
+            return own  # type: ignore[no-any-return]
+
         with communicating("making process groups"), sockets.tracking():
-            handle, _ = dist.new_subgroups_by_enumeration(
-                [list(part) for part in partition],
-                timeout=self._timeout,
-                backend=backend_for(device),
-            )
+            handle = make() if all_pairs else connect_sparsely(make, len(ranks))
         return _kind_of_group(device)(ranks, ranks.index(self._rank), device, handle)
 
     def _free_unused(self) -> None:
@@ -90,6 +98,22 @@ class ProcessGroups:
                 if not used:
                     dist.destroy_process_group(handle)
             self._private = [entry for entry, used in zip(made, in_use, strict=True) if used]
+
+
+def connect_sparsely(make: Callable[[], dist.ProcessGroup], size: int) -> dist.ProcessGroup:
+    """Collective. `make` a process group of `size` ranks, with few sockets if it is large.
+
+    By itself gloo connects every rank to every other, though its rings and trees use few of them.
+    """
+    if size <= MOST_EAGER_RANKS:
+        return make()
+    with overridden({"TORCH_GLOO_LAZY_INIT": os.environ.get("TORCH_GLOO_LAZY_INIT", "1")}):
+        handle = make()
+    # These connect the ring and the tree now. A rank's death shows only on a socket that exists.
+    message = torch.zeros(size, device="cpu")
+    dist.all_reduce(message, group=handle)
+    dist.broadcast(message, group=handle, group_src=0)
+    return handle
 
 
 def backend_for(device: torch.device) -> str:

@@ -22,6 +22,7 @@ from metaopt.comm.layout import flat_view
 from metaopt.comm.order_check import OrderCheck
 from metaopt.comm.tensors import sum_tensors
 from metaopt.errors import CheckpointError, MetaoptError, StrategyError
+from metaopt.options.environment import overridden
 from metaopt.parameters.master_weights import MasterWeights
 from metaopt.parameters.shard import Shard
 from metaopt.parameters.table import Param, ParameterTable
@@ -44,6 +45,15 @@ def import_deepspeed(device: torch.device) -> Any:
             f"engine='deepspeed' needs DeepSpeed ({error}). Run: pip install deepspeed"
         ) from None
     return deepspeed
+
+
+def device_variables(device: torch.device) -> dict[str, str]:
+    """DeepSpeed takes the local rank for the index of its GPU, though a task may see only one.
+
+    Its `device_rank` would not do: stage 3 reads the variable itself. Open MPI's has to match it.
+    """
+    names = {"LOCAL_RANK", "OMPI_COMM_WORLD_LOCAL_RANK"} & os.environ.keys()
+    return {} if device.index is None else dict.fromkeys(names, str(device.index))
 
 
 class _Relay(torch.optim.Optimizer):
@@ -99,9 +109,10 @@ class DeepSpeedReducer(LocalReducer):
         # lock file on which every later job hangs if this one is killed. Training does not need it.
         deepspeed.ops.__compatible_ops__["deepspeed_shm_comm"] = False
         self._relay = _Relay([param.tensor for param in params])
-        self._deepspeed, *_ = deepspeed.initialize(
-            model=self.table.model, optimizer=self._relay, config=self._config
-        )
+        with overridden(device_variables(self.group.device)):
+            self._deepspeed, *_ = deepspeed.initialize(
+                model=self.table.model, optimizer=self._relay, config=self._config
+            )
         for param in params:
             param.note_form()
             if self.stage == 0:
