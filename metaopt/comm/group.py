@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import itertools
 import time
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -12,10 +11,9 @@ import torch.distributed as dist
 
 from metaopt import torch_private
 from metaopt.comm.faults import communicating
+from metaopt.comm.layout import chunks, cut, is_even
 from metaopt.comm.meter import meter, span
 from metaopt.comm.scratch import Scratch
-
-Parts = Sequence[Sequence[torch.Tensor]]
 
 
 class Transfer:
@@ -120,33 +118,43 @@ class Group:
     ) -> Transfer:
         """Sum `flat[bounds[r]:bounds[r + 1]]` over 2+ ranks, into `out` or in place on r."""
         self._count(flat.nbytes)
-        chunks = _chunks(flat, bounds)
-        out = chunks[self.rank] if out is None else out
-        if _even(chunks):
-            return Transfer([self._start(torch_private.reduce_scatter_single, out, flat)])
-        return Transfer([self._start(dist.reduce_scatter, out, chunks)])
+        own = flat[bounds[self.rank] : bounds[self.rank + 1]]
+        out = own if out is None else out
+        if is_even(bounds):
+            scatter = torch_private.reduce_scatter_single
+            return Transfer([self._start(scatter, _real(out), _real(flat))])
+        works = [
+            self._start(dist.reduce, _real(flat[chunk]), self.ranks[owner])
+            for owner, chunk in chunks(bounds)
+        ]
+        transfer = Transfer(works)
+        return transfer.then(lambda: out.copy_(own)) if len(own) and out is not own else transfer
 
-    def start_all_gather(self, parts: Parts, bounds: Sequence[int]) -> Transfer:
-        """Copy the flat tensors `parts[r]`, all of one dtype, from rank r to the other ranks.
+    def start_all_gather(self, tensors: Sequence[torch.Tensor], bounds: Sequence[int]) -> Transfer:
+        """Of flat tensors laid end to end, copy `bounds[r]:bounds[r + 1]` from r to the others.
 
-        `bounds` give each rank's parts room in one buffer.
+        They have one dtype. The bounds may reach beyond their end.
         """
         if self.size == 1:
             return Transfer()
-        flat = next(itertools.chain(*parts)).new_empty(bounds[-1])
+        if len(tensors) == 1 and len(tensors[0]) == bounds[-1]:
+            return self._start_gather_in_place(tensors[0], bounds)
+        flat, start, stop = tensors[0].new_empty(bounds[-1]), *bounds[self.rank : self.rank + 2]
+        own = cut(tensors, start, stop)
+        torch_private.copy_all(places(flat[start:stop], own), own)
+        transfer = self._start_gather_in_place(flat, bounds)
+        return transfer.then(lambda: torch_private.copy_all(tensors, places(flat, tensors)))
+
+    def _start_gather_in_place(self, flat: torch.Tensor, bounds: Sequence[int]) -> Transfer:
+        if is_even(bounds):
+            return self.start_gather_rows(flat.view(self.size, -1))
         self._count(flat.nbytes)
-        chunks = _chunks(flat, bounds)
-        torch_private.copy_all(places(chunks[self.rank], parts[self.rank]), parts[self.rank])
-        if _even(chunks):
-            work = self._start(torch_private.all_gather_single, flat, chunks[self.rank])
-        else:
-            work = self._start(dist.all_gather, chunks, chunks[self.rank])
-
-        def unpack() -> None:
-            for peer in self._peers():
-                torch_private.copy_all(parts[peer], places(chunks[peer], parts[peer]))
-
-        return Transfer([work]).then(unpack)
+        return Transfer(
+            [
+                self._start(dist.broadcast, _real(flat[chunk]), self.ranks[owner])
+                for owner, chunk in chunks(bounds)
+            ]
+        )
 
     def gather_rows(self, rows: torch.Tensor, barrier: Callable[[], None] | None = None) -> None:
         """Copy `rows[r]` from rank r to the other ranks, in place.
@@ -162,7 +170,7 @@ class Group:
             return Transfer()
         self._count(rows.nbytes)
         gather = torch_private.all_gather_single
-        return Transfer([self._start(gather, rows.view(-1), rows[self.rank])])
+        return Transfer([self._start(gather, _real(rows.view(-1)), _real(rows[self.rank]))])
 
     def _count(self, size: int) -> None:
         """Of `size` bytes, a rank sends all but its own share."""
@@ -176,12 +184,9 @@ class Group:
         return [peer for peer in range(self.size) if peer != self.rank]
 
 
-def _chunks(flat: torch.Tensor, bounds: Sequence[int]) -> list[torch.Tensor]:
-    return [flat[start:stop] for start, stop in itertools.pairwise(bounds)]
-
-
-def _even(chunks: Sequence[torch.Tensor]) -> bool:
-    return len({len(chunk) for chunk in chunks}) == 1
+def _real(flat: torch.Tensor) -> torch.Tensor:
+    """NCCL takes no complex numbers, and torch converts them only for some collectives."""
+    return torch.view_as_real(flat).view(-1) if flat.is_complex() else flat
 
 
 def places(buffer: torch.Tensor, parts: Sequence[torch.Tensor]) -> Sequence[torch.Tensor]:

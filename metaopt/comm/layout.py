@@ -5,8 +5,10 @@ These are pure functions of sizes, so every rank and every run arrives at the sa
 
 from __future__ import annotations
 
+import bisect
+import heapq
 import itertools
-from collections.abc import Hashable, Sequence
+from collections.abc import Hashable, Iterator, Sequence
 from dataclasses import dataclass
 
 import torch
@@ -20,7 +22,7 @@ class Layout:
     """Its tensors, as indices into the list that was laid out."""
     spans: tuple[range, ...]
     """The elements that each of them takes. They follow on from each other, starting at 0."""
-    bounds: tuple[int, ...]
+    bounds: Sequence[int]
     """Rank r owns elements `bounds[r]` to `bounds[r + 1]`. What no span covers is padding."""
 
     @property
@@ -56,16 +58,16 @@ def lay_out(
     costs = [size * dtype.itemsize for size, dtype in zip(sizes, dtypes, strict=True)]
     for members in pack(costs, dtypes, bucket_bytes, first_bytes):
         if owners is None:
-            share = -(-sum(sizes[i] for i in members) // ranks)
-            shares = [share] * ranks
+            bounds = even_bounds(-(-sum(sizes[i] for i in members) // ranks), ranks)
         else:
             members.sort(key=owners.__getitem__)
             shares = [0] * ranks
             for i in members:
                 shares[owners[i]] += sizes[i]
+            bounds = (0, *itertools.accumulate(shares))
         offsets = itertools.accumulate((sizes[i] for i in members), initial=0)
         spans = tuple(itertools.starmap(range, itertools.pairwise(offsets)))
-        layouts.append(Layout(tuple(members), spans, (0, *itertools.accumulate(shares))))
+        layouts.append(Layout(tuple(members), spans, bounds))
     return layouts
 
 
@@ -80,6 +82,37 @@ def lay_out_rows(
     chunks = lay_out(sizes, dtypes, bucket_bytes=bucket_bytes // ranks, ranks=1)
     bounds = [tuple(rank * chunk.size for rank in range(ranks + 1)) for chunk in chunks]
     return [Layout(c.members, c.spans, b) for c, b in zip(chunks, bounds, strict=True)]
+
+
+def even_bounds(share: int, ranks: int) -> Sequence[int]:
+    """Those of chunks of `share` elements. A range costs the same for any number of ranks."""
+    return range(0, share * ranks + 1, share) if share else (0,) * (ranks + 1)
+
+
+def is_even(bounds: Sequence[int]) -> bool:
+    if isinstance(bounds, range):
+        return True
+    share, ranks = bounds[1], len(bounds) - 1
+    return share * ranks == bounds[-1] and tuple(bounds) == tuple(even_bounds(share, ranks))
+
+
+def chunks(bounds: Sequence[int]) -> Iterator[tuple[int, slice]]:
+    """The chunks that are not empty, each with its owner."""
+    start = 0
+    while start < bounds[-1]:
+        owner = bisect.bisect_right(bounds, start) - 1
+        yield owner, slice(start, start := bounds[owner + 1])
+
+
+def cut(tensors: Sequence[torch.Tensor], start: int, stop: int) -> list[torch.Tensor]:
+    """Of flat tensors laid end to end, the views that cover the elements `start` to `stop`."""
+    views = []
+    for tensor in tensors:
+        size = tensor.numel()
+        if max(start, 0) < min(stop, size):
+            views.append(tensor if start <= 0 and size <= stop else tensor[max(start, 0) : stop])
+        start, stop = start - size, stop - size
+    return views
 
 
 def pack(
@@ -126,8 +159,8 @@ def memory_order(tensor: torch.Tensor) -> list[int]:
 
 def balance(sizes: Sequence[int], ranks: int) -> list[int]:
     """An owner for each size: the largest first, to the rank that has least."""
-    owners, loads = [0] * len(sizes), [0] * ranks
+    owners, loads = [0] * len(sizes), [(0, rank) for rank in range(min(ranks, len(sizes)))]
     for index in sorted(range(len(sizes)), key=lambda index: -sizes[index]):
-        owners[index] = loads.index(min(loads))
-        loads[owners[index]] += sizes[index]
+        load, owners[index] = loads[0]
+        heapq.heapreplace(loads, (load + sizes[index], owners[index]))
     return owners

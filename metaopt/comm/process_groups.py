@@ -11,6 +11,7 @@ import torch
 import torch.distributed as dist
 
 from metaopt.comm import sockets
+from metaopt.comm.accelerator import is_accelerator
 from metaopt.comm.backends.gloo import GlooGroup
 from metaopt.comm.backends.shared_memory import with_shared_memory
 from metaopt.comm.faults import communicating
@@ -60,7 +61,7 @@ class ProcessGroups:
         It suits collectives that are waited for at once. A device mesh needs it, since torch takes
         meshes over the same ranks for equal, and its caches mix up their groups.
         """
-        key = (tuple(sorted(map(tuple, partition))), device.type)
+        key = (tuple(sorted(map(tuple, partition))), device.type, is_accelerator(device))
         if key not in self._shared:
             # A rank that runs a job of its own, as in `verify`, can't make a process group alone.
             is_whole_job = len(self._hosts) == dist.get_world_size()
@@ -126,4 +127,4 @@ def backend_for(device: torch.device) -> str:
 def _kind_of_group(device: torch.device) -> type[Group]:
     if is_rehearsal():
         return RehearsalGroup
-    return GlooGroup if device.type == "cpu" else Group
+    return Group if is_accelerator(device) else GlooGroup

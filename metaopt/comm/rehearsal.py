@@ -6,7 +6,6 @@ part. So the ranks seem to agree on everything, and tensors that travel become m
 
 from __future__ import annotations
 
-from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -32,8 +31,3 @@ class RehearsalGroup(Group):
         if tensor.is_floating_point() and tensor.numel() <= _FEW:
             tensor.nan_to_num_(1.0, 1.0, -1.0)
         return super().start_all_reduce(tensor, op)
-
-    def _start(self, collective: Callable[..., Any], *args: Any) -> Any:
-        if collective is dist.all_gather:  # The fake one needs all parts to be of one size.
-            args = ([args[1]] * self.size, args[1])
-        return super()._start(collective, *args)

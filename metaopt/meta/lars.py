@@ -128,7 +128,6 @@ class Lars(RuleTier):
             rates=rates,
             momenta=[float(group["momentum"]) for group in own],
             decays=decays,
-            foreach=not all(weight.is_cpu for weight in weights),
         )
 
     def _is_excluded(self, shard: Shard) -> bool:

@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
+import functools
 import math
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import torch
 
+from metaopt.comm.accelerator import is_accelerator
 from metaopt.comm.layout import is_dense
 from metaopt.comm.scratch import Scratch
 from metaopt.optim.norms import widened
@@ -96,20 +98,25 @@ class Batch:
 def batches(entries: Sequence[Entry], singly: bool = False) -> Iterator[Batch]:
     """Count a step for each entry, and yield them all. A batch is finished when the next is due."""
     filling: dict[tuple[Any, ...], tuple[list[int], int]] = {}
-    full = []
+    full, limit = [], functools.cache(batch_elements)
     for index, (weight, _, state, group) in enumerate(entries):
         state["step"] = int(state.get("step", 0)) + 1
         key = (id(group), state["step"], weight.device, weight.dtype)
         indices, size = filling.get(key, ([], 0))
         indices.append(index)
         filling[key] = (indices, size + weight.numel())
-        if singly or filling[key][1] >= (_CPU_ELEMENTS if weight.is_cpu else _GPU_ELEMENTS):
+        if singly or filling[key][1] >= limit(weight.device):
             full.append(filling.pop(key)[0])
     spare = Scratch(_SPARE_BYTES)
     for indices in [*full, *(indices for indices, _ in filling.values())]:
         batch = Batch(entries, indices, spare)
         yield batch
         batch.finish()
+
+
+def batch_elements(device: torch.device) -> int:
+    """How many to work on at a time."""
+    return _GPU_ELEMENTS if is_accelerator(device) else _CPU_ELEMENTS
 
 
 def real(tensor: torch.Tensor) -> torch.Tensor:

@@ -9,6 +9,7 @@ import torch
 from torch.optim.optimizer import ParamsT
 
 from metaopt import torch_private
+from metaopt.comm.accelerator import is_accelerator
 from metaopt.optim.adam import adam_step
 from metaopt.optim.base import BatchedOptimizer, StateDtype
 from metaopt.optim.batch import Batch, Entry, batches, real
@@ -117,7 +118,7 @@ def _descend(
     ratios = torch.where((weight_norms == 0) | (direction_norms == 0), 1.0, ratios)
 
     lr = float(group["lr"])
-    if weights[0].is_cpu:
+    if not is_accelerator(weights[0].device):
         for weight, direction, ratio in zip(weights, directions, ratios.tolist(), strict=True):
             weight.sub_(direction, alpha=lr * ratio)
     else:  # The host never waits for the ratios.

@@ -6,6 +6,7 @@ import torch
 from torch.optim.optimizer import ParamsT
 
 from metaopt import torch_private
+from metaopt.comm.accelerator import is_accelerator
 from metaopt.optim.base import BatchedOptimizer, StateDtype
 from metaopt.optim.batch import Batch
 from metaopt.optim.norms import squared_norms
@@ -60,7 +61,7 @@ class Lars(BatchedOptimizer):
 
 def batch_step(batch: Batch, rates: torch.Tensor, decays: Sequence[float]) -> None:
     """`momentum_step` on a batch."""
-    foreach = not batch.weights[0].is_cpu
+    foreach = is_accelerator(batch.weights[0].device)
     momentum_step(
         batch.weights,
         [g.clone() for g in batch.gradients] if foreach else batch.gradients,
@@ -68,7 +69,6 @@ def batch_step(batch: Batch, rates: torch.Tensor, decays: Sequence[float]) -> No
         rates=rates,
         momenta=[float(batch.group["momentum"])] * len(decays),
         decays=decays,
-        foreach=foreach,
     )
 
 
@@ -92,14 +92,13 @@ def momentum_step(
     rates: torch.Tensor,
     momenta: Sequence[float],
     decays: Sequence[float],
-    foreach: bool,
 ) -> None:
     """v ← momentum·v + rate·(g + decay·w), then w ← w − v. The gradients may be overwritten.
 
-    `foreach` suits a GPU: it takes few launches and never waits for `rates`. On a CPU it is
+    On an accelerator it takes few launches and never waits for `rates`. On a CPU it is
     faster to finish each tensor while it is in the cache.
     """
-    if not foreach:
+    if weights and not is_accelerator(weights[0].device):
         for w, g, v, rate, momentum, decay in zip(
             weights, gradients, velocities, rates.tolist(), momenta, decays, strict=True
         ):

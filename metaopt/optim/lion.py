@@ -7,6 +7,7 @@ from collections.abc import Iterable
 import torch
 from torch.optim.optimizer import ParamsT
 
+from metaopt.comm.accelerator import is_accelerator
 from metaopt.optim.base import BatchedOptimizer, StateDtype
 from metaopt.optim.batch import Batch
 
@@ -54,6 +55,6 @@ class Lion(BatchedOptimizer):
 def _chunks(tensors: tuple[torch.Tensor, ...]) -> Iterable[tuple[torch.Tensor, ...]]:
     """Pieces that stay in a CPU's cache through all of their passes."""
     first = tensors[0]
-    if not (first.is_cpu and first.numel() > _CHUNK and first.is_contiguous()):
+    if first.numel() <= _CHUNK or not first.is_contiguous() or is_accelerator(first.device):
         return [tensors]
     return zip(*(tensor.view(-1).split(_CHUNK) for tensor in tensors), strict=True)

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 import torch
 
 from metaopt import torch_private
+from metaopt.comm.accelerator import is_accelerator
 
 _CHUNK = 2**18
 _FEW = 2**12
@@ -12,7 +13,7 @@ _FEW = 2**12
 
 def squared_norms(tensors: Sequence[torch.Tensor], device: torch.device) -> torch.Tensor:
     """The sum of squares of each tensor, as one float64 vector on `device`."""
-    if not tensors or tensors[0].is_cpu:
+    if not tensors or not is_accelerator(tensors[0].device):
         # For a small tensor, a call from Python costs more than the sum.
         small = {i: t for i, t in enumerate(tensors) if t.numel() <= _FEW and t.itemsize >= 4}
         squares = [0.0 if i in small else squared_norm(t) for i, t in enumerate(tensors)]

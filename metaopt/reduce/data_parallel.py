@@ -15,6 +15,7 @@ from typing import Any
 import torch
 
 from metaopt import torch_private
+from metaopt.comm.accelerator import is_accelerator
 from metaopt.comm.group import Group, Transfer
 from metaopt.comm.layout import Layout, lay_out
 from metaopt.comm.meter import span
@@ -44,7 +45,7 @@ class DataParallelReducer(Reducer):
         self._second_group = Group([group.ranks[group.rank]], 0, group.device, None)
         """The ranks with which it is reduced after that."""
         self._bucket_bytes = int(settings.bucket_mb * 2**20)
-        group.scratch.budget = 2 * self._bucket_bytes
+        group.scratch.budget = 0 if is_accelerator(group.device) else 2 * self._bucket_bytes
         self._buckets: list[Bucket] = []
         self._bucket_of: dict[Param, Bucket] = {}
         self._agreed: list[Bucket] = []

@@ -18,6 +18,7 @@ from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.fsdp import fully_shard
 
 from metaopt import torch_private
+from metaopt.comm.accelerator import is_accelerator
 from metaopt.comm.group import Group
 from metaopt.comm.layout import lay_out_rows
 from metaopt.comm.meter import span
@@ -72,7 +73,7 @@ class Stage3Reducer(Stage2Reducer):
 
         group, mesh = _shard_mesh(groups, grid, degree, device)
         # On a GPU, a group of their own lets gathers overlap reductions. A CPU shares buffers.
-        gathering = self.shard_group if device.type == "cpu" else group
+        gathering = group if is_accelerator(device) else self.shard_group
         for unit in units:
             initial.fill_meta(cut[unit.module])
             self.masters.cast(cut[unit.module], rows_of=(group.rank, group.size))
@@ -92,7 +93,7 @@ class Stage3Reducer(Stage2Reducer):
             for _, _, old in places:
                 _free(old)
             # On a GPU the gather overlaps other work, and memory is what is short.
-            keeps = reshard and device.type == "cpu" and unit in units[-2:]
+            keeps = reshard and not is_accelerator(device) and unit in units[-2:]
             name = unit.name or "the model"
             self._connect(module, name, gathering, [place[:2] for place in places], keeps)
 
@@ -110,7 +111,7 @@ class Stage3Reducer(Stage2Reducer):
         ]
         self._gathers.append(_Gather(self, group, points, keeps))
         module.set_custom_all_gather(self._gathers[-1])
-        if self.group.device.type == "cpu":  # Nothing overlaps, so a prefetch only fills the cache.
+        if not is_accelerator(group.device):  # Nothing overlaps: a prefetch only fills the cache.
             module.set_modules_to_backward_prefetch([module])
         module.register_forward_pre_hook(_GradientTap(self, places))
         module.register_forward_hook(_copy_views, prepend=True)

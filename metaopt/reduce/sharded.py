@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence, Set
+from collections.abc import Set
 
 from metaopt.comm.group import Group
 from metaopt.comm.layout import flat_view
@@ -34,38 +34,17 @@ class Stage1Reducer(DataParallelReducer):
         shard_group.scratch.budget = group.scratch.budget
         self.shard_group = self._first_group = shard_group
         self.copies = self._second_group = copies
-        self._parts: dict[Bucket, list[list[tuple[Param, range]]]] = {}
-        """What each rank updates of each bucket."""
-
-    def clear(self) -> None:
-        super().clear()
-        self._parts = {}
 
     def publish(self, params: Set[Param] | None) -> None:
         for bucket in self._agreed:
             has_changed = params is None or not params.isdisjoint(bucket.params)
-            if has_changed and bucket in self._parts and bucket.layout.size:
-                parts = [
-                    [flat_view(param.local, part) for param, part in owned]
-                    for owned in self._parts[bucket]
-                ]
+            is_whole = bucket.params[0].placement.shard is None
+            if has_changed and is_whole and bucket.layout.size:
+                weights = [flat_view(param.local) for param in bucket.params]
                 self._wait(leave=1)
-                transfer = self.shard_group.start_all_gather(parts, bucket.layout.bounds)
+                transfer = self.shard_group.start_all_gather(weights, bucket.layout.bounds)
                 self._transfers.append(transfer)
         self._wait()
-
-    def _make_buckets(self, params: Sequence[Param]) -> list[Bucket]:
-        buckets = super()._make_buckets(params)
-        for bucket in buckets:
-            self._parts[bucket] = [
-                [
-                    (param, part)
-                    for position, param in enumerate(bucket.params)
-                    if (part := bucket.layout.part(position, rank))
-                ]
-                for rank in range(self.shard_group.size)
-            ]
-        return buckets
 
 
 class Stage2Reducer(Stage1Reducer):

@@ -15,6 +15,7 @@ from torch import nn
 from torch.optim import Optimizer
 
 from metaopt.cluster import Cluster, init
+from metaopt.comm.accelerator import is_accelerator
 from metaopt.comm.agreement import together
 from metaopt.comm.tensors import broadcast_tensors
 from metaopt.errors import MetaoptError, StrategyError, StrategyWarning
@@ -139,7 +140,7 @@ def _start(
         topology,
         reducer.shard_group,
         keep_whole=settings.keep_whole,
-        offload=settings.offload and device.type != "cpu",
+        offload=settings.offload and is_accelerator(device),
     )
     is_only_axis = reducer.group.size == grid.size(*AXES[1:])
     replica = reducer.group if is_only_axis else topology.collectives(*AXES[1:])

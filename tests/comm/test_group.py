@@ -1,3 +1,6 @@
+import itertools
+from unittest import mock
+
 import pytest
 import torch
 
@@ -6,16 +9,9 @@ from metaopt.comm.group import Group
 
 pytestmark = pytest.mark.ranks(2, 3)
 
-# `Group` is the class that runs on NCCL. gloo has the same calls, but only for even chunks.
-each_kind = pytest.mark.parametrize(
-    ("kind", "sizes"),
-    [
-        (Group, [5, 5, 5]),
-        (GlooGroup, [5, 5, 5]),
-        (GlooGroup, [0, 40_000, 3]),
-        (GlooGroup, [7, 0, 0]),
-    ],
-)
+# `Group` is the class that runs on NCCL. gloo has the same calls.
+each_kind = pytest.mark.parametrize("kind", [Group, GlooGroup])
+each_split = pytest.mark.parametrize("sizes", [[5, 5, 5], [0, 40_000, 3], [7, 0, 0]], ids=str)
 
 
 def make(cluster, kind, sizes):
@@ -25,20 +21,33 @@ def make(cluster, kind, sizes):
 
 
 @each_kind
+@each_split
 def test_reduce_scatter(cluster, kind, sizes):
     group, bounds = make(cluster, kind, sizes)
-    flat = torch.arange(bounds[-1]) * 10.0**group.rank
-    group.start_reduce_scatter(flat, bounds).wait()
     start, stop = bounds[group.rank : group.rank + 2]
-    assert torch.equal(flat[start:stop], torch.arange(start, stop) * float("1" * group.size))
+    for unit, is_in_place in itertools.product([1.0, 1 + 2j], [True, False]):
+        flat = torch.arange(bounds[-1]) * 10.0**group.rank * unit
+        out = flat[start:stop] if is_in_place else flat.new_zeros(stop - start)
+        group.start_reduce_scatter(flat, bounds, None if is_in_place else out).wait()
+        assert torch.equal(out, torch.arange(start, stop) * float("1" * group.size) * unit)
 
 
 @each_kind
+@each_split
 def test_all_gather(cluster, kind, sizes):
     group, bounds = make(cluster, kind, sizes)
-    expected = [torch.arange(sizes[rank]) + rank / 4 for rank in range(group.size)]
-    ours = [
-        t.clone() if rank == group.rank else torch.zeros_like(t) for rank, t in enumerate(expected)
-    ]
-    group.start_all_gather([t.tensor_split([1, 2]) for t in ours], bounds).wait()
-    assert all(map(torch.equal, ours, expected))
+    own = slice(*bounds[group.rank : group.rank + 2])
+    for unit, cuts, padding in itertools.product([1.0, 1 + 2j], [[], [1, 1, 6]], [0, 1]):
+        expected = (1 + torch.arange(bounds[-1] - padding)) * unit
+        ours = torch.zeros_like(expected)
+        ours[own] = expected[own]
+        group.start_all_gather(ours.tensor_split(cuts), bounds).wait()
+        assert torch.equal(ours, expected)
+
+
+def test_nccl_is_given_no_complex_numbers(cluster):
+    group, bounds = make(cluster, Group, [5, 5, 5])
+    flat = torch.ones(bounds[-1], dtype=torch.complex64)
+    with mock.patch.object(group, "_start") as start:
+        group.start_reduce_scatter(flat, bounds)
+    assert [tensor.dtype for tensor in start.call_args.args[1:]] == [torch.float32] * 2

@@ -39,6 +39,13 @@ def bytes_written():
 
 
 @contextlib.contextmanager
+def on_accelerator_path():
+    """Inside, CPU ranks take the branches of a GPU."""
+    with mock.patch.dict(os.environ, METAOPT_ACCELERATOR_PATH="1"):
+        yield
+
+
+@contextlib.contextmanager
 def over_sockets():
     """What is composed inside sends as it would between hosts."""
     with mock.patch.dict(os.environ, METAOPT_SHARED_MEMORY="0"):

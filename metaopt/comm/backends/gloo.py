@@ -10,8 +10,12 @@ import torch.distributed as dist
 
 from metaopt import torch_private
 from metaopt.comm.faults import communicating
-from metaopt.comm.group import Group, Parts, Transfer, places
+from metaopt.comm.group import Group, Transfer, places
+from metaopt.comm.layout import cut
 from metaopt.comm.meter import meter
+
+Parts = Sequence[Sequence[torch.Tensor]]
+"""For each rank, the flat tensors that it has and the others lack."""
 
 
 class GlooGroup(Group):
@@ -72,7 +76,13 @@ class GlooGroup(Group):
 
         return Transfer(works).then(add)
 
-    def start_all_gather(self, parts: Parts, bounds: Sequence[int]) -> Transfer:
+    def start_all_gather(self, tensors: Sequence[torch.Tensor], bounds: Sequence[int]) -> Transfer:
+        return self._start_gather([cut(tensors, *chunk) for chunk in itertools.pairwise(bounds)])
+
+    def start_gather_rows(self, rows: torch.Tensor) -> Transfer:
+        return self._start_gather([[row] for row in rows])
+
+    def _start_gather(self, parts: Parts) -> Transfer:
         if self.size == 1:
             return Transfer()
         large = [[p for p in own if p.nbytes >= self.OWN_MESSAGE_BYTES] for own in parts]
@@ -100,9 +110,6 @@ class GlooGroup(Group):
                 torch_private.copy_all(small[peer], places(bundles[peer], small[peer]))
 
         return Transfer(works).then(unpack)
-
-    def start_gather_rows(self, rows: torch.Tensor) -> Transfer:
-        return self.start_all_gather([[row] for row in rows], bounds=())
 
 
 def add_up(first: torch.Tensor, others: Sequence[torch.Tensor], out: torch.Tensor) -> None:

@@ -15,14 +15,14 @@ from collections.abc import Callable, Sequence
 import torch
 
 from metaopt import torch_private
-from metaopt.comm.backends.gloo import GlooGroup, add_up
+from metaopt.comm.backends.gloo import GlooGroup, Parts, add_up
 from metaopt.comm.backends.shm_buffer import (
     LEAST_BYTES,
     SharedBuffer,
     SharedScratch,
     create_file,
 )
-from metaopt.comm.group import Group, Parts, Transfer, places
+from metaopt.comm.group import Group, Transfer, places
 from metaopt.comm.meter import meter
 
 SWITCH = "METAOPT_SHARED_MEMORY"
@@ -88,9 +88,9 @@ class SharedGroup(GlooGroup):
         self._count(flat.nbytes)
         return self._announce(start, read)
 
-    def start_all_gather(self, parts: Parts, bounds: Sequence[int]) -> Transfer:
+    def _start_gather(self, parts: Parts) -> Transfer:
         if sum(part.nbytes for part in itertools.chain(*parts)) < LEAST_BYTES:
-            return super().start_all_gather(parts, bounds)
+            return super()._start_gather(parts)
         return self._announce(*self._offer(parts))
 
     def gather_rows(self, rows: torch.Tensor, barrier: Callable[[], None] | None = None) -> None:
