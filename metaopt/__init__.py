@@ -32,6 +32,7 @@ _HOMES = {
     "load": "checkpoint",
     "register": "plugin.registry",
     "save": "checkpoint",
+    "save_pretrained": "export",
     "verify": "runtime.verify",
 }
 
@@ -41,6 +42,7 @@ if TYPE_CHECKING:
     from metaopt.checkpoint.save import save
     from metaopt.cluster import Cluster, init
     from metaopt.config import from_config
+    from metaopt.export import save_pretrained
     from metaopt.optim.needs import declare
     from metaopt.plugin.base import MetaOptimizer, Refusal
     from metaopt.plugin.context import Context
@@ -86,5 +88,6 @@ __all__ = [
     "load",
     "register",
     "save",
+    "save_pretrained",
     "verify",
 ]

@@ -9,9 +9,9 @@ import metaopt.plugin
 from tests.support.commands import ROOT
 
 LAYERS = [
-    *("__main__", "cli", "launch", "integrations", "__init__", "config", "checkpoint", "runtime"),
-    *("planning", "strategy", "meta", "plugin", "reduce", "parameters", "model", "optim"),
-    *("cluster", "topology", "comm", "options", "torch_private", "errors"),
+    *("__main__", "cli", "launch", "integrations", "__init__", "config", "checkpoint", "export"),
+    *("runtime", "planning", "strategy", "meta", "plugin", "reduce", "parameters", "model"),
+    *("optim", "cluster", "topology", "comm", "options", "torch_private", "errors"),
 ]
 """Each may import only from those after it."""
 

@@ -27,6 +27,7 @@ from metaopt.checkpoint import load, save
 from metaopt.cluster import init
 from metaopt.comm.agreement import agree, together
 from metaopt.errors import CheckpointError, ClusterError, StrategyError
+from metaopt.export.save import export
 from metaopt.integrations import settings
 from metaopt.runtime.batch import count_labels
 from metaopt.runtime.compose import compose
@@ -37,6 +38,7 @@ from metaopt.strategy import DistributedStrategy
 __all__ = ["Trainer"]
 
 _STATE_FOLDER = "metaopt"
+_STOCK_SHARD_BYTES = 50 * 10**9
 _EVEN = "Every rank needs as many batches as the others. Pad or cut the data."
 _REFUSED = {
     "deepspeed": "Use strategy.sharding. For its engine, set strategy.engine = 'deepspeed'.",
@@ -212,16 +214,37 @@ class Trainer(transformers.Trainer):
 
     def save_model(self, output_dir: str | None = None, _internal_call: bool = False) -> None:
         """Collective. Save whole weights, which `from_pretrained` loads."""
-        state = full_state_dict(self.model)
-        if self.args.should_save:
+        folder = output_dir or str(self.args.output_dir)
+        if type(self)._save is transformers.Trainer._save:
+            export(self.model, folder, _STOCK_SHARD_BYTES, writes=self.args.should_save)
+            with together(self._cluster._everyone):
+                if self.args.should_save:
+                    self._save_beside_weights(folder)
+        else:
+            self._save_as_subclass_does(folder)
+        if self.args.push_to_hub and not _internal_call:
+            self.push_to_hub(commit_message="Model save", revision=self.args.hub_revision)
+
+    def _save_beside_weights(self, folder: str) -> None:
+        processor = self.processing_class
+        if processor is None:
+            processor = getattr(self.data_collator, "tokenizer", None)
+        if processor is not None:
+            processor.save_pretrained(folder)
+        torch.save(self.args, Path(folder, transformers.trainer.TRAINING_ARGS_NAME))
+
+    def _save_as_subclass_does(self, folder: str) -> None:
+        """Its own `_save` takes the whole state dict."""
+        state = full_state_dict(self.model, main_only=not self.args.save_on_each_node)
+        with together(self._cluster._everyone):
+            if not self.args.should_save:
+                return
             dtype = next(value.dtype for value in state.values() if value.is_floating_point())
-            self._save(output_dir, state_dict=state)
+            self._save(folder, state_dict=state)
             if isinstance(self.model, transformers.PreTrainedModel) and self.model.dtype != dtype:
                 # These are masters, which the saved config would have loaded in half precision.
                 self.model.config.dtype = dtype
-                self.model.config.save_pretrained(output_dir or str(self.args.output_dir))
-        if self.args.push_to_hub and not _internal_call:
-            self.push_to_hub(commit_message="Model save", revision=self.args.hub_revision)
+                self.model.config.save_pretrained(folder)
 
     def _save_optimizer_and_scheduler(self, output_dir: str) -> None:
         extra = {

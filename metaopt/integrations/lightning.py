@@ -76,6 +76,7 @@ class MetaoptStrategy(DDPStrategy):
         super().__init__(timeout=timedelta(seconds=timeout or DEFAULT_TIMEOUT))
         self._strategy, self._seconds = settings.own_copy(strategy), timeout
         self._weight: float | torch.Tensor = 1.0
+        self._is_for_file = False
 
     @property
     def _module(self) -> pl.LightningModule:
@@ -135,6 +136,8 @@ class MetaoptStrategy(DDPStrategy):
         return strategy
 
     def setup(self, trainer: pl.Trainer) -> None:
+        connector = vars(trainer._checkpoint_connector)
+        connector["_get_lightning_module_state_dict"] = self._state_dict_for_file
         root = vars(self._module).get(_ROOT)
         if root is None or trainer.state.fn == "fit":
             super().setup(trainer)
@@ -238,8 +241,17 @@ class MetaoptStrategy(DDPStrategy):
     def lightning_module_state_dict(self) -> dict[str, Any]:
         state = super().lightning_module_state_dict()
         if root := vars(self._module).get(_ROOT):
-            state.update({k: v for k, v in full_state_dict(root).items() if k in state})
+            whole = full_state_dict(root, main_only=self._is_for_file)
+            state.update({name: value for name, value in whole.items() if name in state})
         return state
+
+    def _state_dict_for_file(self) -> dict[str, Any]:
+        """Only rank 0 writes the file, so the other ranks keep their shards."""
+        self._is_for_file = True
+        try:
+            return self.lightning_module_state_dict()
+        finally:
+            self._is_for_file = False
 
     def optimizer_state(self, optimizer: torch.optim.Optimizer) -> dict[str, Any]:
         return {"metaopt": self.broadcast(secrets.token_hex(8)), "version": FORMAT_VERSION}

@@ -9,6 +9,7 @@ import torch
 from torch import nn
 
 from metaopt.parameters.master_weights import recast
+from metaopt.parameters.shard_set import PreciseWeight
 from metaopt.topology import Topology
 
 _ATTRIBUTE = "_metaopt_link"
@@ -19,7 +20,7 @@ class Link:
     """It is a strong reference: if the collector could end it, ranks would disagree on when."""
 
     topology: Topology
-    precise_weights: Callable[[], dict[torch.Tensor, torch.Tensor]]
+    precise_weights: Callable[[], dict[torch.Tensor, PreciseWeight]]
     is_transformed: bool
     """Whether a member has added, replaced or removed parameters, which can't be undone."""
 
@@ -41,9 +42,9 @@ def links_of(model: nn.Module) -> dict[Link, list[nn.Module]]:
     return links
 
 
-def precise_weights(model: nn.Module) -> dict[torch.Tensor, torch.Tensor]:
-    """Collective. Whole, full-precision copies of the parameters that are in half precision."""
-    return {p: values for link in links_of(model) for p, values in link.precise_weights().items()}
+def precise_weights(model: nn.Module) -> dict[torch.Tensor, PreciseWeight]:
+    """The way to full precision, for each parameter that is stored in half precision."""
+    return {p: weight for link in links_of(model) for p, weight in link.precise_weights().items()}
 
 
 def unlink(model: nn.Module) -> None:
@@ -51,6 +52,6 @@ def unlink(model: nn.Module) -> None:
     precise = precise_weights(model)
     for parameter in model.parameters():
         if parameter in precise:
-            recast(parameter, precise[parameter])
+            recast(parameter, precise[parameter].gather())
     for module in model.modules():
         vars(module).pop(_ATTRIBUTE, None)

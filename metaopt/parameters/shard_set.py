@@ -3,9 +3,11 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import weakref
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import replace
+from typing import NamedTuple
 
 import torch
 
@@ -24,6 +26,14 @@ from metaopt.topology import Topology
 
 partial_optimizers: weakref.WeakSet[torch.optim.Optimizer] = weakref.WeakSet()
 """Those whose state covers only one rank's share."""
+
+
+class PreciseWeight(NamedTuple):
+    """The full precision behind a parameter that is stored in half precision."""
+
+    dtype: torch.dtype
+    gather: Callable[[], torch.Tensor]
+    """Collective. A whole copy, as precise as is known."""
 
 
 class ShardSet:
@@ -111,19 +121,28 @@ class ShardSet:
         group, sizes = self._topology.collectives("tensor"), [local.shape[split.dim]] * split.parts
         return autograd.all_gather(local, group, split.dim, sizes, replicated=True)
 
-    def precise_weights(self) -> dict[torch.Tensor, torch.Tensor]:
-        """Collective. Whole copies of the half-precision parameters, as precise as is known."""
-        masters = self.masters
-        masters.release()
-        params = [param for param in self.table.params if masters.keeps(param.name)]
-        with torch.no_grad():
-            wholes = self.join({s: s.weight for s in masters.shards} if params else {}, params)
-        masters.release()
-        precise = {param.tensor: whole for param, whole in zip(params, wholes, strict=True)}
-        for tensor, name in names_in(self.table.model).items():
-            if name in masters.original_dtypes and tensor not in precise:
-                precise[tensor] = gathered(tensor).to(masters.original_dtypes[name])
+    def precise_weights(self) -> dict[torch.Tensor, PreciseWeight]:
+        """One for each half-precision parameter. Nothing is sent until one is gathered."""
+        masters, shard_of = self.masters, {shard.param: shard for shard in self.masters.shards}
+        precise = {
+            tensor: PreciseWeight(dtype, functools.partial(_gathered_as, tensor, dtype))
+            for tensor, name in names_in(self.table.model).items()
+            if (dtype := masters.original_dtypes.get(name))
+        }
+        for param in self.table.params:
+            if masters.keeps(param.name):
+                join = functools.partial(self._join_master, param, shard_of.get(param))
+                precise[param.tensor] = PreciseWeight(masters.sum_dtype(param), join)
         return precise
+
+    @torch.no_grad()
+    def _join_master(self, param: Param, shard: Shard | None) -> torch.Tensor:
+        parts = {}
+        if shard is not None and shard.master is not None:
+            shard.master.release()  # So that it takes in edits of the model, now and afterwards.
+            parts[shard] = shard.weight
+            shard.master.release()
+        return self.join(parts, [param])[0]
 
     def state_placement(self, shard: Shard) -> tuple[Placement, range]:
         """What the optimizer's state covers: the shard, or a tensor that it must see whole."""
@@ -173,3 +192,7 @@ class ShardSet:
         for shard, gradient, weight in originals:
             weight.copy_(shard.weight)
             shard.attach(gradient)
+
+
+def _gathered_as(tensor: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
+    return gathered(tensor).to(dtype)

@@ -9,13 +9,14 @@ from typing import Any
 import torch
 from torch import nn
 
+from metaopt.cluster import init
 from metaopt.comm.agreement import together
 from metaopt.comm.layout import flat_view
 from metaopt.errors import CheckpointError
 from metaopt.model.names import names_in, plain_name
 from metaopt.parameters.drift import require_agreement, weight_facts
 from metaopt.parameters.link import links_of, precise_weights
-from metaopt.parameters.placement import gathered
+from metaopt.parameters.placement import gathered, placement_of
 from metaopt.runtime.optimizer_state import load_into
 from metaopt.runtime.state import RunState
 from metaopt.topology import AXES
@@ -25,27 +26,59 @@ FORMAT_VERSION = 2
 _TORCHS_KEYS = ("state", "param_groups")
 
 
-def full_state_dict(model: nn.Module) -> dict[str, Any]:
-    """Collective. A copy of the whole weights and buffers, which the plain model loads.
+class WholeState:
+    """Collective. A model's state dict, whose entries are made whole one at a time.
 
     Weights that should be the same on several ranks, and are not, are a `ClusterError`.
     """
-    names = names_in(model)
-    for link, modules in links_of(model).items():
-        own = {names[p]: p for module in modules for p in module.parameters(recurse=False)}
-        with together(link.topology.collectives(*AXES)):
-            require_agreement(
-                link.topology.collectives(*AXES[1:]), weight_facts(own, link.topology)
-            )
-    # By identity, so that tied weights stay one tensor.
-    copies: dict[int, Any] = {id(p): values for p, values in precise_weights(model).items()}
-    state = {}
-    for name, value in model.state_dict(keep_vars=True).items():
+
+    def __init__(self, model: nn.Module) -> None:
+        names = names_in(model)
+        for link, modules in links_of(model).items():
+            own = {names[p]: p for module in modules for p in module.parameters(recurse=False)}
+            with together(link.topology.collectives(*AXES)):
+                require_agreement(
+                    link.topology.collectives(*AXES[1:]), weight_facts(own, link.topology)
+                )
+        self.entries = {plain_name(k): v for k, v in model.state_dict(keep_vars=True).items()}
+        """As the model holds them: sharded, split or in half precision."""
+        self._precise = precise_weights(model)
+
+    def dtype_of(self, tensor: torch.Tensor) -> torch.dtype:
+        """The one in which `gather` gives it."""
+        return self._precise[tensor].dtype if tensor in self._precise else tensor.dtype
+
+    def stand_in(self, name: str) -> torch.Tensor:
+        """A tensor on the meta device, like the one that `gather` gives."""
+        tensor = self.entries[name]
+        return torch.empty(placement_of(tensor).shape, dtype=self.dtype_of(tensor), device="meta")
+
+    def gather(self, name: str) -> Any:
+        """Collective. A whole copy, as precise as is known."""
+        value = self.entries[name]
+        if not isinstance(value, torch.Tensor):
+            return copy.deepcopy(value)
+        return self._precise[value].gather() if value in self._precise else gathered(value)
+
+
+def full_state_dict(model: nn.Module, main_only: bool = False) -> dict[str, Any]:
+    """Collective. A copy of the whole weights and buffers, which the plain model loads.
+
+    Weights that should be the same on several ranks, and are not, are a `ClusterError`.
+
+    Args:
+        main_only: Give rank 0 the tensors, on the CPU, and the other ranks an empty dict. Those
+            then hold one whole tensor at a time.
+    """
+    state, keeps = WholeState(model), not main_only or init().is_main
+    copies: dict[int, Any] = {}  # By identity, so that tied weights stay one tensor.
+    for name, value in state.entries.items():
         if id(value) not in copies:
-            is_tensor = isinstance(value, torch.Tensor)
-            copies[id(value)] = gathered(value) if is_tensor else copy.deepcopy(value)
-        state[plain_name(name)] = copies[id(value)]
-    return state
+            whole = state.gather(name)
+            if main_only and isinstance(whole, torch.Tensor):
+                whole = whole.cpu() if keeps else None
+            copies[id(value)] = whole
+    return {name: copies[id(value)] for name, value in state.entries.items()} if keeps else {}
 
 
 def pack(run: RunState) -> dict[str, Any]:

@@ -180,7 +180,8 @@ def assert_ends_as(optimizer, ending, tolerance):
 def weights(optimizer):
     groups = [group for each in as_list(optimizer) for group in each.param_groups]
     precise = precise_weights(optimizer._job.table.model) if hasattr(optimizer, "plan") else {}
-    return [precise[p] if p in precise else gathered(p) for g in groups for p in g["params"]]
+    tensors = [p for group in groups for p in group["params"]]
+    return [precise[p].gather() if p in precise else gathered(p) for p in tensors]
 
 
 def assert_close(actual, expected, tolerance=1e-9):

@@ -1,0 +1,193 @@
+"""What an export holds, for a plain module, a transformers model and a PEFT adapter.
+
+A writer lives on the rank that writes, and so must never compute with the model's parameters.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import shutil
+import warnings
+from collections.abc import Iterator
+from typing import Any, Protocol
+
+import torch
+from torch import nn
+
+from metaopt.errors import CheckpointError, StrategyWarning
+from metaopt.export.folder import StagedFolder
+from metaopt.export.shards import ShardFiles
+from metaopt.export.tracing import Tensors, trace
+from metaopt.model.names import labels_of
+from metaopt.parameters.placement import placement_of
+from metaopt.runtime.state_dict import WholeState
+
+
+class Writer(Protocol):
+    groups: list[list[str]]
+    """The names in the model's state dict that each call of `write` needs."""
+
+    def write(self, tensors: Tensors) -> None: ...
+
+    def finish(self) -> None: ...
+
+
+def writer_for(model: nn.Module, state: WholeState, folder: StagedFolder, limit: int) -> Writer:
+    kinds = labels_of("", type(model))
+    if "PeftModel" in kinds or getattr(model, "_hf_peft_config_loaded", False):
+        return AdapterWriter(model, state, folder)
+    if "PreTrainedModel" in kinds:
+        return TransformersWriter(model, state, folder, limit)
+    return ModuleWriter(model, state, folder, limit)
+
+
+class ModuleWriter:
+    """Every name of the state dict, tied ones too, so that `load_state_dict` takes the files."""
+
+    def __init__(self, model: nn.Module, state: WholeState, folder: StagedFolder, limit: int):
+        stand_ins = _stand_ins(state)
+        self.groups = [[name] for name in stand_ins]
+        self._files = ShardFiles(folder.staging, stand_ins, limit, _count_parameters(model))
+
+    def write(self, tensors: Tensors) -> None:
+        for name, tensor in tensors.items():
+            self._files.write(name, tensor)
+
+    def finish(self) -> None:
+        pass
+
+
+class TransformersWriter:
+    """The configs, and the weights as the hub has them: tied ones once, and experts one by one."""
+
+    def __init__(self, model: Any, state: WholeState, folder: StagedFolder, limit: int):
+        from transformers.core_model_loading import revert_weight_conversion
+        from transformers.modeling_utils import remove_tied_weights_from_state_dict
+
+        if (folder.path / "adapter_config.json").exists():
+            warnings.warn(
+                f"{folder.path} holds an adapter, which from_pretrained will put on top of the "
+                "exported model. Move adapter_config.json away to load the model alone.",
+                StrategyWarning,
+                stacklevel=5,
+            )
+        stand_ins = _stand_ins(state)
+        _save_with(model, folder, {})
+        # That wrote the dtype of the weights in memory, which `amp` may have halved.
+        first = next(p for p in model.parameters() if p.is_floating_point())
+        model.config.dtype = state.dtype_of(first)
+        model.config.save_pretrained(folder.staging)
+
+        for name in model._keys_to_ignore_on_save or ():
+            stand_ins.pop(name, None)
+        stand_ins = remove_tied_weights_from_state_dict(stand_ins, model)
+        self._convert = functools.partial(revert_weight_conversion, model)
+        results, sources = trace(self._convert, stand_ins)
+        self._files = ShardFiles(folder.staging, results, limit, _count_parameters(model))
+        self._results: dict[frozenset[str], list[str]] = {}
+        for name, group in _grouped(sources).items():
+            self._results.setdefault(group, []).append(name)
+        self.groups = [sorted(group) for group in self._results]
+        kept = set(results.values())
+        self._unchanged = {name for name, tensor in stand_ins.items() if tensor in kept}
+
+    def write(self, tensors: Tensors) -> None:
+        names = self._results[frozenset(tensors)]
+        is_renamed = len(names) == 1 and tensors.keys() <= self._unchanged
+        results = tensors if is_renamed else self._convert(tensors)
+        # By position, since how a name is converted may depend on names that are not in the group.
+        for name, tensor in zip(names, results.values(), strict=True):
+            self._files.write(name, tensor)
+
+    def finish(self) -> None:
+        pass
+
+
+class AdapterWriter:
+    """An adapter is one file, so PEFT writes it, from just the tensors that it takes."""
+
+    def __init__(self, model: Any, state: WholeState, folder: StagedFolder):
+        from peft import get_peft_model_state_dict
+
+        self._model, self._folder, self._tensors = model, folder, Tensors()
+        # Some adapters select by value, which tensors on the meta device can't. These take no room.
+        stand_ins = {
+            name: torch.zeros((), dtype=state.dtype_of(value)).expand(placement_of(value).shape)
+            for name, value in state.entries.items()
+            if isinstance(value, torch.Tensor)
+        }
+        needed: set[str] = set()
+        with warnings.catch_warnings(action="ignore"):  # `finish` gives the same ones.
+            for adapter in model.peft_config:
+                select = functools.partial(get_peft_model_state_dict, model, adapter_name=adapter)
+                needed.update(*trace(select, stand_ins)[1].values())
+        self.groups = [[name] for name in stand_ins if name in needed]
+        _require_values(state, needed)
+
+    def write(self, tensors: Tensors) -> None:
+        self._tensors |= {name: tensor.cpu() for name, tensor in tensors.items()}
+
+    def finish(self) -> None:
+        if (card := self._folder.path / "README.md").exists():  # PEFT adds to it.
+            shutil.copy(card, self._folder.staging)
+        _save_with(self._model, self._folder, self._tensors)
+
+
+def _stand_ins(state: WholeState) -> Tensors:
+    _require_values(state, set(state.entries))
+    return {name: state.stand_in(name) for name in state.entries}
+
+
+def _require_values(state: WholeState, names: set[str]) -> None:
+    for name in sorted(names):
+        value = state.entries[name]
+        if not isinstance(value, torch.Tensor) or value.layout is not torch.strided:
+            raise CheckpointError(
+                f"The model's {name} is no dense tensor, which is all that safetensors can hold. "
+                "Use torch.save on metaopt.full_state_dict(model)."
+            )
+        if value.is_meta:
+            raise CheckpointError(
+                f"The model's {name} is on the meta device, where it has no values to export. "
+                "Give it some with compose(..., weights=...)."
+            )
+
+
+def _count_parameters(model: nn.Module) -> int:
+    return sum(placement_of(parameter).shape.numel() for parameter in model.parameters())
+
+
+def _grouped(sources: dict[str, set[str]]) -> dict[str, frozenset[str]]:
+    """Each result's sources, joined with those of all results that share one with it."""
+    group_of: dict[str, frozenset[str]] = {}
+    for names in sources.values():
+        group = frozenset(names).union(*(group_of.get(name, ()) for name in names))
+        group_of |= dict.fromkeys(group, group)
+    return {result: group_of[min(names)] for result, names in sources.items()}
+
+
+def _save_with(model: Any, folder: StagedFolder, tensors: Tensors) -> None:
+    """Call the model's own `save_pretrained`, with `tensors` in the place of its weights."""
+    with _without_progress_bars():
+        # With a quantizer, transformers would read the model's own weights all the same.
+        quantizer = vars(model).pop("hf_quantizer", None)
+        try:
+            model.save_pretrained(str(folder.staging), state_dict=tensors)
+        finally:
+            if quantizer is not None:
+                model.hf_quantizer = quantizer
+
+
+@contextlib.contextmanager
+def _without_progress_bars() -> Iterator[None]:
+    from transformers import logging
+
+    was_enabled = logging.is_progress_bar_enabled()
+    if was_enabled:
+        logging.disable_progress_bar()
+    try:
+        yield
+    finally:
+        if was_enabled:
+            logging.enable_progress_bar()
