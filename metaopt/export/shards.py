@@ -94,7 +94,7 @@ def cut_into_shards(sizes: Mapping[str, int], limit: int) -> list[list[str]]:
 @functools.cache
 def _dtype_code(dtype: torch.dtype) -> str:
     """The format's name for a dtype, as the library writes it."""
-    [(_, entry)] = safetensors.deserialize(
+    [(_, entry)] = safetensors.deserialize(  # type: ignore[no-untyped-call]
         safetensors.torch.save({"": torch.empty(1, dtype=dtype)})
     )
     return str(entry["dtype"])

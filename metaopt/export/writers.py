@@ -185,9 +185,9 @@ def _without_progress_bars() -> Iterator[None]:
 
     was_enabled = logging.is_progress_bar_enabled()
     if was_enabled:
-        logging.disable_progress_bar()
+        logging.disable_progress_bar()  # type: ignore[no-untyped-call]
     try:
         yield
     finally:
         if was_enabled:
-            logging.enable_progress_bar()
+            logging.enable_progress_bar()  # type: ignore[no-untyped-call]
