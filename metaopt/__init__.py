@@ -28,6 +28,7 @@ _HOMES = {
     "declare": "optim.needs",
     "from_config": "config",
     "full_state_dict": "runtime.state_dict",
+    "gathered": "runtime.gathered",
     "init": "cluster",
     "load": "checkpoint",
     "register": "plugin.registry",
@@ -48,6 +49,7 @@ if TYPE_CHECKING:
     from metaopt.plugin.context import Context
     from metaopt.plugin.registry import register
     from metaopt.runtime.compose import compose
+    from metaopt.runtime.gathered import gathered
     from metaopt.runtime.optimizer import ComposedOptimizer
     from metaopt.runtime.state_dict import full_state_dict
     from metaopt.runtime.verify import verify
@@ -84,6 +86,7 @@ __all__ = [
     "declare",
     "from_config",
     "full_state_dict",
+    "gathered",
     "init",
     "load",
     "register",

@@ -15,19 +15,49 @@ def version(tensor: torch.Tensor) -> int:
     return tensor._version
 
 
-def is_view(tensor: torch.Tensor) -> bool:
-    """A hook on a view is lost if the view is edited in place."""
-    return tensor._is_view()
-
-
 def storage_identity(tensor: torch.Tensor) -> int:
-    """Changes when `.data` is assigned. A DTensor has no address that would show it."""
-    return tensor.untyped_storage()._cdata  # type: ignore[no-any-return]
+    """The same for all views of a tensor, even of one that has no address. 0 if it has none."""
+    return tensor.untyped_storage()._cdata if torch._C._has_storage(tensor) else 0
 
 
 def local_tensor(dtensor: Any) -> torch.Tensor:
     """`to_local` would go through autograd, which costs more than most uses of the result."""
     return dtensor._local_tensor  # type: ignore[no-any-return]
+
+
+def as_dtensor(kind: Any, like: Any, local: torch.Tensor) -> Any:
+    """A DTensor of that class, placed as `like` is. `from_local` makes no subclass."""
+    return kind(local, like._spec, requires_grad=False)
+
+
+def set_local_tensor(dtensor: Any, local: torch.Tensor) -> None:
+    dtensor._local_tensor = local
+
+
+def strided_shard(parts: int) -> Any:
+    """The placement of rows that are taken from each of `parts` runs of rows."""
+    from torch.distributed.tensor.placement_types import _StridedShard
+
+    return _StridedShard(0, split_factor=parts)
+
+
+def mark_as_parameter(tensor: torch.Tensor) -> None:
+    """What `nn.Parameter` does to a subclass, without the copy."""
+    tensor._is_param = True  # type: ignore[attr-defined]
+
+
+def written_by(op: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> list[torch.Tensor]:
+    """The tensors that an operator edits in place. Only its schema says."""
+    schema = op._schema.arguments
+    given = dict(zip((argument.name for argument in schema), args, strict=False)) | kwargs
+    return tensor_leaves(
+        [given.get(a.name) for a in schema if a.alias_info and a.alias_info.is_write]
+    )
+
+
+def saved_tensors_hooks() -> tuple[Any, Any] | None:
+    """The pair in force. Only the innermost pair runs, so one that is added must call this one."""
+    return torch._C._autograd._top_saved_tensors_default_hooks(False)
 
 
 def gradient_hooks(tensor: torch.Tensor) -> dict[int, Any]:
@@ -74,6 +104,10 @@ def map_leaves(function: Callable[[Any], Any], tree: Any) -> Any:
     return _pytree.tree_map(function, tree)
 
 
+def tensor_leaves(tree: Any) -> list[torch.Tensor]:
+    return [leaf for leaf in _pytree.tree_leaves(tree) if isinstance(leaf, torch.Tensor)]
+
+
 def tensor_tables(module: torch.nn.Module) -> tuple[Any, Any]:
     """A module's own parameters and buffers, to swap one without running the module's hooks."""
     return module._parameters, module._buffers
@@ -83,6 +117,11 @@ def copy_all(targets: Sequence[torch.Tensor], sources: Sequence[torch.Tensor]) -
     """One kernel launch for many tensors."""
     if targets:
         torch._foreach_copy_(list(targets), list(sources))
+
+
+def concatenate_chunks(tensors: Sequence[torch.Tensor], out: torch.Tensor) -> None:
+    """Row r of `out` gets the r-th run of each tensor's rows, padded with zeros, in one launch."""
+    torch._chunk_cat(list(tensors), 0, len(out), out=out)
 
 
 def norms(tensors: Sequence[torch.Tensor]) -> list[torch.Tensor]:
@@ -144,7 +183,12 @@ class HollowTensor(torch.Tensor):
 
     __torch_function__: ClassVar[Any] = torch._C._disabled_torch_function_impl
 
-    def __new__(cls, like: torch.Tensor) -> Self:
+    def __new__(cls, like: torch.Tensor, device: torch.device | None = None) -> Self:
         return torch.Tensor._make_wrapper_subclass(
-            cls, like.shape, strides=like.stride(), dtype=like.dtype, device=like.device
+            cls,
+            like.shape,
+            strides=like.stride(),
+            storage_offset=like.storage_offset(),
+            dtype=like.dtype,
+            device=device or like.device,
         )

@@ -156,14 +156,16 @@ class Group:
             ]
         )
 
-    def gather_rows(self, rows: torch.Tensor, barrier: Callable[[], None] | None = None) -> None:
-        """Copy `rows[r]` from rank r to the other ranks, in place.
-
-        `barrier` is called first. It returns on no rank before all have called it.
-        """
-        if barrier is not None:
-            barrier()
+    def gather_rows(self, rows: torch.Tensor) -> None:
+        """Copy `rows[r]` from rank r to the other ranks, in place."""
         self.start_gather_rows(rows).wait()
+
+    def start_gather_columns(self, own: torch.Tensor, columns: Sequence[torch.Tensor]) -> Transfer:
+        """Fill matrices with a row for each rank. `own` holds this rank's rows, end to end."""
+        rows, widths = own.new_empty(self.size, len(own)), [each.shape[1] for each in columns]
+        self._count(rows.nbytes)
+        transfer = Transfer([self._start(torch_private.all_gather_single, rows.view(-1), own)])
+        return transfer.then(lambda: torch.split_with_sizes_copy(rows, widths, 1, out=[*columns]))
 
     def start_gather_rows(self, rows: torch.Tensor) -> Transfer:
         if self.size == 1:

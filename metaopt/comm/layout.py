@@ -44,16 +44,14 @@ def lay_out(
     *,
     bucket_bytes: int,
     ranks: int,
-    keep_whole: bool = False,
+    owners: Sequence[int] | None = None,
     first_bytes: int | None = None,
 ) -> list[Layout]:
     """Pack tensors, in order, into buckets of one dtype, and split each bucket among `ranks`.
 
-    A bucket is split evenly, through tensors where need be. With `keep_whole`, each tensor gets
-    one owner instead, and the ranks' totals over all buckets are as even as that allows.
-    With `first_bytes`, buckets start at that size and double.
+    A bucket is split evenly, through tensors where need be. With `owners`, each tensor goes whole
+    to its owner instead. With `first_bytes`, buckets start at that size and double.
     """
-    owners = balance(sizes, ranks) if keep_whole else None
     layouts = []
     costs = [size * dtype.itemsize for size, dtype in zip(sizes, dtypes, strict=True)]
     for members in pack(costs, dtypes, bucket_bytes, first_bytes):
@@ -65,23 +63,42 @@ def lay_out(
             for i in members:
                 shares[owners[i]] += sizes[i]
             bounds = (0, *itertools.accumulate(shares))
-        offsets = itertools.accumulate((sizes[i] for i in members), initial=0)
-        spans = tuple(itertools.starmap(range, itertools.pairwise(offsets)))
-        layouts.append(Layout(tuple(members), spans, bounds))
+        layouts.append(Layout(tuple(members), _end_to_end([sizes[i] for i in members]), bounds))
     return layouts
 
 
 def lay_out_rows(
-    shapes: Sequence[torch.Size], dtypes: Sequence[torch.dtype], *, bucket_bytes: int, ranks: int
+    shapes: Sequence[torch.Size],
+    dtypes: Sequence[torch.dtype],
+    units: Sequence[int],
+    *,
+    bucket_bytes: int,
+    ranks: int,
 ) -> list[Layout]:
     """Buckets in which every rank owns an equal number of each tensor's rows, with padding.
 
-    A bucket is one chunk for each rank, and `spans` are the tensors' places within a chunk.
+    A bucket is one chunk for each rank, and `spans` are the tensors' places within a chunk. Tensors
+    of one unit and dtype are never put in different buckets.
     """
     sizes = [-(-shape[0] // ranks) * shape[1:].numel() for shape in shapes]
-    chunks = lay_out(sizes, dtypes, bucket_bytes=bucket_bytes // ranks, ranks=1)
-    bounds = [tuple(rank * chunk.size for rank in range(ranks + 1)) for chunk in chunks]
-    return [Layout(c.members, c.spans, b) for c, b in zip(chunks, bounds, strict=True)]
+    runs: dict[tuple[int, torch.dtype], list[int]] = {}
+    for index, key in enumerate(zip(units, dtypes, strict=True)):
+        runs.setdefault(key, []).append(index)
+    costs = [
+        sum(sizes[i] for i in run) * ranks * dtype.itemsize for (_, dtype), run in runs.items()
+    ]
+    indices, layouts = list(runs.values()), []
+    for packed in pack(costs, [dtype for _, dtype in runs], bucket_bytes):
+        members = tuple(index for run in packed for index in indices[run])
+        spans = _end_to_end([sizes[index] for index in members])
+        layouts.append(Layout(members, spans, even_bounds(spans[-1].stop, ranks)))
+    return layouts
+
+
+def _end_to_end(sizes: Sequence[int]) -> tuple[range, ...]:
+    return tuple(
+        itertools.starmap(range, itertools.pairwise(itertools.accumulate(sizes, initial=0)))
+    )
 
 
 def even_bounds(share: int, ranks: int) -> Sequence[int]:

@@ -75,12 +75,12 @@ class Sharding(ParallelTier):
                 f"sharding_degree must be 2 or more and divide a replica's {size} "
                 f"data ranks, but is {degree}."
             )
-        if context.needs == "per_tensor" and (source := context.needed_by):
-            problem = f"{source.__name__} must see whole tensors, but"
-            if not reducer.whole_tensors:
-                return Refusal(f"{problem} {reducer.name} cuts them. {reducer.remedy}")
-            if config.stage == 3:
-                return Refusal(f"{problem} stage 3 cuts them. Use stage 2.")
+        source = context.needed_by
+        if context.needs == "per_tensor" and source and not reducer.whole_tensors:
+            return Refusal(
+                f"{source.__name__} must see whole tensors, but {reducer.name} cuts them. "
+                f"{reducer.remedy}"
+            )
         if degree != size and not reducer.subgroups:
             return Refusal(
                 f"{reducer.name} shards over all ranks, so sharding_degree must be unset. "
@@ -121,7 +121,6 @@ class Sharding(ParallelTier):
         # Stages 2 and 3 send in every micro-batch, which the links inside a node bear best.
         degrees = [node, None] if in_nodes and context.reducer.subgroups else [None]
         choices = [(1, None), *itertools.product((2, 3), degrees)]
-        choices = choices if context.needs == "elementwise" else choices[: 1 + len(degrees)]
         fitting = (c for c in choices if not context.is_tight(c[0], c[1] or size))
         stage, degree = next(fitting, choices[-1])
         if stage > 1:

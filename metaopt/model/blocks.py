@@ -63,19 +63,74 @@ def find_blocks(model: nn.Module, labels: Collection[str] = ()) -> list[nn.Modul
     return list(dict.fromkeys(visit(model)))
 
 
+@dataclass(frozen=True, eq=False)
+class Region:
+    """A module whose forward stage 3 wraps."""
+
+    module: nn.Module
+    holders: list[nn.Module]
+    """The modules whose parameters are whole while it runs."""
+
+
+def find_regions(
+    model: nn.Module, wrap: Collection[str], dtype_of: Callable[[nn.Parameter], torch.dtype]
+) -> tuple[list[Region], list[list[nn.Parameter]]]:
+    """The modules to wrap, and the parameters to gather together, in the model's order.
+
+    Each block's are gathered together, and so are those that lie between two blocks. So an
+    embedding and a head are not in memory at once.
+    """
+    units = find_units(model, wrap)
+    roots = [getattr(root, "_orig_mod", root) for root in entry_points(model)]
+    blocks = {unit.module for unit in units if unit.module not in roots}
+    left = {p for unit in units for p in shardable(unit.parameters, dtype_of)}
+    regions: dict[nn.Module, Region] = {}
+    runs: list[list[nn.Parameter]] = [[]]
+
+    def visit(module: nn.Module, region: Region | None, is_inside: bool) -> None:
+        if is_own_run := module in blocks or module in roots:
+            runs.append([])
+        can_wrap = entry_points(module) == [module] and not hasattr(module, "_orig_mod")
+        if can_wrap and not is_inside and next(module.parameters(), None) is not None:
+            region = regions.setdefault(module, Region(module, []))
+            is_inside = module in blocks or blocks.isdisjoint(module.modules())
+        if region is not None and module not in region.holders:
+            region.holders.append(module)
+        runs[-1] += [p for p in module.parameters(recurse=False) if p in left]
+        left.difference_update(runs[-1])
+        for child in module.children():
+            visit(child, region, is_inside)
+        if is_own_run:
+            runs.append([])
+
+    visit(model, None, False)
+    return list(regions.values()), [run for run in runs if run]
+
+
+def is_ordinary(parameter: torch.Tensor) -> bool:
+    """Whether it holds floating-point weights as they are, and not quantised ones."""
+    is_wrapper = hasattr(parameter, "__tensor_flatten__") and not hasattr(parameter, "device_mesh")
+    is_packed = is_wrapper or getattr(parameter, "quant_state", None) is not None
+    return parameter.is_floating_point() and not is_packed
+
+
 def shardable(
     parameters: Sequence[nn.Parameter], dtype_of: Callable[[nn.Parameter], torch.dtype]
 ) -> list[nn.Parameter]:
-    """`fully_shard` takes tensors that have rows, lie in row order, and share one dtype."""
-    fit = [
-        p
-        for p in parameters
-        if p.ndim and p.numel() and p.is_contiguous() and p.is_floating_point()
-    ]
+    """Those that have rows and lie in row order. Of ordinary ones, those of the main dtype.
+
+    The others are few, such as adapters on a model in half precision. A rank's saved state relies
+    on this rule.
+    """
+    fit = [p for p in parameters if p.ndim and p.numel() and p.is_contiguous()]
     sizes: collections.Counter[torch.dtype] = collections.Counter()
-    for parameter in fit:
+    for parameter in filter(is_ordinary, fit):
         sizes[dtype_of(parameter)] += parameter.numel()
-    return [p for p in fit if dtype_of(p) == sizes.most_common(1)[0][0]]
+    return [
+        p
+        for p in fit
+        if (dtype_of(p) == sizes.most_common(1)[0][0] if is_ordinary(p) else not p.requires_grad)
+    ]
 
 
 def _candidates(names: dict[nn.Module, str], labels: Collection[str]) -> set[nn.Module]:

@@ -5,6 +5,8 @@ from __future__ import annotations
 import contextlib
 import copy
 import dataclasses
+import inspect
+import re
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
@@ -13,20 +15,25 @@ from torch import nn
 
 from metaopt import torch_private
 
+_FRAMEWORKS = r"(torch|lightning|pytorch_lightning|peft|huggingface_hub|transformers(?!\.models))\b"
+
 
 class WrappedForward:
-    """Takes the place of `module.forward`.
+    """Takes the place of `module.forward`, or of another method.
 
     Override `__call__`, and call `self.__wrapped__` there. A later `compose` takes it off again.
     It is an object and not a closure, so that a copy of the model runs its own weights.
     """
 
-    def __init__(self, module: nn.Module) -> None:
-        self.__wrapped__ = module.forward  # `inspect.signature` follows this name.
+    method = "forward"
+    """The name of the method whose place it takes."""
+
+    def __init__(self, module: nn.Module, method: str = "forward") -> None:
+        self.__wrapped__ = getattr(module, method)  # `inspect.signature` follows this name.
         self.module = module
         """The one whose forward this is."""
-        self.was_attribute = "forward" in vars(module)
-        module.forward = self
+        self.method, self.was_attribute = method, method in vars(module)
+        setattr(module, method, self)
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         return self.__wrapped__(*args, **kwargs)
@@ -34,12 +41,23 @@ class WrappedForward:
 
 def unwrap_forwards(model: nn.Module) -> None:
     """Take off what an earlier `compose` put on."""
-    for module in model.modules():
-        while isinstance(wrapper := vars(module).get("forward"), WrappedForward):
-            if wrapper.was_attribute:
-                module.forward = wrapper.__wrapped__
-            else:
-                del vars(module)["forward"]
+    for attributes in map(vars, model.modules()):
+        for name in list(attributes):
+            while isinstance(wrapper := attributes.get(name), WrappedForward):
+                attributes[name] = wrapper.__wrapped__
+                if not wrapper.was_attribute:
+                    del attributes[name]
+
+
+def own_methods(module: nn.Module) -> list[str]:
+    """`generate`, and the public methods that a model adds to its framework's, such as `encode`."""
+    own, inherited = set[str](), set[str]()
+    for base in type(module).__mro__:
+        is_frameworks = re.match(_FRAMEWORKS, base.__module__)
+        methods = (name for name, value in vars(base).items() if inspect.isfunction(value))
+        (inherited if is_frameworks else own).update(name for name in methods if name[0] != "_")
+    names = (own - inherited - {"forward"}) | (inherited & {"generate"})
+    return sorted(name for name in names if callable(getattr(module, name)))
 
 
 def entry_points(model: nn.Module) -> list[nn.Module]:

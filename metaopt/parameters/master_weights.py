@@ -10,10 +10,11 @@ import torch
 from torch import nn
 
 from metaopt.comm.layout import flat_view
+from metaopt.model.blocks import is_ordinary
 from metaopt.model.names import labels_of, modules_in, names_in
 from metaopt.optim.norms import widened
 from metaopt.parameters.master import Master
-from metaopt.parameters.placement import local_tensor, replace_local, row_range
+from metaopt.parameters.placement import local_tensor, replace_local
 from metaopt.parameters.shard import Shard
 from metaopt.parameters.table import Param
 
@@ -41,7 +42,7 @@ class HalfWeights:
     def parameters(self, model: nn.Module) -> list[nn.Parameter]:
         """Those that will be in half precision."""
         spared = {p for module in self.spared_modules(model) for p in module.parameters()}
-        return [p for p in model.parameters() if p.is_floating_point() and p not in spared]
+        return [p for p in model.parameters() if is_ordinary(p) and p not in spared]
 
 
 class MasterWeights:
@@ -56,21 +57,25 @@ class MasterWeights:
         self.original_dtypes = {name: p.dtype for p, name in self._to_cast.items()}
         self._initial: dict[str, tuple[torch.Tensor, int]] = {}
 
-    def dtype_of(self, parameter: nn.Parameter) -> torch.dtype:
+    def dtype_of(self, parameter: torch.Tensor) -> torch.dtype:
         """The one in which it is to be stored."""
         return self.half.dtype if self.half and parameter in self._to_cast else parameter.dtype
 
-    def cast(self, tensors: Iterable[Any], rows_of: tuple[int, int] | None = None) -> None:
-        """Change real tensors in place. With a rank and a size, only its rows will be needed."""
+    def cast(self, tensors: Iterable[Any]) -> None:
+        """Change real tensors in place."""
         for tensor in tensors:
             if self.half is None or (name := self._to_cast.pop(tensor, None)) is None:
                 continue
             local = local_tensor(tensor).detach()
             if self.half.masters and tensor.requires_grad:
-                part = row_range(local.shape, *rows_of) if rows_of else range(local.numel())
-                values = flat_view(local, part)
-                self._initial[name] = (values.clone() if rows_of else values, part.start)
+                self._initial[name] = (flat_view(local), 0)
             recast(tensor, local.to(self.half.dtype))
+
+    def note_rows(self, tensor: Any, values: torch.Tensor, start: int) -> None:
+        """In place of `cast`: the caller has rounded these elements of `tensor` into a share."""
+        name = self._to_cast.pop(tensor, None)
+        if name is not None and self.keeps(name) and tensor.requires_grad:
+            self._initial[name] = (values.clone(), start)
 
     def original_dtype(self, name: str, tensor: torch.Tensor) -> torch.dtype:
         return self.original_dtypes.get(name, tensor.dtype)

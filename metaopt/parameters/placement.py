@@ -2,7 +2,7 @@
 
 The tensor axis may *split* a parameter along one dimension, which leaves each rank a *local*
 tensor. Stage 3 may *shard* that again, which leaves it one range of the local tensor's elements.
-Both make the parameter a DTensor, except that DeepSpeed marks a plain one.
+A split parameter is a DTensor. A sharded one knows its share, or has DeepSpeed's marks.
 """
 
 from __future__ import annotations
@@ -97,7 +97,14 @@ def owned_by(
     return owned
 
 
+def share_of(tensor: torch.Tensor) -> Any:
+    """The `stage3.share.Share` of a parameter that our own stage 3 has sharded, or `None`."""
+    return getattr(tensor, "_metaopt_share", None)
+
+
 def placement_of(parameter: Any) -> Placement:
+    if (share := share_of(parameter)) is not None:
+        return share.placement  # type: ignore[no-any-return]
     if hasattr(parameter, "ds_tensor"):
         shape, step, rank = parameter.ds_shape, parameter.ds_tensor.ds_numel, dist.get_rank()
         shard = range(shape.numel())[rank * step : (rank + 1) * step]
@@ -124,17 +131,40 @@ def is_sharded(tensor: Any) -> bool:
     """Whether stage 3 has sharded it."""
     if is_dtensor(tensor):
         return SHARD_DIM in (tensor.device_mesh.mesh_dim_names or ())
-    return hasattr(tensor, "ds_tensor")
+    return share_of(tensor) is not None or hasattr(tensor, "ds_tensor")
+
+
+def is_partial(tensor: torch.Tensor) -> bool:
+    """Whether a rank may hold less than all of it."""
+    inner = inner_tensors(tensor).values()
+    return is_dtensor(tensor) or is_sharded(tensor) or any(map(is_partial, inner))
+
+
+def inner_tensors(tensor: Any) -> dict[str, torch.Tensor]:
+    """Those of which a subclass is made, such as a quantised weight's integers and scales."""
+    if is_dtensor(tensor) or not hasattr(tensor, "__tensor_flatten__"):
+        return {}
+    return {key: getattr(tensor, key) for key in tensor.__tensor_flatten__()[0]}
+
+
+def attributes_of(parameter: torch.Tensor) -> dict[str, Any]:
+    """What the user or a library has set on a parameter."""
+    if (share := share_of(parameter)) is not None:
+        return share.attributes  # type: ignore[no-any-return]
+    own = {} if inner_tensors(parameter) else vars(parameter)
+    return {key: value for key, value in own.items() if key != "_is_param"}
 
 
 def row_range(shape: torch.Size, rank: int, ranks: int) -> range:
-    """The elements in the rows that `fully_shard` gives to `rank`."""
+    """The elements in the rows that stage 3 gives to `rank`."""
     step = -(-shape[0] // ranks) * shape[1:].numel()
     return range(shape.numel())[rank * step : (rank + 1) * step]
 
 
 def local_tensor(tensor: torch.Tensor) -> torch.Tensor:
-    """The plain tensor behind a DTensor. Any other is returned as it is."""
+    """The plain tensor behind a DTensor or a sharded parameter. Any other is returned as it is."""
+    if (share := share_of(tensor)) is not None:
+        return share.local.detach()  # type: ignore[no-any-return]
     return torch_private.local_tensor(tensor).detach() if is_dtensor(tensor) else tensor
 
 
@@ -152,12 +182,24 @@ def gathered(parameter: Any) -> torch.Tensor:
             parts = [torch.empty_like(parameter.ds_tensor) for _ in range(dist.get_world_size())]
             dist.all_gather(parts, parameter.ds_tensor.detach())
             return torch.cat(parts)[: parameter.ds_numel].view(parameter.ds_shape)
+        if inner := {key: gathered(tensor) for key, tensor in inner_tensors(parameter).items()}:
+            _, context = parameter.__tensor_flatten__()
+            shape, stride = parameter.shape, parameter.stride()
+            return parameter.__tensor_unflatten__(inner, context, shape, stride)  # type: ignore[no-any-return]
+        if (share := share_of(parameter)) is not None:
+            parameter = share.gather()
+            if not is_dtensor(parameter) and parameter.nbytes == parameter.untyped_storage().size():
+                return parameter  # type: ignore[no-any-return]
         whole = parameter.detach().full_tensor() if is_dtensor(parameter) else parameter.detach()
         return whole.clone()  # type: ignore[no-any-return]
 
 
 def store(parameter: Any, whole: torch.Tensor) -> None:
     """Copy this rank's part of `whole` into a parameter."""
+    if inner := inner_tensors(parameter):
+        for key, tensor in inner.items():
+            store(tensor, getattr(whole, key))
+        return
     placement = placement_of(parameter)
     stored_values(parameter).copy_(placement.cut(whole.detach(), placement.stored))
     if hasattr(parameter, "ds_tensor") and parameter.shape == whole.shape:

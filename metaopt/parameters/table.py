@@ -17,9 +17,10 @@ from metaopt.model.names import names_in, plain_name, shared_buffers
 from metaopt.parameters.placement import (
     Placement,
     is_dtensor,
-    is_sharded,
+    is_partial,
     local_tensor,
     placement_of,
+    share_of,
     store,
 )
 
@@ -69,6 +70,8 @@ class Param:
 
     def current_form(self) -> tuple[Any, ...]:
         tensor = self.tensor
+        if share_of(tensor) is not None:  # It refuses any change itself.
+            return ()
         if is_dtensor(tensor):  # It ignores an assignment to `.data`.
             return (torch_private.storage_identity(tensor),)
         if self.placement.shard is not None:  # DeepSpeed changes the rest as it gathers and frees.
@@ -162,13 +165,13 @@ class ParameterTable:
         for name, tensor in module.named_parameters(recurse=False):
             if (value := state.get(prefix + name)) is None or value is tensor:
                 continue
-            is_plain = isinstance(value, torch.Tensor) and not is_dtensor(value)
+            is_plain = isinstance(value, torch.Tensor) and not is_partial(value)
             is_whole = is_plain and value.shape == placement_of(tensor).shape
             if param := self.find(tensor):
                 self.loaded.add(param)
                 if is_whole:
                     self.on_load(param, value)
-            if is_whole and (is_dtensor(tensor) or is_sharded(tensor)):
+            if is_whole and is_partial(tensor) and share_of(tensor) is None:
                 store(tensor, value)
                 state[prefix + name] = tensor.detach()  # The module then copies it onto itself.
 

@@ -8,6 +8,7 @@ from metaopt.model.forward import (
     WrappedForward,
     entry_points,
     map_tensors,
+    own_methods,
     substituted,
     tensors_in,
 )
@@ -74,6 +75,7 @@ __all__ = [
     "map_tensors",
     "modules_in",
     "option",
+    "own_methods",
     "persistent_buffers",
     "register",
     "substituted",

@@ -110,7 +110,7 @@ class Context:
     @property
     def optimizer_class(self) -> type:
         """The optimizer's class. For a list, the nearest base class that all of them have."""
-        bases = self.optimizer_classes[0].__mro__
+        bases = next(iter(self.optimizer_classes), torch.optim.Optimizer).__mro__
         return next(b for b in bases if all(issubclass(c, b) for c in self.optimizer_classes))
 
     @property

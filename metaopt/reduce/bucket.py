@@ -15,7 +15,7 @@ from metaopt.parameters.shard import Shard
 from metaopt.parameters.table import Param
 from metaopt.reduce.micro_batch import Codec
 
-_Pairs = list[tuple[torch.Tensor, torch.Tensor]]
+Pairs = list[tuple[torch.Tensor, torch.Tensor]]
 
 
 class Bucket:
@@ -98,10 +98,10 @@ class Bucket:
 
     def _pairs(
         self, pending: torch.Tensor, gradients: Mapping[Param, torch.Tensor]
-    ) -> tuple[_Pairs, _Pairs]:
+    ) -> tuple[Pairs, Pairs]:
         """Places in `pending` with what goes there: those that are empty, and the others."""
-        fresh: _Pairs = []
-        further: _Pairs = []
+        fresh: Pairs = []
+        further: Pairs = []
         places = self._places(pending, gradients)
         for param, gradient in gradients.items():
             (further if param in self._written else fresh).append((places[param], gradient))
@@ -271,40 +271,6 @@ class Bucket:
     def _received_total(self) -> torch.Tensor:
         assert self.total is not None
         return self.total if self._stage else self.total[self._received]
-
-
-class RowBucket(Bucket):
-    """For parameters that stage 3 has sharded. Its layout comes from `lay_out_rows`."""
-
-    def _place(self, position: int, param: Param) -> tuple[range, int] | None:
-        part = param.placement.stored
-        return (part, self._spans[param].start) if part else None
-
-    def _pairs(
-        self, pending: torch.Tensor, gradients: Mapping[Param, torch.Tensor]
-    ) -> tuple[_Pairs, _Pairs]:
-        fresh: _Pairs = []
-        further: _Pairs = []
-        for param, gradient in gradients.items():
-            grid, flat = self._grid(pending, param), gradient.reshape(-1)
-            full, rest = divmod(len(flat), grid.shape[1])
-            pairs = further if param in self._written else fresh
-            pairs.append((grid[:full], flat[: len(flat) - rest].view(full, -1)))
-            if rest:
-                pairs.append((grid[full, :rest], flat[-rest:]))
-        return fresh, further
-
-    def _gaps(self, pending: torch.Tensor) -> Iterator[torch.Tensor]:
-        for param, span in self._spans.items():
-            full, rest = divmod(param.numel if param in self._written else 0, len(span))
-            if full < self._group.size:
-                grid = self._grid(pending, param)
-                yield from (grid[full, rest:], grid[full + 1 :])
-
-    def _grid(self, pending: torch.Tensor, param: Param) -> torch.Tensor:
-        """A tensor's place in the chunk of each rank."""
-        span = self._spans[param]
-        return pending.view(self._group.size, -1)[:, span.start : span.stop]
 
 
 def own_sums(

@@ -56,7 +56,7 @@ def create_reducer(
     if settings.stage < 3:
         return (Stage1Reducer if settings.stage == 1 else Stage2Reducer)(*arguments)
 
-    from metaopt.reduce.fully_sharded import Stage3Reducer  # Importing FSDP takes a second.
+    from metaopt.reduce.fully_sharded import Stage3Reducer  # Importing DTensor takes a second.
 
     reducer = Stage3Reducer(*arguments)
     reducer.shard_model(initial, groups, grid)

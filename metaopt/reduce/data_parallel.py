@@ -17,7 +17,7 @@ import torch
 from metaopt import torch_private
 from metaopt.comm.accelerator import is_accelerator
 from metaopt.comm.group import Group, Transfer
-from metaopt.comm.layout import Layout, lay_out
+from metaopt.comm.layout import Layout, balance, lay_out
 from metaopt.comm.meter import span
 from metaopt.parameters.master_weights import MasterWeights
 from metaopt.parameters.shard import Shard
@@ -82,12 +82,13 @@ class DataParallelReducer(Reducer):
         return sorted(shards, key=lambda shard: shard.param.index)
 
     def _make_buckets(self, params: Sequence[Param]) -> list[Bucket]:
+        sizes, ranks = [param.numel for param in params], self._first_group.size
         layouts = lay_out(
-            [param.numel for param in params],
+            sizes,
             [param.tensor.dtype for param in params],
             bucket_bytes=self._bucket_bytes,
-            ranks=self._first_group.size,
-            keep_whole=self._settings.keep_whole,
+            ranks=ranks,
+            owners=balance(sizes, ranks) if self._settings.keep_whole else None,
             first_bytes=FIRST_BUCKET_BYTES if self.group.overlaps and not self.stage else None,
         )
         return [self._make_bucket(Bucket, layout, params) for layout in layouts]

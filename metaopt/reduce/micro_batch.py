@@ -5,11 +5,11 @@ from __future__ import annotations
 import math
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field
-from typing import Any, Protocol
+from typing import Any, Protocol, cast
 
 import torch
 
-from metaopt.parameters.placement import is_dtensor, local_tensor
+from metaopt.parameters.placement import is_dtensor, local_tensor, share_of
 from metaopt.parameters.table import Param
 
 
@@ -88,6 +88,7 @@ def _local(param: Param, gradient: Any) -> torch.Tensor:
     if not is_dtensor(gradient):
         return gradient.to_dense() if gradient.is_sparse else gradient  # type: ignore[no-any-return]
     # torch's own parallel styles leave the gradient of a replicated parameter as partial sums.
-    if gradient.placements != (wanted := param.tensor.placements[-1:]):  # type: ignore[attr-defined]
+    share, tensor = share_of(param.tensor), cast(Any, param.tensor)
+    if gradient.placements != (wanted := share.tensor_axis[1] if share else tensor.placements):
         gradient = gradient.redistribute(placements=wanted)
     return local_tensor(gradient)

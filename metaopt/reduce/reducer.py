@@ -89,10 +89,6 @@ class Reducer(abc.ABC):
             tensor.requires_grad_(param.trainable)
         return self._lay_out(params)
 
-    def stands_for_param(self, leaf: torch.Tensor) -> bool:
-        """Whether autograd knows a trained parameter as this other tensor."""
-        return False
-
     def clear(self) -> None:
         """Forget all parameters."""
         self.release()

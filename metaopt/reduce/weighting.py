@@ -46,8 +46,8 @@ def hidden_from_user(factor: float, loss: torch.Tensor, reducer: Reducer) -> Ite
                 if reducer.table.find(tensor):
                     if len(hooks := torch_private.accumulation_hooks(tensor)) > 1:  # One is ours.
                         _wrap(hooks, _after_accumulation, factor, undo)
-                elif tensor.requires_grad and not reducer.stands_for_param(tensor):
-                    undo.enter_context(tensor.register_hook(lambda gradient: gradient / factor))
+                elif tensor.requires_grad:
+                    undo.enter_context(tensor.register_hook(functools.partial(_divided, factor)))
         yield
 
 
@@ -75,6 +75,10 @@ def _wrap(
                 if not isinstance(hook, GradientHook)
             }
         )
+
+
+def _divided(factor: float, gradient: torch.Tensor | None) -> torch.Tensor | None:
+    return None if gradient is None else gradient / factor
 
 
 def _before_accumulation(hook: Hook, factor: float, gradient: torch.Tensor) -> torch.Tensor:

@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
+import copy
 import dataclasses
 import functools
 import gc
 import os
 import warnings
 from collections.abc import Sequence
-from typing import NoReturn, TypeVar
+from typing import Any, NoReturn, TypeVar, overload
 
 import torch
 from torch import nn
@@ -27,6 +28,7 @@ from metaopt.parameters.placement import is_dtensor
 from metaopt.parameters.shard_set import ShardSet
 from metaopt.parameters.table import ParameterTable, all_tensors
 from metaopt.planning.plan import Plan, make_plan
+from metaopt.plugin import registry
 from metaopt.plugin.context import Context
 from metaopt.plugin.hardware import memory_of
 from metaopt.plugin.job import Job
@@ -42,21 +44,44 @@ from metaopt.topology import AXES, MODEL_AXES, Topology
 Model = TypeVar("Model", bound=nn.Module)
 
 
+@overload
 def compose(
     model: Model,
     optimizer: Optimizer | Sequence[Optimizer],
     strategy: DistributedStrategy,
     *,
     weights: str | os.PathLike[str] | None = None,
-) -> tuple[Model, ComposedOptimizer]:
+) -> tuple[Model, ComposedOptimizer]: ...
+
+
+@overload
+def compose(
+    model: Model,
+    optimizer: None,
+    strategy: DistributedStrategy,
+    *,
+    weights: str | os.PathLike[str] | None = None,
+) -> tuple[Model, None]: ...
+
+
+def compose(
+    model: Model,
+    optimizer: Optimizer | Sequence[Optimizer] | None,
+    strategy: DistributedStrategy,
+    *,
+    weights: str | os.PathLike[str] | None = None,
+) -> tuple[Model, ComposedOptimizer | None]:
     """Collective. Wrap `optimizer` in the meta-optimizers that `strategy` turns on.
 
     Every rank starts from rank 0's weights. The model that comes back is the same object. A list
     of optimizers comes back as one, with one window, loss scale and gradient norm.
 
-    `weights` is a safetensors file, or a folder of them, to start from instead. A model on the meta
-    device takes its values from there or from its modules' initialisers. If it is to be split or
-    sharded, that happens one block at a time, so that no rank holds all of it.
+    With `None` for the optimizer, the model is frozen, as a teacher or a reference is. It gets the
+    strategy's sharding, splitting and precision, and `(model, None)` comes back.
+
+    `weights` names what to start from instead: a safetensors file, a folder, or a Hugging Face
+    model on the hub. A model on the meta device takes its values from there or from its modules'
+    initialisers. If it is to be split or sharded, no rank ever holds all of it.
 
     A toggle that can't be applied is left out with a `StrategyWarning`, and `optimizer.plan` says
     why. With `strategy.strict` it is a `StrategyError`.
@@ -67,10 +92,10 @@ def compose(
 def compose_on(
     cluster: Cluster,
     model: Model,
-    optimizer: Optimizer | Sequence[Optimizer],
+    optimizer: Optimizer | Sequence[Optimizer] | None,
     strategy: DistributedStrategy,
     weights: str | os.PathLike[str] | None = None,
-) -> tuple[Model, ComposedOptimizer]:
+) -> tuple[Model, Any]:
     """Collective over `cluster`."""
     facts: dict[str, str] = {}
     memory = -cluster._everyone.largest([-memory_of(cluster.device, cluster.local_world_size)])[0]
@@ -78,8 +103,11 @@ def compose_on(
         if not isinstance(strategy, DistributedStrategy):
             raise StrategyError(f"compose needs a DistributedStrategy, but got {strategy!r:.80}.")
         facts |= preflight.describe_strategy(strategy)
-        optimizers = preflight.checked_optimizers(optimizer)
+        optimizers = [] if optimizer is None else preflight.checked_optimizers(optimizer)
         device = preflight.checked_device(model, optimizers, cluster.device)
+        if optimizer is None:
+            strategy = _for_forward_alone(strategy)
+            model.requires_grad_(False)
         if strategy.engine == "deepspeed":
             preflight.check_for_deepspeed(model, optimizers, device)
         facts["whether weights= is given"] = str(weights is not None)
@@ -99,16 +127,28 @@ def compose_on(
             warnings.warn(warning, StrategyWarning, stacklevel=3)
 
     if plan._settings().stage == 3 and cluster._replay.models:
-        gc.collect()  # FSDP's models are reference cycles, with process groups and threads in them.
+        gc.collect()  # A sharded model is a reference cycle, with process groups in it.
     unlink(model)
     unwrap_forwards(model)
     job = _start(cluster, plan, ParameterTable(model, optimizers), device, files)
-    with torch.no_grad():
-        composed = ComposedOptimizer(plan, *build_stack(plan, job), job, cluster)
     require_same_batch(model, job.topology.collectives(*MODEL_AXES))
     cluster._replay.models.add(model)
+    if optimizer is None:
+        return model, None
+    with torch.no_grad():
+        composed = ComposedOptimizer(plan, *build_stack(plan, job), job, cluster)
     cluster._follow(job.topology)
     return model, composed
+
+
+def _for_forward_alone(strategy: DistributedStrategy) -> DistributedStrategy:
+    """Without the toggles that concern only gradients and updates. Replicas decide who shares."""
+    strategy = copy.deepcopy(strategy)
+    for member in registry.members():
+        if member.tier not in ("model", "replica", "parallel", "precision"):
+            setattr(strategy, member.name, False)
+    strategy.engine = "native"
+    return strategy
 
 
 def _start(
@@ -173,7 +213,8 @@ def _transform(plan: Plan, table: ParameterTable, topology: Topology) -> None:
                 tensor.register_hook(functools.partial(_refuse_gradient, name, member.name))
         for group in table.groups if gone else ():
             group["params"][:] = [tensor for tensor in group["params"] if tensor not in gone]
-        table.groups[0]["params"] += [tensor for tensor in new.values() if tensor.requires_grad]
+        for group in table.groups[:1]:
+            group["params"] += [tensor for tensor in new.values() if tensor.requires_grad]
 
 
 def _refuse_gradient(name: str, toggle: str, _: torch.Tensor) -> NoReturn:

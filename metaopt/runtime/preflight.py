@@ -14,7 +14,7 @@ from metaopt.comm.layout import is_dense
 from metaopt.errors import MetaoptError, StrategyError
 from metaopt.parameters.drift import stable_repr
 from metaopt.parameters.link import links_of
-from metaopt.parameters.placement import is_dtensor, is_sharded, local_tensor
+from metaopt.parameters.placement import inner_tensors, is_dtensor, is_sharded, local_tensor
 from metaopt.parameters.shard_set import partial_optimizers
 from metaopt.parameters.table import all_tensors, held
 from metaopt.plugin.context import Context
@@ -53,10 +53,10 @@ def checked_device(
         raise MetaoptError(f"compose needs a torch.nn.Module, but got {model!r:.80}.")
     parameters = {name: entry[0] for name, entry in held(model, optimizers).items()}
     trained = {id(parameter) for parameter in parameters.values() if parameter.requires_grad}
-    if not trained:
+    if optimizers and not trained:
         raise MetaoptError("The optimizer has nothing to train: all its parameters are frozen.")
     own = {id(parameter) for parameter in model.parameters()}
-    if own and own.isdisjoint(map(id, parameters.values())):
+    if optimizers and own and own.isdisjoint(map(id, parameters.values())):
         raise MetaoptError(
             "The optimizer holds none of this model's parameters. Build it from the model that "
             "you give to compose, after any copy of it."
@@ -91,14 +91,16 @@ def checked_device(
                 "anew, and load metaopt.full_state_dict(model) into it."
             )
     for name, parameter in parameters.items():
-        if parameter.is_sparse or not is_dense(local_tensor(parameter)):
+        if parameter.is_sparse or not (
+            inner_tensors(parameter) or is_dense(local_tensor(parameter))
+        ):
             raise MetaoptError(f"{name} is sparse or a strided view, not a dense tensor.")
 
-    devices = {
-        default if p.is_meta else p.device: name
-        for name, p in parameters.items()
-        if id(p) in trained
-    }
+    placed = {name: p for name, p in parameters.items() if id(p) in trained}
+    placed = placed or dict(model.named_parameters())
+    devices = {default if p.is_meta else p.device: name for name, p in placed.items()}
+    if not devices:
+        return default
     if len(devices) > 1 or next(iter(devices)).type not in ("cpu", "cuda"):
         found = " and ".join(f"{name} is on {device}" for device, name in devices.items())
         raise MetaoptError(

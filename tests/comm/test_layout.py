@@ -2,7 +2,7 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-from metaopt.comm.layout import flat_view, is_dense, lay_out, pack
+from metaopt.comm.layout import balance, flat_view, is_dense, lay_out, pack
 
 tensors = st.lists(st.tuples(st.integers(0, 60), st.sampled_from([torch.float32, torch.float64])))
 cases = given(tensors, st.integers(1, 400), st.integers(1, 7), st.booleans())
@@ -10,7 +10,8 @@ cases = given(tensors, st.integers(1, 400), st.integers(1, 7), st.booleans())
 
 def parts_of(tensors, bucket_bytes, ranks, keep_whole):
     sizes, dtypes = [size for size, _ in tensors], [dtype for _, dtype in tensors]
-    layouts = lay_out(sizes, dtypes, bucket_bytes=bucket_bytes, ranks=ranks, keep_whole=keep_whole)
+    owners = balance(sizes, ranks) if keep_whole else None
+    layouts = lay_out(sizes, dtypes, bucket_bytes=bucket_bytes, ranks=ranks, owners=owners)
     parts = [
         (index, rank, part)
         for layout in layouts

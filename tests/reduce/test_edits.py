@@ -75,11 +75,7 @@ def test_an_edit_of_the_weights_holds(cluster, stack, way):
             else:
                 (p.data if way == "data" else p).clamp_(-0.2, 0.2)
 
-    if way == "new data" and stack == ENGINES["stage3"]:
-        with pytest.raises(metaopt.MetaoptError, match="edit weights in place"):
-            check(cluster, Job(stack, before=clamp))
-    else:
-        check(cluster, Job(stack, before=clamp))
+    check(cluster, Job(stack, before=clamp))
 
 
 @each_stack
@@ -176,7 +172,7 @@ def test_changes_that_would_cut_the_optimizer_off_are_errors(cluster, stack):
     model, optimizer = jobs.compose(cluster, Job(stack))
     with pytest.raises(metaopt.MetaoptError, match="assign=True"):
         model.load_state_dict(jobs.mlp().state_dict(), assign=True)
-    with pytest.raises(metaopt.MetaoptError, match=r"0\.weight changed its dtype"):
+    with pytest.raises(metaopt.MetaoptError, match=r"0\.weight (changed its dtype|is sharded)"):
         optimizer.backward(regression(model.float(), 0, 0)[0])
 
 
@@ -194,7 +190,7 @@ def test_copies_of_the_model_are_free_of_the_optimizer(cluster, stack):
         each.load_state_dict(model.state_dict(), assign=True)
 
 
-@below_stage_3
+@each_stack
 def test_a_discarded_optimizer_is_freed_while_its_model_lives(cluster, stack):
     job = Job(stack)
     model, optimizer = jobs.compose(cluster, job)

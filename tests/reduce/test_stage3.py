@@ -1,10 +1,13 @@
-"""What is special to stage 3. The other files in this folder run at stage 3 too."""
+"""What is special to stage 3. The other files here run at stage 3 too, and so does tests/stage3."""
 
 import contextlib
+import copy
+import io
 
 import pytest
 import torch
 from torch import nn
+from torch.distributed.tensor import DTensor
 from torch.profiler import profile
 
 import metaopt
@@ -73,41 +76,19 @@ def test_ranks_may_take_different_branches_inside_a_block(cluster, reshard):
 
 
 @several
-@each_reshard
-@pytest.mark.parametrize("other", [[1, 0], [0], [0, 1, 2]], ids=["order", "skips", "adds"])
-def test_ranks_that_run_other_blocks_all_get_an_error_before_the_update(cluster, reshard, other):
-    job = routed(
-        stage3(reshard_after_forward=reshard), lambda step, rank: other if rank else [0, 1]
-    )
-    model, optimizer = jobs.compose(cluster, job)
-    before = jobs.weights(optimizer)
-    for _ in range(2):
-        with pytest.raises(metaopt.ClusterError, match=r"weights of blocks\.\d.*'wrap'"):
-            jobs.train(cluster, job, model, optimizer, [0])
-    jobs.assert_close(jobs.weights(optimizer), before, 0)
-
-
-@several
 def test_wrap_puts_a_branch_inside_a_block(cluster):
     check(cluster, routed(stage3(wrap=["Routed"]), lambda step, rank: [step % 4, rank]))
 
 
 @several
-def test_rank_0_alone_may_take_state_dicts_but_not_validate(cluster):
-    job = Job(stage3())
-    model, optimizer = jobs.compose(cluster, job)
+def test_rank_0_alone_may_take_state_dicts(cluster):
+    model, optimizer = jobs.compose(cluster, Job(stage3()))
     if cluster.is_main:
-        assert list(model.state_dict()) == list(jobs.mlp().state_dict())
+        state, buffer = model.state_dict(), io.BytesIO()
+        assert list(state) == list(jobs.mlp().state_dict())
         assert optimizer.state_dict()["state"] == {}
-
-    def validate_then_train():
-        if cluster.is_main:
-            with torch.no_grad():
-                regression(model, 0, 0)
-        jobs.train(cluster, job, model, optimizer, [0])
-
-    with pytest.raises(metaopt.ClusterError, match="in evaluation too"):
-        validate_then_train()
+        torch.save(copy.deepcopy(state), buffer)
+        torch.save(state, buffer)
 
 
 @several
@@ -145,21 +126,21 @@ def test_a_weight_tied_across_blocks_stays_whole(cluster):
 
 
 @several
-def test_the_exceptions_are_errors_that_name_them(cluster):
-    model, optimizer = jobs.compose(cluster, Job(stage3(reshard_after_forward=False)))
-    with pytest.raises(metaopt.MetaoptError, match=r"0\.weight was used outside its block"):
-        model[0].weight.square().sum().full_tensor().backward()
-    regression(model, 0, 0)[0].backward()
-    with pytest.raises(metaopt.MetaoptError, match="Without reshard_after_forward"):
-        regression(model, 0, 0)
+def test_parameters_are_dtensors(cluster):
+    torch.manual_seed(0)
+    whole = jobs.mlp()[0].weight.detach()
+    model, optimizer = jobs.compose(cluster, Job(stage3()))
+    weight = model[0].weight
+    assert isinstance(weight, DTensor)
+    assert isinstance(weight, nn.Parameter)
+    jobs.assert_close(weight.to_local(), whole.chunk(cluster.world_size)[cluster.rank], 0)
+    jobs.assert_close(weight.full_tensor(), whole, 0)
+    jobs.assert_close(copy.deepcopy(model.state_dict())["0.weight"].full_tensor(), whole, 0)
+    jobs.assert_close((weight.detach() ** 2).sum().full_tensor(), whole.square().sum())
+    with pytest.raises(metaopt.MetaoptError, match=r"0\.weight\.to_local\(\)"):
+        weight.to_local().sum().backward()
     with pytest.raises(metaopt.MetaoptError, match="already sharded"):
         metaopt.compose(model, jobs.sgd(model), optimizer.plan.strategy)
-
-    job = Job(stage3(), optimizer=lambda model: torch.optim.Adafactor(model.parameters()))
-    with pytest.warns(
-        metaopt.StrategyWarning, match="Adafactor must see whole tensors, but stage 3"
-    ):
-        check(cluster, job)
 
 
 @several

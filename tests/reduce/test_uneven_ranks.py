@@ -71,7 +71,7 @@ def test_inf_on_one_rank_in_mid_window_makes_all_skip(cluster, engine, element):
         pytest.param(lambda step, rank: [(step + rank) % 4] * rank, id="all over the place"),
     ],
 )
-@jobs.below_stage_3
+@each_engine
 def test_layers_that_run(cluster, engine, route, rule):
     check(cluster, routed(engine | rule | CLIP | accumulate(2), route))
 
@@ -88,7 +88,7 @@ def test_an_unused_parameter_gets_no_momentum_and_no_decay(cluster, engine, rule
     assert not torch.equal(model.blocks[0].weight, moving)
 
 
-@jobs.below_stage_3
+@each_engine
 def test_rank_0_alone_may_validate_and_take_state_dicts(cluster, engine):
     def loop(model, optimizer, loss, weight):
         jobs.micro_batch(model, optimizer, loss, weight)
@@ -101,7 +101,7 @@ def test_rank_0_alone_may_validate_and_take_state_dicts(cluster, engine):
     check(cluster, Job(engine | accumulate(3)), loop)
 
 
-@jobs.below_stage_3
+@each_engine
 def test_ranks_may_mix_plain_backward_with_ours(cluster, engine):
     def loop(model, optimizer, loss, weight):
         (optimizer.backward if cluster.is_main else torch.Tensor.backward)(loss)
@@ -148,7 +148,7 @@ def test_a_bad_weight_on_one_rank_is_an_error_on_all_and_costs_one_window(cluste
     jobs.assert_close(jobs.weights(optimizer), jobs.weights(expected))
 
 
-@jobs.below_stage_3
+@each_engine
 def test_a_backward_that_fails_half_way_on_one_rank_drops_the_window_on_all(cluster, engine):
     def fail(gradient):
         raise MemoryError("no room")
@@ -177,11 +177,7 @@ def test_unfreezing_on_one_rank_is_an_error_on_all(cluster, engine):
 
     net, optimizer = jobs.compose(cluster, Job(engine, model))
     net[0].weight.requires_grad_(cluster.rank == 1)
-    # At stage 3 it shows sooner: only one rank's backward needs that block.
-    named = (
-        "weights of 0 " if engine == jobs.ENGINES["stage3"] else r"trainable parameter 0\.weight"
-    )
-    with pytest.raises(metaopt.ClusterError, match=named):
+    with pytest.raises(metaopt.ClusterError, match=r"trainable parameter 0\.weight"):
         optimizer.minimize(*regression(net, 0, cluster.rank))
 
 

@@ -91,4 +91,4 @@ def test_one_tensor_may_be_put_in_grad_again_and_again(cluster, engine):
     for _ in range(3):
         model[0].bias.grad = gradient
         optimizer.step()
-    jobs.assert_close(model[0].bias, before - 1, 1e-15)
+    jobs.assert_close(model[0].bias.clone(), before - 1, 1e-15)

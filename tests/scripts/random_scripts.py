@@ -40,6 +40,10 @@ HABITS = [
     "a step hook",
     "empty batches",
     "plain backward",
+    "a layer that renormalises its weight",
+    "a side loss",
+    "a penalty on a weight",
+    "layers that some batches skip",
 ]
 """These hold for a whole script."""
 EVENTS = [
@@ -53,6 +57,9 @@ EVENTS = [
     "set the rate",
     "evaluate",
     "evaluate on one rank",
+    "log the norms",
+    "swap a weight and swap it back",
+    "edit while gathered",
     "synchronize",
     "resume from a checkpoint",
     "resume from state dicts",
@@ -80,7 +87,7 @@ class Script:
 def draw(seed):
     rng = random.Random(seed)
     habits = rng.sample(HABITS, rng.randint(2, 5))
-    stage, bucket = rng.randrange(3), rng.choice([jobs.TINY_BUCKETS, {}])
+    stage, bucket = rng.randrange(4), rng.choice([jobs.TINY_BUCKETS, {}])
     strategy = jobs.toggle("sharding", stage=stage, **bucket) if stage else {}
     strategy |= jobs.accumulate(rng.choice([1, 2, 2, 4])) | {"data_parallel_configs": bucket}
     toggles = [jobs.CLIP, {"recompute": True}, {"ema": True}, {"skip_nonfinite": False}]
@@ -89,7 +96,10 @@ def draw(seed):
         toggles[-1] = rng.choice([toggles[-1], jobs.FLOAT16, jobs.FLOAT16])
     for fields in toggles:
         strategy |= fields if rng.random() < 0.35 else {}
-    events = [(rng.randrange(STEPS), e, rng.randrange(3)) for e in rng.sample(EVENTS, 5)]
+    # What one rank does alone can't use sharded weights, or change any.
+    is_shared = stage == 3 or "a layer that renormalises its weight" in habits
+    possible = [event for event in EVENTS if not (is_shared and event == "evaluate on one rank")]
+    events = [(rng.randrange(STEPS), e, rng.randrange(3)) for e in rng.sample(possible, 5)]
     # These take turns, so that even a short run of seeds has each of them.
     optimizer = [*OPTIMIZERS][seed % len(OPTIMIZERS)]
     scheduler = [*SCHEDULERS][seed % len(SCHEDULERS)]
@@ -97,18 +107,29 @@ def draw(seed):
     return Script(seed, strategy, optimizer, scheduler, habits, sorted(events), mistake)
 
 
+class Layer(nn.Linear):
+    renormalises = has_side_loss = False
+
+    def forward(self, x):
+        if self.renormalises:  # A second call changes nothing, so one process may make several.
+            self.weight.data.clamp_(-0.3, 0.3)
+        y = super().forward(x)
+        self.side_loss = super().forward(y).square().mean() if self.has_side_loss else 0.0
+        return y
+
+
 class Net(nn.Module):
     def __init__(self):
         super().__init__()
-        self.layers = nn.ModuleList(nn.Linear(5, 5) for _ in range(3))
+        self.layers = nn.ModuleList(Layer(5, 5) for _ in range(3))
         self.branch = nn.Linear(5, 5)
         self.adapter = nn.Linear(5, 5).requires_grad_(False)
         self.head = nn.Linear(5, 3)
         self.double()
 
-    def forward(self, x, branches=False):
-        for layer in self.layers:
-            x = layer(x).tanh()
+    def forward(self, x, branches=False, skipped=None):
+        for index, layer in enumerate(self.layers):
+            x = x if index == skipped else layer(x).tanh()
         x = x + self.adapter(x)
         return self.head(x + self.branch(x) if branches else x)
 
@@ -129,6 +150,8 @@ def build(script):
         model.layers[0].weight.register_hook(torch.tril)
     if "a hook that clamps a gradient" in habits:
         model.head.weight.register_hook(lambda gradient: gradient.clamp(-0.05, 0.05))
+    model.layers[1].renormalises = "a layer that renormalises its weight" in habits
+    model.layers[1].has_side_loss = "a side loss" in habits
     if "a forward hook" in habits:
         model.layers[1].register_forward_hook(lambda _, inputs, output: output + inputs[0])
     if "a layer that starts frozen" in habits:
@@ -183,6 +206,15 @@ class Run:
                 layer.weight.data.clamp_(-0.2, 0.2)
             case "assign to data":
                 layer.weight.data = layer.weight.data.flip(0)
+            case "log the norms":
+                self.outputs.append([p.norm().item() for p in self.model.parameters()])
+            case "swap a weight and swap it back":
+                earlier, layer.bias.data = layer.bias.data, torch.zeros_like(layer.bias)
+                self.happen("evaluate", layer)
+                layer.bias.data = earlier
+            case "edit while gathered":
+                with metaopt.gathered(layer), torch.no_grad():
+                    layer.weight[1] = layer.weight[0] / 2
             case "load first weights":
                 self.model.load_state_dict(self.first_weights)
             case "freeze":
@@ -205,7 +237,11 @@ class Run:
     def loss(self, step, rank):
         habits = self.script.habits
         branches = "a branch that some batches take" in habits and (step + 2 * rank) % 5 == 0
-        loss, rows = jobs.regression(self.model, step, rank, branches)
+        skipped = 2 if "layers that some batches skip" in habits and step > 4 + rank else None
+        loss, rows = jobs.regression(self.model, step, rank, branches, skipped)
+        loss = loss + self.model.layers[1].side_loss
+        if "a penalty on a weight" in habits:
+            loss = loss + 0.1 * self.model.layers[0].weight[:2].abs().sum()
         if "empty batches" in habits and (step + rank) % 3 == 0 and step < STEPS - 1:
             return loss, 0
         return loss, 1 if "plain backward" in habits else rows

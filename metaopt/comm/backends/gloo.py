@@ -82,6 +82,11 @@ class GlooGroup(Group):
     def start_gather_rows(self, rows: torch.Tensor) -> Transfer:
         return self._start_gather([[row] for row in rows])
 
+    def start_gather_columns(self, own: torch.Tensor, columns: Sequence[torch.Tensor]) -> Transfer:
+        parts = list(zip(*(each.unbind() for each in columns), strict=True))
+        torch_private.copy_all(parts[self.rank], places(own, parts[self.rank]))
+        return self._start_gather(parts)
+
     def _start_gather(self, parts: Parts) -> Transfer:
         if self.size == 1:
             return Transfer()

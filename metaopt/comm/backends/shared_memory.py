@@ -60,7 +60,7 @@ class SharedGroup(GlooGroup):
         self._plain = group  # Its process group lives as long as it does.
         self._buffers = buffers
         self.scratch = SharedScratch(buffers[self.rank], [buffers[p] for p in self._peers()])
-        self._rounds = self._side = 0
+        self._rounds = 0
         self._unread: set[int] = set()
         """The rounds in which this rank has yet to read the others' messages."""
 
@@ -92,16 +92,6 @@ class SharedGroup(GlooGroup):
         if sum(part.nbytes for part in itertools.chain(*parts)) < LEAST_BYTES:
             return super()._start_gather(parts)
         return self._announce(*self._offer(parts))
-
-    def gather_rows(self, rows: torch.Tensor, barrier: Callable[[], None] | None = None) -> None:
-        if barrier is None or rows.nbytes < LEAST_BYTES:
-            return super().gather_rows(rows, barrier)
-        # The barrier serves as the announcement. A peer is at most one barrier behind.
-        start, read = self._offer([[row] for row in rows])
-        self._side, finish = 1 - self._side, self._open_round(read)
-        self._buffers[self.rank].starts[self._side] = start
-        barrier()
-        finish([int(buffer.starts[self._side]) for buffer in self._buffers])
 
     def _offer(self, parts: Parts) -> tuple[int, Read]:
         """For an all-gather: the start of this rank's message, and how to read the others'."""

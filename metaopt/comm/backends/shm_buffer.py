@@ -43,8 +43,6 @@ class SharedBuffer:
         self.bytes = np.frombuffer(memory, dtype=np.uint8)
         self.first_unread = self.bytes[:8].view(np.int64)
         """The first round in which its owner has yet to read the others' messages."""
-        self.starts = self.bytes[8:24].view(np.int64)
-        """Of its owner's last two messages that were not announced."""
 
     def read(self, start: int, size: int, dtype: torch.dtype) -> torch.Tensor:
         """`size` elements, from byte `start` on."""

@@ -15,6 +15,7 @@ from metaopt.plugin import (
     labels_of,
     map_tensors,
     modules_in,
+    own_methods,
     substituted,
     tensors_in,
 )
@@ -57,18 +58,25 @@ def cast_forwards(
             if entry_points(module) == [module]:
                 kind(module, device_type, half, half)
     for entry in entry_points(model):
-        _Autocast(entry, device_type, half, full_dtype(entry))
+        for method in ("forward", *own_methods(entry)):
+            _Autocast(entry, device_type, half, full_dtype(entry), method)
 
 
 class _InPrecision(WrappedForward):
     def __init__(
-        self, module: nn.Module, device_type: str, half: torch.dtype, full: torch.dtype
+        self,
+        module: nn.Module,
+        device_type: str,
+        half: torch.dtype,
+        full: torch.dtype,
+        method: str = "forward",
     ) -> None:
-        super().__init__(module)
+        super().__init__(module, method)
         self.device_type, self.half, self.full = device_type, half, full
 
     def widen(self, tensor: torch.Tensor) -> torch.Tensor:
-        return tensor.to(self.full) if tensor.dtype == self.half else tensor
+        is_half = tensor.dtype == self.half and not isinstance(tensor, nn.Parameter)
+        return tensor.to(self.full) if is_half else tensor
 
 
 class _Autocast(_InPrecision):

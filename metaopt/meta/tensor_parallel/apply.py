@@ -22,7 +22,7 @@ def split_model(model: nn.Module, plan: SplitPlan, topology: Topology) -> None:
     """It sends nothing: every rank has the whole weights, or they are on the meta device."""
     if not plan.styles:
         return
-    axis, modules = TensorAxis(topology), modules_in(model)
+    axis, modules = TensorAxis(topology, plan.dims), modules_in(model)
     in_blocks = {module for block in plan.sequence_blocks for module in block.modules()}
     packed = set()
     for name, style in plan.styles.items():
@@ -50,6 +50,7 @@ def split_model(model: nn.Module, plan: SplitPlan, topology: Topology) -> None:
             if parameter in split:  # In every module that holds it, so that ties survive.
                 setattr(module, name, split[parameter])
 
+    axis.dims.clear()  # It holds the whole parameters.
     styled = {modules[name] for name, style in plan.styles.items() if any(style)}
     sequence.split_sequence(model, plan.sequence_blocks, styled, axis)
     for entry in entry_points(model):

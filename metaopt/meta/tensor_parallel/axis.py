@@ -7,7 +7,8 @@ from __future__ import annotations
 
 import collections
 import zlib
-from typing import NoReturn
+from collections.abc import Mapping
+from typing import Any, NoReturn
 
 import torch
 from torch.distributed.tensor import DTensor, Shard
@@ -24,7 +25,9 @@ _REMEMBERED = 4096
 
 
 class TensorAxis:
-    def __init__(self, topology: Topology) -> None:
+    def __init__(self, topology: Topology, dims: Mapping[Any, int]) -> None:
+        self.dims = dict(dims)
+        """The dimension along which each parameter is to be split, while layers are set up."""
         self.group, self.mesh = topology.collectives("tensor"), topology.mesh["tensor"]
         self.opened_by: str | None = None
         """The colwise layer whose region is open."""

@@ -19,6 +19,9 @@ class SplitForward(WrappedForward):
     def __init__(self, module: nn.Module, axis: TensorAxis) -> None:
         super().__init__(module)
         self.axis, self.group = axis, axis.group
+        own = module.named_parameters(recurse=False)
+        self.dims = {name: axis.dims[p] for name, p in own if p in axis.dims}
+        """Along which each of its split parameters is split."""
         # torch's transformer layers read their children's weights directly, unless one has a hook.
         module.register_forward_pre_hook(_do_nothing)
 
@@ -31,9 +34,14 @@ class SplitForward(WrappedForward):
 
     def run_locally(self, x: torch.Tensor, **instead: torch.Tensor | None) -> torch.Tensor:
         own = self.module.named_parameters(recurse=False)
-        local = {name: p.to_local() for name, p in own if isinstance(p, DTensor)}
+        local = {name: self._local(name, p) for name, p in own if name in self.dims}
         with substituted(self.module, local | instead):
             return self.__wrapped__(x)  # type: ignore[no-any-return]
+
+    def _local(self, name: str, parameter: torch.Tensor) -> torch.Tensor:
+        if isinstance(parameter, DTensor):
+            return parameter.to_local()
+        return parameter.chunk(self.group.size, self.dims[name])[self.group.rank]  # It is gathered.
 
     def gather_features(self, y: torch.Tensor) -> torch.Tensor:
         sizes = [y.shape[-1]] * self.group.size

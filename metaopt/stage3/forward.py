@@ -1,0 +1,207 @@
+"""Runs a module's forward on plain, whole weights, and keeps none of them for backward."""
+
+from __future__ import annotations
+
+import contextlib
+import copyreg
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, NamedTuple
+
+import torch
+from torch import nn
+
+from metaopt import torch_private
+from metaopt.errors import MetaoptError
+from metaopt.model.forward import WrappedForward
+from metaopt.parameters.drift import checksum
+from metaopt.parameters.placement import local_tensor
+from metaopt.stage3.gatherer import Gatherer
+from metaopt.stage3.tensor import LazyTensor
+
+
+class Place(NamedTuple):
+    """Where a module holds a parameter."""
+
+    table: dict[str, Any]
+    key: str
+    parameter: LazyTensor
+
+
+class _Wrapper(WrappedForward):
+    def __init__(self, module: nn.Module, gatherer: Gatherer, method: str = "forward") -> None:
+        super().__init__(module, method)
+        self.gatherer = gatherer
+
+    def require_gathered(self, action: str) -> None:
+        if any(isinstance(parameter, LazyTensor) for parameter in self.module.parameters()):
+            raise MetaoptError(
+                f"A sharded model can't {action}. Use metaopt.save_pretrained(model, folder) or "
+                "metaopt.save, or do it inside `with metaopt.gathered(model):`."
+            )
+
+    def __reduce_ex__(self, protocol: Any) -> Any:
+        """In a copy of a gathered model, it passes calls on."""
+        self.require_gathered("be pickled or copied")
+        state = {k: v for k, v in vars(self).items() if k not in ("gatherer", "places")}
+        return copyreg._reconstructor, (WrappedForward, object, None), state  # type: ignore[attr-defined]
+
+
+class GatheredForward(_Wrapper):
+    """With no `places`, it only makes one pass of the calls of the modules inside."""
+
+    def __init__(self, module: nn.Module, gatherer: Gatherer, places: Sequence[Place]) -> None:
+        super().__init__(module, gatherer)
+        self.places = places
+
+    @torch.compiler.disable(recursive=False)  # type: ignore[untyped-decorator]
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        undo = self._enter()
+        try:
+            output = self.__wrapped__(*args, **kwargs)
+        except BaseException as error:
+            _exit(undo, error)
+            raise
+        _exit(undo, None)
+        return output
+
+    @torch.compiler.disable  # type: ignore[untyped-decorator]
+    def _enter(self) -> contextlib.ExitStack:
+        with contextlib.ExitStack() as undo:
+            undo.enter_context(self.gatherer.forward_pass())
+            # A parameter is not in its place if the user has replaced it, or it is whole already.
+            if places := [p for p in self.places if p.table.get(p.key) is p.parameter]:
+                undo.enter_context(_gathered(places, self.gatherer))
+            return undo.pop_all()
+
+
+@torch.compiler.disable  # type: ignore[untyped-decorator]
+def _exit(undo: contextlib.ExitStack, error: BaseException | None) -> None:
+    undo.__exit__(error and type(error), error, error and error.__traceback__)
+
+
+class ServedMethod(_Wrapper):
+    """A rank that returns from it early serves the others' gathers until they do too."""
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        with self.gatherer.method():
+            return self.__wrapped__(*args, **kwargs)
+
+
+class GuardedExport(_Wrapper):
+    """A Hugging Face model's own `save_pretrained` would write one rank's shares."""
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        if kwargs.get("state_dict") is None:
+            self.require_gathered("save itself")
+        return self.__wrapped__(*args, **kwargs)
+
+
+@contextlib.contextmanager
+def _gathered(places: Sequence[Place], gatherer: Gatherer) -> Iterator[None]:
+    wholes = {p.parameter: gatherer.whole(p.parameter._metaopt_share, True) for p in places}
+    stand_ins = _stand_ins(wholes)
+    pinned = [parameter for parameter in wholes if parameter._metaopt_share.pinned is None]
+    versions = [torch_private.version(wholes[parameter]) for parameter in pinned]
+    for parameter in pinned:
+        parameter._metaopt_share.pinned = wholes[parameter]
+    for table, key, parameter in places:
+        table[key] = stand_ins[parameter]
+        vars(table[key]).update(parameter._metaopt_share.attributes)
+    try:
+        with _saving_no_weights(wholes) if torch.is_grad_enabled() else contextlib.nullcontext():
+            yield
+    finally:
+        for table, key, parameter in places:
+            if table.get(key) is stand_ins[parameter]:
+                table[key] = parameter
+        for parameter, version in zip(pinned, versions, strict=True):
+            share, whole = parameter._metaopt_share, wholes[parameter]
+            share.pinned, values = None, local_tensor(stand_ins[parameter]).detach()
+            if torch_private.storage_identity(values) != torch_private.storage_identity(whole):
+                if values.shape != whole.shape:
+                    raise parameter._refuse_change("forward can't change its shape")
+                whole.data.copy_(values)  # Forward has assigned to `.data`.
+            if torch_private.version(whole) != version:
+                gatherer.note_edit(share, whole, checksum(whole))
+        # Nothing shows an edit through `.data`, so every share is written back.
+        torch_private.copy_all(
+            [parameter._metaopt_share.values for parameter in pinned],
+            [parameter._metaopt_share.own_part(wholes[parameter]) for parameter in pinned],
+        )
+
+
+def _stand_ins(wholes: dict[LazyTensor, torch.Tensor]) -> dict[LazyTensor, torch.Tensor]:
+    """The values, as tensors whose gradients go to the parameters."""
+    stand_ins = {p: p._metaopt_share.dressed(whole) for p, whole in wholes.items()}
+    trained = [p for p in wholes if p.requires_grad] if torch.is_grad_enabled() else []
+    # One node serves them all, but it would hand `None` to the hook of one that is not used.
+    hooked = [[p] for p in trained if torch_private.gradient_hooks(p)]
+    others = [p for p in trained if not torch_private.gradient_hooks(p)]
+    for parameters in filter(None, [others, *hooked]):
+        outputs = _StandFor.apply([stand_ins[p] for p in parameters], *parameters)
+        stand_ins.update(zip(parameters, outputs, strict=True))
+    return stand_ins
+
+
+class _StandFor(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, values: list[torch.Tensor], *_: LazyTensor) -> tuple[torch.Tensor, ...]:
+        ctx.set_materialize_grads(False)
+        return tuple(values)
+
+    @staticmethod
+    def backward(ctx: Any, *gradients: torch.Tensor | None) -> Any:
+        return None, *gradients
+
+
+def _saving_no_weights(wholes: dict[LazyTensor, torch.Tensor]) -> Any:
+    """Inside, autograd saves a view of these as a way to gather it again.
+
+    So backward gathers a weight just when it needs it, by whichever way it enters the block.
+    """
+    owners = {torch_private.storage_identity(whole): p for p, whole in wholes.items()}
+    outer_pack, outer_unpack = torch_private.saved_tensors_hooks() or (_pack, _unpack)
+
+    def pack(tensor: torch.Tensor) -> Callable[[], torch.Tensor]:
+        local = local_tensor(tensor)
+        parameter = owners.get(torch_private.storage_identity(local))
+        if parameter is None or local is not tensor or tensor.dtype != parameter.dtype:
+            packed = outer_pack(tensor)
+            return lambda: outer_unpack(packed)  # type: ignore[no-any-return]
+        return _SavedWeight(parameter, tensor)
+
+    return torch.autograd.graph.saved_tensors_hooks(pack, lambda saved: saved())
+
+
+class _SavedWeight:
+    def __init__(self, parameter: LazyTensor, view: torch.Tensor) -> None:
+        self._parameter, self._versions = parameter, _versions(parameter)
+        self._geometry = view.shape, view.stride(), view.storage_offset()
+        self._is_conjugate = view.is_conj()
+
+    def __call__(self) -> torch.Tensor:
+        parameter, share = self._parameter, self._parameter._metaopt_share
+        if _versions(parameter) != self._versions:
+            raise _modified(share.name)
+        view = parameter._gatherer.whole(share, with_unit=True).as_strided(*self._geometry)
+        return view.conj() if self._is_conjugate else view
+
+
+def _versions(parameter: LazyTensor) -> tuple[int, int]:
+    return torch_private.version(parameter), torch_private.version(parameter._metaopt_share.local)
+
+
+def _pack(tensor: torch.Tensor) -> tuple[torch.Tensor, int]:
+    return tensor.detach(), torch_private.version(tensor)
+
+
+def _unpack(packed: tuple[torch.Tensor, int]) -> torch.Tensor:
+    """Under hooks, autograd leaves this check to them."""
+    tensor, version = packed
+    if torch_private.version(tensor) != version:
+        raise _modified(f"a {tensor.dtype} tensor of shape {tuple(tensor.shape)}")
+    return tensor
+
+
+def _modified(what: str) -> RuntimeError:
+    return RuntimeError(f"Backward needs {what}, which has been modified by an inplace operation.")

@@ -1,0 +1,122 @@
+"""One rank's part of a parameter, and the collective that puts the parts together."""
+
+from __future__ import annotations
+
+import copy
+import itertools
+import weakref
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch.distributed.tensor import DTensor
+
+from metaopt import torch_private
+from metaopt.comm.group import Group
+from metaopt.parameters.placement import Placement, is_dtensor, local_tensor
+
+
+class Share:
+    """Each rank has an equal number of rows, or else one rank, the `owner`, has them all.
+
+    Under tensor parallel, "whole" here means what the tensor axis has left to this rank.
+    """
+
+    def __init__(
+        self,
+        name: str,
+        like: torch.Tensor,
+        dtype: torch.dtype,
+        placement: Placement,
+        group: Group,
+        owner: int | None,
+    ) -> None:
+        self.name, self.placement, self.group, self.owner = name, placement, group, owner
+        self.dtype = dtype
+        self.tensor_axis: Any = is_dtensor(like) and (like.device_mesh, like.placements)  # type: ignore[attr-defined]
+        """The mesh and the placements of a parameter that came as a DTensor."""
+        shape = placement.local_shape
+        self.whole_bytes = shape.numel() * dtype.itemsize
+        rows = -(-shape[0] // group.size)
+        padded = rows * shape[1:].numel() if owner is None else len(placement.stored)
+        self.slot_bytes = padded * dtype.itemsize
+        """What it takes in this rank's message, padding included."""
+        self.aliases: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()
+        """The tensors that view it, other than the parameter."""
+        self.attributes: dict[str, Any] = {}
+        """Those that the user had set on the parameter."""
+        self.edits = 0
+        self.pinned: torch.Tensor | None = None
+        """The whole values, while the user's code holds them and may edit them."""
+
+    def place(self, slot: torch.Tensor) -> None:
+        """Keep the values in these bytes."""
+        self.slot, row, size = slot, self.placement.local_shape[1:], len(self.placement.stored)
+        self.values = slot.view(self.dtype)[:size].view(size // row.numel(), *row).data
+        """For writes that, like those through `.data`, no version counter is to show."""
+        self.local = self.values.data
+
+    @property
+    def stamp(self) -> tuple[int, int]:
+        """Changes with the values, so that it tells whether a gathered copy still holds."""
+        return self.edits, torch_private.version(self.local)
+
+    def own_part(self, whole: torch.Tensor) -> torch.Tensor:
+        stored = self.placement.stored
+        flat = local_tensor(whole).detach().reshape(-1)
+        return flat[stored.start : stored.stop].view(self.values.shape)
+
+    def dressed(self, whole: torch.Tensor) -> torch.Tensor:
+        """`whole` as the kind of tensor that the parameter was before it was sharded."""
+        if not self.tensor_axis:
+            return whole.detach()
+        return DTensor.from_local(whole, *self.tensor_axis)
+
+    def gather(self) -> torch.Tensor:
+        """Collective, and outside the order of passes. A fresh copy."""
+        return self.dressed(start_gather([self], self.group)()[0])
+
+    def copy(self) -> Share:
+        share = copy.copy(self)
+        share.aliases, share.pinned = weakref.WeakValueDictionary(), None
+        share.place(self.slot.clone())
+        return share
+
+
+def allocate(shares: Sequence[Share], device: torch.device) -> None:
+    """Side by side in one buffer, which is then sent as it is. Wider dtypes must come first."""
+    sizes = [share.slot_bytes for share in shares]
+    buffer = torch.zeros(sum(sizes), dtype=torch.uint8, device=device)
+    for share, slot in zip(shares, buffer.split(sizes), strict=True):
+        share.place(slot)
+
+
+def start_gather(shares: Sequence[Share], group: Group) -> Callable[[], list[torch.Tensor]]:
+    """Collective, for shares that lie side by side. The result waits for the whole tensors."""
+    by_rows = shares[0].owner is None
+    with torch.inference_mode(False), torch.no_grad():
+        sizes = [s.slot_bytes * group.size if by_rows else s.whole_bytes for s in shares]
+        buffers = [shares[0].slot.new_empty(size) for size in sizes]
+        wholes = [
+            buffer[: share.whole_bytes].view(share.dtype).view(share.placement.local_shape)
+            for share, buffer in zip(shares, buffers, strict=True)
+        ]
+        if by_rows:
+            message = shares[0].slot.as_strided([sum(s.slot_bytes for s in shares)], [1])
+            columns = [buffer.view(group.size, -1) for buffer in buffers]
+            transfer = group.start_gather_columns(message, columns)
+        else:
+            sent = [0] * group.size
+            for share in shares:
+                sent[share.owner or 0] += share.whole_bytes
+            pairs = sorted(zip(shares, buffers, strict=True), key=lambda pair: pair[0].owner or 0)
+            own = [(buffer, share.slot) for share, buffer in pairs if share.slot_bytes]
+            torch_private.copy_all([buffer for buffer, _ in own], [slot for _, slot in own])
+            bounds = list(itertools.accumulate(sent, initial=0))
+            transfer = group.start_all_gather([buffer for _, buffer in pairs], bounds)
+
+    def finish() -> list[torch.Tensor]:
+        transfer.wait()
+        return wholes
+
+    return finish
