@@ -17,7 +17,7 @@ _pools = {}
 
 
 def pytest_generate_tests(metafunc):
-    if marker := metafunc.definition.get_closest_marker("ranks"):
+    if (marker := metafunc.definition.get_closest_marker("ranks")) and marker.args:
         metafunc.parametrize("cluster", marker.args, ids=lambda size: f"{size}ranks")
 
 

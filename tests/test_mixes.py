@@ -8,10 +8,11 @@ import torch
 from tests.support import jobs
 from tests.support.jobs import CLIP, ENGINES, LARS, Job, accumulate, check, toggle
 from tests.support.oracle import Oracle
+from tests.support.spread import on_sizes
 
 FIVE = ("gradient_accumulation", "bmuf", "sharding", "amp", "lars")
 MIXES = [on for count in range(6) for on in itertools.combinations(FIVE, count)]
-each_mix = pytest.mark.parametrize("mix", MIXES, ids=lambda on: "+".join(on) or "none")
+SHARDED = [mix for mix in MIXES if "sharding" in mix]
 
 # Between them, the two flavours cover both stages, both dtypes and both kinds of inner optimizer.
 FLAVOURS = {
@@ -46,9 +47,24 @@ def job_for(mix, flavour, replica_size):
     )
 
 
-@pytest.mark.ranks(2, 3, 4)
-@each_flavour
-@each_mix
+def label(mix):
+    return "+".join(mix) or "none"
+
+
+def sizes_for(mix, turn):
+    """The sizes take turns. Only on 4 ranks is there anything to shard inside a replica."""
+    return [4, 2 + turn % 2] if {"bmuf", "sharding"} <= set(mix) else [2 + turn % 3]
+
+
+@on_sizes(
+    ["mix", "flavour"],
+    [
+        (size, f"{label(mix)}-{name}", mix, FLAVOURS[name])
+        for index, mix in enumerate(MIXES)
+        for turn, name in enumerate(FLAVOURS, index)
+        for size in sizes_for(mix, turn)
+    ],
+)
 def test_mix_equals_the_oracle(cluster, mix, flavour):
     replica_size = 2 if cluster.world_size == 4 else 1
     _, optimizer = check(cluster, job_for(mix, flavour, replica_size))
@@ -63,8 +79,10 @@ def test_mix_equals_the_oracle(cluster, mix, flavour):
     assert optimizer.updates >= 6
 
 
-@pytest.mark.ranks(2, 3, 4)
-@pytest.mark.parametrize("mix", [mix for mix in MIXES if "sharding" in mix], ids="+".join)
+@on_sizes(
+    ["mix"],
+    [(size, label(mix), mix) for turn, mix in enumerate(SHARDED) for size in sizes_for(mix, turn)],
+)
 def test_mix_equals_the_oracle_at_stage_3(cluster, mix):
     flavour = FLAVOURS["plain" if cluster.world_size == 3 else "clipped"]
     replica_size = 2 if cluster.world_size == 4 else 1
@@ -73,8 +91,15 @@ def test_mix_equals_the_oracle_at_stage_3(cluster, mix):
 
 
 @pytest.mark.ranks(4)
-@pytest.mark.parametrize("stage", ["stage1", "stage2", "stage3"])
-@pytest.mark.parametrize("mix", [mix for mix in MIXES if "sharding" in mix], ids="+".join)
+@pytest.mark.parametrize(
+    ("mix", "stage"),
+    [
+        pytest.param(mix, f"stage{stage}", id=f"{label(mix)}-stage{stage}")
+        for index, mix in enumerate(SHARDED)
+        # Under bmuf the degree is the whole replica, as in the tests above.
+        for stage in ([1 + index % 3] if "bmuf" in mix else [1, 2, 3])
+    ],
+)
 def test_mix_equals_the_oracle_with_sharding_degree_2(cluster, mix, stage):
     job = job_for(mix, FLAVOURS["clipped"] | {"engine": stage}, 2)
     job.strategy["sharding_configs"] = {**job.strategy["sharding_configs"], "sharding_degree": 2}

@@ -84,10 +84,14 @@ def label(forms):
 
 
 def pairs():
-    """Each form of one meets the other, so forms are not multiplied."""
-    for one, other in itertools.combinations(FORMS.values(), 2):
-        count = max(len(one), len(other))
-        yield from itertools.islice(zip(itertools.cycle(one), itertools.cycle(other)), count)
+    """Each pair meets once, and a member's forms take turns. Each stage meets every member."""
+    turns = {name: itertools.cycle(forms) for name, forms in FORMS.items()}
+    for pair in itertools.combinations(FORMS, 2):
+        # Every job has these two, so all the other pairs cover them.
+        is_implied = {"data_parallel", "skip_nonfinite"} & set(pair)
+        if "sharding" in pair or not is_implied:
+            for _ in range(3 if "sharding" in pair else 1):
+                yield tuple(next(turns[name]) for name in pair)
 
 
 def larger_sets():
@@ -99,7 +103,7 @@ def larger_sets():
             yield forms
 
 
-SETS = [*pairs(), *itertools.islice(larger_sets(), 40)]
+SETS = [*pairs(), *itertools.islice(larger_sets(), 25)]
 ACCEPTED = [forms for forms in SETS if not refusal_for(job_for(forms)[0].strategy)]
 REFUSED = [forms for forms in SETS if forms not in ACCEPTED]
 

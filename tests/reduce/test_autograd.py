@@ -2,7 +2,6 @@
 
 import warnings
 
-import pytest
 import torch
 import torch.distributed as dist
 import torch.nn.functional as F
@@ -11,11 +10,9 @@ from torch.utils.checkpoint import checkpoint
 
 import metaopt
 from tests.support import jobs
-from tests.support.jobs import LARS, Job, accumulate, check, each_engine, regression
+from tests.support.jobs import ENGINES, LARS, Job, accumulate, check, regression
 from tests.support.oracle import Oracle
-
-pytestmark = pytest.mark.ranks(2, 3)
-each_window = pytest.mark.parametrize("k_steps", [1, 3])
+from tests.support.spread import spread
 
 
 def gan():
@@ -32,9 +29,7 @@ def generator_loss(generator, critic, step, rank):
     return F.softplus(-critic(generator(jobs.batch(step, rank, size=4)[0]))).mean()
 
 
-@each_window
-@pytest.mark.parametrize("set_to_none", [True, False])
-@each_engine
+@spread(engine=ENGINES, k_steps=[1, 3], set_to_none=[True, False])
 def test_gan(cluster, engine, k_steps, set_to_none):
     strategy = metaopt.DistributedStrategy(**engine, **accumulate(k_steps))
     generator, critic = gan()
@@ -61,8 +56,7 @@ def test_gan(cluster, engine, k_steps, set_to_none):
     jobs.assert_close(jobs.weights(generator_optimizer), jobs.weights(players[1][0]))
 
 
-@each_window
-@each_engine
+@spread(engine=ENGINES, k_steps=[1, 3])
 def test_two_forward_passes_for_one_backward_and_one_thrown_away(cluster, engine, k_steps):
     def loss(model, step, rank):
         if rank == 1 or engine == jobs.ENGINES["stage3"]:
@@ -87,9 +81,7 @@ class Recomputed(nn.Module):
         return self.last(x)
 
 
-@each_window
-@pytest.mark.parametrize("reentrant", [True, False])
-@each_engine
+@spread(engine=ENGINES, k_steps=[1, 3], reentrant=[True, False])
 def test_activation_checkpoints_on_a_layer_used_again(cluster, engine, k_steps, reentrant):
     def loss(model, step, rank):
         return regression(model, step, rank, 1 + (rank + step // 2) % 3)
@@ -97,8 +89,7 @@ def test_activation_checkpoints_on_a_layer_used_again(cluster, engine, k_steps, 
     check(cluster, Job(engine | accumulate(k_steps), lambda: Recomputed(reentrant), loss=loss))
 
 
-@pytest.mark.parametrize("when", ["before", "after"])
-@each_engine
+@spread(engine=ENGINES, when=["before", "after"])
 def test_torch_compile(cluster, engine, when):
     def loss(model, step, rank):
         x, y = jobs.batch(step, rank, size=4)
@@ -121,8 +112,7 @@ def test_torch_compile(cluster, engine, when):
     job.model().load_state_dict(metaopt.full_state_dict(model))
 
 
-@pytest.mark.parametrize("precision", [{}, jobs.FLOAT16], ids=["unscaled", "scaled"])
-@jobs.below_stage_3
+@spread(engine=jobs.WHOLE_WEIGHTS, precision={"unscaled": {}, "scaled": jobs.FLOAT16})
 def test_what_was_in_grad_joins_the_micro_batch(cluster, engine, precision):
     def penalty(model):
         return model[0].weight.square().sum() + model.spare.square().sum()
@@ -145,7 +135,7 @@ def test_what_was_in_grad_joins_the_micro_batch(cluster, engine, precision):
     jobs.assert_equals_oracle(cluster, optimizer, Oracle(job, cluster.world_size).run())
 
 
-@jobs.below_stage_3
+@spread(engine=jobs.WHOLE_WEIGHTS)
 def test_a_gradient_penalty(cluster, engine):
     def loss(model, step, rank):
         value, weight = regression(model, step, rank)
@@ -155,7 +145,7 @@ def test_a_gradient_penalty(cluster, engine):
     check(cluster, Job(engine, loss=loss))
 
 
-@each_engine
+@spread(engine=ENGINES)
 def test_a_collective_of_the_users_inside_backward(cluster, engine):
     def loop(model, optimizer, loss, weight):
         token = torch.ones(1)
