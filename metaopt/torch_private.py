@@ -20,6 +20,12 @@ def storage_identity(tensor: torch.Tensor) -> int:
     return tensor.untyped_storage()._cdata if torch._C._has_storage(tensor) else 0
 
 
+def offset_in_file(tensor: torch.Tensor) -> int:
+    """Where a storage that `torch.load` put on the meta device lies, to read a part of it."""
+    storage: Any = tensor.untyped_storage()
+    return storage._checkpoint_offset  # type: ignore[no-any-return]
+
+
 def local_tensor(dtensor: Any) -> torch.Tensor:
     """`to_local` would go through autograd, which costs more than most uses of the result."""
     return dtensor._local_tensor  # type: ignore[no-any-return]

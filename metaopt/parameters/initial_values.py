@@ -1,173 +1,236 @@
-"""Initial values for a model on the meta device, or from safetensors files, a unit at a time."""
+"""Initial values for a model on the meta device, or from files, a unit at a time."""
 
 from __future__ import annotations
 
-import os
+import contextlib
+import sys
+import warnings
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
-import safetensors
 import torch
+import torch.distributed as dist
 from torch import nn
+from tqdm import tqdm
 
-from metaopt import torch_private
-from metaopt.comm.agreement import together
-from metaopt.comm.layout import flat_view
+from metaopt.comm.agreement import agree, together
+from metaopt.comm.group import Group
 from metaopt.comm.tensors import broadcast_tensors
-from metaopt.errors import CheckpointError, MetaoptError
+from metaopt.errors import MetaoptError, StrategyWarning
 from metaopt.model.names import plain_name
-from metaopt.parameters.placement import Placement, is_dtensor, local_tensor, replace_local, store
+from metaopt.parameters.loading.adapters import Adapters, Derived
+from metaopt.parameters.loading.files import WeightFiles
+from metaopt.parameters.loading.initialisers import bytes_of, initialise
+from metaopt.parameters.loading.stored import StoredTensor
+from metaopt.parameters.placement import (
+    Placement,
+    is_dtensor,
+    local_tensor,
+    placement_of,
+    replace_local,
+)
 from metaopt.parameters.table import ParameterTable
 from metaopt.topology import AXES, Topology
 
-
-class WeightFiles:
-    """A safetensors file, or a folder of them, checked against a model. It reads on demand."""
-
-    def __init__(self, path: str | os.PathLike[str], model: nn.Module) -> None:
-        self.new: list[str] = []
-        """The model's tensors that the files need not have."""
-        self._files: dict[str, Any] = {}
-        for file in sorted(Path(path).glob("*.safetensors")) or [Path(path)]:
-            try:
-                handle: Any = safetensors.safe_open(file, "pt")
-            except (OSError, safetensors.SafetensorError) as error:
-                raise CheckpointError(f"{file} can't be read as safetensors: {error}") from None
-            self._files |= dict.fromkeys(handle.keys(), handle)
-
-        keys: dict[int, str] = {}
-        state = {plain_name(k): v for k, v in model.state_dict(keep_vars=True).items()}
-        tensors = {name: value for name, value in state.items() if isinstance(value, torch.Tensor)}
-        for name, tensor in tensors.items():
-            if name in self._files:
-                shape = tuple(self._files[name].get_slice(name).get_shape())
-                if shape != tensor.shape:
-                    raise CheckpointError(
-                        f"{path} has {name} in shape {shape}, not {tuple(tensor.shape)}."
-                    )
-                keys[id(tensor)] = name  # Tied weights are stored under one of their names.
-        if missing := [name for name, tensor in tensors.items() if id(tensor) not in keys]:
-            raise CheckpointError(
-                f"{path} lacks {len(missing)} of the model's tensors: {missing[:3]}."
-            )
-        self._keys = {name: keys[id(tensor)] for name, tensor in tensors.items()}
-
-    def __contains__(self, name: str) -> bool:
-        return name in self._keys
-
-    def read(self, name: str) -> torch.Tensor:
-        key = self._keys[name]
-        return self._files[key].get_tensor(key)  # type: ignore[no-any-return]
+Whole = TypeVar("Whole", torch.Tensor, StoredTensor)
+Tensors = dict[torch.Tensor, torch.Tensor]
 
 
 class InitialValues:
-    """Gives every rank the values that rank 0 has, makes or reads."""
+    """Of a tensor that is split or sharded, each rank reads its own part from the files.
+
+    Every other tensor gets the values that rank 0 has, makes or reads.
+    """
 
     def __init__(
         self, table: ParameterTable, files: WeightFiles | None, topology: Topology
     ) -> None:
-        self._table, self._files = table, files
+        """Collective."""
+        self._model, self._files = table.model, files
         self._everyone = topology.collectives(*AXES)
         self._readers = topology.collectives("replica", "data")
+        self._adapters = Adapters(table.model)
+        self._look_up_names()
+        self._all_read = files is not None and self._files_agree(files)
+        self._unread = {name: t.nbytes for t, name in self._names.items() if self._is_stored(t)}
+        self._progress: Any = None
+        if self._unread and self._everyone.rank == 0 and sys.stderr and sys.stderr.isatty():
+            total = sum(self._unread.values())
+            self._progress = tqdm(desc="Loading weights", total=total, unit="B", unit_scale=True)
 
     def fill_meta(self, tensors: Iterable[torch.Tensor]) -> None:
         """Collective. `fill` those that are on the meta device."""
         if blank := [tensor for tensor in tensors if tensor.is_meta]:
             self.fill(blank)
 
-    def parts(self, wanted: Mapping[torch.Tensor, Placement]) -> dict[torch.Tensor, torch.Tensor]:
-        """Collective. For tensors on the meta device, the flat values that this rank stores."""
-        self.fill(list(wanted))
-        return {t: flat_view(local_tensor(t), p.stored).clone() for t, p in wanted.items()}
-
     def fill(self, tensors: Sequence[torch.Tensor]) -> None:
         """Collective. Make these tensors real, in place. The rest of the model may stay on meta."""
-        group = self._everyone
+        self._look_up_names()
+        blank = {tensor for tensor in tensors if tensor.is_meta}
         # A model that came split has its values already, in parts that no one rank could send.
-        parts = {t for t in tensors if is_dtensor(t) and not (t.is_meta or self._files)}
-        broadcast_tensors(self._readers, [local_tensor(t) for t in tensors if t in parts])
+        kept = {t for t in tensors if is_dtensor(t) and t not in blank and not self._is_stored(t)}
+        broadcast_tensors(self._readers, [local_tensor(t) for t in tensors if t in kept])
 
-        wholes, blank = {}, [tensor for tensor in tensors if tensor.is_meta]
-        for tensor in blank:
-            replace_local(tensor, torch.empty_like(local_tensor(tensor), device=group.device))
-        for tensor in (tensor for tensor in tensors if tensor not in parts):
-            is_split = is_dtensor(tensor)
-            wholes[tensor] = local_tensor(tensor).new_empty(tensor.shape) if is_split else tensor
-        with together(group), torch.no_grad():
-            if group.rank == 0 and (blank or self._files):
-                self._make(wholes, blank)
-        broadcast_tensors(group, list(wholes.values()))
-        for tensor, whole in wholes.items():
-            if whole is not tensor:
-                store(tensor, whole)
+        device = self._everyone.device
+        for tensor in (tensor for tensor in tensors if tensor in blank):
+            replace_local(tensor, torch.empty_like(local_tensor(tensor), device=device))
+        outs = {tensor: local_tensor(tensor) for tensor in tensors if tensor not in kept}
+        self._produce(outs, {t: placement_of(t) for t in outs if is_dtensor(t)}, blank)
 
-    def _make(self, wholes: dict[torch.Tensor, torch.Tensor], blank: list[torch.Tensor]) -> None:
-        files, model = self._files, self._table.model
-        named = [*model.named_parameters(), *model.named_buffers()]
-        names = {tensor: plain_name(name) for name, tensor in named}
-        in_files = {t for t in wholes if files and names.get(t, "") in files}
-        self._initialise({t: wholes[t] for t in blank if t not in in_files}, names)
-        for tensor in in_files:
-            assert files is not None
-            wholes[tensor].copy_(files.read(names[tensor]))
+    def parts(self, wanted: Mapping[torch.Tensor, Placement]) -> Tensors:
+        """Collective. For tensors on the meta device, the flat values that this rank stores."""
+        self._look_up_names()
+        flats, outs = {}, {}
+        for tensor, placement in wanted.items():
+            shape = _part_of(torch.empty(tensor.shape, device="meta"), placement).shape
+            flat = torch.empty(shape.numel(), dtype=tensor.dtype, device=self._everyone.device)
+            in_memory = flat.view([shape[dim] for dim in placement.order])
+            flats[tensor] = flat
+            outs[tensor] = in_memory.permute([placement.order.index(d) for d in range(len(shape))])
+        self._produce(outs, wanted, set(wanted))
+        return flats
 
-    def _initialise(
-        self, wholes: dict[torch.Tensor, torch.Tensor], names: dict[torch.Tensor, str]
+    @torch.no_grad()
+    def _produce(
+        self, outs: Tensors, placements: Mapping[torch.Tensor, Placement], blank: set[torch.Tensor]
     ) -> None:
-        """Run the initialisers of the modules that hold these, children before their parents.
+        """Collective. Write values to `outs`: the whole for a tensor that has no placement."""
+        group = self._everyone
+        own = {t: p for t, p in placements.items() if self._all_read and self._is_stored(t)}
+        derived = {t: rule for t in outs if (rule := self._rule_for(t, t in blank))}
+        wholes = {
+            tensor: _like(tensor, out) if tensor in placements else out
+            for tensor, out in outs.items()
+            if tensor not in own
+        }
+        with self._together():
+            for tensor, placement in own.items():
+                self._read(tensor, outs[tensor], placement)
+            if group.rank == 0:
+                self._make(wholes, blank, derived)
+        # LoRA's base may be a copy, so copies come first.
+        for tensor in sorted(derived, key=lambda tensor: len(derived[tensor].inputs)):
+            inputs = [self._tensors[name] for name in derived[tensor].inputs]
+            known = wholes | {t: _assembled(group, t, outs[t], own[t]) for t in inputs if t in own}
+            with self._together():
+                if group.rank == 0:
+                    values = (known[t] if t in known else self._fetch(t, tensor) for t in inputs)
+                    wholes[tensor].copy_(derived[tensor].compute(*values))
+            del known
 
-        All other tensors are hidden meanwhile, since a parent's initialiser may cover its children.
-        """
-        if not wholes:
-            return
-        for whole in wholes.values():
-            _bytes(whole).fill_(0xFF)  # NaN, for a float
-        places = list(_places(self._table.model))
-        concerned = {module for module, _, _, tensor in places if tensor in wholes}
+        broadcast_tensors(group, [whole for t, whole in wholes.items() if t not in placements])
+        for tensor in [tensor for tensor in wholes if tensor in placements]:
+            whole = wholes.pop(tensor)  # Until now, no other rank has touched its memory.
+            if whole.numel():
+                group.broadcast(bytes_of(whole))
+            outs[tensor].copy_(_part_of(whole, placements[tensor]))
+
+    def _make(
+        self, wholes: Tensors, blank: set[torch.Tensor], derived: Mapping[torch.Tensor, Derived]
+    ) -> None:
+        unset = {t: w for t, w in wholes.items() if t in blank and not self._is_stored(t)}
+        self._adapters.require_supported(self._names.get(tensor, "") for tensor in unset)
+        for tensor in derived:
+            unset.pop(tensor, None)
+            # A parent's initialiser reaches the copy where it means the original.
+            original = self._tensors.get(self._adapters.copies.get(self._names[tensor], ""))
+            if original in unset:
+                unset[tensor] = unset[original]
+        initialise(self._model, unset, self._names, self._adapters)
+        for tensor in filter(self._is_stored, wholes):
+            self._read(tensor, wholes[tensor])
+
+    def _rule_for(self, tensor: torch.Tensor, is_blank: bool) -> Derived | None:
+        name = self._names.get(tensor, "")
+        if self._is_stored(tensor):
+            return None
+        if is_blank and name in self._adapters.copies:
+            return Derived([self._adapters.copies[name]], lambda original: original)
+        return self._adapters.magnitudes.get(name) if is_blank or self._files else None
+
+    def _fetch(self, tensor: torch.Tensor, needed_by: torch.Tensor) -> torch.Tensor:
+        """The whole of a tensor that another call fills."""
+        if self._is_stored(tensor):
+            whole = torch.empty(tensor.shape, dtype=tensor.dtype, device=self._everyone.device)
+            self._read(tensor, whole)
+            return whole
+        if tensor.is_meta or is_dtensor(tensor):
+            raise MetaoptError(
+                f"{self._names[needed_by]} starts from {self._names[tensor]}, which is on the meta "
+                "device in another block. Put both in one block with sharding_configs['wrap'], or "
+                "pass compose a file with weights=."
+            )
+        return tensor
+
+    def _read(self, tensor: torch.Tensor, out: torch.Tensor, part: Placement | None = None) -> None:
+        assert self._files is not None
+        name = self._names[tensor]
+        stored = self._files.stored(name)
+        self._files.read(name, [_part_of(each, part) if part else each for each in stored], out)
+        if self._progress is not None:
+            self._progress.update(self._unread.pop(name, 0))
+            if not self._unread:
+                self._progress.close()
+
+    def _is_stored(self, tensor: torch.Tensor) -> bool:
+        return self._files is not None and self._names.get(tensor) in self._files
+
+    def _look_up_names(self) -> None:
+        """Splitting and sharding put new tensors under the old names."""
+        model = self._model
+        parameters = model.named_parameters(remove_duplicate=False)
+        named = [*parameters, *model.named_buffers(remove_duplicate=False)]
+        self._tensors: dict[str, torch.Tensor] = {plain_name(name): t for name, t in named}
+        self._names = {tensor: name for name, tensor in reversed(self._tensors.items())}
+
+    def _files_agree(self, files: WeightFiles) -> bool:
+        """Collective. Parts of different files would make a model that none of them holds."""
+        agree(self._everyone, {"the tensors that weights= lacks": f"{files.new}"})
+        largest, negated_smallest = self._everyone.largest([files.fingerprint, -files.fingerprint])
+        if largest != -negated_smallest:
+            warnings.warn(
+                "The ranks find different values in the files of weights=, so rank 0 reads its "
+                "own for all of them. Give every host the same files.",
+                StrategyWarning,
+                stacklevel=6,
+            )
+        return largest == -negated_smallest
+
+    @contextlib.contextmanager
+    def _together(self) -> Iterator[None]:
         try:
-            for _, table, key, tensor in places:
-                table[key] = wholes[tensor] if tensor in wholes else _hidden(tensor)
-            _run_initialisers(self._table.model, concerned, None)
-        finally:
-            for _, table, key, tensor in places:
-                if tensor in wholes and table[key] is not wholes[tensor]:  # It was assigned.
-                    wholes[tensor].copy_(table[key])
-                table[key] = tensor
-
-        for tensor, whole in wholes.items():
-            if whole.numel() and (_bytes(whole) == 0xFF).all():
-                raise MetaoptError(
-                    f"{names.get(tensor, 'A parameter')} is on the meta device, and no initialiser "
-                    "sets it. Give its module a reset_parameters() that does, or pass compose a "
-                    "file with weights=."
-                )
+            with together(self._everyone):
+                yield
+        except BaseException:
+            if self._progress is not None:
+                self._progress.close()
+            raise
 
 
-def _run_initialisers(module: nn.Module, concerned: set[nn.Module], owner: Any) -> bool:
-    """`owner` is the nearest Hugging Face model. Returns whether `module` holds a blank."""
-    owner = module if hasattr(module, "_init_weights") else owner
-    below = [_run_initialisers(child, concerned, owner) for child in module.children()]
-    if not (module in concerned or any(below)):
-        return False
-    for name in ("reset_parameters", "_reset_parameters"):
-        if callable(initialiser := getattr(module, name, None)):
-            initialiser()
-    if owner is not None:
-        owner._init_weights(module)
-    return True
+def _part_of(whole: Whole, placement: Placement) -> Whole:
+    """What a rank stores, in the tensor's own dimensions."""
+    if split := placement.split:
+        whole = whole.chunk(split.parts, split.dim)[split.part]
+    if (shard := placement.shard) is None:
+        return whole
+    row = max(whole.shape[1:].numel(), 1)
+    return whole.narrow(0, shard.start // row if shard else 0, len(shard) // row)
 
 
-def _places(model: nn.Module) -> Iterator[tuple[nn.Module, Any, str, torch.Tensor]]:
-    for module in model.modules():
-        for table in torch_private.tensor_tables(module):
-            yield from ((module, table, k, t) for k, t in table.items() if t is not None)
+def _like(tensor: torch.Tensor, out: torch.Tensor) -> torch.Tensor:
+    """A plain tensor of the whole shape. Initialisers may look for a parameter's attributes."""
+    whole = out.new_empty(tensor.shape)
+    if isinstance(tensor, nn.Parameter):
+        whole = nn.Parameter(whole, tensor.requires_grad)
+        vars(whole).update({} if is_dtensor(tensor) else vars(tensor))
+    return whole
 
 
-def _hidden(tensor: torch.Tensor) -> torch.Tensor:
-    meta = torch.empty(tensor.shape, dtype=tensor.dtype, device="meta")
-    return nn.Parameter(meta, requires_grad=False) if isinstance(tensor, nn.Parameter) else meta
-
-
-def _bytes(tensor: torch.Tensor) -> torch.Tensor:
-    return flat_view(tensor).view(torch.uint8)
+def _assembled(
+    group: Group, tensor: torch.Tensor, part: torch.Tensor, placement: Placement
+) -> torch.Tensor:
+    """Collective. The whole from the parts, however many ranks hold each."""
+    whole = part.new_zeros(tensor.shape)
+    _part_of(whole, placement).copy_(part)
+    group.all_reduce(bytes_of(whole), dist.ReduceOp.MAX)
+    return whole

@@ -5,6 +5,7 @@ from __future__ import annotations
 import copy
 import dataclasses
 import itertools
+import re
 import textwrap
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
@@ -34,6 +35,9 @@ KEEP_FIRST = (
 
 Within a tier, the outer member is kept.
 """
+
+NAMES_SHOWN = 12
+"""Of the tensors that `weights=` lacks, in the plan's table."""
 
 
 class Placed(NamedTuple):
@@ -86,6 +90,7 @@ class Plan:
         rows += [("lowered", name, reason) for name, reason in self.lowered.items()]
         rows += [("auto chose", name, reason) for name, reason in self.chosen.items()]
         rows += [("consider", name, reason) for name, reason in self.suggested.items()]
+        rows += [("initialised", *_summary(self.initialised))] if self.initialised else []
         width = max(len(name) for _, name, _ in rows)
         ranks = "1 rank" if context.world_size == 1 else f"{context.world_size} ranks"
         engine = "" if self.strategy.engine == "native" else f" with {self.strategy.engine}"
@@ -97,6 +102,7 @@ class Plan:
                 max(100, len(head) + 40),
                 initial_indent=head,
                 subsequent_indent=" " * len(head),
+                break_long_words=False,
             ) or [head.rstrip()]
         return "\n".join(lines)
 
@@ -267,3 +273,14 @@ def _details(member: Member, context: Context) -> str:
     return "; ".join(
         filter(None, [", ".join(changed), *member.notes(context), *member.warnings(context)])
     )
+
+
+def _summary(names: Sequence[str]) -> tuple[str, str]:
+    """How many tensors these are, and their names, with a star for what runs over the layers."""
+    alike: dict[str, list[str]] = {}
+    for name in names:
+        alike.setdefault(re.sub(r"\.\d+\.", ".*.", name), []).append(name)
+    shown = [pattern if len(each) > 1 else each[0] for pattern, each in alike.items()]
+    rest = sum(map(len, list(alike.values())[NAMES_SHOWN:]))
+    count = "1 tensor" if len(names) == 1 else f"{len(names)} tensors"
+    return count, ", ".join(shown[:NAMES_SHOWN]) + (f" and {rest} more" if rest else "")

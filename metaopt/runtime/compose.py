@@ -22,8 +22,9 @@ from metaopt.comm.tensors import broadcast_tensors
 from metaopt.errors import MetaoptError, StrategyError, StrategyWarning
 from metaopt.model.forward import unwrap_forwards
 from metaopt.model.names import names_in, shared_buffers
-from metaopt.parameters.initial_values import InitialValues, WeightFiles
+from metaopt.parameters.initial_values import InitialValues
 from metaopt.parameters.link import Link, unlink
+from metaopt.parameters.loading.files import WeightFiles
 from metaopt.parameters.placement import is_dtensor
 from metaopt.parameters.shard_set import ShardSet
 from metaopt.parameters.table import ParameterTable, all_tensors
@@ -111,7 +112,7 @@ def compose_on(
         if strategy.engine == "deepspeed":
             preflight.check_for_deepspeed(model, optimizers, device)
         facts["whether weights= is given"] = str(weights is not None)
-        files = None if weights is None else WeightFiles(weights, model)
+        files = None if weights is None else WeightFiles(weights, model, optimizers)
         facts |= preflight.describe_training(model, optimizers)
         plan = make_plan(
             Context.of(

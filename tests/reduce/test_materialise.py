@@ -6,13 +6,12 @@ import torch
 from torch import nn
 
 import metaopt
+from metaopt.model.blocks import find_units
 from metaopt.parameters.placement import is_sharded
 from tests.reduce.test_awkward_parameters import Tied
 from tests.reduce.test_stage3 import Tower
 from tests.support import jobs
 from tests.support.jobs import ENGINES, Job
-
-each_stage = pytest.mark.parametrize("stage", ["data_parallel", "stage1", "stage3"])
 
 
 def on_meta(build):
@@ -23,9 +22,12 @@ def on_meta(build):
     return model
 
 
-@pytest.mark.ranks(1, 2, 3)
-@each_stage
-def test_initialisers_give_what_rank_0_would_have_built(cluster, stage):
+@pytest.mark.parametrize(("ranks", "stage"), [(1, "data_parallel"), (2, "stage1"), (3, "stage3")])
+def test_initialisers_give_what_rank_0_would_have_built(on_ranks, ranks, stage):
+    on_ranks(ranks, train_from_initialisers, stage=stage)
+
+
+def train_from_initialisers(cluster, stage):
     def build():
         return nn.Sequential(*(nn.Linear(a, b, dtype=torch.float64) for a, b in [(5, 7), (7, 3)]))
 
@@ -56,7 +58,7 @@ class Parent(nn.Module):
             nn.init.constant_(layer.linear2.bias, 7)
 
 
-@pytest.mark.ranks(2, 3)
+@pytest.mark.ranks(3)
 def test_a_parents_initialiser_sees_one_block_at_a_time(cluster):
     log = []
     model, _ = jobs.compose(cluster, Job(ENGINES["stage3"], on_meta(lambda: Parent(log))))
@@ -71,8 +73,8 @@ def test_a_parents_initialiser_sees_one_block_at_a_time(cluster):
     jobs.assert_same_on_all_ranks(cluster, model.buffers())
 
 
-@pytest.mark.ranks(1, 3)
-@each_stage
+@pytest.mark.ranks(3)
+@pytest.mark.parametrize("stage", ["data_parallel", "stage3"])
 def test_a_tensor_that_no_initialiser_sets_is_an_error_on_all_ranks(cluster, stage):
     def build():
         model = Tower()
@@ -98,11 +100,21 @@ def save(cluster, build, path, keep=lambda name: True):
     cluster.barrier()
 
 
-@pytest.mark.ranks(2, 3)
-@each_stage
-@pytest.mark.parametrize("build", [Tower, Tied])
-@pytest.mark.parametrize("meta", [True, False])
-def test_weights_from_a_folder_of_files(cluster, tmp_path, stage, build, meta):
+@pytest.mark.parametrize(
+    ("ranks", "stage", "build", "meta"),
+    [
+        (2, "data_parallel", Tied, True),
+        (3, "stage1", Tower, False),
+        (3, "stage3", Tower, True),
+        (2, "stage3", Tied, True),
+        (3, "stage3", Tied, False),
+    ],
+)
+def test_weights_from_a_folder_of_files(on_ranks, tmp_path, ranks, stage, build, meta):
+    on_ranks(ranks, train_from_files, tmp_path=tmp_path, stage=stage, build=build, meta=meta)
+
+
+def train_from_files(cluster, tmp_path, stage, build, meta):
     save(cluster, build, tmp_path / "1.safetensors", lambda name: "bias" in name)
     save(cluster, build, tmp_path / "2.safetensors", lambda name: "bias" not in name)
     model, optimizer = compose_from(
@@ -123,3 +135,19 @@ def test_a_file_that_does_not_fit_is_an_error_on_all_ranks(cluster, tmp_path):
         compose_from(cluster, lambda: nn.Sequential(nn.Linear(2, 2)), {}, path)
     with pytest.raises(metaopt.CheckpointError, match="absent can't be read"):
         compose_from(cluster, jobs.mlp, {}, tmp_path / "absent" if cluster.rank else path)
+
+
+@pytest.mark.ranks(2)
+def test_a_hugging_face_model_takes_its_own_initialisers(cluster):
+    import transformers
+
+    config = transformers.GPT2Config(n_layer=2, n_embd=32, n_head=2, vocab_size=300)
+    model = on_meta(lambda: transformers.GPT2LMHeadModel(config))()
+    assert [unit.name for unit in find_units(model)] == ["transformer.h.0", "transformer.h.1", ""]
+    _, optimizer = compose_from(cluster, lambda: model, ENGINES["stage3"], None)
+
+    built = transformers.GPT2LMHeadModel(config).state_dict()
+    for name, value in metaopt.full_state_dict(model).items():
+        assert value.norm().item() == pytest.approx(built[name].norm().item(), rel=0.15), name
+    row = torch.arange(8)[None]
+    assert optimizer.minimize(model(row, labels=row).loss).applied

@@ -1,0 +1,1 @@
+"""Where a model's first values come from: files, the Hugging Face hub, or its initialisers."""

@@ -1,0 +1,120 @@
+"""Runs transformers' own conversions from a checkpoint's keys to a model's, and reads nothing."""
+
+from __future__ import annotations
+
+import collections
+import copy
+import functools
+import re
+import statistics
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+from pathlib import Path
+from types import SimpleNamespace
+from typing import Any
+
+import torch
+from transformers import core_model_loading as loading
+from transformers.conversion_mapping import get_model_conversion_mapping
+
+from metaopt.errors import CheckpointError
+from metaopt.parameters.loading.stored import ComputedOrigin, StoredTensor
+
+_REARRANGING = {"Chunk", "Concatenate", "MergeModulelist", "Split", "Transpose"}
+"""The operations that a `StoredTensor` can follow. Any other needs its inputs whole."""
+
+
+def convert(
+    model: Any, wanted: Mapping[str, torch.Tensor], stored: Mapping[str, StoredTensor], path: Path
+) -> dict[str, StoredTensor]:
+    """The stored tensors by the names in `wanted`, which is the model's state without adapters."""
+    transforms = get_model_conversion_mapping(model)
+    renamings = [each for each in transforms if isinstance(each, loading.WeightRenaming)]
+    converters = [each for each in transforms if isinstance(each, loading.WeightConverter)]
+    converter_of = {pattern: each for each in converters for pattern in each.source_patterns}
+    blank = {name: torch.empty(t.shape, dtype=t.dtype, device="meta") for name, t in wanted.items()}
+    prefix = model.base_model_prefix
+
+    found: dict[str, StoredTensor] = {}
+    conversions: dict[str, _Conversion] = {}
+    for key in sorted(stored, key=loading.dot_natural_key):  # Experts join in this order.
+        name, pattern = loading.rename_source_key(key, renamings, converters, prefix, blank)
+        if name not in blank and key in blank:
+            name, pattern = key, None
+        if name in blank and pattern is None:
+            found.setdefault(name, stored[key])
+        elif name in blank and pattern is not None:
+            new = _Conversion(converter_of[pattern], name, model.config, blank)
+            conversions.setdefault(name, new).inputs.append((key, pattern, stored[key]))
+    for name, conversion in conversions.items():
+        try:
+            found |= conversion.outputs()
+        except (ValueError, RuntimeError, IndexError, KeyError) as error:
+            raise CheckpointError(
+                f"{path} does not make up {name}: {error}. {conversion.diagnosis()}"
+            ) from None
+    # As `from_pretrained` does, so that `save_pretrained` writes the keys that were read.
+    model._weight_conversions = [each for each in transforms if each.was_used()]
+    return found
+
+
+@dataclass
+class _Conversion:
+    """One use of a converter, such as fusing the experts of one layer."""
+
+    converter: Any
+    name: str
+    """Of its first output."""
+    config: Any
+    blank: Mapping[str, torch.Tensor]
+    inputs: list[tuple[str, str, StoredTensor]] = field(default_factory=list)
+    """Each with its key, and the converter's pattern that matched it."""
+
+    def outputs(self) -> dict[str, StoredTensor]:
+        outputs = self._stored_outputs()
+        for name in outputs.keys() & self.blank.keys():
+            if (shape := outputs[name].shape) != (expected := self.blank[name].shape):
+                raise ValueError(f"it comes out in shape {tuple(shape)}, not {tuple(expected)}")
+        return outputs
+
+    def diagnosis(self) -> str:
+        """Names the input that is missing from a numbered list, or that is unlike the others."""
+        lists = collections.defaultdict(list)
+        for key, pattern, stored in self.inputs:
+            if "*" in pattern and (match := re.fullmatch(r"(.*\.)\d+(\..*)", key)):
+                lists[match.groups()].append((key, tuple(stored.shape)))
+        for (before, after), members in lists.items():
+            keys = {key for key, _ in members}
+            for index in range(len(self.blank[self.name])):
+                if f"{before}{index}{after}" not in keys:
+                    return f"It lacks {before}{index}{after}."
+            usual = statistics.mode(shape for _, shape in members)
+            for key, shape in members:
+                if shape != usual:
+                    return f"It has {key} in shape {shape}, not {usual}."
+        key, _, stored = self.inputs[0]
+        return f"It is made from {key}, in shape {tuple(stored.shape)}, and the like."
+
+    def _stored_outputs(self) -> dict[str, StoredTensor]:
+        if {type(operation).__name__ for operation in self.converter.operations} <= _REARRANGING:
+            return self._run(lambda stored: stored)
+        views = self._run(lambda stored: torch.empty(stored.shape, device="meta"))
+        return {
+            name: StoredTensor.of(
+                ComputedOrigin(functools.partial(self._compute, name)),
+                torch.empty(view.shape, dtype=self.blank[self.name].dtype, device="meta"),
+            )
+            for name, view in views.items()
+        }
+
+    def _compute(self, name: str) -> Any:
+        return self._run(lambda stored: stored.read().to(self.blank[self.name].dtype))[name]
+
+    def _run(self, prepare: Callable[[StoredTensor], Any]) -> dict[str, Any]:
+        converter = copy.deepcopy(self.converter)
+        for key, pattern, stored in self.inputs:
+            converter.add_tensor(self.name, key, pattern, prepare(stored))
+        # Operations ask the model for shapes, by names that an adapter may have changed.
+        model = SimpleNamespace(get_parameter=self.blank.__getitem__, config=self.config)
+        outputs = converter.convert(self.name, model=model, config=self.config)
+        return {name: out[0] if isinstance(out, list) else out for name, out in outputs.items()}
