@@ -97,6 +97,18 @@ def drift(figures: dict) -> str:
     return table(["Contender", "Check ms", "Step ms", "Share"], rows)
 
 
+def counts(figures: dict) -> str:
+    header = ["Contender", "Extra operations", "Collectives", "Reads before the update"]
+    rows = [[name, *list(each.values())[:3]] for name, each in figures.items()]
+    times = [
+        [name, *map(number, ms), f"{ms[1] / ms[0]:.2f}"]
+        for name, each in figures.items()
+        if (ms := each.get("ms"))
+    ]
+    timed = table(["Contender", "Host ms on 8 ranks", "On 1,024", "Growth"], times)
+    return table(header, rows) + f"\n\n{timed}" * bool(times)
+
+
 def memory(figures: dict) -> str:
     rows = [[name, each["held"], each["peak"]] for name, each in figures.items()]
     return table(["Contender", "MB between updates", "Peak MB"], rows)

@@ -7,6 +7,7 @@ from typing import Any, ClassVar, Self
 
 import torch
 import torch.distributed as dist
+from torch.optim.optimizer import _global_optimizer_post_hooks, _global_optimizer_pre_hooks
 from torch.utils import _pytree
 
 
@@ -92,6 +93,18 @@ def abort_process_groups() -> None:
     dist.distributed_c10d._abort_process_group()
 
 
+def process_groups() -> list[dist.ProcessGroup]:
+    """All of which this rank is a member. Nothing public lists them."""
+    return [each for each in dist.distributed_c10d._world.pg_map if each is not None]
+
+
+def collectives_launched(group: Any, device: torch.device) -> int:
+    """So far, on the backend that serves `device`. No hook tells of a collective."""
+    if device.type not in {each.type for each in group._device_types}:
+        return 0
+    return int(group._get_backend(torch.device(device.type))._get_sequence_number_for_group())
+
+
 def mark_stepped(optimizer: torch.optim.Optimizer) -> None:
     """Schedulers warn about call order until this is set, and a rule never calls `step`."""
     optimizer._opt_called = True  # type: ignore[attr-defined]
@@ -103,6 +116,13 @@ def share_state_dict_hooks(outer: torch.optim.Optimizer, inner: torch.optim.Opti
         for table in (f"_optimizer_{name}_pre_hooks", f"_optimizer_{name}_post_hooks"):
             # A wrapper need not have called torch's `__init__`.
             setattr(outer, table, vars(inner).setdefault(table, getattr(outer, table)))
+
+
+def step_hooks(optimizer: torch.optim.Optimizer) -> list[Callable[..., Any]]:
+    """All that run before or after its `step`. Nothing public lists them."""
+    own = [vars(optimizer).get(f"_optimizer_step_{when}_hooks", {}) for when in ("pre", "post")]
+    tables = (*own, _global_optimizer_pre_hooks, _global_optimizer_post_hooks)
+    return [hook for table in tables for hook in table.values()]
 
 
 def map_leaves(function: Callable[[Any], Any], tree: Any) -> Any:
@@ -130,9 +150,15 @@ def concatenate_chunks(tensors: Sequence[torch.Tensor], out: torch.Tensor) -> No
     torch._chunk_cat(list(tensors), 0, len(out), out=out)
 
 
-def norms(tensors: Sequence[torch.Tensor]) -> list[torch.Tensor]:
+def norms(tensors: Sequence[torch.Tensor], dtype: torch.dtype | None = None) -> list[torch.Tensor]:
     """One kernel launch for many tensors."""
-    return list(torch._foreach_norm(list(tensors)))
+    return list(torch._foreach_norm(list(tensors), 2, dtype))
+
+
+def scale_all(tensors: Sequence[torch.Tensor], factor: torch.Tensor | float) -> None:
+    """One kernel launch for many tensors."""
+    if tensors:
+        torch._foreach_mul_(list(tensors), factor)
 
 
 def multiply_all(tensors: Sequence[torch.Tensor], factors: Sequence[Any]) -> None:
@@ -152,18 +178,19 @@ def lerp_all(tensors: Sequence[torch.Tensor], ends: Sequence[torch.Tensor], shar
 
 
 def fused_sgd(
-    w: torch.Tensor,
-    g: torch.Tensor,
-    v: torch.Tensor,
+    w: Sequence[torch.Tensor],
+    g: Sequence[torch.Tensor],
+    v: Sequence[torch.Tensor],
     momentum: float,
-    dampening: float,
-    decay: float,
+    dampening: float = 0.0,
+    decay: float = 0.0,
+    skip: torch.Tensor | None = None,
 ) -> None:
     """v ← momentum·v + (1 − dampening)·(g + decay·w), then w ← w − v, in one pass over memory."""
     torch._fused_sgd_(
-        [w],
-        [g],
-        [v],
+        list(w),
+        list(g),
+        list(v),
         lr=1.0,
         momentum=momentum,
         dampening=dampening,
@@ -171,6 +198,7 @@ def fused_sgd(
         nesterov=False,
         maximize=False,
         is_first_step=False,
+        found_inf=skip,
     )
     torch.autograd.graph.increment_version(w)
 

@@ -159,6 +159,12 @@ def flat_view(tensor: torch.Tensor, part: range | None = None) -> torch.Tensor:
     return tensor.detach().as_strided((len(part),), (1,), tensor.storage_offset() + part.start)
 
 
+def joined(tensors: Sequence[torch.Tensor]) -> torch.Tensor:
+    """Dense tensors' elements, end to end, for reading only. It is a view if there is just one."""
+    flats = [flat_view(tensor) for tensor in tensors]
+    return flats[0] if len(flats) == 1 else torch.cat(flats)
+
+
 def is_dense(tensor: torch.Tensor) -> bool:
     """Whether the elements fill a stretch of memory, in any order, with no gap or overlap."""
     return tensor.permute(memory_order(tensor)).is_contiguous()

@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 from typing import Any
 
+from metaopt.optim.on_device import DeviceUpdate
 from metaopt.plugin import (
     GradientTier,
     Refusal,
@@ -57,6 +58,14 @@ class GradientClip(GradientTier):
             self.scale_gradient(factor)
             self._seen, self._clipped = self._seen + 1, self._clipped + (factor < 1)
         self.inner.step()
+
+    def _can_queue(self) -> bool:
+        return self.config.max_value is None and self.inner._can_queue()
+
+    def _queue(self, update: DeviceUpdate) -> None:
+        factor = self.config.max_norm / (update.norm * update.factor + 1e-6)
+        update.factor = update.factor * factor.clamp(max=1.0)
+        self.inner._queue(update)
 
     def stats(self) -> dict[str, float]:
         share, self._seen, self._clipped = self._clipped / max(self._seen, 1), 0, 0

@@ -10,6 +10,7 @@ from metaopt.errors import StrategyError
 from metaopt.optim.adam import Adam, AdamW
 from metaopt.optim.batch import Entry
 from metaopt.optim.lamb import lamb_step
+from metaopt.optim.on_device import DeviceUpdate
 from metaopt.plugin import (
     Context,
     Refusal,
@@ -84,6 +85,15 @@ class Lamb(RuleTier):
         return notes
 
     def step(self) -> None:
+        self._update(skip=None)
+
+    def _can_queue(self) -> bool:
+        return not any(group.get("state_dtype") for group in self.job.param_groups)
+
+    def _queue(self, update: DeviceUpdate) -> None:
+        self._update(update.skip)
+
+    def _update(self, skip: torch.Tensor | None) -> None:
         shards, groups = self.shards(), self.job.param_groups
         if problem := _unsupported(groups):
             raise StrategyError(problem)
@@ -97,7 +107,7 @@ class Lamb(RuleTier):
             for s in shards
         ]
         add_up = self.sum_per_tensor if self.job.shards_are_partial else None
-        self.report_trust_ratios(lamb_step(entries, self.job.device, add_up))
+        self.report_trust_ratios(lamb_step(entries, self.job.device, add_up, skip))
 
     def _is_excluded(self, shard: Shard) -> bool:
         by_name = any(part in shard.name for part in self.config.exclude_from_weight_decay)

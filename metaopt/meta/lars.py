@@ -8,8 +8,9 @@ import torch
 
 from metaopt.errors import StrategyError
 from metaopt.optim.batch import Entry, batches
-from metaopt.optim.lars import batch_step, momentum_step, trust_ratios
+from metaopt.optim.lars import add_decay, batch_step, momentum_step, trust_ratios
 from metaopt.optim.norms import squared_norms
+from metaopt.optim.on_device import DeviceUpdate, to_device
 from metaopt.plugin import (
     Context,
     Refusal,
@@ -85,12 +86,23 @@ class Lars(RuleTier):
         return notes
 
     def step(self) -> None:
+        self._update(skip=None)
+
+    def _can_queue(self) -> bool:
+        groups = self.job.param_groups
+        return all(group["momentum"] > 0 and not group.get("state_dtype") for group in groups)
+
+    def _queue(self, update: DeviceUpdate) -> None:
+        self._update(update.skip)
+
+    def _update(self, skip: torch.Tensor | None) -> None:
         config, groups = self.config, self.job.param_groups
         if problem := _unsupported(groups):
             raise StrategyError(problem)
         if config.lars_weight_decay is not None and any(group["weight_decay"] for group in groups):
-            for shard in self.shards():
-                shard.gradient.add_(shard.weight, alpha=float(shard.group["weight_decay"]))
+            shards = self.shards()
+            decays = [float(shard.group["weight_decay"]) for shard in shards]
+            add_decay([s.gradient for s in shards], [s.weight for s in shards], decays)
 
         gradient_squares, shards = self.job.gradient_squares(), self.shards()
         weights = [shard.weight for shard in shards]
@@ -98,20 +110,17 @@ class Lars(RuleTier):
         weight_norms, gradient_norms = self.sum_per_tensor(squares).sqrt().unbind(1)
         excluded = [self._is_excluded(shard) for shard in shards]
         decays = [0.0 if out else self._decay(s) for s, out in zip(shards, excluded, strict=True)]
-        column = weight_norms.new_tensor
         own = [shard.group for shard in shards]
-        plain = [
-            out or not g.get("trust_ratio", True) for g, out in zip(own, excluded, strict=True)
+        table = [
+            decays,
+            [float(group.get("lars_coeff", config.lars_coeff)) for group in own],
+            [float(group.get("eps", config.epsilon)) for group in own],
+            [out or not g.get("trust_ratio", True) for g, out in zip(own, excluded, strict=True)],
+            [float(group["lr"]) for group in own],
         ]
-        ratios = trust_ratios(
-            weight_norms,
-            gradient_norms,
-            column(decays),
-            column([group.get("lars_coeff", config.lars_coeff) for group in own]),
-            column([group.get("eps", config.epsilon) for group in own]),
-        ).masked_fill(column(plain, dtype=torch.bool), 1.0)
-        rates = ratios * column([float(group["lr"]) for group in own])
-
+        *settings, is_plain, lrs = to_device(table, torch.float64, weight_norms.device)
+        ratios = trust_ratios(weight_norms, gradient_norms, *settings)
+        rates = ratios.masked_fill_(is_plain.bool(), 1.0) * lrs
         self.report_trust_ratios(ratios)
 
         if any(group.get("state_dtype") for group in groups):
@@ -119,8 +128,10 @@ class Lars(RuleTier):
                 batch_step(batch, rates[batch.indices], [decays[i] for i in batch.indices])
             return
         for shard, weight in zip(shards, weights, strict=True):
-            if "velocity" not in shard.state:
+            if (velocity := shard.state.get("velocity")) is None:
                 shard.state["velocity"] = torch.zeros_like(weight)
+            elif (velocity.dtype, velocity.stride()) != (weight.dtype, weight.stride()):
+                shard.state["velocity"] = torch.empty_like(weight).copy_(velocity)
         momentum_step(
             weights,
             [shard.gradient for shard in shards],
@@ -128,6 +139,7 @@ class Lars(RuleTier):
             rates=rates,
             momenta=[float(group["momentum"]) for group in own],
             decays=decays,
+            skip=skip,
         )
 
     def _is_excluded(self, shard: Shard) -> bool:

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from metaopt.errors import NonFiniteError
+from metaopt.optim.on_device import DeviceUpdate
 from metaopt.plugin import (
     Context,
     GradientTier,
@@ -61,6 +62,13 @@ class SkipNonFinite(GradientTier):
                 "them was applied. Check the data and the loss, or lower the learning rate. The "
                 "limit is skip_nonfinite_configs['max_in_a_row']."
             )
+
+    def _can_queue(self) -> bool:
+        return self.inner._can_queue()
+
+    def _queue(self, update: DeviceUpdate) -> None:
+        update.skip = update.norm.isfinite().logical_not().float()
+        self.inner._queue(update)
 
     def state_dict(self) -> dict[str, Any]:
         return {"in_a_row": self._in_a_row}

@@ -80,7 +80,12 @@ class AdamW(Adam):
 
 
 def adam_step(
-    batch: Batch, targets: list[torch.Tensor], lr: float, decay: float, decoupled: bool
+    batch: Batch,
+    targets: list[torch.Tensor],
+    lr: float,
+    decay: float,
+    decoupled: bool,
+    skip: torch.Tensor | None = None,
 ) -> None:
     """Advance the moments, and take lr·m̂/(√v̂ + eps) from `targets`, in one pass over memory."""
     group, amsgrad = batch.group, batch.group.get("amsgrad", False)
@@ -98,6 +103,7 @@ def adam_step(
         list(counts.unbind()),
         foreach=False,
         fused=True,
+        found_inf=skip,
         decoupled_weight_decay=decoupled,
         amsgrad=amsgrad,
         beta1=beta1,

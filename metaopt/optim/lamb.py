@@ -14,6 +14,7 @@ from metaopt.optim.adam import adam_step
 from metaopt.optim.base import BatchedOptimizer, StateDtype
 from metaopt.optim.batch import Batch, Entry, batches, real
 from metaopt.optim.norms import squared_norms
+from metaopt.optim.on_device import scale_each, to_device
 
 
 class Lamb(BatchedOptimizer):
@@ -65,19 +66,22 @@ def lamb_step(
     entries: Sequence[Entry],
     device: torch.device,
     sum_per_tensor: Callable[[torch.Tensor], torch.Tensor] | None,
+    skip: torch.Tensor | None = None,
 ) -> torch.Tensor:
     """Update `entries`, whose groups have `Lamb`'s settings, and return their trust ratios.
 
     Where they are slices, `sum_per_tensor` is called once, with a row for each. Until it returns,
-    the gradients' memory holds the directions.
+    the gradients' memory holds the directions. `skip` is as in `DeviceUpdate`.
     """
     ratios = torch.ones(len(entries), dtype=torch.float64, device=device)
     table, waiting = ratios.new_zeros(len(entries), 2), []
     for batch in batches(entries):
-        directions, squares = _directions(batch)
-        rows = torch.tensor(batch.indices).to(device, non_blocking=True)
+        directions, squares = _directions(batch, skip)
+        rows = to_device(batch.indices, torch.long, device)
         if sum_per_tensor is None:
-            ratios[rows] = _descend(batch.weights, directions, squares, batch.group).to(device)
+            ratios[rows] = _descend(batch.weights, directions, squares, batch.group, skip).to(
+                device
+            )
         else:
             table[rows] = squares.to(device)
             torch_private.copy_all([real(entries[i].gradient) for i in batch.indices], directions)
@@ -87,17 +91,20 @@ def lamb_step(
         for rows, members in waiting:
             weights = [real(entry.weight) for entry in members]
             directions = [real(entry.gradient) for entry in members]
-            ratios[rows] = _descend(weights, directions, table[rows], members[0].group)
+            ratios[rows] = _descend(weights, directions, table[rows], members[0].group, skip)
     return ratios
 
 
-def _directions(batch: Batch) -> tuple[list[torch.Tensor], torch.Tensor]:
+def _directions(
+    batch: Batch, skip: torch.Tensor | None = None
+) -> tuple[list[torch.Tensor], torch.Tensor]:
     """u for each tensor, and a row with its ‖w‖² and ‖u‖²."""
     directions, device = batch.scratch(), batch.weights[0].device
     torch_private.copy_all(directions, batch.weights)
     weight_squares = squared_norms(directions, device)
     # AdamW makes (1 − lr·decay)·w − lr·m̂/(√v̂ + eps) of w, and with these settings that is u.
-    adam_step(batch, directions, lr=-1.0, decay=batch.group["weight_decay"] - 1, decoupled=True)
+    decay = batch.group["weight_decay"] - 1
+    adam_step(batch, directions, lr=-1.0, decay=decay, decoupled=True, skip=skip)
     return directions, torch.stack([weight_squares, squared_norms(directions, device)], dim=1)
 
 
@@ -106,6 +113,7 @@ def _descend(
     directions: Sequence[torch.Tensor],
     squares: torch.Tensor,
     group: Mapping[str, Any],
+    skip: torch.Tensor | None = None,
 ) -> torch.Tensor:
     """Returns the trust ratios."""
     weight_norms, direction_norms = squares.sqrt().unbind(1)
@@ -122,6 +130,6 @@ def _descend(
         for weight, direction, ratio in zip(weights, directions, ratios.tolist(), strict=True):
             weight.sub_(direction, alpha=lr * ratio)
     else:  # The host never waits for the ratios.
-        torch_private.multiply_all(directions, ratios.to(directions[0].dtype).unbind())
+        scale_each(directions, ratios if skip is None else ratios.masked_fill(skip.bool(), 0.0))
         torch_private.add_all(weights, directions, alpha=-lr)
     return ratios

@@ -10,6 +10,7 @@ from metaopt.comm.accelerator import is_accelerator
 from metaopt.optim.base import BatchedOptimizer, StateDtype
 from metaopt.optim.batch import Batch
 from metaopt.optim.norms import squared_norms
+from metaopt.optim.on_device import scale_each
 
 
 class Lars(BatchedOptimizer):
@@ -92,11 +93,14 @@ def momentum_step(
     rates: torch.Tensor,
     momenta: Sequence[float],
     decays: Sequence[float],
+    skip: torch.Tensor | None = None,
 ) -> None:
     """v ← momentum·v + rate·(g + decay·w), then w ← w − v. The gradients may be overwritten.
 
     On an accelerator it takes few launches and never waits for `rates`. On a CPU it is
     faster to finish each tensor while it is in the cache.
+
+    `skip` is as in `DeviceUpdate`. It needs momenta above 0, and tensors that are laid out alike.
     """
     if weights and not is_accelerator(weights[0].device):
         for w, g, v, rate, momentum, decay in zip(
@@ -106,14 +110,33 @@ def momentum_step(
             # 1e-16 of the rate's absolute size, which is below float32's rounding from 1e-8 up.
             alike = w.dtype == g.dtype == torch.float32 and w.stride() == g.stride() == v.stride()
             if alike and momentum and rate > 1e-8:
-                torch_private.fused_sgd(w, g, v, momentum=momentum, dampening=1 - rate, decay=decay)
+                torch_private.fused_sgd([w], [g], [v], momentum, dampening=1 - rate, decay=decay)
             else:
                 w.sub_(v.mul_(momentum).add_(g, alpha=rate).add_(w, alpha=rate * decay))
     elif weights:
-        for decay in set(decays) - {0.0}:
-            alike = [index for index, other in enumerate(decays) if other == decay]
-            torch_private.add_all([gradients[i] for i in alike], [weights[i] for i in alike], decay)
-        torch_private.multiply_all(gradients, rates.unbind())
-        torch_private.multiply_all(velocities, momenta)
-        torch_private.add_all(velocities, gradients, alpha=1.0)
-        torch_private.add_all(weights, velocities, alpha=-1.0)
+        add_decay(gradients, weights, decays)
+        scale_each(gradients, rates)
+        if skip is None:
+            torch_private.multiply_all(velocities, momenta)
+            torch_private.add_all(velocities, gradients, alpha=1.0)
+            torch_private.add_all(weights, velocities, alpha=-1.0)
+            return
+        for momentum in set(momenta):
+            ws, gs, vs = _having(momentum, momenta, weights, gradients, velocities)
+            torch_private.fused_sgd(ws, gs, vs, momentum, skip=skip)
+
+
+def add_decay(
+    gradients: Sequence[torch.Tensor], weights: Sequence[torch.Tensor], decays: Sequence[float]
+) -> None:
+    """g ← g + decay·w"""
+    for decay in set(decays) - {0.0}:
+        own_gradients, own_weights = _having(decay, decays, gradients, weights)
+        torch_private.add_all(own_gradients, own_weights, decay)
+
+
+def _having(
+    value: float, values: Sequence[float], *lists: Sequence[torch.Tensor]
+) -> list[list[torch.Tensor]]:
+    """Of each list, the tensors in whose place `values` has `value`."""
+    return [[t for t, own in zip(each, values, strict=True) if own == value] for each in lists]

@@ -21,11 +21,13 @@ def squared_norms(tensors: Sequence[torch.Tensor], device: torch.device) -> torc
         if small:
             result[list(small)] = _at_once(list(small.values()))
         return result.to(device)
-    return _at_once([tensor.to(widened(tensor.dtype)) for tensor in tensors])
+    # In float64 no square of a float32 overflows, so the sum tells whether all are finite.
+    reals = [torch.view_as_real(tensor) if tensor.is_complex() else tensor for tensor in tensors]
+    return _at_once(reals, torch.float64).to(device)
 
 
-def _at_once(tensors: Sequence[torch.Tensor]) -> torch.Tensor:
-    norms = torch_private.norms(tensors)
+def _at_once(tensors: Sequence[torch.Tensor], dtype: torch.dtype | None = None) -> torch.Tensor:
+    norms = torch_private.norms(tensors, dtype)
     return torch.stack(norms).double().square_()
 
 

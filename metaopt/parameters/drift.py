@@ -8,23 +8,24 @@ replica is 0 if all agree, and that one number can ride on an all-reduce that is
 from __future__ import annotations
 
 import zlib
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any, NamedTuple
 
 import torch
 
 from metaopt import torch_private
+from metaopt.comm.accelerator import is_accelerator
 from metaopt.comm.group import Group
 from metaopt.comm.layout import is_dense
+from metaopt.comm.readback import Readback
 from metaopt.errors import ClusterError
 from metaopt.parameters.placement import Placement, local_tensor, placement_of, stored_values
 from metaopt.parameters.table import ParameterTable
 from metaopt.topology import AXES, Topology
 
-PERIOD = 100
-"""Every weight is compared once in so many windows."""
+PERIOD = 99
+"""Every weight is compared once in so many windows. On an accelerator, it takes one window more."""
 
-_CHUNK = 2**18
 _INTEGERS = {1: torch.int8, 2: torch.int16}
 
 _SETTINGS = (
@@ -75,18 +76,25 @@ def require_agreement(group: Group, facts: list[Fact]) -> None:
 
 def checksum(tensor: torch.Tensor) -> int:
     """Of the bits, since a sum of floats depends on the number of threads. Their order counts."""
+    return _start_checksum(tensor)()
+
+
+def _start_checksum(tensor: torch.Tensor) -> Callable[[], int]:
+    """Only the call that is returned waits for the device."""
     if not tensor.numel():
-        return 0
+        return lambda: 0
+    size = 2**24 if is_accelerator(tensor.device) else 2**18
     bits = tensor.detach().reshape(-1).contiguous()
     bits = bits.view(_INTEGERS.get(bits.itemsize, torch.int32))
-    odd = torch.arange(1, 2 * min(len(bits), _CHUNK), 2, dtype=torch.int32, device=bits.device)
-    sums = torch.stack([(chunk * odd[: len(chunk)]).sum() for chunk in bits.split(_CHUNK)])
-    return zlib.crc32(sums.cpu().numpy().data)
+    odd = torch.arange(1, 2 * min(len(bits), size), 2, dtype=torch.int32, device=bits.device)
+    sums = torch.stack([(chunk * odd[: len(chunk)]).sum() for chunk in bits.split(size)])
+    readback = Readback(sums)
+    return lambda: zlib.crc32(readback.wait().numpy().data)
 
 
 def weight_facts(tensors: Mapping[str, torch.Tensor], topology: Topology) -> list[Fact]:
     return [
-        _weight_fact(name, tensor, placement_of(tensor), topology)
+        _weight_fact(name, tensor, placement_of(tensor), topology)()
         for name, tensor in tensors.items()
         if is_plain(tensor)
     ]
@@ -113,12 +121,13 @@ class DriftCheck:
         self._watched: list[tuple[str, torch.Tensor, Placement]] = []
         self._versions: list[int] = []
         self._shares: list[list[tuple[int, float, float]]] = []
+        self._started: list[Callable[[], Fact]] = []
 
     def watch(self) -> None:
         """Start afresh with the table's parameters, which are known to agree."""
         named = self._table.named_tensors() if self._group.size > 1 else {}
         self._watched = [(name, t, placement_of(t)) for name, t in named.items() if is_plain(t)]
-        self._shares = [[] for _ in range(PERIOD)]
+        self._shares, self._started = [[] for _ in range(PERIOD)], []
         # Whole sizes decide the shares, since ranks may store different amounts.
         sizes = [placement.shape.numel() for *_, placement in self._watched]
         share, start = -(-sum(sizes) // PERIOD), 0
@@ -147,9 +156,13 @@ class DriftCheck:
         facts = [self._fact("the settings", repr(self._settings()), _SETTINGS)]
         for index in self._edited():
             facts += self._facts_of(index, edited=True)
-        for index, first, last in self._shares[window % PERIOD]:
-            facts.append(_weight_fact(*self._watched[index], self._topology, first, last))
-        return facts
+        share = [
+            _weight_fact(*self._watched[index], self._topology, first, last)
+            for index, first, last in self._shares[window % PERIOD]
+        ]
+        if is_accelerator(self._group.device):  # The last window's can be read with no wait.
+            share, self._started = self._started, share
+        return facts + [finish() for finish in share]
 
     def all_facts(self) -> list[Fact]:
         edited = set(self._edited())
@@ -173,7 +186,7 @@ class DriftCheck:
 
     def _facts_of(self, index: int, edited: bool) -> list[Fact]:
         name, tensor, placement = self._watched[index]
-        facts = [_weight_fact(name, tensor, placement, self._topology)]
+        facts = [_weight_fact(name, tensor, placement, self._topology)()]
         if placement.split or placement.shards > 1:  # Other ranks hold other elements of it.
             value = "new ones" if edited else "the old ones"
             facts.append(self._fact(f"the values of {name}", value, _WEIGHTS))
@@ -200,7 +213,7 @@ def _weight_fact(
     topology: Topology,
     first: float = 0.0,
     last: float = 1.0,
-) -> Fact:
+) -> Callable[[], Fact]:
     """Of the stored elements from the fraction `first` of them to the fraction `last`."""
     copy, copies = placement.copy_among(topology, placement.shards)
     values = stored_values(tensor)
@@ -209,9 +222,8 @@ def _weight_fact(
     if placement.split or placement.shards > 1:
         part = placement.split.part if placement.split else 0
         subject += f" (part {part}, shard {topology.rank('data') % placement.shards})"
-    return Fact(
-        subject, f"checksum {checksum(values) if copies > 1 else 0}", copy, copies, _WEIGHTS
-    )
+    finish = _start_checksum(values if copies > 1 else values[:0])
+    return lambda: Fact(subject, f"checksum {finish()}", copy, copies, _WEIGHTS)
 
 
 def is_plain(tensor: torch.Tensor) -> bool:

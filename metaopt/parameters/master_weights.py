@@ -9,11 +9,12 @@ from typing import Any
 import torch
 from torch import nn
 
-from metaopt.comm.layout import flat_view
+from metaopt.comm.layout import flat_view, pack
 from metaopt.model.blocks import is_ordinary
 from metaopt.model.names import labels_of, modules_in, names_in
+from metaopt.optim.batch import batch_elements
 from metaopt.optim.norms import widened
-from metaopt.parameters.master import Master
+from metaopt.parameters.master import Master, MasterBlock
 from metaopt.parameters.placement import local_tensor, replace_local
 from metaopt.parameters.shard import Shard
 from metaopt.parameters.table import Param
@@ -52,6 +53,7 @@ class MasterWeights:
         self.half = half
         self.shards: list[Shard] = []
         """Those that have a master."""
+        self.blocks: list[MasterBlock] = []
         names = names_in(model)
         self._to_cast = {p: names[p] for p in half.parameters(model)} if half else {}
         self.original_dtypes = {name: p.dtype for p, name in self._to_cast.items()}
@@ -88,15 +90,23 @@ class MasterWeights:
         """Whether a master is kept between updates, if this parameter is trained."""
         return self.half is not None and self.half.masters and name in self.original_dtypes
 
-    def attach(self, shards: Sequence[Shard]) -> None:
-        for shard in shards:
-            if shard.name in self.original_dtypes:
-                shard.master = Master(self.sum_dtype(shard.param), self.keeps(shard.name))
-                self.shards.append(shard)
+    def attach(self, shards: Sequence[Shard], offload: bool) -> None:
+        """Give masters to those of `shards` that need them. With `offload`, in host memory."""
+        shards = [shard for shard in shards if shard.name in self.original_dtypes]
+        dtypes = [self.sum_dtype(shard.param) for shard in shards]
+        limit = batch_elements(shards[0].stored.device) if shards else 0
+        for run in pack([len(shard.elements) for shard in shards], dtypes, limit):
+            members = [shards[index] for index in run]
+            twins = [Shard(shard.param, shard.part) for shard in members]  # They make no cycle.
+            block = MasterBlock(twins, dtypes[run[0]], self.keeps(members[0].name), offload)
+            self.blocks.append(block)
+            for position, shard in enumerate(members):
+                shard.master = Master(block, position)
                 if shard.name in self._initial:
                     values, start = self._initial.pop(shard.name)
                     part = shard.elements
                     shard.load_master(values[part.start - start : part.stop - start])
+        self.shards += shards
         self._initial.clear()
 
     def note_load(self, param: Param, whole: torch.Tensor) -> None:
@@ -107,15 +117,13 @@ class MasterWeights:
                     shard.load_master(param.placement.cut(whole.detach(), shard.elements))
 
     def write_back(self, seed: str) -> None:
-        for shard in self.shards:
-            assert shard.master is not None
-            shard.master.write_back(shard.stored, f"{shard.name} {seed}", shard.elements.start)
+        for block in self.blocks:
+            block.write_back(seed)
 
     def release(self) -> None:
         """The user's code runs next, and may edit the model."""
-        for shard in self.shards:
-            assert shard.master is not None
-            shard.master.release()
+        for block in self.blocks:
+            block.release()
 
 
 def recast(parameter: torch.Tensor, local: torch.Tensor) -> None:

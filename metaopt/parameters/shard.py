@@ -49,7 +49,7 @@ class Shard:
         """What an update changes: the master where there is one, else the model's own values."""
         if self._weight is not None:
             return self._weight
-        return self.stored if self.master is None else self.master.read(self.stored)
+        return self.stored if self.master is None else self.master.block.read(self.master.position)
 
     @property
     def stored(self) -> torch.Tensor:
@@ -88,7 +88,7 @@ class Shard:
 
     def load_master(self, flat: torch.Tensor) -> None:
         if self.master is not None:
-            self.master.load(self.stored, flat)
+            self.master.block.load(self.master.position, flat)
 
     def attach(self, gradient: torch.Tensor | None, weight: torch.Tensor | None = None) -> None:
         """`weight` stands in for the parameter's own memory until the next call."""

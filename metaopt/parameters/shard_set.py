@@ -18,6 +18,8 @@ from metaopt.comm.tensors import sum_tensors
 from metaopt.errors import MetaoptError
 from metaopt.model.names import names_in
 from metaopt.optim.needs import needs_of
+from metaopt.optim.on_device import to_device
+from metaopt.parameters.host_copy import HostCopy
 from metaopt.parameters.master_weights import MasterWeights
 from metaopt.parameters.placement import Placement, gathered, owned_by
 from metaopt.parameters.shard import Shard
@@ -26,6 +28,8 @@ from metaopt.topology import Topology
 
 partial_optimizers: weakref.WeakSet[torch.optim.Optimizer] = weakref.WeakSet()
 """Those whose state covers only one rank's share."""
+
+_AT_MOST_FLOAT32 = (torch.float32, torch.float16, torch.bfloat16)
 
 
 class PreciseWeight(NamedTuple):
@@ -72,25 +76,34 @@ class ShardSet:
     def add(self, params: Sequence[Param], shards: Sequence[Shard]) -> None:
         """Take in this rank's shards of a new generation."""
         self.all += shards
-        self.masters.attach(shards)
+        self.masters.attach(shards, self.offload)
         parts = {shard: (shard.param.placement, shard.elements) for shard in shards}
         self.owned.update(owned_by(self._topology, parts, self.count))
         self.fit_state(params)
 
     def clear(self) -> None:
-        self.all, self.owned, self.masters.shards = [], set(), []
+        self.all, self.owned, self.masters.shards, self.masters.blocks = [], set(), [], []
+
+    def are_float32(self) -> bool:
+        """Whether every rank's shards have their `weight` and `gradient` in float32."""
+        dtype_of = self.masters.original_dtypes.get
+        return all(
+            param.tensor.dtype is torch.float32 or dtype_of(param.name) in _AT_MOST_FLOAT32
+            for param in self.table.params
+        )
 
     def sum_per_tensor(self, shards: Sequence[Shard], values: torch.Tensor) -> torch.Tensor:
         """Collective. Row i, a sum over `shards[i]`, becomes the sum over its whole tensor."""
         if not self.are_partial:
             return values
-        rows = torch.tensor([s.param.index for s in shards], dtype=torch.long, device=values.device)
+        rows = to_device([shard.param.index for shard in shards], torch.long, values.device)
         sums = values.new_zeros(len(self.table.params), *values.shape[1:])
         sums.index_copy_(0, rows, values)
         if self._group is not None and self._slices:
             self._group.all_reduce(sums)
         if self._topology.rank("tensor") > 0:  # The first rank counts what is not split.
-            sums[[param.index for param in self.table.params if not param.placement.split]] = 0
+            unsplit = [param.index for param in self.table.params if not param.placement.split]
+            sums.index_fill_(0, to_device(unsplit, torch.long, sums.device), 0)
         return self._topology.collectives("tensor").all_reduce(sums)[rows]
 
     def join(
@@ -139,9 +152,10 @@ class ShardSet:
     def _join_master(self, param: Param, shard: Shard | None) -> torch.Tensor:
         parts = {}
         if shard is not None and shard.master is not None:
-            shard.master.release()  # So that it takes in edits of the model, now and afterwards.
+            # So that it takes in edits of the model, now and afterwards.
+            shard.master.block.release()
             parts[shard] = shard.weight
-            shard.master.release()
+            shard.master.block.release()
         return self.join(parts, [param])[0]
 
     def state_placement(self, shard: Shard) -> tuple[Placement, range]:
@@ -185,12 +199,20 @@ class ShardSet:
     @contextlib.contextmanager
     def on_host(self, shards: Sequence[Shard]) -> Iterator[None]:
         """Inside, the shards are copies in host memory, where offloaded state is."""
-        originals = [(shard, shard.gradient, shard.weight) for shard in shards]
-        for shard, gradient, weight in originals:
-            shard.attach(gradient.to("cpu", copy=True), weight.detach().to("cpu", copy=True))
+        gradients = [shard.gradient for shard in shards]
+        gradient_copy = HostCopy(gradients)
+        blocks = {block for block in self.masters.blocks if block.open_on_host()}
+        moved = [s for s in shards if s.master is None or s.master.block not in blocks]
+        weight_copy = HostCopy([shard.weight for shard in moved])
+        weights = dict(zip(moved, weight_copy.wait(), strict=True))
+        for shard, gradient in zip(shards, gradient_copy.wait(), strict=True):
+            shard.attach(gradient, weights.get(shard))
         yield
-        for shard, gradient, weight in originals:
-            weight.copy_(shard.weight)
+        weight_copy.copy_back()
+        for block in blocks:
+            block.write_back(seed="")
+            block.release()
+        for shard, gradient in zip(shards, gradients, strict=True):
             shard.attach(gradient)
 
 

@@ -11,6 +11,7 @@ from torch import nn
 
 from metaopt.errors import MetaoptError
 from metaopt.optim.needs import Needs
+from metaopt.optim.on_device import DeviceUpdate
 from metaopt.parameters.shard import Piece, Shard
 from metaopt.plugin.context import Context, Strategy
 from metaopt.plugin.footprint import Footprint
@@ -62,6 +63,17 @@ class Layer:
 
     def _compression(self) -> Compression:
         return self.inner._compression()
+
+    def _can_queue(self) -> bool:
+        """Whether `_queue` does all that `step` would do to the weights. All ranks answer alike."""
+        return self.inner._can_queue()
+
+    def _queue(self, update: DeviceUpdate) -> None:
+        """Collective. Inside the `parallel` tier, make the update with no look at the device.
+
+        `step` follows once the host has the norm. It keeps the counts, and reaches no rule.
+        """
+        self.inner._queue(update)
 
 
 class MetaOptimizer(Layer):
@@ -240,6 +252,15 @@ class MetaOptimizer(Layer):
             self.inner.flush()
         else:
             self.step()
+
+    def _can_queue(self) -> bool:
+        return type(self).step is Layer.step and self.inner._can_queue()
+
+    def __init_subclass__(cls, **kwargs: Any) -> None:
+        super().__init_subclass__(**kwargs)
+        # A `_queue` that was written for one class does not stand for its subclasses.
+        if "_can_queue" not in vars(cls):
+            cls._can_queue = MetaOptimizer._can_queue  # type: ignore[method-assign]
 
     # What the stack offers.
 

@@ -14,6 +14,7 @@ from metaopt.comm.layout import Layout
 from metaopt.parameters.shard import Shard
 from metaopt.parameters.table import Param
 from metaopt.reduce.micro_batch import Codec
+from metaopt.reduce.widening import Widening
 
 Pairs = list[tuple[torch.Tensor, torch.Tensor]]
 
@@ -44,6 +45,8 @@ class Bucket:
         self.layout = layout
         self.params = params
         self.reduce_dtype = reduce_dtype
+        self.widening = Widening()
+        """If it is one that waits, `total` is complete only after its `finish`."""
         self.pending: torch.Tensor | None = None
         self.total: torch.Tensor | None = None
         """It exists once the bucket has been sent in this window."""
@@ -137,13 +140,16 @@ class Bucket:
         is_in_place = is_first and self.reduce_dtype is None
         if self._scatters:
             out = target if is_in_place else None
+            if self.widening.budget and not is_in_place and message is not self._buffer:
+                out = received = torch.empty_like(received)  # It outlives the message.
             transfer = self._group.start_reduce_scatter(message, self.layout.bounds, out)
         else:
             transfer = self._group.start_all_reduce(message)
         if not is_first:
-            transfer.then(lambda: target.add_(received, alpha=divisor))
+            transfer.then(self.widening.finish).then(lambda: target.add_(received, alpha=divisor))
         elif not is_in_place:
-            transfer.then(lambda: target.copy_(received).mul_(divisor))
+            held = 0 if message is self._buffer else received.nbytes
+            transfer.then(lambda: self.widening.add(target, received, divisor, held))
         for buffer in {pending, message} - {self._buffer}:
             transfer.then(lambda buffer=buffer: scratch.give_back(buffer))  # type: ignore[misc]
         return transfer
@@ -255,7 +261,8 @@ class Bucket:
         if not self._written:
             return pending.zero_()
         for gap in self._gaps(pending):
-            gap.zero_()
+            if gap.numel():
+                gap.zero_()
         return pending
 
     def _take_pending(self, divisor: float | None) -> torch.Tensor:

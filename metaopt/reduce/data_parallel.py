@@ -23,9 +23,11 @@ from metaopt.parameters.master_weights import MasterWeights
 from metaopt.parameters.shard import Shard
 from metaopt.parameters.table import Param, ParameterTable
 from metaopt.reduce.bucket import Bucket, own_sums
+from metaopt.reduce.launch_order import LaunchOrder
 from metaopt.reduce.micro_batch import Codec, MicroBatch
 from metaopt.reduce.reducer import Consumer, Names, Reduced, Reducer, Totals
 from metaopt.reduce.settings import ReducerSettings
+from metaopt.reduce.widening import Widening
 
 FIRST_BUCKET_BYTES = 2**20
 """Small, so that the link is busy early in backward."""
@@ -45,7 +47,10 @@ class DataParallelReducer(Reducer):
         self._second_group = Group([group.ranks[group.rank]], 0, group.device, None)
         """The ranks with which it is reduced after that."""
         self._bucket_bytes = int(settings.bucket_mb * 2**20)
-        group.scratch.budget = 0 if is_accelerator(group.device) else 2 * self._bucket_bytes
+        # An accelerator's allocator keeps free buffers by itself, and a CPU pays for no launches.
+        spare, on_accelerator = 2 * self._bucket_bytes, is_accelerator(group.device)
+        group.scratch.budget = 0 if on_accelerator else spare
+        self._widening = Widening(spare if on_accelerator else 0)
         self._buckets: list[Bucket] = []
         self._bucket_of: dict[Param, Bucket] = {}
         self._agreed: list[Bucket] = []
@@ -56,6 +61,19 @@ class DataParallelReducer(Reducer):
         """The gradients that each of them still lacks."""
         self._divisor = 1.0
         self._transfers: collections.deque[Transfer] = collections.deque()
+        # From stage 2 on, there may be no room for all of the gradient.
+        self._launch_order = LaunchOrder(group, holds_first=self.stage < 2)
+        self._adopt(group)
+
+    def _adopt(self, *groups: Group) -> None:
+        """Collective. NCCL connects at a group's first collective, and makes the host wait for it.
+
+        That must not happen in backward, where the ranks may be at different places.
+        """
+        self._launch_order.leave_out(groups)
+        for group in groups:
+            if is_accelerator(group.device):
+                group.all_reduce(torch.zeros(1, device=group.device))
 
     # Parameters
 
@@ -76,6 +94,8 @@ class DataParallelReducer(Reducer):
 
     def _lay_out(self, params: Sequence[Param]) -> list[Shard]:
         buckets = self._make_buckets(params[::-1])  # Backward meets them in roughly this order.
+        for bucket in buckets:
+            bucket.widening = self._widening
         self._buckets += buckets
         self._bucket_of |= {param: bucket for bucket in buckets for param in bucket.params}
         shards = (shard for bucket in buckets for shard in bucket.shards)
@@ -118,6 +138,11 @@ class DataParallelReducer(Reducer):
             bucket: {param for param in bucket.params if param.trainable} for bucket in self._due
         }
 
+    def backward(self, loss: torch.Tensor) -> None:
+        self._launch_order.begin()
+        super().backward(loss)
+        self._launch_order.end()
+
     def _add(self, gradients: dict[Param, torch.Tensor], factor: float) -> None:
         self._poll()
         by_bucket: dict[Bucket, dict[Param, torch.Tensor]] = collections.defaultdict(dict)
@@ -138,7 +163,8 @@ class DataParallelReducer(Reducer):
         self._send_due(len(self._due))
 
     def _send_ready(self) -> None:
-        self._send_due(self._count_ready())
+        if self._launch_order.may_send():
+            self._send_due(self._count_ready())
 
     def _count_ready(self) -> int:
         """How many of the buckets that are due may leave now."""
@@ -171,6 +197,8 @@ class DataParallelReducer(Reducer):
         """Wait for all but the newest `leave` transfers."""
         while len(self._transfers) > leave:
             self._transfers.popleft().wait()
+        if not leave:
+            self._widening.finish()
 
     # The window
 

@@ -34,6 +34,7 @@ class Stage1Reducer(DataParallelReducer):
         shard_group.scratch.budget = group.scratch.budget
         self.shard_group = self._first_group = shard_group
         self.copies = self._second_group = copies
+        self._adopt(shard_group, copies)
 
     def publish(self, params: Set[Param] | None) -> None:
         for bucket in self._agreed:

@@ -16,6 +16,7 @@ import numpy as np
 import torch
 import torch.distributed as dist
 
+from metaopt import torch_private
 from metaopt.comm.agreement import agree
 from metaopt.comm.group import Group
 from metaopt.errors import ClusterError, MetaoptError
@@ -51,6 +52,8 @@ class Window:
         """It exists while `close` runs its update."""
         self.after_backward = False
         """Whether the current micro-batch has had its `backward`."""
+        self.has_step_hooks = False
+        """Whether on any rank a hook of the user's watches an optimizer's `step`."""
         self.drift = DriftCheck(reducer.table, topology, group)
         self._reducer, self._shards, self._table = reducer, shards, reducer.table
         self._same_batch = topology.collectives(*MODEL_AXES)
@@ -202,11 +205,13 @@ class Window:
             self._fault is not None or len(params) != len(self._table.params),
             signed_sum(self.drift.facts_of_window(self.closed)),
             *self._loss_terms(),
+            any(map(_has_user_hooks, self._table.optimizers)),
             *map(self.used.__contains__, params),
             *self._reducer.pending(),
         ]
         vector = self.group.all_reduce(torch.from_numpy(np.array(own, dtype=np.float64)))
-        weight, doubts, drift, loss_gap, loss_size, *flags = vector.tolist()
+        weight, doubts, drift, loss_gap, loss_size, hooks, *flags = vector.tolist()
+        self.has_step_hooks = hooks > 0
         if not is_real:
             drift = loss_gap = 0.0
         if abs(loss_gap) > _SAME_LOSS * loss_size and not (doubts or drift):
@@ -285,3 +290,8 @@ class Window:
             self._loss_scale = state["scale"]
             self.used = {param for param in self._table.params if param.name in used}
             self._reducer.load_state_dict(state["sum"], layout)
+
+
+def _has_user_hooks(optimizer: torch.optim.Optimizer) -> bool:
+    modules = (str(getattr(hook, "__module__", "")) for hook in torch_private.step_hooks(optimizer))
+    return not all(module.startswith("metaopt.") for module in modules)

@@ -5,13 +5,18 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 from contextlib import nullcontext
 
+import torch
+
 from metaopt.comm.meter import span
+from metaopt.optim.on_device import DeviceUpdate
 from metaopt.parameters.update import step_on_shards
 from metaopt.planning.plan import Plan
 from metaopt.plugin.base import Layer, MetaOptimizer
 from metaopt.plugin.job import Job
 from metaopt.plugin.registry import TIERS
 from metaopt.reduce.micro_batch import Compression
+
+_FUSED = (torch.optim.Adam, torch.optim.AdamW, torch.optim.SGD)
 
 
 def build_stack(plan: Plan, job: Job) -> tuple[Layer, list[MetaOptimizer]]:
@@ -41,12 +46,40 @@ class UserOptimizer(Layer):
         self._job, self._members = job, members
 
     def step(self) -> None:
-        shards = self._job.gradient.read()
-        for member in self._members:
-            shards = member.update_shards(shards)
+        self._step(skip=None)
+
+    def _can_queue(self) -> bool:
+        """Whether torch's fused kernels, and nothing else, will see the gradient."""
+        job = self._job
+        if job.shards.offload or job.window.has_step_hooks:
+            return False
+        return (
+            all(type(m).update_shards is MetaOptimizer.update_shards for m in self._members)
+            and all(type(optimizer) in _FUSED for optimizer in job.table.optimizers)
+            and all(group.get("fused") for group in job.table.groups)
+            and job.shards.are_float32()
+        )
+
+    def _queue(self, update: DeviceUpdate) -> None:
+        self._step(update.skip)
+
+    def _step(self, skip: torch.Tensor | None) -> None:
+        gradient, handed = self._job.gradient, {}
+        if self._can_queue():  # The kernels divide as they go, which spares a pass over memory.
+            shards = list(gradient.shards)
+            handed = {"grad_scale": gradient.take_divisor(), "found_inf": skip}
+        else:
+            shards = gradient.read()
+            for member in self._members:
+                shards = member.update_shards(shards)
         for optimizer in self._job.table.optimizers:
             own = [shard for shard in shards if shard.param.optimizer is optimizer]
-            step_on_shards(optimizer, own, self._job.shards)
+            vars(optimizer).update(handed)  # As `torch.amp.GradScaler` does it.
+            try:
+                step_on_shards(optimizer, own, self._job.shards)
+            finally:
+                for name in handed:
+                    delattr(optimizer, name)
 
     def synchronize(self) -> None:
         pass
@@ -65,13 +98,24 @@ class CountUpdates(Layer):
     """Sits just outside the `rule` tier: a step that gets this far is an update."""
 
     def step(self) -> None:
-        job = self._job
-        on_host = job.shards.on_host(job.gradient.read()) if job.shards.offload else nullcontext()
-        with span("update"), on_host:
-            self.inner.step()
+        job, gradient = self._job, self._job.gradient
+        if not gradient.is_spent:
+            on_host = job.shards.on_host(gradient.read()) if job.shards.offload else nullcontext()
+            with span("update"), on_host:
+                self.inner.step()
         if job.outcome.reason is None:  # A rule may skip the update too.
             job.outcome.applied = True
             job.updates += 1
+
+    def _can_queue(self) -> bool:
+        return not self._job.shards.offload and self.inner._can_queue()
+
+    def _queue(self, update: DeviceUpdate) -> None:
+        gradient = self._job.gradient
+        gradient.scale_on_device(update.factor)
+        with span("update"):
+            self.inner._queue(update)
+        gradient.is_spent = True
 
 
 class DropSkippedWindow(Layer):

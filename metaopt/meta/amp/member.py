@@ -186,6 +186,9 @@ class Amp(PrecisionTier):
                 )
         self.inner.step()
 
+    def _can_queue(self) -> bool:
+        return self.inner._can_queue()  # Its `step` only keeps the scale.
+
     def state_dict(self) -> dict[str, Any]:
         return {} if self._scale is None else asdict(self._scale)
 

@@ -2,10 +2,14 @@
 
 from __future__ import annotations
 
+import math
+
+from metaopt.comm.accelerator import is_accelerator
 from metaopt.comm.agreement import agree
 from metaopt.comm.meter import span
 from metaopt.comm.tensors import average_buffers, broadcast_tensors
 from metaopt.model.names import describe_buffers, persistent_buffers
+from metaopt.optim.on_device import DeviceUpdate
 from metaopt.parameters.drift import is_plain
 from metaopt.parameters.placement import is_sharded, local_tensor, placement_of, stored_values
 from metaopt.plugin.base import MetaOptimizer
@@ -32,14 +36,34 @@ class ParallelTier(MetaOptimizer):
         if gradient is None:
             self.outcome.reason = "empty"
             return
+        job = self._job
         with span("norm"):
-            gradient.measure()
-        self.outcome.grad_norm = gradient.norm
-        squares = gradient.owned_squares()
-        self._job.last_gradient = LastGradient(gradient.norm, *squares, gradient.shards)
+            norm = gradient.start_measuring()
+        last = job.last_gradient = LastGradient(
+            math.nan, *gradient.owned_squares(), gradient.shards
+        )
+        if is_accelerator(self.job.device) and job.shards.are_float32() and self.inner._can_queue():
+            self._run_ahead(gradient, DeviceUpdate(norm))
+        else:
+            gradient.finish_measuring()
+        self.outcome.grad_norm = last.norm = gradient.norm
         self.inner.step()
         if self.outcome.applied:
             self._job.publish(everything=False)
+
+    def _run_ahead(self, gradient: Gradient, update: DeviceUpdate) -> None:
+        """Queue the update first, so that the device has work while the host waits for the norm."""
+        states = [(shard, dict(shard.state)) for shard in gradient.shards]
+        self.inner._queue(update)
+        gradient.finish_measuring(may_overflow=False)
+        if update.skip is not None and not gradient.is_finite:
+            # The kernels have changed nothing, but the host may have counted, or made new state.
+            self._job.last_gradient.trust_ratios = None
+            for shard, state in states:
+                shard.state.clear()
+                shard.state.update(state)
+                if not state:
+                    del shard.param.optimizer.state[shard.param.tensor]
 
     def synchronize(self) -> None:
         job = self._job

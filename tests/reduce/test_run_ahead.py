@@ -1,0 +1,171 @@
+"""Updates that are queued before the host knows the norm, and kernels that scale the gradient."""
+
+import copy
+import math
+
+import pytest
+import torch
+import torch.distributed as dist
+from torch import nn
+
+import metaopt
+from metaopt.comm.group import Group
+from metaopt.reduce.gradient import Gradient
+from tests.support import jobs
+from tests.support.jobs import CLIP, ENGINES, LARS, Job, accumulate, toggle
+from tests.support.measure import on_accelerator_path
+from tests.support.spread import on_sizes, spread
+
+TOLERANCE = 2e-6  # float32's
+
+
+def model():
+    return jobs.mlp().float()
+
+
+def fused_adamw(model):
+    return torch.optim.AdamW(model.parameters(), lr=0.01, weight_decay=0.1, fused=True)
+
+
+def fused_sgd(model):
+    return torch.optim.SGD(model.parameters(), lr=0.1, momentum=0.9, fused=True)
+
+
+UPDATES = {
+    "adamw": (ENGINES["stage1"] | CLIP, fused_adamw),
+    "sgd": (ENGINES["data_parallel"], fused_sgd),
+    "stage 3": (ENGINES["stage3"] | CLIP, fused_adamw),
+    "lars": (ENGINES["stage2"] | LARS | CLIP, jobs.sgd),
+    "lamb": (ENGINES["stage1"] | toggle("lamb"), jobs.adamw),
+    "whole lamb": (ENGINES["data_parallel"] | toggle("lamb") | CLIP, jobs.adamw),
+}
+
+
+def times(factors):
+    """The loss of rank 1, multiplied at some steps."""
+
+    def loss(model, step, rank):
+        value, weight = jobs.regression(model, step, rank)
+        return value * (factors.get(step, 1) if rank == 1 else 1), weight
+
+    return loss
+
+
+def state_of(optimizer):
+    state = optimizer.state_dict()["state"]
+    return copy.deepcopy((jobs.weights(optimizer), state, optimizer.updates))
+
+
+@spread(update=UPDATES)
+def test_a_nonfinite_update_changes_nothing_and_the_others_equal_the_oracle(cluster, update):
+    def loop(model, optimizer, loss, weight):
+        before, is_spoiled = state_of(optimizer), optimizer.windows in spoiled
+        jobs.micro_batch(model, optimizer, loss, weight)
+        outcome = optimizer.last_step
+        assert (outcome.applied, outcome.reason) == (
+            (False, "nonfinite") if is_spoiled else (True, None)
+        )
+        assert math.isfinite(outcome.grad_norm) != is_spoiled
+        if is_spoiled:
+            jobs.assert_close(state_of(optimizer), before, 0)
+
+    def scale_on_device(gradient, factor):
+        queued.append(factor)
+        original(gradient, factor)
+
+    spoiled, queued, original = (0, 3), [], Gradient.scale_on_device
+    job = Job(update[0], model, update[1], times(dict.fromkeys(spoiled, math.inf)), steps=6)
+    with on_accelerator_path(), pytest.MonkeyPatch.context() as patch:
+        patch.setattr(Gradient, "scale_on_device", scale_on_device)
+        jobs.check(cluster, job, loop, TOLERANCE)
+    assert len(queued) == job.steps
+
+
+@pytest.mark.ranks(2)
+def test_a_gradient_whose_squares_overflow_float32_is_clipped_and_applied(cluster):
+    job = Job(ENGINES["stage1"] | CLIP, model, fused_sgd, times({0: 1e25}), steps=1)
+    with on_accelerator_path():
+        net, optimizer = jobs.compose(cluster, job)
+        before = jobs.weights(optimizer)
+        jobs.train(cluster, job, net, optimizer, [0])
+    steps = [(a - b).flatten() for a, b in zip(jobs.weights(optimizer), before, strict=True)]
+    assert optimizer.last_step.grad_norm > 1e22
+    assert torch.cat(steps).norm().item() == pytest.approx(0.1 * 0.2, rel=1e-4)
+
+
+@pytest.mark.ranks(2)
+def test_the_loss_scale_follows_overflows_and_masters_stay(cluster):
+    amp = toggle("amp", dtype="float16", mode="master", init_loss_scaling=2.0**18)
+    job = Job(ENGINES["stage1"] | amp, model, fused_adamw)
+    with on_accelerator_path():
+        _, optimizer = jobs.check(cluster, job, tolerance=TOLERANCE)
+    assert 0 < optimizer.updates < optimizer.windows
+
+
+@pytest.mark.ranks(2)
+def test_without_the_check_a_nonfinite_gradient_is_applied(cluster):
+    job = Job({"skip_nonfinite": False}, model, fused_sgd, times({0: math.nan}))
+    with on_accelerator_path():
+        net, optimizer = jobs.compose(cluster, job)
+        jobs.train(cluster, job, net, optimizer, [0])
+    assert optimizer.last_step.applied
+    assert net[0].weight.isnan().all()
+
+
+@spread(engine=ENGINES)
+def test_on_a_cpu_a_fused_kernel_takes_the_mean_and_clips(cluster, engine):
+    jobs.check(cluster, Job(engine | CLIP | accumulate(2), model, fused_adamw), tolerance=TOLERANCE)
+
+
+@pytest.mark.ranks(3)
+def test_a_step_hook_on_one_rank_sees_the_true_gradient_and_no_skipped_step(cluster):
+    def hook(optimizer, *_):
+        gradients = [p.grad for p in optimizer.param_groups[0]["params"]]
+        norms.append(nn.utils.get_total_norm(gradients).item())
+
+    job, norms = Job(CLIP, model, fused_adamw, times({1: math.nan})), []
+    with on_accelerator_path():
+        net = job.model()
+        inner = job.optimizer(net)
+        if cluster.is_main:
+            inner.register_step_pre_hook(hook)
+        _, optimizer = metaopt.compose(net, inner, metaopt.DistributedStrategy(**CLIP))
+        jobs.train(cluster, job, net, optimizer, range(3))
+    assert norms == pytest.approx([0.2, 0.2] * cluster.is_main, rel=1e-4)
+    jobs.assert_same_on_all_ranks(cluster, net.parameters())
+
+
+@pytest.mark.ranks(2)
+def test_drift_is_found_within_100_windows_though_its_checksum_is_read_late(cluster):
+    with on_accelerator_path():
+        net, optimizer = jobs.compose(cluster, job := Job(model=lambda: nn.Linear(5, 3)))
+        jobs.train(cluster, job, net, optimizer, range(1))
+        net.weight.data[0, 1] += cluster.rank
+        with pytest.raises(metaopt.ClusterError, match="the values of weight"):
+            jobs.train(cluster, job, net, optimizer, range(100))
+
+
+@on_sizes(["stage"], [(2, "data_parallel", "data_parallel"), (3, "stage2", "stage2")])
+def test_all_ranks_launch_buckets_and_the_models_collectives_in_one_order(cluster, stage):
+    def loss(net, step, rank):
+        hidden = net[:2](jobs.batch(step, rank)[0])
+        hidden.register_hook(exchange)
+        return net[2 : 3 if rank else 5](hidden).square().mean(), 1
+
+    def exchange(gradient):
+        launches.append("model")
+        dist.all_reduce(torch.ones(1))
+
+    def start(group, collective, *arguments):
+        launches.append(collective.__name__)
+        return original(group, collective, *arguments)
+
+    launches, original = [], Group._start
+    with on_accelerator_path(), pytest.MonkeyPatch.context() as patch:
+        net, optimizer = jobs.compose(cluster, job := Job(ENGINES[stage], loss=loss))
+        first = int(stage == "stage2")  # Stage 2 can't hold the first pass's gradients back.
+        jobs.train(cluster, job, net, optimizer, range(first))
+        launches.clear()
+        patch.setattr(Group, "_start", start)
+        jobs.train(cluster, job, net, optimizer, range(first, 3))
+    assert all(theirs == launches for theirs in cluster._everyone.gather_objects(launches))
