@@ -1,11 +1,15 @@
 import warnings
+import weakref
+from unittest import mock
 
 import pytest
 import torch
 
 import metaopt
+from metaopt.runtime.state_dict import WholeState
 from tests.integrations import plain
 from tests.integrations.plain import RATE, assert_close, assert_equal, strategy
+from tests.support.spread import spread
 
 transformers = pytest.importorskip("transformers")
 
@@ -60,8 +64,21 @@ def weights(trainer):
     return metaopt.full_state_dict(trainer.model)
 
 
-@pytest.mark.ranks(2, 3)
-@pytest.mark.parametrize("stage", [1, 3])
+def most_whole_tensors_held_by(call):
+    gather, alive, held = WholeState.gather, weakref.WeakSet(), []
+
+    def watched(self, name):
+        whole = gather(self, name)
+        alive.add(whole.untyped_storage())
+        held.append(len(alive))
+        return whole
+
+    with mock.patch.object(WholeState, "gather", watched):
+        call()
+    return max(held)
+
+
+@spread(stage=[3, 1])
 def test_it_follows_the_plain_loop(cluster, tmp_path, stage):
     """An epoch is a window of 3 micro-batches and one of 2. Some have no token."""
     data, model = plain.rows(10 * cluster.world_size), gpt2()
@@ -86,7 +103,7 @@ def test_it_follows_the_plain_loop(cluster, tmp_path, stage):
     predicted = torch.from_numpy(trainer.predict(data[:7]).predictions)
     torch.testing.assert_close(predicted, logits, rtol=0, atol=1e-4)
 
-    trainer.save_model()
+    assert most_whole_tensors_held_by(trainer.save_model) == 1
     cluster.barrier()
     loaded = GPT2LMHeadModel.from_pretrained(tmp_path)
     assert loaded.config.architectures == ["GPT2LMHeadModel"]
@@ -94,7 +111,9 @@ def test_it_follows_the_plain_loop(cluster, tmp_path, stage):
 
 
 @pytest.mark.ranks(2)
-@pytest.mark.parametrize("source", ["label smoothing", "compute_loss_func", "compute_loss"])
+@pytest.mark.parametrize(
+    "source", ["label smoothing", "compute_loss_func", "compute_loss", "scaled"]
+)
 def test_other_losses_are_weighted_by_tokens_too(cluster, tmp_path, source):
     def summed(outputs, labels, num_items_in_batch):
         total = plain.token_loss(outputs.logits, labels, label_smoothing=0.1, reduction="sum")
@@ -107,12 +126,21 @@ def test_other_losses_are_weighted_by_tokens_too(cluster, tmp_path, source):
         def compute_loss(self, model, inputs, num_items_in_batch):
             return smoothed(model, inputs)
 
+    class Scaled(InOrder):
+        loss_is_scaled_for_ga = True
+
+        def compute_loss(self, model, inputs, num_items_in_batch):
+            tokens = (plain.stacked(data)["labels"][:, 1:] != -100).sum()
+            outputs = model(inputs["input_ids"])
+            return summed(outputs, inputs["labels"], tokens / cluster.world_size)
+
     data, model = plain.rows(8), gpt2()
     expected = plain.follow(model, smoothed, plain.windows(data, 8, 2), lambda _: RATE, lamb=False)
     options = {
         "label smoothing": {"label_smoothing_factor": 0.1},
         "compute_loss_func": {"parts": {"compute_loss_func": summed}},
         "compute_loss": {"kind": OwnMean},
+        "scaled": {"kind": Scaled},
     }[source]
     ours = strategy(3, gradient_accumulation=True, gradient_accumulation_configs={"k_steps": 2})
     trainer = trainer_of(
@@ -210,6 +238,18 @@ def test_masters_and_averages_are_saved_in_full_precision(cluster, tmp_path):
 
 
 @pytest.mark.ranks(2)
+def test_a_subclass_that_writes_by_itself_gets_the_whole_weights(cluster, tmp_path):
+    class Writes(Trainer):
+        def _save(self, output_dir, state_dict):
+            torch.save(state_dict, f"{output_dir}/own.pt")
+
+    trainer = trainer_of(tmp_path, strategy(3), plain.rows(4), kind=Writes, max_steps=1)
+    trainer.train()
+    trainer.save_model()
+    assert_equal(torch.load(tmp_path / "own.pt"), weights(trainer))
+
+
+@pytest.mark.ranks(2)
 def test_the_stock_trainers_checkpoint_resumes(cluster, tmp_path):
     class Stock(transformers.Trainer):
         def __init__(self, *args, strategy):
@@ -221,9 +261,10 @@ def test_the_stock_trainers_checkpoint_resumes(cluster, tmp_path):
     stock = trainer_of(tmp_path, None, data, kind=Stock, save_strategy="epoch")
     stock.train()
     cluster.barrier()
-    ours = trainer_of(tmp_path, strategy(1), data, kind=Trainer)
-    ours.train(str(tmp_path / "checkpoint-2"))
-    assert_close(weights(ours), weights(stock))
+    for stage in (1, 3):
+        ours = trainer_of(tmp_path, strategy(stage), data, kind=Trainer)
+        ours.train(str(tmp_path / "checkpoint-2"))
+        assert_close(weights(ours), weights(stock))
 
 
 def test_it_resumes_on_another_number_of_ranks(on_ranks, tmp_path):
@@ -247,8 +288,14 @@ def end_on_two(cluster, folder):
 
 
 @pytest.mark.ranks(2)
-@pytest.mark.parametrize("fields", [{"stage": 3}, BMUF], ids=["stage 3", "bmuf"])
-def test_evaluation_sees_one_model_and_the_best_comes_back(cluster, tmp_path, fields):
+@pytest.mark.parametrize(
+    ("fields", "save_only_model"),
+    [({"stage": 3}, False), ({"stage": 3}, True), (BMUF, False)],
+    ids=["stage 3", "only the model", "bmuf"],
+)
+def test_evaluation_sees_one_model_and_the_best_comes_back(
+    cluster, tmp_path, fields, save_only_model
+):
     seen = []
 
     class Watch(TrainerCallback):
@@ -264,6 +311,7 @@ def test_evaluation_sees_one_model_and_the_best_comes_back(cluster, tmp_path, fi
         eval_strategy="epoch",
         save_strategy="epoch",
         save_total_limit=1,
+        save_only_model=save_only_model,
         load_best_model_at_end=True,
         metric_for_best_model="age",
         greater_is_better=False,
@@ -333,4 +381,4 @@ def test_ddp_timeout_is_honoured_and_its_default_changes_nothing(cluster, tmp_pa
         arguments = {"ddp_timeout": seconds} if seconds else {}
         trainer_of(tmp_path, strategy(), plain.rows(4), **arguments)
 
-    plain.assert_timeout_reaches_init("huggingface", start)
+    plain.assert_timeout_reaches_init("huggingface.trainer", start)

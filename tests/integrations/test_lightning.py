@@ -13,6 +13,7 @@ import metaopt
 from tests.integrations import plain
 from tests.integrations.plain import RATE, assert_close, assert_equal, strategy
 from tests.support.commands import ROOT
+from tests.support.spread import spread
 
 pl = pytest.importorskip("lightning.pytorch")
 
@@ -140,8 +141,7 @@ def weights(trainer):
     return {k: v.clone() for k, v in trainer.strategy.lightning_module_state_dict().items()}
 
 
-@pytest.mark.ranks(2, 3)
-@pytest.mark.parametrize("stage", [1, 3])
+@spread(stage=[1, 3])
 def test_it_follows_the_plain_loop(cluster, tmp_path, stage):
     """An epoch is a window of 3 micro-batches and one of 2."""
     data, model, recorder = plain.rows(10 * cluster.world_size), Net(), Recorder(cluster)
@@ -158,6 +158,8 @@ def test_it_follows_the_plain_loop(cluster, tmp_path, stage):
         predicted = torch.cat(trainer.predict(net, loader(data)))
         logits = model.predict_step(plain.stacked(data[cluster.rank :: cluster.world_size]))
         torch.testing.assert_close(predicted, logits, rtol=0, atol=1e-4)
+        outside_a_step = net.predict_step(plain.stacked(data[cluster.rank :: cluster.world_size]))
+        assert_close(outside_a_step, predicted)
 
         trainer.save_checkpoint(tmp_path / "net.ckpt", weights_only=True)
         assert os.listdir(tmp_path) == ["net.ckpt"]

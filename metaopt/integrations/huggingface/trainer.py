@@ -1,0 +1,299 @@
+"""The Trainer's set-up and loop, and `with_metaopt`, which puts them under any Trainer class."""
+
+from __future__ import annotations
+
+import contextlib
+import copy
+import functools
+import itertools
+import os
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+import torch
+import transformers
+from torch import nn
+from transformers.trainer_pt_utils import find_batch_size
+from transformers.trainer_utils import has_length
+
+from metaopt.cluster import init
+from metaopt.comm.agreement import agree, together
+from metaopt.errors import ClusterError, StrategyError
+from metaopt.integrations import settings
+from metaopt.integrations.huggingface.arguments import EVEN, merged_strategy, refuse_unsupported
+from metaopt.integrations.huggingface.meta_device import (
+    adding_adapters_on_meta,
+    copy_to_reference_adapter,
+    is_on_meta,
+)
+from metaopt.integrations.huggingface.optimizer import Endings, WindowOptimizer
+from metaopt.integrations.huggingface.saving import SavingTrainer
+from metaopt.parameters.link import links_of
+from metaopt.runtime.batch import count_labels
+from metaopt.runtime.compose import compose
+from metaopt.runtime.optimizer import ComposedOptimizer
+from metaopt.strategy import DistributedStrategy
+
+Weights = str | os.PathLike[str] | None
+
+
+class Trainer(SavingTrainer):
+    """A `transformers.Trainer` whose updates go through `compose`.
+
+        trainer = Trainer(model, args, train_dataset=dataset, strategy=strategy)
+        trainer.train()
+
+    Each update follows the mean loss over the tokens of its window, on all ranks.
+
+    Args:
+        strategy: By default, `DistributedStrategy.from_env()`.
+        weights: As for `compose`: where a model on the meta device gets its values.
+    """
+
+    def __init__(
+        self,
+        *args: Any,
+        strategy: DistributedStrategy | None = None,
+        weights: Weights = None,
+        **kwargs: Any,
+    ):
+        if not hasattr(self, "_strategy"):  # Under `with_metaopt`, a subclass has taken them.
+            self._take(strategy, weights)
+        super().__init__(*args, **kwargs)
+        self.callback_handler.callbacks.insert(0, Endings())
+        if getattr(self.args, "precompute_ref_log_probs", False) and self._awaits_values():
+            raise StrategyError(
+                "precompute_ref_log_probs runs the model as the trainer is built, which is before "
+                "it has its weights. Turn that off, or load the model with from_pretrained."
+            )
+
+    def _take(self, strategy: DistributedStrategy | None, weights: Weights) -> None:
+        self._strategy, self._weights = settings.own_copy(strategy), weights
+        self._composed_model: nn.Module | None = None
+
+    def count_items(self, inputs: Mapping[str, Any]) -> int:
+        """How many items the loss of this micro-batch is a mean over. Override it for your own.
+
+        They are the integer labels other than -100, without a causal model's first. Failing
+        those, they are the rows.
+        """
+        count = count_labels(self.model, inputs) if isinstance(inputs, Mapping) else None
+        return (find_batch_size(inputs) or 1) if count is None else count  # type: ignore[no-untyped-call]
+
+    # Setting up
+
+    def create_accelerator_and_postprocess(self) -> None:
+        timeout: int | None = self.args.ddp_timeout
+        if timeout == transformers.TrainingArguments.ddp_timeout:
+            timeout = None  # The default must not undo the script's own `init(timeout=...)`.
+        self._cluster = init("gloo" if self.args.device.type == "cpu" else None, timeout)
+        if self.args.gradient_accumulation_steps == 1:
+            self.args = copy.copy(self.args)
+            self.args.gradient_accumulation_steps = settings.k_steps(self._strategy)
+        with together(self._cluster._everyone):
+            refuse_unsupported(self.args, self._cluster.world_size)
+            merged_strategy(self.args, self._strategy)
+            super().create_accelerator_and_postprocess()
+            if self.is_deepspeed_enabled or self.is_fsdp_enabled:
+                raise StrategyError(
+                    "Accelerate's config turns on DeepSpeed or FSDP. Use strategy.sharding."
+                )
+
+        # Accelerate goes on sharing out data and gathering predictions. The rest is the stack's.
+        accelerator, register = self.accelerator, self.accelerator.prepare_optimizer
+        accelerator.prepare_model = self._prepare_model
+        accelerator.prepare_optimizer = lambda optimizer, **_: register(self._compose(optimizer))
+        accelerator.clip_grad_norm_ = lambda *_: None
+
+    def _move_model_to_device(self, model: nn.Module, device: torch.device) -> None:
+        if not is_on_meta(model):
+            super()._move_model_to_device(model, device)
+            return
+        for tensor in (*model.parameters(), *model.buffers()):
+            if not tensor.is_meta:
+                tensor.data = tensor.data.to(device)
+
+    def _awaits_values(self) -> bool:
+        """Whether the model is of no use until `compose` has loaded or initialised it."""
+        is_new = self.model is not self._composed_model
+        return is_new and (self._weights is not None or is_on_meta(self.model))
+
+    def _give_values(self) -> None:
+        """Collective. For what needs the model before `train` has composed it."""
+        if not self._awaits_values():
+            return
+        if any(parameter.requires_grad for parameter in self.model.parameters()):
+            self.create_optimizer()
+            self.optimizer = self.accelerator.prepare_optimizer(self.optimizer)
+        else:
+            self._compose_frozen(self.model, self._weights)
+            self._composed_model = self.model
+
+    def _compose(self, optimizer: torch.optim.Optimizer) -> WindowOptimizer:
+        if not isinstance(optimizer, WindowOptimizer):  # A further train() keeps its optimizer.
+            awaits_values = self._awaits_values()
+            strategy = merged_strategy(self.args, self._strategy)
+            weights = self._weights if awaits_values else None
+            optimizer = WindowOptimizer(
+                compose(self.model, optimizer, strategy, weights=weights)[1]
+            )
+            self._composed_model = self.model
+            if awaits_values and hasattr(self, "ref_model"):
+                copy_to_reference_adapter(self.model)
+            if self.args.torch_compile:
+                self.model.compile(**self.accelerator.state.dynamo_plugin.to_kwargs())
+        k = self.args.gradient_accumulation_steps
+        settings.require_window(optimizer.optimizer, "gradient_accumulation_steps", k)
+        return optimizer
+
+    def _prepare_model(
+        self, model: nn.Module, device_placement: Any = None, evaluation_mode: bool = False
+    ) -> nn.Module:
+        """Collective. The trained model waits for its optimizer. Others are references."""
+        if evaluation_mode and model is not self.model and not links_of(model):
+            if is_on_meta(model) and self._weights is None:
+                raise StrategyError(
+                    "The reference model is on the meta device, where it has no values. Give the "
+                    "trainer weights=, which it then starts from as the trained model does."
+                )
+            self._move_model_to_device(model, self.args.device)
+            self._compose_frozen(model, self._weights if is_on_meta(model) else None)
+        return model
+
+    def _compose_frozen(self, model: nn.Module, weights: Weights) -> None:
+        compose(model, None, merged_strategy(self.args, self._strategy), weights=weights)
+
+    @property
+    def _composed(self) -> ComposedOptimizer | None:
+        return self.optimizer.optimizer if isinstance(self.optimizer, WindowOptimizer) else None
+
+    def set_initial_training_values(self, args: Any, dataloader: Any, *more: Any) -> Any:
+        length = len(dataloader) if has_length(dataloader) else None
+        agree(self._cluster._everyone, {"the number of batches in an epoch": str(length)})
+        return super().set_initial_training_values(args, dataloader, *more)
+
+    # Training
+
+    def get_batch_samples(
+        self, epoch_iterator: Iterator[Any], num_batches: int, device: torch.device
+    ) -> tuple[list[Any], Any]:
+        """Collective. This rank's micro-batches of the next window, and all ranks' items in it."""
+        self.optimizer.flush()  # A callback may have cut the last window short.
+        batches, cluster = list(itertools.islice(epoch_iterator, num_batches)), self._cluster
+        counts = torch.zeros(cluster.world_size + 1, dtype=torch.int64, device="cpu")
+        counts[cluster.rank], counts[-1] = len(batches), sum(map(self.count_items, batches))
+        *lengths, items = cluster._everyone.all_reduce(counts).tolist()
+        if min(lengths) != max(lengths):
+            early = lengths.index(min(lengths))
+            raise ClusterError(f"Rank {early} has run out of data before the others. {EVEN}")
+        if self._scales_own_loss:
+            return super().get_batch_samples(iter(batches), len(batches), device)
+        return batches, items
+
+    @property
+    def _scales_own_loss(self) -> bool:
+        """Whether the class scales its losses so that their sum is the window's, as GRPO does."""
+        return bool(getattr(self, "loss_is_scaled_for_ga", False))
+
+    def training_step(
+        self, model: nn.Module, inputs: dict[str, Any], num_items_in_batch: Any = None
+    ) -> torch.Tensor:
+        """For its log, the loop adds the results up over the window and averages over ranks."""
+        model.train()
+        backward = self._backward_of_share if self._scales_own_loss else self._backward_of_mean
+        share = backward(model, inputs, num_items_in_batch)
+        if not self.accelerator.sync_gradients:  # The loop itself ends a window's last micro-batch.
+            self.optimizer.optimizer.step()
+        return share.detach().float().reshape(())
+
+    def _backward_of_mean(
+        self, model: nn.Module, inputs: dict[str, Any], num_items_in_batch: Any
+    ) -> torch.Tensor:
+        items, inputs = self.count_items(inputs), self._prepare_inputs(inputs)
+        count = torch.tensor(max(items, 1), device=self.args.device)
+        with self._as_only_micro_batch(), self.compute_loss_context_manager():
+            loss: Any = self.compute_loss(model, inputs, num_items_in_batch=count)
+        self.optimizer.backward(loss, weight=items)
+        if not items:
+            return torch.zeros((), device=loss.device)
+        share = items * self._cluster.world_size / (num_items_in_batch or items)
+        return loss.detach().float() * share  # type: ignore[no-any-return]
+
+    def _backward_of_share(
+        self, model: nn.Module, inputs: dict[str, Any], num_items_in_batch: Any
+    ) -> torch.Tensor:
+        inputs = self._prepare_inputs(inputs)
+        with self.compute_loss_context_manager():
+            loss: Any = self.compute_loss(model, inputs, num_items_in_batch=num_items_in_batch)
+        # The stack divides by the number of micro-batches, which this loss has done already.
+        self.optimizer.backward(loss * self.current_gradient_accumulation_steps)
+        return loss  # type: ignore[no-any-return]
+
+    @contextlib.contextmanager
+    def _as_only_micro_batch(self) -> Iterator[None]:
+        """Inside, `compute_loss` scales nothing by the number of ranks or of micro-batches.
+
+        So given its own count of items, it returns its mean whether it uses the count or not.
+        """
+        args = self.args
+        before = args.average_tokens_across_devices, self.current_gradient_accumulation_steps
+        args.average_tokens_across_devices, self.current_gradient_accumulation_steps = False, 1
+        try:
+            yield
+        finally:
+            args.average_tokens_across_devices, self.current_gradient_accumulation_steps = before
+
+    def log(self, logs: dict[str, float], start_time: float | None = None) -> None:
+        if "loss" in logs and self._composed and self._composed.last_step.grad_norm is not None:
+            logs["grad_norm"] = self._composed.last_step.grad_norm
+        super().log(logs, start_time)
+
+    # Evaluating
+
+    def evaluation_loop(self, *args: Any, **kwargs: Any) -> Any:
+        self._give_values()
+        settings.synchronize(self._composed)
+        return super().evaluation_loop(*args, **kwargs)
+
+    def autocast_smart_context_manager(self, cache_enabled: bool | None = True) -> Any:
+        is_composed = self.model is self._composed_model
+        return contextlib.nullcontext() if is_composed else self.accelerator.autocast()
+
+    def save_model(self, output_dir: str | None = None, _internal_call: bool = False) -> None:
+        """Collective. Save whole weights, which `from_pretrained` loads."""
+        self._give_values()
+        super().save_model(output_dir, _internal_call)
+
+
+@functools.cache
+def with_metaopt(cls: type[transformers.Trainer]) -> type[Any]:
+    """A subclass of any `transformers.Trainer` class that also takes `strategy=` and `weights=`.
+
+        trainer = with_metaopt(SFTTrainer)(model, args, train_dataset=dataset, strategy=strategy)
+
+    metaopt's `Trainer` comes between `cls` and the stock class, so the methods of `cls` still run.
+    """
+    if not (isinstance(cls, type) and issubclass(cls, transformers.Trainer)):
+        raise StrategyError(
+            f"with_metaopt needs a subclass of transformers.Trainer, but got {cls!r:.80}."
+        )
+    if issubclass(cls, Trainer):
+        return cls
+    if cls is transformers.Trainer:
+        return Trainer
+
+    class Subclass(cls, Trainer):  # type: ignore[valid-type, misc]
+        def __init__(
+            self,
+            *args: Any,
+            strategy: DistributedStrategy | None = None,
+            weights: Weights = None,
+            **kwargs: Any,
+        ):
+            self._take(strategy, weights)
+            with adding_adapters_on_meta(args[0] if args else kwargs.get("model")):
+                super().__init__(*args, **kwargs)
+
+    Subclass.__name__ = Subclass.__qualname__ = cls.__name__
+    Subclass.__doc__ = cls.__doc__
+    return Subclass
