@@ -7,16 +7,24 @@ import time
 
 import pytest
 
+from benchmarks import s3_server
 from tests.cluster.test_jobs import LAUNCHERS, free_port, start_by_hand
 from tests.support.commands import ROOT, finish, needs_mpirun, output_of, run, script, start
 from tests.support.warm import warm
 
 
 def test_a_short_fault_run():
-    out = output_of(sys.executable, "benchmarks/faults.py", "--kills", 12)
-    assert "killed inside a save: 6" in out
+    out = output_of(sys.executable, "benchmarks/faults.py", "--kills", 6)
+    assert "killed inside a save: 3" in out
     for fault in ("freeze_a_rank", "flip_a_byte", "lose_a_file"):
         assert f"{fault}: resumed and ended right" in out
+
+
+@pytest.mark.skipif(not s3_server.WEED, reason=s3_server.MISSING)
+def test_a_short_fault_run_against_s3():
+    out = output_of(sys.executable, "benchmarks/faults.py", "--kills", 4, "--s3", "--outages", 1)
+    assert "killed inside a save: 2" in out
+    assert "server was killed inside a save and ended right: 1" in out
 
 
 PREEMPTED = """

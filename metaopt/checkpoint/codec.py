@@ -19,8 +19,8 @@ _SEQUENCES: dict[str, type] = {"size": torch.Size, "tuple": tuple, "set": set}
 _MAPPINGS: dict[str, type] = {"counter": collections.Counter, "dict": dict}
 
 
-def encode(value: Any, put: Callable[[torch.Tensor], str], where: str, depth: int = 0) -> Any:
-    """`put` stores a tensor and returns its key. `where` names the value in an error."""
+def encode(value: Any, put: Callable[[torch.Tensor], Any], where: str, depth: int = 0) -> Any:
+    """`put` stores a tensor and returns its record. `where` names the value in an error."""
 
     def inner(item: Any, step: object) -> Any:
         return encode(item, put, f"{where}[{step!r}]", depth + 1)
@@ -37,7 +37,8 @@ def encode(value: Any, put: Callable[[torch.Tensor], str], where: str, depth: in
         return {"bytes": base64.b64encode(value).decode()}
     if isinstance(value, np.ndarray) and value.dtype.kind in "biufc":
         return {"array": put(torch.from_numpy(np.array(value)))}
-    if type(value) in (torch.Tensor, torch.nn.Parameter) and value.layout is torch.strided:
+    is_tensor = type(value) in (torch.Tensor, torch.nn.Parameter)
+    if is_tensor and value.layout is torch.strided and not value.is_quantized:
         return {"tensor": put(value)}
     if isinstance(value, list):
         return [inner(item, index) for index, item in enumerate(value)]
@@ -52,7 +53,7 @@ def encode(value: Any, put: Callable[[torch.Tensor], str], where: str, depth: in
     )
 
 
-def decode(data: Any, get: Callable[[str], torch.Tensor]) -> Any:
+def decode(data: Any, get: Callable[[Any], torch.Tensor]) -> Any:
     if isinstance(data, list):
         return [decode(item, get) for item in data]
     if not isinstance(data, dict):

@@ -3,19 +3,22 @@
 from __future__ import annotations
 
 import contextlib
+import gzip
+import io
 import json
-import os
 import re
 import zlib
 from collections.abc import Iterator
-from pathlib import Path
 from typing import Any
 
+from metaopt.checkpoint.location import Location
 from metaopt.errors import CheckpointError
 
 FORMAT = "metaopt checkpoint"
-FORMAT_VERSION = 2
+FORMAT_VERSION = 3
 MANIFEST = "manifest.json"
+SUMMARY = "summary.json.gz"
+INDEX = "index.json.gz"
 MAX_JSON_BYTES = 256 << 20
 DATA_FOLDER = re.compile("data-[0-9a-f]{16}")
 
@@ -24,15 +27,19 @@ class Damaged(CheckpointError):
     """A file is missing or is not what was written. An older checkpoint may still be good."""
 
 
+class Missing(Damaged):
+    pass
+
+
 @contextlib.contextmanager
-def reading(path: Path) -> Iterator[None]:
+def reading(path: Location) -> Iterator[None]:
     """Whatever goes wrong with what `path` holds becomes an error that names it."""
     try:
         yield
     except CheckpointError:
         raise
     except FileNotFoundError:
-        raise Damaged(f"{path} is missing.") from None
+        raise Missing(f"{path} is missing.") from None
     except OSError as error:  # The file may be fine, so this is not reported as damage.
         raise CheckpointError(f"{path} can't be read: {error.strerror}.") from None
     except (ValueError, LookupError, TypeError, AttributeError, RuntimeError) as error:
@@ -40,64 +47,64 @@ def reading(path: Path) -> Iterator[None]:
 
 
 @contextlib.contextmanager
-def writing(path: Path) -> Iterator[None]:
+def writing(path: Location) -> Iterator[None]:
     """A failure to write becomes an error that names `path`."""
     try:
         yield
-    except (OSError, RuntimeError) as error:  # torch.save turns the first into the second.
-        cause = error if isinstance(error, OSError) else error.__context__ or error
-        reason = getattr(cause, "strerror", None) or cause
-        raise CheckpointError(f"{path} can't be written: {reason}.") from error
+    except OSError as error:
+        raise CheckpointError(f"{path} can't be written: {error.strerror or error}.") from error
 
 
-def write_json(path: Path, content: Any) -> int:
+def pack(content: Any) -> bytes:
+    """Compressed, since the names of an adapter's tensors can take more room than their values."""
+    return gzip.compress(json.dumps(content, allow_nan=False).encode(), compresslevel=6, mtime=0)
+
+
+def unpack(data: bytes) -> Any:
+    text = io.BytesIO()
+    with gzip.GzipFile(fileobj=io.BytesIO(data)) as file:
+        try:
+            while chunk := file.read(1 << 16):
+                if text.tell() + text.write(chunk) > MAX_JSON_BYTES:
+                    raise ValueError(f"It unpacks to more than {MAX_JSON_BYTES:,} bytes.")
+        except (gzip.BadGzipFile, EOFError, zlib.error) as error:
+            raise ValueError(error) from None
+    return json.loads(text.getvalue())
+
+
+def write_json(path: Location, content: Any) -> int:
     """Returns the file's checksum."""
-    data = json.dumps(content, allow_nan=False).encode()
-    with path.open("wb") as file:
-        file.write(data)
-        file.flush()
-        os.fsync(file.fileno())
+    path.write([data := pack(content)])
     return zlib.crc32(data)
 
 
-def read_json(path: Path, checksum: int | None = None) -> Any:
+def read_json(path: Location, checksum: int | None = None) -> Any:
     with reading(path):
-        if path.stat().st_size > MAX_JSON_BYTES:
+        if len(data := path.read(0, MAX_JSON_BYTES + 1)) > MAX_JSON_BYTES:
             raise Damaged(f"{path} is larger than the limit of {MAX_JSON_BYTES:,} bytes.")
-        data = path.read_bytes()
         if checksum is not None and zlib.crc32(data) != checksum:
             raise Damaged(f"{path} is damaged: its checksum is wrong.")
-        return json.loads(data)
+        return unpack(data) if path.name.endswith(".gz") else json.loads(data)
 
 
-def sync(path: Path) -> None:
-    """A new name is durable only once the folder that holds it is synced too."""
-    descriptor = os.open(path, os.O_RDONLY)
-    try:
-        os.fsync(descriptor)
-    finally:
-        os.close(descriptor)
-
-
-def commit_manifest(folder: Path, content: dict[str, Any]) -> None:
+def commit_manifest(folder: Location, content: dict[str, Any]) -> None:
     """The one step that turns written data into the folder's checkpoint."""
     manifest = {"format": FORMAT, "version": FORMAT_VERSION, **content}
-    draft = folder / content["data"] / MANIFEST
-    write_json(draft, {**manifest, "crc32": _checksum(manifest)})
-    for path in (draft.parent, folder, folder.resolve().parent):
-        with contextlib.suppress(PermissionError):  # We may not be allowed to open the parent.
-            sync(path)
-    draft.replace(folder / MANIFEST)
-    sync(folder)
+    text = json.dumps({**manifest, "crc32": _checksum(manifest)})
+    (folder / MANIFEST).replace(text.encode(), draft=folder / content["data"] / MANIFEST)
 
 
-def read_manifest(folder: Path) -> dict[str, Any]:
+def read_manifest(folder: Location) -> dict[str, Any]:
     path = folder / MANIFEST
-    if (folder / ".metadata").exists() and not path.exists():
+    try:
+        manifest = read_json(path)
+    except Missing:
+        with reading(folder):
+            if ".metadata" not in folder.entries():
+                raise
         raise CheckpointError(
             f"{folder / '.metadata'} is another tool's checkpoint, not metaopt's."
-        )
-    manifest = read_json(path)
+        ) from None
     if not (
         isinstance(manifest, dict) and {"format", "crc32"} & manifest.keys() and "data" in manifest
     ):

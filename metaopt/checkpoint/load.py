@@ -7,21 +7,24 @@ import copy
 import functools
 import os
 import warnings
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
 from torch import nn
 
 from metaopt import torch_private
+from metaopt.checkpoint.contents import Contents
+from metaopt.checkpoint.files import MANIFEST, Missing, read_manifest
 from metaopt.checkpoint.load_model import OFFER, SavedWeights, load_buffers, misfit
 from metaopt.checkpoint.load_optimizers import SavedOptimizers
-from metaopt.checkpoint.paths import local_path
+from metaopt.checkpoint.location import Location
+from metaopt.checkpoint.paths import locate
 from metaopt.checkpoint.reader import Reader
-from metaopt.checkpoint.save import require_composed, writer_of
-from metaopt.checkpoint.snapshot import Contents, rule_of
+from metaopt.checkpoint.save import patience_of, require_composed, writer_of
+from metaopt.checkpoint.snapshot import rule_of
 from metaopt.checkpoint.sources import Sources
-from metaopt.cluster import init
+from metaopt.cluster import Cluster, init
 from metaopt.comm.agreement import together
 from metaopt.comm.layout import flat_view
 from metaopt.errors import CheckpointError, MetaoptError, StrategyWarning
@@ -42,20 +45,31 @@ def load(
 ) -> Any:
     """Collective. Go on from a checkpoint, on any number of ranks, and return its `extra`.
 
-    A checkpoint that is damaged or does not fit is a `CheckpointError` on every rank, and changes
-    nothing. With `weights_only`, only the model's weights and buffers are taken.
+    `folder` is a path or an fsspec URL. A checkpoint that is damaged or does not fit is a
+    `CheckpointError` on every rank, and changes nothing. With `weights_only`, only the model's
+    weights and buffers are taken.
     """
     cluster = init()
+    with together(cluster._everyone):
+        location = locate(folder, patience_of(cluster))
+    return load_from(location, model, optimizer, weights_only)
+
+
+def load_from(
+    folder: Location, model: nn.Module, optimizer: ComposedOptimizer, weights_only: bool
+) -> Any:
+    cluster = init()
     writer_of(cluster).finish()
-    facts = {"weights_only": str(weights_only)}
     with torch.no_grad(), cluster._replay.paused():
+        with together(cluster._everyone, {"weights_only": str(weights_only)}):
+            require_composed(model, optimizer, "load")
+            optimizer._catch_up(admit=weights_only)
+        manifest = _shared_manifest(folder, cluster)
+        with together(cluster._everyone, {"the checkpoint that they found": manifest["data"]}):
+            restoration = _Restoration(Reader(folder, manifest), model, optimizer, weights_only)
+        with together(cluster._everyone):
+            restoration.weights.check_frozen()
         with contextlib.ExitStack() as undo:
-            with together(cluster._everyone, facts):
-                require_composed(model, optimizer, "load")
-                optimizer._catch_up(admit=weights_only)
-                reader = Reader(local_path(folder))
-                facts["the checkpoint that they found"] = reader.manifest["data"]
-                restoration = _Restoration(reader, model, optimizer, weights_only)
             with together(cluster._everyone):
                 restoration.run_user_code(undo)
             undo.pop_all()
@@ -67,8 +81,28 @@ def load(
                 f"{error} The run is partly loaded, so it must not go on."
             ) from error
     for remark in restoration.remarks:
-        warnings.warn(f"{folder}: {remark}", StrategyWarning, stacklevel=2)
+        warnings.warn(f"{folder}: {remark}", StrategyWarning, stacklevel=3)
     return restoration.extra
+
+
+def _shared_manifest(folder: Location, cluster: Cluster) -> dict[str, Any]:
+    """Collective. One that only some ranks find is not damaged, and must not be passed over."""
+    missing = None
+    with together(cluster._everyone):
+        try:
+            manifest = read_manifest(folder)
+        except Missing as error:
+            missing = error
+    number = cluster.rank + 1
+    finds, lacks = cluster._everyone.largest([0, number] if missing else [number, 0])
+    if finds and lacks:
+        raise CheckpointError(
+            f"Rank {finds - 1} finds {folder / MANIFEST}, but rank {lacks - 1} does not. All ranks "
+            "must share the folder or the store."
+        )
+    if missing:
+        raise missing
+    return manifest
 
 
 class _Restoration:
@@ -82,8 +116,8 @@ class _Restoration:
         self._run, self._job, self._weights_only = optimizer._state, optimizer._job, weights_only
         self._contents, self._sources = Contents(model, self._run), Sources(reader, self._run)
         replica = None if weights_only else self._sources.replica
-        self._weights = SavedWeights(reader, self._contents, self._job, replica, weights_only)
-        if self._weights.replicas_differ:
+        self.weights = SavedWeights(reader, self._contents, self._job, replica, weights_only)
+        if self.weights.replicas_differ:
             self.remarks.append("its replicas were in mid-block. All go on from their mean.")
         self.extra = reader.value(self._sources.twin, "extra")
         self._buffers = reader.value(self._sources.twin, "buffers")
@@ -97,9 +131,10 @@ class _Restoration:
         self._kept, self._generations = self._plan_generations()
         if not self._generations:
             self._read_sharded_state()
+            self._optimizers.read(borrow=True)
         # What no rank needs must be sound too, or a damaged checkpoint would pass for a good one.
         cluster = self._run.cluster
-        reader.verify(range(cluster.rank, len(reader.indices), cluster.world_size))
+        reader.verify(range(cluster.rank, reader.world_size, cluster.world_size))
 
     def run_user_code(self, undo: contextlib.ExitStack) -> None:
         for module in self._model.modules():
@@ -130,9 +165,9 @@ class _Restoration:
     def commit(self) -> None:
         job = self._job
         if self._weights_only:
-            self._weights.apply()
+            self.weights.apply()
             self._optimizer._loaded_weights(
-                [p for p in job.table.params if p.name in self._weights.names]
+                [p for p in job.table.params if p.name in self.weights.names]
             )
             return
         if self._generations:
@@ -141,19 +176,23 @@ class _Restoration:
             for tensors in self._generations:
                 job.admit(tensors)
             self._read_sharded_state()
+        if self._generations or self._optimizers.has_borrowed:
+            self._optimizers.read(borrow=False)
             self._optimizers.apply()
-        self._weights.apply()
+        self.weights.apply()
         job.window.accept_parameters()
         for member in self._run.members:  # For whatever the checkpoint does not cover.
             member.weights_loaded({param.name for param in job.table.params})
         for change in (*self._own_changes, *self._sharded_changes):
             change()
+        for member in self._run.members:
+            self._fill_pieces(member)
         for scheduler, (_, behind) in zip(self._run.schedulers, self._schedulers, strict=True):
             scheduler._resume(behind)
         self._optimizer._resumed()
 
     def _check_optimizer(self) -> None:
-        reader, saved, run = self._reader, self._reader.manifest, self._run
+        reader, saved, run = self._reader, self._reader.summary, self._run
         if (own := rule_of(run)) != saved["optimizer"]:
             raise misfit(reader, f"it was saved with {saved['optimizer']}, not {own}. {OFFER}")
         if self._contents.groups != saved["groups"]:
@@ -168,7 +207,7 @@ class _Restoration:
                 f"it has {count} wrapped schedulers, but this optimizer has "
                 f"{len(run.schedulers)}. Call wrap_scheduler before you load. {OFFER}",
             )
-        keys = reader.indices[self._sources.twin]["values"]
+        keys = reader.own(self._sources.twin)["values"]
         there = {key.removeprefix("tracked/") for key in keys if key.startswith("tracked/")}
         for name in sorted(there - run.tracked.keys()):
             self.remarks.append(
@@ -185,7 +224,8 @@ class _Restoration:
         """
         saved: dict[int, list[torch.Tensor]] = {}
         for name, (tensor, *_) in self._contents.held.items():
-            if (generation := self._reader.manifest["parameters"][name]["intake"]) is not None:
+            generation = self._reader.summary["parameters"].get(name, {}).get("intake")
+            if generation is not None:
                 saved.setdefault(generation, []).append(tensor)
         generations, table = [saved[number] for number in sorted(saved)], self._job.table
         numbers = {t: number for number, tensors in enumerate(generations) for t in tensors}
@@ -219,7 +259,7 @@ class _Restoration:
         reader, sources, job = self._reader, self._sources, self._job
         self._optimizers = SavedOptimizers(reader, sources, job)
         window = reader.value(sources.twin, "window") if sources.same_layout else None
-        if (dropped := reader.manifest["micro_batches"]) and not sources.same_layout:
+        if (dropped := reader.summary["micro_batches"]) and not sources.same_layout:
             self.remarks.append(
                 f"the {dropped} micro-batches of its open window are dropped, since the ranks, the "
                 "sharding or the set of trainable parameters have changed."
@@ -228,20 +268,15 @@ class _Restoration:
             functools.partial(job.window.load_state_dict, window, sources.place["layout"]),
             *self._read(self._run.of_members()),
         ]
-        placements = {param.name: param.placement for param in job.table.params}
-        for member in self._run.members:
-            saved = {}
-            for key, name, part, _, of_replica in member.pieces():
-                ranks = sources.ranks if of_replica else range(len(reader.indices))
-                kind = f"{member.name}/{key}"
-                saved[key, name, part] = reader.part(kind, name, placements[name], part, ranks)
-            self._sharded_changes.append(functools.partial(_fill_pieces, member, saved))
 
-
-def _fill_pieces(member: MetaOptimizer, saved: Mapping[Any, torch.Tensor | None]) -> None:
-    for piece in member.pieces():  # Asked again, since `weights_loaded` may have made them anew.
-        if (values := saved.get((piece.key, piece.name, piece.part))) is not None:
-            flat_view(piece.values).copy_(values)
+    def _fill_pieces(self, member: MetaOptimizer) -> None:
+        """One at a time, since the member holds as much already."""
+        placements = {param.name: param.placement for param in self._job.table.params}
+        for key, name, part, values, of_replica in member.pieces():
+            replica = self._sources.origin if of_replica else None
+            saved = self._reader.part(f"{member.name}/{key}", name, placements[name], part, replica)
+            if saved is not None:
+                flat_view(values).copy_(saved)
 
 
 def _try_to_load(item: Item, state: Any) -> None:

@@ -4,77 +4,76 @@ from __future__ import annotations
 
 import contextlib
 import json
-import os
 import re
-import shutil
-from pathlib import Path
+from collections.abc import Iterator
 
-from metaopt.checkpoint.files import DATA_FOLDER, FORMAT, MANIFEST, Damaged, read_manifest
+from metaopt.checkpoint.files import DATA_FOLDER, FORMAT, MANIFEST, SUMMARY, Damaged, read_manifest
+from metaopt.checkpoint.location import Entries, Location
 from metaopt.errors import CheckpointError
 
 LOCK = ".metaopt.lock"
 
-_DATA_ENTRY = re.compile(rf"rank-\d+|{re.escape(MANIFEST)}")
+_DATA_ENTRY = re.compile(rf"rank-\d+|{re.escape(MANIFEST)}|{re.escape(SUMMARY)}")
 _MANIFEST_START = json.dumps({"format": FORMAT}).removesuffix("}").encode()
 
 
-def data_folders(folder: Path) -> list[Path]:
-    """The folders in `folder` that a save made, judged by their names and their contents."""
-    return [
-        data
-        for data in folder.glob("data-*")
-        if DATA_FOLDER.fullmatch(data.name)
-        and data.is_dir()
-        and not data.is_symlink()
-        and all(map(_DATA_ENTRY.fullmatch, os.listdir(data)))
-    ]
+class Folder:
+    """A folder that may hold a checkpoint, as one listing shows it."""
 
+    def __init__(self, location: Location) -> None:
+        self.location = location
+        self._entries = location.entries()
+        self.has_manifest = MANIFEST in self._entries
 
-def is_ours(folder: Path) -> bool:
-    """Whether metaopt has saved to `folder` or has begun to, whatever has happened to it since."""
-    return bool(data_folders(folder)) or (folder / LOCK).exists() or _has_our_manifest(folder)
+    def is_ours(self) -> bool:
+        """Whether metaopt has saved here or has begun to, whatever has happened since."""
+        return LOCK in self._entries or any(self._data()) or self._has_our_manifest()
 
+    def was_committed(self) -> bool:
+        """Whether a save got to its end, even if the manifest has been lost since."""
+        # A save starts with an empty manifest in its data folder, and ends by removing that one.
+        return self.has_manifest or any(
+            names and MANIFEST not in names for _, names in self._data()
+        )
 
-def was_committed(folder: Path) -> bool:
-    """Whether a save to `folder` got to its end, even if the manifest has been lost since."""
-    # A save starts with an empty manifest in its data folder, and ends by moving that one out.
-    return (folder / MANIFEST).exists() or any(
-        os.listdir(data) and not (data / MANIFEST).exists() for data in data_folders(folder)
-    )
+    def require_replaceable(self) -> None:
+        """A damaged manifest may be replaced, but not someone else's or a newer metaopt's."""
+        if not self.has_manifest:
+            return
+        try:
+            read_manifest(self.location)
+        except Damaged:
+            if not self.is_ours():
+                raise CheckpointError(
+                    f"{self.location / MANIFEST} is not the manifest of a metaopt checkpoint, and "
+                    "a save would overwrite it. Save to another folder."
+                ) from None
 
+    def remove_data(self) -> None:
+        for data, _ in self._data():
+            data.remove_tree()
 
-def require_replaceable(folder: Path) -> None:
-    """A damaged manifest may be replaced, but not someone else's or a newer metaopt's."""
-    if not os.path.lexists(folder / MANIFEST):
-        return
-    try:
-        read_manifest(folder)
-    except Damaged:
-        if not is_ours(folder):
-            raise CheckpointError(
-                f"{folder / MANIFEST} is not the manifest of a metaopt checkpoint, and a save "
-                "would overwrite it. Save to another folder."
-            ) from None
+    def remove_checkpoint(self) -> None:
+        """Remove what a save wrote here, and the folder too if nothing else is in it."""
+        with contextlib.suppress(OSError):
+            if self._has_our_manifest():
+                (self.location / MANIFEST).remove()  # First, so that it never looks damaged.
+            self.remove_data()
+            if LOCK in self._entries:
+                (self.location / LOCK).remove()
+            if not self.location.entries():
+                self.location.remove_folder()
 
+    def _data(self) -> Iterator[tuple[Location, Entries]]:
+        """The folders that a save made, judged by their names and their contents."""
+        for name, kind in self._entries.items():
+            if kind == "folder" and DATA_FOLDER.fullmatch(name):
+                entries = (data := self.location / name).entries()
+                if all(map(_DATA_ENTRY.fullmatch, entries)):
+                    yield data, entries
 
-def remove_data(folder: Path, but: Path | None = None) -> None:
-    for data in data_folders(folder):
-        if data != but:
-            shutil.rmtree(data, ignore_errors=True)
-
-
-def remove_checkpoint(folder: Path) -> None:
-    """Remove what a save wrote in `folder`, and the folder too if nothing else is in it."""
-    with contextlib.suppress(OSError):
-        if _has_our_manifest(folder):
-            (folder / MANIFEST).unlink()  # First, so that the checkpoint never looks damaged.
-        remove_data(folder)
-        (folder / LOCK).unlink(missing_ok=True)
-        folder.rmdir()
-
-
-def _has_our_manifest(folder: Path) -> bool:
-    if not (folder / MANIFEST).is_file():
+    def _has_our_manifest(self) -> bool:
+        if self._entries.get(MANIFEST) == "file":
+            with contextlib.suppress(FileNotFoundError):
+                return (self.location / MANIFEST).read(0, len(_MANIFEST_START)) == _MANIFEST_START
         return False
-    with (folder / MANIFEST).open("rb") as file:
-        return file.read(len(_MANIFEST_START)) == _MANIFEST_START

@@ -2,85 +2,99 @@
 
 from __future__ import annotations
 
-import collections
-from collections.abc import Collection, Sequence
-from pathlib import Path
+from collections.abc import Iterable, Sequence
 from typing import Any, NamedTuple
 
 import torch
 
 from metaopt.checkpoint import files
 from metaopt.checkpoint.codec import decode
-from metaopt.checkpoint.storage import DATA_FILE, read_tensor
-from metaopt.parameters.placement import Placement, Split
+from metaopt.checkpoint.directory import OTHER_STATE, Directory, Piece
+from metaopt.checkpoint.earlier_versions import RecordReader, read_earlier
+from metaopt.checkpoint.location import Location
+from metaopt.checkpoint.storage import BlockCache, TensorReader, bytes_of
+from metaopt.parameters.placement import Placement
 
 
-class _Piece(NamedTuple):
-    rank: int
-    key: str
-    start: int
-    stop: int
-    split: Split | None
+class _Index(NamedTuple):
+    tensors: TensorReader | RecordReader
+    records: dict[tuple[str, str, int], Any]
+    """Of each piece, by its kind, its parameter and its start."""
+    own: Any
+    """The record of the rank's own values."""
 
 
 class Reader:
-    def __init__(self, folder: Path) -> None:
-        self.path = folder / files.MANIFEST
-        self.manifest = manifest = files.read_manifest(folder)
-        self._pieces: dict[tuple[str, str], list[_Piece]] = collections.defaultdict(list)
-        self.kinds: dict[str, set[str]] = collections.defaultdict(set)
-        """For each parameter, what there are pieces of."""
+    """It reads a rank's index when it first needs something that this rank wrote."""
+
+    def __init__(self, folder: Location, manifest: dict[str, Any]) -> None:
+        self.folder, self.path = folder, folder / files.MANIFEST
+        self.version: int = manifest["version"]
+        self._data: Location = folder / manifest["data"]
+        self._cache = BlockCache()
+        self._indices: dict[int, _Index] = {}
+        self._own: dict[int, dict[str, Any]] = {}
         with files.reading(self.path):
-            self._folders = [
-                folder / manifest["data"] / f"rank-{r}" for r in range(len(manifest["indices"]))
-            ]
-            self.indices = [
-                files.read_json(own / "index.json", checksum)
-                for own, checksum in zip(self._folders, manifest["indices"], strict=True)
-            ]
-            if manifest["version"] == 1:
-                _upgrade_from_version_1(manifest, self.indices)
-            self.replicas: list[list[int]] = manifest["replicas"]
-            self.readers: list[int] = manifest["readers"]
+            if self.version >= 3:
+                self.summary = files.read_json(self._data / files.SUMMARY, manifest["summary"])
+            else:
+                self.summary, indices = read_earlier(self._data, manifest)
+                for rank, index in enumerate(indices):
+                    tensors = RecordReader(self._data / f"rank-{rank}", index["records"])
+                    self._indices[rank] = _Index(tensors, _records(index), None)
+                    self._own[rank] = index
+            self.world_size = len(self.summary["indices"])
+            self.replicas: list[list[int]] = self.summary["replicas"]
+            self.readers: list[int] = self.summary["readers"]
             """One rank for each data rank."""
-            for rank, index in enumerate(self.indices):
-                for kind, name, key, start, stop, split in index["pieces"]:
-                    piece = _Piece(rank, key, start, stop, split and Split(*split))
-                    self._pieces[kind, name].append(piece)
-                    self.kinds[name].add(kind)
-        self._was_read: set[tuple[int, str]] = set()
+            self.directory = Directory(self.summary["directory"], self.replicas)
+
+    def own(self, rank: int) -> dict[str, Any]:
+        """A rank's `place`, and its `values` as they were encoded."""
+        if rank not in self._own:
+            with files.reading(self._index_path(rank)):
+                index = self._index(rank)
+                self._own[rank] = files.unpack(index.tensors.tensor(index.own).numpy().tobytes())
+        return self._own[rank]
 
     def has(self, rank: int, key: str) -> bool:
-        return key in self.indices[rank]["values"]
+        return key in self.own(rank)["values"]
 
     def value(self, rank: int, key: str) -> Any:
         """Something that is one rank's own."""
-        with files.reading(self._folders[rank] / "index.json"):
-            return decode(self.indices[rank]["values"][key], lambda key: self._tensor(rank, key))
+        with files.reading(self._index_path(rank)):
+            copies = self.summary["of_readers"].get(key)
+            return self._decode(
+                rank, copies[str(rank)] if copies else self.own(rank)["values"][key]
+            )
 
-    def agree(self, ranks: Collection[int], key: str) -> bool:
-        """Whether these ranks saved the same value."""
-        return len({self.indices[rank]["digests"].get(key) for rank in ranks}) == 1
+    def other_state(self, name: str, piece: Piece) -> dict[Any, Any]:
+        with files.reading(self._index_path(piece.rank)):
+            encoded = self._index(piece.rank).records[OTHER_STATE, name, piece.start]
+            return dict(self._decode(piece.rank, encoded))
 
     def part(
-        self, kind: str, name: str, placement: Placement, part: range, ranks: Collection[int]
+        self, kind: str, name: str, placement: Placement, part: range, replica: int | None
     ) -> torch.Tensor | None:
-        """Flat elements of the local tensor that `placement` describes, from what `ranks` wrote."""
-        saved = self.manifest["parameters"][name]
-        by_split = collections.defaultdict(list)
-        for piece in sorted(self._pieces[kind, name], key=lambda piece: piece.start):
-            if piece.rank in ranks:
-                by_split[piece.split].append(piece)
-        if not by_split:
+        """Flat elements of the local tensor that `placement` describes.
+
+        They come from what the ranks of one replica wrote, or with `None` from what all wrote.
+        """
+        saved = self.summary["parameters"][name]
+        if not (splits := {p.split for p in self.directory.pieces(kind, name, replica, range(0))}):
             return None
-        if placement.split in by_split and list(placement.order) == saved["order"]:
-            return self._join(by_split[placement.split], part, name)
+
+        def join(split: Any, part: range) -> torch.Tensor:
+            pieces = self.directory.pieces(kind, name, replica, part)
+            return self._join(kind, name, [piece for piece in pieces if piece.split == split], part)
+
+        if placement.split in splits and list(placement.order) == saved["order"]:
+            return join(placement.split, part)
 
         parts = []
-        for split in sorted(by_split, key=lambda split: split or ()):
+        for split in sorted(splits, key=lambda split: split or ()):
             shape = Placement(torch.Size(saved["shape"]), (), split).local_shape
-            flat = self._join(by_split[split], range(shape.numel()), name)
-            parts.append(unflatten(flat, shape, saved["order"]))
+            parts.append(unflatten(join(split, range(shape.numel())), shape, saved["order"]))
         whole = parts[0] if split is None else torch.cat(parts, split.dim)
         if list(whole.shape) != saved["shape"]:
             raise self._incomplete(name)
@@ -90,51 +104,70 @@ class Reader:
         self, name: str, placement: Placement, part: range, replica: int | None
     ) -> tuple[torch.Tensor, bool]:
         """One replica's, or with `None` the mean of all. Also whether they differed."""
-        replicas = self.replicas if replica is None else [self.replicas[replica]]
         copies = []
-        for ranks in replicas:
-            if (values := self.part("weight", name, placement, part, ranks)) is None:
+        for number in range(len(self.replicas)) if replica is None else [replica]:
+            if (values := self.part("weight", name, placement, part, number)) is None:
                 raise files.Damaged(f"{self.path} lists {name}, but no rank wrote it.")
             copies.append(values)
-        if all(torch.equal(copies[0], other) for other in copies[1:]):
+        # By their bits, since quantised values may be packed into floats that are NaN.
+        if all(torch.equal(bytes_of(copies[0]), bytes_of(other)) for other in copies[1:]):
             return copies[0], False
         return torch.stack(copies).mean(0), True
 
     def state_dict(self) -> dict[str, Any]:
-        """The plain model's, with the mean of the replicas' weights and rank 0's buffers."""
+        """What is saved of the plain model's: the replicas' mean weights, and rank 0's buffers."""
         state = {}
-        for key, name in self.manifest["keys"].items():
-            shape = torch.Size(self.manifest["parameters"][name]["shape"])
-            whole = Placement(shape, tuple(range(len(shape))))
-            state[key] = self.weight(name, whole, whole.stored, None)[0].view(shape)
+        for key, name in self.summary["keys"].items():
+            if "checksum" not in (saved := self.summary["parameters"][name]):
+                shape = torch.Size(saved["shape"])
+                whole = Placement(shape, tuple(range(len(shape))))
+                state[key] = self.weight(name, whole, whole.stored, None)[0].view(shape)
         return state | dict(self.value(0, "buffers"))
 
-    def verify(self, ranks: Sequence[int]) -> None:
-        """Check what these ranks wrote and this reader has not read."""
+    def verify(self, ranks: Iterable[int]) -> int:
+        """Check what these ranks wrote and this reader has not read. Returns the bytes of all."""
+        size = 0
         for rank in ranks:
-            for key in self.indices[rank]["records"]:
-                if (rank, key) not in self._was_read:
-                    self._tensor(rank, key)
+            (tensors := self._index(rank).tensors).verify()
+            size += tensors.size
+        return size
 
-    def _join(self, pieces: Sequence[_Piece], part: range, name: str) -> torch.Tensor:
-        chunks, reached = [], part.start
-        for piece in pieces:
+    def _join(self, kind: str, name: str, pieces: list[Piece], part: range) -> torch.Tensor:
+        needed, reached = [], part.start
+        for piece in sorted(pieces, key=lambda piece: piece.start):
             if piece.start <= reached < min(piece.stop, part.stop):
-                values = self._tensor(piece.rank, piece.key)
-                if (piece.start, piece.stop) == (part.start, part.stop):
-                    return values
-                chunks.append(values[reached - piece.start : part.stop - piece.start])
-                reached += len(chunks[-1])
+                needed.append((piece, range(reached, reached := min(piece.stop, part.stop))))
         if reached != part.stop:
             raise self._incomplete(name)
-        return torch.cat(chunks) if chunks else self._tensor(pieces[0].rank, pieces[0].key)[:0]
+        out = None
+        for piece, elements in needed or [(pieces[0], part)]:
+            with files.reading(self._index_path(piece.rank)):
+                index = self._index(piece.rank)
+                record = index.records[kind, name, piece.start]
+                if out is None:
+                    out = torch.empty(len(part), dtype=index.tensors.dtype(record), device="cpu")
+                if elements:
+                    room = out[elements.start - part.start : elements.stop - part.start]
+                    index.tensors.read_into(room, record, elements.start - piece.start)
+        assert out is not None
+        return out
 
     def _incomplete(self, name: str) -> files.Damaged:
         return files.Damaged(f"{self.path} lists {name}, but a part of it was not written.")
 
-    def _tensor(self, rank: int, key: str) -> torch.Tensor:
-        self._was_read.add((rank, key))
-        return read_tensor(self._folders[rank] / DATA_FILE, self.indices[rank]["records"][key])
+    def _decode(self, rank: int, encoded: Any) -> Any:
+        return decode(encoded, lambda record: self._index(rank).tensors.tensor(record))
+
+    def _index_path(self, rank: int) -> Location:
+        return self._data / f"rank-{rank}" / (files.INDEX if self.version >= 3 else "index.json")
+
+    def _index(self, rank: int) -> _Index:
+        if rank not in self._indices:
+            with files.reading(path := self._index_path(rank)):
+                index = files.read_json(path, self.summary["indices"][rank])
+                tensors = TensorReader(self._data / f"rank-{rank}", index["tensors"], self._cache)
+                self._indices[rank] = _Index(tensors, _records(index), index["own"])
+        return self._indices[rank]
 
 
 def unflatten(flat: torch.Tensor, shape: Sequence[int], order: Sequence[int]) -> torch.Tensor:
@@ -143,16 +176,5 @@ def unflatten(flat: torch.Tensor, shape: Sequence[int], order: Sequence[int]) ->
     return flat.view([shape[d] for d in order]).permute([order.index(d) for d in range(len(order))])
 
 
-def _upgrade_from_version_1(manifest: dict[str, Any], indices: Sequence[dict[str, Any]]) -> None:
-    """It has no tensor axis, and keeps members' state and step counts in tables of their own."""
-    manifest["readers"] = list(range(len(indices)))
-    for index in indices:
-        values = index["values"]
-        index["pieces"] = [
-            [kind, name, key, a, b, None] for kind, name, a, b, key in index["pieces"]
-        ]
-        index["digests"] = {f"members/{name}": digest for name, digest in index["digests"].items()}
-        index["shards"] = {}
-        values |= {f"members/{name}": value for name, value in index.pop("members").items()}
-        values |= {f"state/{name}": value for name, value in values.pop("state")["dict"]}
-        values["windows"] = manifest["windows"]
+def _records(index: dict[str, Any]) -> dict[tuple[str, str, int], Any]:
+    return {(kind, name, start): record for kind, name, record, start, *_ in index["pieces"]}

@@ -13,13 +13,15 @@ from typing import Any
 
 from torch import nn
 
-from metaopt.checkpoint import ownership
 from metaopt.checkpoint.claim import Claim, claim_on
-from metaopt.checkpoint.files import MANIFEST, Damaged, read_manifest, reading, writing
-from metaopt.checkpoint.load import load
-from metaopt.checkpoint.paths import local_path
-from metaopt.checkpoint.save import require_composed, save_then, writer_of
-from metaopt.cluster import init
+from metaopt.checkpoint.files import Damaged, read_manifest, reading, writing
+from metaopt.checkpoint.load import load_from
+from metaopt.checkpoint.location import Entries, Local, Location
+from metaopt.checkpoint.ownership import Folder
+from metaopt.checkpoint.paths import label_of, locate
+from metaopt.checkpoint.remote import Unreachable
+from metaopt.checkpoint.save import patience_of, require_composed, save_then, writer_of
+from metaopt.cluster import Cluster, init
 from metaopt.comm.agreement import together
 from metaopt.errors import CheckpointError, StrategyWarning
 from metaopt.runtime.optimizer import ComposedOptimizer
@@ -31,7 +33,7 @@ _claims_of: weakref.WeakKeyDictionary[ComposedOptimizer, set[Claim]] = weakref.W
 class Checkpoints:
     """Keeps the newest `keep` checkpoints in `root`. One job at a time may save there.
 
-    In a training script:
+    `root` is a path or an fsspec URL, and `frozen` is as for `metaopt.save`. In a training script:
 
         checkpoints = metaopt.Checkpoints("run-1")
         extra = checkpoints.resume(model, optimizer)
@@ -39,12 +41,13 @@ class Checkpoints:
         checkpoints.save(model, optimizer, {"best": best})
     """
 
-    def __init__(self, root: str | os.PathLike[str], keep: int = 3) -> None:
+    def __init__(self, root: str | os.PathLike[str], keep: int = 3, *, frozen: bool = True) -> None:
         if not isinstance(keep, int) or keep < 1:
             raise CheckpointError(f"keep must be a whole number from 1 up, but got {keep!r}.")
-        self.root = local_path(root)
+        location = locate(root)
+        self.root: Path | str = location.path if isinstance(location, Local) else os.fspath(root)
         self.keep = keep
-        self._given = Path(root)
+        self._frozen, self._label = frozen, label_of(root)
 
     def save(
         self,
@@ -58,13 +61,21 @@ class Checkpoints:
         cluster = init()
         writer = writer_of(cluster)
         writer.finish()
-        with together(cluster._everyone, {"the checkpoint's folder": str(self._given)}):
+        root = locate(self.root, patience_of(cluster))
+        with together(cluster._everyone, {"the checkpoint's folder": self._label}):
             require_composed(model, optimizer, "save")
-            claim = self._claim_for(optimizer)
-            name = self._reserve(claim, writer.job) if cluster.is_main else ""
+            claim = _keep_alive(claim_on(root), optimizer)
+            name = _reserve(root, claim, writer.job) if cluster.is_main else ""
         name = cluster._everyone.gather_objects(name)[0]
         return save_then(
-            self.root / name, name, model, optimizer, extra, blocking, lambda: self._prune(claim)
+            root / name,
+            name,
+            model,
+            optimizer,
+            extra,
+            blocking,
+            self._frozen,
+            lambda: self._prune(claim),
         )
 
     def resume(self, model: nn.Module, optimizer: ComposedOptimizer) -> Any:
@@ -74,99 +85,119 @@ class Checkpoints:
         """
         cluster = init()
         writer_of(cluster).finish()
+        root = locate(self.root, patience_of(cluster))
         # Rank 0's view counts, since a network file system may show the others an older one.
         found: dict[str, bool] = {}
         in_use = False
         with together(cluster._everyone):
             require_composed(model, optimizer, "resume")
-            claim = self._claim_for(optimizer)
+            claim = _keep_alive(claim_on(root), optimizer)
             if cluster.is_main:
-                with reading(self.root):
+                with reading(root):
                     in_use = claim.is_held_by_another()
-                    saved = filter(ownership.was_committed, checkpoints_in(self.root))
-                    found = {folder.name: (folder / MANIFEST).exists() for folder in saved}
+                    saved = filter(Folder.was_committed, checkpoints_in(root, root.entries()))
+                    found = {folder.location.name: folder.has_manifest for folder in saved}
                     claim.newest_seen = max((_number(n) for n in found if found[n]), default=0)
         found, in_use = cluster._everyone.gather_objects((found, in_use))[0]
         if in_use:
             _warn_or_raise(
                 optimizer,
-                f"Another running job saves to {self.root}. This one resumes from that job's "
+                f"Another running job saves to {root}. This one resumes from that job's "
                 "state, and can't save there. Give each job a root of its own.",
             )
+        elif not found:
+            _require_empty_for_all(root, cluster)
         for name, has_manifest in reversed(found.items()):
             if has_manifest:
                 try:
-                    return load(self.root / name, model, optimizer)
+                    return load_from(root / name, model, optimizer, weights_only=False)
                 except Damaged as error:
-                    claim.damaged.add(claim.root / name)
+                    claim.damaged.add(name)
                     warnings.warn(
-                        f"Passing over {self.root / name}: {error}", StrategyWarning, stacklevel=2
+                        f"Passing over {root / name}: {error}", StrategyWarning, stacklevel=2
                     )
         if found:
-            if cluster.is_main:
-                with contextlib.suppress(OSError):  # A read-only root is not pruned either.
-                    for name in found:
-                        _pin_of(self.root / name).touch()
+            # A read-only root is not pruned either.
+            with together(cluster._everyone), contextlib.suppress(OSError):
+                for name in found.keys() if cluster.is_main else ():
+                    if _pin_of(name) not in root.entries():
+                        (root / _pin_of(name)).write([])
             _warn_or_raise(
                 optimizer,
-                f"No checkpoint in {self.root} can be read ({', '.join(found)}), so TRAINING WOULD "
+                f"No checkpoint in {root} can be read ({', '.join(found)}), so TRAINING WOULD "
                 "START FROM THE BEGINNING. If they are still being copied, stop this job and start "
                 "it again afterwards. They will not be removed.",
             )
         return None
 
-    def _claim_for(self, optimizer: ComposedOptimizer) -> Claim:
-        claim = claim_on(self.root)
-        _claims_of.setdefault(optimizer, set()).add(claim)
-        return claim
-
-    def _reserve(self, claim: Claim, job: str) -> str:
-        """Make the next folder and lock it, unless another job saves here. Returns its name."""
-        with writing(self.root):
-            self.root.mkdir(parents=True, exist_ok=True)
-            number = max([0, *map(_number, os.listdir(self.root))]) + 1
-            # The manifests also reveal a job that has ended since, or whose lock we can't see.
-            overtaken = claim.newest_seen is not None and any(
-                _number(folder.name) > claim.newest_seen and manifest.get("job") != job
-                for folder, manifest in _rotating(self.root).items()
-                if manifest
-            )
-            if not overtaken and not claim.is_held_by_another():
-                with contextlib.suppress(FileExistsError):  # Another job was a moment quicker.
-                    (folder := claim.root / _name(number)).mkdir()
-                    claim.move_to(folder)
-                    claim.newest_seen = number
-                    return folder.name
-        raise CheckpointError(
-            f"Another job saves to {self.root}, and the two would remove each other's checkpoints. "
-            "Give each job a root of its own, or stop the other and start this one again."
-        )
-
     def _prune(self, claim: Claim) -> None:
-        folders = _rotating(claim.root)
-        good = [folder for folder in folders if folders[folder] and folder not in claim.damaged]
-        oldest_kept = _number(good[-self.keep :][0].name) if good else 0
+        folders = _rotating(claim.root, claim.root.entries())
+        names = [folder.location.name for folder, manifest in folders.items() if manifest]
+        good = [name for name in names if name not in claim.damaged]
+        oldest_kept = _number(good[-self.keep :][0]) if good else 0
         for folder, manifest in folders.items():
-            if manifest is None or _number(folder.name) < oldest_kept:
-                ownership.remove_checkpoint(folder)
+            if manifest is None or _number(folder.location.name) < oldest_kept:
+                folder.remove_checkpoint()
 
 
-def checkpoints_in(root: Path) -> list[Path]:
-    """The numbered folders in `root` that metaopt has saved to, oldest first."""
+def checkpoints_in(root: Location, entries: Entries) -> list[Folder]:
+    """The numbered folders among the root's entries that metaopt has saved to, oldest first."""
     with reading(root):
-        names = sorted(os.listdir(root), key=_number) if root.exists() else []
-        folders = [root / name for name in names if _number(name) >= 0]
-        return [folder for folder in folders if folder.is_dir() and ownership.is_ours(folder)]
+        names = [name for name, kind in entries.items() if kind != "file" and _number(name) >= 0]
+        folders = [Folder(root / name) for name in sorted(names, key=_number)]
+        return [folder for folder in folders if folder.is_ours()]
 
 
-def _rotating(root: Path) -> dict[Path, dict[str, Any] | None]:
+def _keep_alive(claim: Claim, optimizer: ComposedOptimizer) -> Claim:
+    _claims_of.setdefault(optimizer, set()).add(claim)
+    return claim
+
+
+def _reserve(root: Location, claim: Claim, job: str) -> str:
+    """Claim the next folder, unless another job saves here. Returns its name."""
+    with writing(root):
+        root.make_folder()
+        entries = root.entries()
+        number = max([0, *map(_number, entries)]) + 1
+        # The manifests also reveal a job that has ended since, or whose claim we can't see.
+        seen = number if claim.newest_seen is None else claim.newest_seen
+        newer = {name: kind for name, kind in entries.items() if not 0 <= _number(name) <= seen}
+        overtaken = any(each and each.get("job") != job for each in _rotating(root, newer).values())
+        if not overtaken and claim.take(_name(number)):
+            claim.newest_seen = number
+            return _name(number)
+    claim.release()
+    raise CheckpointError(
+        f"Another job saves to {root}, and the two would remove each other's checkpoints. "
+        "Give each job a root of its own, or stop the other and start this one again."
+    )
+
+
+def _require_empty_for_all(root: Location, cluster: Cluster) -> None:
+    """Collective. Rank 0 finds nothing, which must not be because it looks in another store."""
+    with together(cluster._everyone), reading(root):
+        if not cluster.is_main and any(
+            f.has_manifest for f in checkpoints_in(root, root.entries())
+        ):
+            raise CheckpointError(
+                f"Rank {cluster.rank} finds checkpoints in {root}, but rank 0 does not. All ranks "
+                "must share the folder or the store."
+            )
+
+
+def _rotating(root: Location, entries: Entries) -> dict[Folder, dict[str, Any] | None]:
     """The folders that may be pruned, each with its manifest, or `None` if it has none."""
-    folders: dict[Path, dict[str, Any] | None] = {}
-    for folder in checkpoints_in(root):
-        made_by_user = folder.is_symlink() or folder.name != _name(_number(folder.name))
-        if not made_by_user and not _pin_of(folder).exists():
-            with contextlib.suppress(CheckpointError):  # What we can't read, we leave.
-                folders[folder] = read_manifest(folder) if (folder / MANIFEST).exists() else None
+    folders: dict[Folder, dict[str, Any] | None] = {}
+    for folder in checkpoints_in(root, entries):
+        name = folder.location.name
+        made_by_user = entries[name] == "link" or name != _name(_number(name))
+        if not made_by_user and _pin_of(name) not in entries:
+            try:
+                folders[folder] = read_manifest(folder.location) if folder.has_manifest else None
+            except Unreachable:
+                raise
+            except CheckpointError:
+                continue  # What we can't read, we leave.
     return folders
 
 
@@ -180,9 +211,9 @@ def _number(name: str) -> int:
     return int(match[1]) if match else -1
 
 
-def _pin_of(folder: Path) -> Path:
-    """The file that keeps later jobs, too, from pruning `folder`."""
-    return folder.with_name(f".keep-{folder.name}")
+def _pin_of(name: str) -> str:
+    """The file that keeps later jobs, too, from pruning a checkpoint."""
+    return f".keep-{name}"
 
 
 def _warn_or_raise(optimizer: ComposedOptimizer, problem: str) -> None:

@@ -2,27 +2,35 @@
 
 from __future__ import annotations
 
+import contextlib
 import os
 import secrets
-import shutil
+import threading
+import warnings
 import weakref
 from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor
-from pathlib import Path
 from typing import Any
 
 import torch
 from torch import nn
 
-from metaopt.checkpoint import files, ownership
+from metaopt.checkpoint import files
 from metaopt.checkpoint.background import BackgroundSave
-from metaopt.checkpoint.paths import local_path
+from metaopt.checkpoint.directory import compile_directory
+from metaopt.checkpoint.location import Location
+from metaopt.checkpoint.ownership import Folder
+from metaopt.checkpoint.paths import label_of, locate
+from metaopt.checkpoint.remote import Unreachable
 from metaopt.checkpoint.snapshot import Snapshot
-from metaopt.checkpoint.storage import write_tensors
 from metaopt.cluster import Cluster, init
 from metaopt.comm.agreement import together
-from metaopt.errors import CheckpointError
+from metaopt.errors import CheckpointError, StrategyWarning
 from metaopt.runtime.optimizer import ComposedOptimizer
+
+_left_out_by: weakref.WeakKeyDictionary[ComposedOptimizer, dict[str, str]]
+_left_out_by = weakref.WeakKeyDictionary()
+"""The checksums in a run's latest save."""
 
 
 def save(
@@ -32,28 +40,37 @@ def save(
     extra: Any = None,
     *,
     blocking: bool = True,
+    frozen: bool = True,
 ) -> Future[None] | None:
     """Collective. Save everything that the run needs to go on, between any two micro-batches.
 
-    All ranks must see the same `folder`. A checkpoint that is there stays until the new one is
-    complete and on the disk. `extra` holds JSON values and tensors.
+    `folder` is a path or an fsspec URL, such as `s3://bucket/run`, that all ranks share. A
+    checkpoint that is there stays until the new one is complete and durable. `extra` holds JSON
+    values and tensors.
 
     With `blocking=False` it takes a copy and returns a `Future`. A failure is raised by its
     `result()`, and by the next `save` or `load`. If none of them has raised it, the process exits
     with status 1.
+
+    With `frozen=False` it leaves out frozen parameters that were never trained, such as the base
+    model under an adapter. `load` then checks that the model has the same values in them.
     """
-    with together(init()._everyone):
-        path = local_path(folder)
-    return save_then(path, str(Path(folder)), model, optimizer, extra, blocking, lambda: None)
+    cluster = init()
+    with together(cluster._everyone):
+        location = locate(folder, patience_of(cluster))
+    return save_then(
+        location, label_of(folder), model, optimizer, extra, blocking, frozen, lambda: None
+    )
 
 
 def save_then(
-    folder: Path,
+    folder: Location,
     name: str,
     model: nn.Module,
     optimizer: ComposedOptimizer,
     extra: Any,
     blocking: bool,
+    frozen: bool,
     cleanup: Callable[[], None],
 ) -> Future[None] | None:
     """`save`, after which rank 0 calls `cleanup`.
@@ -63,18 +80,28 @@ def save_then(
     cluster = init()
     writer = writer_of(cluster)
     writer.finish()
-    facts = {"the checkpoint's folder": name, "blocking": str(blocking)}
+    facts = {"the checkpoint's folder": name, "blocking": str(blocking), "frozen": str(frozen)}
     with together(cluster._everyone):
         require_composed(model, optimizer, "save")
         optimizer._catch_up()
+        folder.connect()
     with together(cluster._everyone, facts), torch.no_grad(), cluster._replay.paused():
         optimizer._require_agreement()
-        snapshot = Snapshot(model, optimizer._state, extra, copy=not blocking)
+        snapshot = Snapshot(model, optimizer._state, extra, copy=not blocking, frozen=frozen)
         facts |= {key: str(snapshot.summary[key]) for key in ("windows", "micro_batches")}
+        facts["the number of parameters to leave out"] = str(
+            sum("checked_as" in each for each in snapshot.summary["parameters"].values())
+        )
+    if checksums := snapshot.add_checksums():
+        _warn_of_changes(optimizer, checksums)
     if blocking:
         _write(folder, snapshot, writer, cleanup)
         return None
     return writer.start(lambda: _write(folder, snapshot, writer, cleanup))
+
+
+def patience_of(cluster: Cluster) -> float:
+    return cluster._timeout.total_seconds()
 
 
 def require_composed(model: nn.Module, optimizer: object, call: str) -> None:
@@ -95,6 +122,10 @@ class Writer:
         """Rank 0's goes into each manifest, to tell this job's checkpoints from another's."""
         self._executor = ThreadPoolExecutor(1, "metaopt-save")
         self._pending: BackgroundSave | None = None
+        # At exit, Python closes all thread pools before it waits for ours, but the drivers of
+        # stores need them. Only this private hook runs earlier.
+        with contextlib.suppress(RuntimeError):  # This is a save from an exit handler.
+            threading._register_atexit(self._executor.shutdown)  # type: ignore[attr-defined]
 
     def start(self, work: Callable[[], None]) -> Future[None]:
         pending = BackgroundSave()
@@ -118,35 +149,69 @@ def writer_of(cluster: Cluster) -> Writer:
     return _writers[cluster]
 
 
-def _write(folder: Path, snapshot: Snapshot, writer: Writer, cleanup: Callable[[], None]) -> None:
+def _warn_of_changes(optimizer: ComposedOptimizer, checksums: dict[str, str]) -> None:
+    before, _left_out_by[optimizer] = _left_out_by.get(optimizer, {}), checksums
+    if changed := [name for name, now in checksums.items() if before.get(name, now) != now]:
+        warnings.warn(
+            f"{changed[0]} is frozen, but has changed since the last save. frozen=False leaves it "
+            "out, so this checkpoint loads only into a model with its new values. Save with "
+            "frozen=True.",
+            StrategyWarning,
+            stacklevel=4,
+        )
+
+
+def _write(
+    folder: Location, snapshot: Snapshot, writer: Writer, cleanup: Callable[[], None]
+) -> None:
     group = writer.group
     data = folder / group.gather_objects(f"data-{secrets.token_hex(8)}")[0]
     own = data / f"rank-{group.rank}"
     try:
         with together(group), files.writing(folder):
             if group.rank == 0:
-                ownership.require_replaceable(folder)
-                data.mkdir(parents=True)
-                (data / files.MANIFEST).touch()  # It marks the data as not yet committed.
+                (earlier := Folder(folder)).require_replaceable()
+                data.make_folder()
+                (data / files.MANIFEST).write([])  # It marks the data as not yet committed.
         with together(group), files.writing(own):
-            own.mkdir(parents=True)
-            records = write_tensors(own, snapshot.tensors)
-            checksum = files.write_json(own / "index.json", {**snapshot.index, "records": records})
-            files.sync(own)
+            report = snapshot.write(own)
+        reports = group.gather_objects_on_first(report)
+        with together(group), files.writing(data):
+            if group.rank == 0:
+                summary = _write_summary(data, snapshot.summary, reports)
+    except Unreachable:
+        raise
     except CheckpointError:
-        shutil.rmtree(data, ignore_errors=True)  # On a full disk, the space is needed.
+        with contextlib.suppress(Unreachable):
+            data.remove_tree()  # On a full disk, the space is needed.
         raise
 
-    checksums = group.gather_objects(checksum)
     with together(group), files.writing(folder / files.MANIFEST):
         if group.rank == 0:
-            for rank in range(group.size):
-                if not (data / f"rank-{rank}" / "index.json").exists():
-                    raise CheckpointError(
-                        f"Rank 0 can't see what rank {rank} wrote in {data}. All ranks must share "
-                        "the folder."
-                    )
-            content = {"data": data.name, "indices": checksums, "job": writer.job}
-            files.commit_manifest(folder, content | snapshot.summary)
-            ownership.remove_data(folder, but=data)
-            cleanup()
+            files.commit_manifest(
+                folder, {"data": data.name, "summary": summary, "job": writer.job}
+            )
+            with contextlib.suppress(Unreachable):  # The next save removes what this one can't.
+                earlier.remove_data()
+                cleanup()
+
+
+def _write_summary(data: Location, common: dict[str, Any], reports: list[dict[str, Any]]) -> int:
+    """Returns its checksum."""
+    entries, readers = data.entries(), common["readers"]
+    for rank in range(len(reports)):
+        # A network file system may show an older listing, but it asks for a name that is new to it.
+        if (name := f"rank-{rank}") not in entries and files.INDEX not in (data / name).entries():
+            raise CheckpointError(
+                f"Rank 0 can't see what rank {rank} wrote in {data}. All ranks must share the "
+                "folder or the store."
+            )
+    summary = common | {
+        "indices": [report["index"] for report in reports],
+        "directory": compile_directory(reports, common["replicas"], readers),
+        "of_readers": {
+            key: {rank: reports[rank]["for_all"][key] for rank in readers}
+            for key in reports[0]["for_all"]
+        },
+    }
+    return files.write_json(data / files.SUMMARY, summary)

@@ -1,4 +1,4 @@
-"""What one rank contributes to a checkpoint. Taking it involves no other rank and no file."""
+"""What one rank contributes to a checkpoint. Taking it involves no file."""
 
 from __future__ import annotations
 
@@ -9,34 +9,20 @@ from typing import Any
 import torch
 from torch import nn
 
+from metaopt.checkpoint import files
 from metaopt.checkpoint.codec import encode
+from metaopt.checkpoint.contents import QUANTISATION_SETTINGS, Contents
+from metaopt.checkpoint.directory import OTHER_STATE
+from metaopt.checkpoint.frozen import Checksums
+from metaopt.checkpoint.location import Location
+from metaopt.checkpoint.storage import TensorWriter, bytes_of, tensor_of
 from metaopt.comm.layout import flat_view
-from metaopt.model.names import plain_name
 from metaopt.parameters.placement import Placement, owned_by, placement_of, stored_values
 from metaopt.parameters.shard import Shard
-from metaopt.parameters.table import held
 from metaopt.runtime.optimizer_state import take_apart
 from metaopt.runtime.state import RunState, Scope
 
 _COMPARED = (Scope.SHARDS, Scope.RANK, Scope.DATA_RANK)
-
-
-class Contents:
-    """A model's and its optimizer's tensors, by name."""
-
-    def __init__(self, model: nn.Module, run: RunState) -> None:
-        state = {plain_name(k): v for k, v in model.state_dict(keep_vars=True).items()}
-        self.held = held(model, run.job.table.optimizers)
-        names = {parameter: name for name, (parameter, *_) in self.held.items()}
-        self.keys = {
-            key: names.setdefault(value, key)
-            for key, value in state.items()
-            if isinstance(value, nn.Parameter)
-        }
-        """The parameter behind each key of the model's state dict. Tied keys share one."""
-        self.parameters = {name: parameter for parameter, name in names.items()}
-        self.buffers = {key: value for key, value in state.items() if key not in self.keys}
-        self.groups = [sorted(names[p] for p in group["params"]) for group in run.job.table.groups]
 
 
 def rule_of(run: RunState) -> str:
@@ -51,29 +37,42 @@ def extent_of(placement: Placement, elements: range) -> list[Any]:
 
 
 class Snapshot:
-    """`summary` is the same on all ranks. `index` and `tensors` are this rank's own.
+    """`summary` is the same on all ranks. The rest is this rank's own.
 
     With `copy`, training may go on while it is written.
     """
 
-    def __init__(self, model: nn.Module, run: RunState, extra: Any, copy: bool) -> None:
-        self.tensors: dict[str, torch.Tensor] = {}
-        self.index: dict[str, Any] = {"place": run.place(), "pieces": []}
-        self.index |= {"values": {}, "digests": {}, "shards": {}}
-        self._copy, self._run, job = copy, run, run.job
+    def __init__(
+        self, model: nn.Module, run: RunState, extra: Any, *, copy: bool, frozen: bool
+    ) -> None:
+        self._run, self._tensors, job = run, TensorWriter(copy), run.job
+        self._pieces: list[list[Any]] = []
+        self._values: dict[str, Any] = {}
+        self._digests: dict[str, str] = {}
         contents = Contents(model, run)
-        self._add_weights(contents)
+        left_out = (
+            {} if frozen else {n: contents.parameters[n].dtype for n in contents.never_trained}
+        )
+        self._checksums = Checksums(contents.parameters, left_out, job)
+        self._add_weights({n: p for n, p in contents.parameters.items() if n not in left_out})
         self._add_optimizers()
         self._add_pieces_of_members()
-        for item in run.items():
+        for item in (items := run.items()):
             self._add_value(item.key, item.save(), compared=item.scope in _COMPARED)
+        self._for_all = [item.key for item in items if item.scope is Scope.ALL_DATA_RANKS]
         self._add_value("window", job.window.state_dict())
-        self._add_value("buffers", contents.buffers)
+        buffers = {
+            k: v for k, v in contents.buffers.items() if frozen or QUANTISATION_SETTINGS not in k
+        }
+        self._add_value("buffers", buffers)
         self._add_value("extra", extra)
+        # Apart from the index, so that a rank which needs only pieces does not read these.
+        own = files.pack({"place": run.place(), "values": self._values})
+        self._own = self._tensors.add(tensor_of(own))
 
         grid, masters = job.topology._grid, job.shards.masters
         generations = {param.name: param.generation for param in job.table.params}
-        self.summary = {
+        self.summary: dict[str, Any] = {
             "world_size": run.cluster.world_size,
             "replicas": grid.replicas,
             "readers": grid.readers,
@@ -93,8 +92,29 @@ class Snapshot:
                 for name, p in contents.parameters.items()
             },
         }
+        for name, dtype in left_out.items():
+            self.summary["parameters"][name]["checked_as"] = str(dtype)
 
-    def _add_weights(self, contents: Contents) -> None:
+    def add_checksums(self) -> dict[str, str]:
+        """Collective. Returns those of the parameters that are left out."""
+        for name, checksum in (checksums := self._checksums.total()).items():
+            self.summary["parameters"][name]["checksum"] = checksum
+        return checksums
+
+    def write(self, folder: Location) -> dict[str, Any]:
+        """Returns what the summary needs to know of this rank."""
+        folder.make_folder()
+        index = {"pieces": self._pieces, "own": self._own, "tensors": self._tensors.write(folder)}
+        checksum = files.write_json(folder / files.INDEX, index)
+        folder.sync()
+        return {
+            "index": checksum,
+            "pieces": [[kind, name, *extent] for kind, name, _, *extent in self._pieces],
+            "digests": self._digests,
+            "for_all": {key: self._values[key] for key in self._for_all},
+        }
+
+    def _add_weights(self, parameters: dict[str, torch.Tensor]) -> None:
         """Masters are written in their parameters' place, so any precision can load them."""
         job = self._run.job
         with_masters = {p.name for p in job.table.params if job.shards.masters.keeps(p.name)}
@@ -103,15 +123,11 @@ class Snapshot:
                 self._add_piece(
                     "weight", shard.name, shard.param.placement, shard.elements, shard.weight
                 )
-        others = {
-            n: placement_of(p) for n, p in contents.parameters.items() if n not in with_masters
-        }
+        others = {n: placement_of(p) for n, p in parameters.items() if n not in with_masters}
         parts = {name: (placement, placement.stored) for name, placement in others.items()}
         for name in owned_by(job.topology, parts):
             if others[name].shard is None or others[name].shard:
-                self._add_piece(
-                    "weight", name, *parts[name], stored_values(contents.parameters[name])
-                )
+                self._add_piece("weight", name, *parts[name], stored_values(parameters[name]))
 
     def _add_optimizers(self) -> None:
         """State with a value for each element becomes pieces. The rest is saved as it is."""
@@ -136,8 +152,10 @@ class Snapshot:
                 else:
                     others[key] = value
             if others:
-                self._add_value(f"state/{shard.name}", others, compared=True)
-                self.index["shards"][shard.name] = extent_of(placement, elements)
+                key, extent = f"state/{shard.name}", extent_of(placement, elements)
+                encoded = encode(others, self._tensors.add, key)
+                self._pieces.append([OTHER_STATE, shard.name, encoded, *extent])
+                self._digests[key] = _digest(others)
 
     def _add_pieces_of_members(self) -> None:
         owned = {shard.name for shard in self._owned_shards()}
@@ -154,27 +172,19 @@ class Snapshot:
     def _add_piece(
         self, kind: str, name: str, placement: Placement, part: range, values: torch.Tensor
     ) -> None:
-        key = self._put(flat_view(values))
-        self.index["pieces"].append([kind, name, key, *extent_of(placement, part)])
+        record = self._tensors.add(flat_view(values))
+        self._pieces.append([kind, name, record, *extent_of(placement, part)])
 
     def _add_value(self, key: str, value: Any, compared: bool = False) -> None:
-        self.index["values"][key] = encode(value, self._put, key)
+        self._values[key] = encode(value, self._tensors.add, key)
         if compared:
-            self.index["digests"][key] = _digest(value)
-
-    def _put(self, tensor: torch.Tensor) -> str:
-        # A view would be written with all of its storage.
-        copy = self._copy or tensor.untyped_storage().nbytes() != tensor.nbytes
-        key = str(len(self.tensors))
-        self.tensors[key] = tensor.detach().to("cpu", copy=copy)
-        return key
+            self._digests[key] = _digest(value)
 
 
 def _digest(value: Any) -> str:
     """Tells whether ranks hold the same value."""
 
     def bits(tensor: torch.Tensor) -> str:
-        flat = tensor.detach().cpu().reshape(-1).contiguous()
-        return hashlib.sha256(flat.view(torch.uint8).numpy().data).hexdigest() if len(flat) else ""
+        return hashlib.sha256(bytes_of(tensor).cpu().numpy().data).hexdigest()
 
     return hashlib.sha256(json.dumps(encode(value, bits, "")).encode()).hexdigest()[:16]

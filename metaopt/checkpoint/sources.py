@@ -15,12 +15,12 @@ class Sources:
         replicas = topology._grid.replicas
         self.replica = topology.rank("replica") if len(replicas) == len(reader.replicas) else None
         """The saved replica that this one continues, if there is one."""
-        self.ranks = reader.replicas[self.replica or 0]
-        """The saved ranks of that replica, or of the first."""
+        self.origin = self.replica or 0
+        """That replica, or else the first."""
         self.same_ranks = (replicas, topology._grid.readers) == (reader.replicas, reader.readers)
-        self.twin = rank if self.same_ranks else self.ranks[0]
+        self.twin = rank if self.same_ranks else reader.replicas[self.origin][0]
         """The saved rank whose own values this one takes."""
-        self.place = reader.indices[self.twin]["place"]
+        self.place = reader.own(self.twin)["place"]
 
     @property
     def same_layout(self) -> bool:
@@ -32,16 +32,16 @@ class Sources:
         reader, topology, rank = self._reader, self._run.job.topology, self._run.cluster.rank
         match scope:
             case Scope.PROCESS:
-                return [rank] if rank < len(reader.indices) else []
+                return [rank] if rank < reader.world_size else []
             case Scope.ALL_DATA_RANKS:
                 return reader.readers
             case Scope.DATA_RANK if len(reader.readers) == topology.data_size:
                 return [reader.readers[topology.data_rank]]
             case Scope.DATA_RANK:
-                return reader.readers[:1] if reader.agree(reader.readers, key) else []
+                return reader.readers[:1] if reader.directory.agree(key) else []
             case Scope.SHARDS if not self.same_layout:
-                return [self.twin] if reader.agree(self.ranks, key) else []
+                return [self.twin] if reader.directory.agree(key, self.origin) else []
             case Scope.RANK if not self.same_ranks:
-                return [self.twin] if reader.agree(self.ranks, key) else []
+                return [self.twin] if reader.directory.agree(key, self.origin) else []
             case _:
                 return [self.twin]

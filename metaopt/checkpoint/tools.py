@@ -8,8 +8,9 @@ from pathlib import Path
 import safetensors.torch
 import torch
 
-from metaopt.checkpoint.files import MANIFEST, writing
-from metaopt.checkpoint.paths import local_path
+from metaopt.checkpoint.files import MANIFEST, read_manifest, reading, writing
+from metaopt.checkpoint.location import Local, Location
+from metaopt.checkpoint.paths import label_of, locate
 from metaopt.checkpoint.reader import Reader
 from metaopt.checkpoint.rotation import checkpoints_in
 from metaopt.errors import CheckpointError
@@ -17,58 +18,78 @@ from metaopt.errors import CheckpointError
 
 def inspect(folder: str) -> None:
     reader = _open(folder)
-    reader.verify(range(len(reader.indices)))
-    manifest, shapes = reader.manifest, [p["shape"] for p in reader.manifest["parameters"].values()]
-    size = sum(record[1] for index in reader.indices for record in index["records"].values())
+    size, summary = reader.verify(range(reader.world_size)), reader.summary
+    parameters = summary["parameters"].values()
     rows = {
-        "checkpoint": f"{reader.path.parent}, version {manifest['version']}",
+        "checkpoint": f"{reader.folder}, version {reader.version}",
         "data": f"{size / 1e6:.1f} MB, all checksums right",
-        "ranks": manifest["world_size"],
+        "ranks": reader.world_size,
         "replicas": len(reader.replicas),
-        "plan": ", ".join(manifest["plan"]),
-        "optimizer": manifest["optimizer"],
-        "parameters": f"{sum(map(math.prod, shapes)):,} in {len(shapes)} tensors",
+        "plan": ", ".join(summary["plan"]),
+        "optimizer": summary["optimizer"],
+        "parameters": _count([p["shape"] for p in parameters if "checksum" not in p]),
+        "left out": _left_out(reader),
         "updates": reader.value(0, "updates"),
-        "windows": f"{manifest['windows']}, and {manifest['micro_batches']} micro-batches",
+        "windows": f"{summary['windows']}, and {summary['micro_batches']} micro-batches",
         "extra": reprlib.repr(reader.value(0, "extra")),
     }
     for label, value in rows.items():
-        print(f"{label:<11} {value}")
+        if value is not None:
+            print(f"{label:<11} {value}")
 
 
 def export(folder: str, file: str) -> None:
-    output = local_path(file)
+    output = locate(file)
     with writing(output):
         if not _is_replaceable(output):
-            raise CheckpointError(f"{file} exists and is not a safetensors file. Name another.")
-    state = _open(folder).state_dict()
+            raise CheckpointError(f"{output} exists and is not a safetensors file. Name another.")
+    state = (reader := _open(folder)).state_dict()
     tensors = {k: v.contiguous() for k, v in state.items() if isinstance(v, torch.Tensor)}
     # A failure must not cost the old file, and a link is replaced, not the file that it points to.
-    with writing(output), tempfile.TemporaryDirectory(dir=output.parent) as scratch:
+    beside = output.path.parent if isinstance(output, Local) else None
+    with writing(output), tempfile.TemporaryDirectory(dir=beside) as scratch:
         draft = Path(scratch, output.name)
         try:
             safetensors.torch.save_file(tensors, draft, metadata={"format": "pt"})
         except safetensors.SafetensorError as error:
             raise CheckpointError(f"{output} can't be written: {error}") from None
-        draft.replace(output)
-    print(f"wrote {len(tensors)} tensors to {file}")
+        if isinstance(output, Local):
+            draft.replace(output.path)
+        else:
+            output.upload(draft)
+    print(f"wrote {len(tensors)} tensors to {label_of(file)}")
     for key in state.keys() - tensors.keys():
         print(f"left out {key}, which is not a tensor")
+    if left_out := _left_out(reader):
+        print(f"left out {left_out}")
 
 
-def _is_replaceable(output: Path) -> bool:
+def _count(shapes: list[list[int]]) -> str:
+    return f"{sum(map(math.prod, shapes)):,} in {len(shapes)} tensors"
+
+
+def _left_out(reader: Reader) -> str | None:
+    shapes = [p["shape"] for p in reader.summary["parameters"].values() if "checksum" in p]
+    return f"the frozen parameters, {_count(shapes)}" if shapes else None
+
+
+def _is_replaceable(output: Location) -> bool:
     """Weights may replace weights, but not a script or the checkpoint's own manifest."""
-    if not output.is_file():
-        return not output.exists()
-    try:
-        return output.stat().st_size == 0 or bool(safetensors.safe_open(output, "pt"))
-    except safetensors.SafetensorError:
+    if isinstance(output, Local) and output.path.exists() and not output.path.is_file():
         return False
+    try:
+        start = output.read(0, 9)
+    except FileNotFoundError:
+        return True
+    # Such a file starts with the length of its header in eight bytes, and that header is JSON.
+    return not start or start[4:] == b"\0\0\0\0{"
 
 
 def _open(given: str) -> Reader:
-    folder = local_path(given)
-    if not (folder / MANIFEST).exists():
-        complete = [each for each in checkpoints_in(folder) if (each / MANIFEST).exists()]
+    folder: Location = locate(given)
+    with reading(folder):
+        entries = folder.entries()
+    if MANIFEST not in entries:
+        complete = [each.location for each in checkpoints_in(folder, entries) if each.has_manifest]
         folder = complete[-1] if complete else folder
-    return Reader(folder)
+    return Reader(folder, read_manifest(folder))

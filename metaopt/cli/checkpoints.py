@@ -4,7 +4,7 @@ import argparse
 
 from metaopt.cli import Commands
 
-_FOLDER = "a checkpoint, or a folder of numbered ones, of which the newest is taken"
+_FOLDER = "the path or URL of a checkpoint, or of numbered ones, of which the newest is taken"
 
 
 def add_commands(commands: Commands) -> None:
@@ -14,7 +14,7 @@ def add_commands(commands: Commands) -> None:
 
     export = commands.add_parser("export", help="write a checkpoint's model as safetensors")
     export.add_argument("folder", help=_FOLDER)
-    export.add_argument("output", help="such as model.safetensors")
+    export.add_argument("output", help="a path or URL, such as model.safetensors")
     export.set_defaults(run=_export)
 
 

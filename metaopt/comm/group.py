@@ -99,6 +99,15 @@ class Group:
             dist.all_gather_object(values, value, group=self.handle)
         return values
 
+    def gather_objects_on_first(self, value: Any) -> list[Any]:
+        """Like `gather_objects`, but the ranks after the first get an empty list."""
+        if self.size == 1:
+            return [value]
+        values = [None] * self.size if self.rank == 0 else None
+        with communicating("exchanging Python objects"):
+            dist.gather_object(value, values, self.ranks[0], group=self.handle)
+        return values or []
+
     def start_all_to_all(
         self, rows: torch.Tensor, sent: Sequence[int], received: Sequence[int]
     ) -> tuple[torch.Tensor, Transfer]:

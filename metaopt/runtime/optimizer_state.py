@@ -59,8 +59,13 @@ def load_into(optimizer: Optimizer, packed: dict[str, Any], job: Job, is_ours: b
     """The state may cover this rank's shards, or whole tensors. Our own keeps its dtypes."""
     shards = [shard for shard in job.shards.all if shard.param.optimizer is optimizer]
     saved = [table["state"].copy() for path, table, _ in _tables(packed, optimizer) if not path]
-    with holding(optimizer, {shard: shard.weight for shard in shards}):
+    # torch moves the state to its parameter's device, where offloaded state need not fit.
+    offload = job.shards.offload
+    weights = {s: s.weight.detach().to("cpu", copy=True) if offload else s.weight for s in shards}
+    with holding(optimizer, weights):
         optimizer.load_state_dict(packed)
+    for shard in shards if offload else ():
+        shard.weight.detach().copy_(weights[shard])
     job.shards.masters.release()
     # torch gives the state its parameter's dtype, but a rule's may be wider.
     tensors = [tensor for group in optimizer.param_groups for tensor in group["params"]]

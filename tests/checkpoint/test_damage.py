@@ -1,5 +1,6 @@
 """Whatever happens to the files, the answer is an error on every rank and nothing is lost."""
 
+import gzip
 import io
 import json
 import os
@@ -18,12 +19,14 @@ from hypothesis import strategies as st
 
 import metaopt
 from metaopt.checkpoint import codec, files
-from metaopt.checkpoint.storage import read_tensor
+from metaopt.checkpoint.earlier_versions import RecordReader
+from metaopt.checkpoint.location import Local
 from metaopt.cli import main
 from tests.reduce.test_awkward_parameters import Tied
 from tests.support import jobs
 from tests.support.commands import ROOT
 from tests.support.jobs import ENGINES, Job
+from tests.support.spread import spread
 
 JOB = Job(ENGINES["stage1"], optimizer=jobs.adamw)
 
@@ -56,7 +59,9 @@ HARMS = {
 
 @pytest.mark.ranks(3)
 @pytest.mark.parametrize("harm", HARMS.values(), ids=HARMS)
-@pytest.mark.parametrize("pattern", ["manifest.json", "*/rank-1/index.json", "*/rank-2/*.distcp"])
+@pytest.mark.parametrize(
+    "pattern", ["manifest.json", "*/summary*", "*/rank-1/index*", "*/rank-2/*.bin"]
+)
 def test_a_damaged_file_is_named_on_all_ranks_and_changes_nothing(cluster, tmp_path, pattern, harm):
     metaopt.save(tmp_path, *trained(cluster, 4))
     (path,) = tmp_path.glob(pattern)
@@ -83,8 +88,8 @@ def test_no_flipped_byte_goes_unnoticed(cluster, tmp_path):
 @pytest.mark.ranks(2)
 def test_newer_and_foreign_checkpoints_are_neither_read_nor_replaced(cluster, tmp_path):
     def make_newer():
-        content = files.read_manifest(tmp_path / "new") | {"version": files.FORMAT_VERSION + 1}
-        files.commit_manifest(tmp_path / "new", content)
+        content = files.read_manifest(folder := Local(tmp_path / "new"))
+        files.commit_manifest(folder, content | {"version": files.FORMAT_VERSION + 1})
         (tmp_path / "foreign").mkdir()
         (tmp_path / "foreign/manifest.json").write_text(json.dumps({"name": "a web page"}))
 
@@ -109,9 +114,9 @@ class Trap:
 @pytest.mark.parametrize("dump", [torch.save, pickle.dump])
 def test_a_file_runs_no_code_even_with_the_right_checksum(tmp_path, dump):
     dump(Trap(tmp_path / "sprung"), record := io.BytesIO())
-    (tmp_path / "data").write_bytes(data := record.getvalue())
+    (tmp_path / "__0_0.distcp").write_bytes(data := record.getvalue())
     with pytest.raises(metaopt.CheckpointError, match="other than a tensor"):
-        read_tensor(tmp_path / "data", [0, len(data), zlib.crc32(data)])
+        RecordReader(Local(tmp_path), {"0": [0, len(data), zlib.crc32(data)]}).tensor("0")
     assert not (tmp_path / "sprung").exists()
 
 
@@ -174,7 +179,7 @@ def test_checkpoints_keep_the_newest_and_pass_over_bad_ones(cluster, tmp_path, b
     assert [folder.name for folder in folders] == [f"checkpoint-00000{n}" for n in (3, 4, 5)]
 
     on_rank_0(cluster, os.remove, folders[2] / "manifest.json")  # As if killed before the end.
-    on_rank_0(cluster, flip, max(folders[1].rglob("*.distcp")))
+    on_rank_0(cluster, flip, max(folders[1].rglob("*.bin")))
     with pytest.warns(metaopt.StrategyWarning, match="Passing over .*000004"):
         assert checkpoints.resume(*run) == {"number": 3}
     on_rank_0(cluster, shutil.rmtree, folders[1])
@@ -182,13 +187,15 @@ def test_checkpoints_keep_the_newest_and_pass_over_bad_ones(cluster, tmp_path, b
         checkpoints.resume(*jobs.compose(cluster, Job()))
 
 
-@pytest.mark.ranks(2, 3)
-@jobs.each_engine
+@spread(engine=ENGINES)
 def test_ranks_write_shares_that_export_joins(cluster, tmp_path, engine):
     model, optimizer = trained(cluster, job=Job(engine, Tied, jobs.adamw))
     metaopt.Checkpoints(tmp_path).save(model, optimizer)
-    indices = [json.loads(path.read_text()) for path in tmp_path.rglob("index.json")]
-    written = [sum(stop - start for *_, start, stop, _ in index["pieces"]) for index in indices]
+    indices = [json.loads(gzip.decompress(p.read_bytes())) for p in tmp_path.rglob("index*")]
+    written = [
+        sum(stop - start for kind, *_, start, stop, _ in index["pieces"] if kind != "other state")
+        for index in indices
+    ]
     assert sum(written) == 3 * (55 + 30) > max(written)
 
     output = tmp_path / f"{cluster.rank}.safetensors"

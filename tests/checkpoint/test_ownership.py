@@ -100,7 +100,7 @@ def test_our_own_damaged_manifest_is_replaced(cluster, tmp_path):
 
 
 @pytest.mark.ranks(1, 3)
-@pytest.mark.parametrize("missing", ["*/manifest.json", "*/*/rank-0/*.distcp", "*/data-*"])
+@pytest.mark.parametrize("missing", ["*/manifest.json", "*/*/rank-0/*.bin", "*/data-*"])
 def test_an_unfinished_copy_is_reported_and_never_pruned(cluster, tmp_path, missing):
     def copy():
         shutil.copytree(tmp_path / "source", root)
@@ -138,7 +138,7 @@ def test_an_interrupted_first_save_is_not_reported_and_is_pruned(cluster, tmp_pa
         pytest.raises(metaopt.CheckpointError),
     ):
         checkpoints.save(*run)
-    assert list(tmp_path.rglob("*.distcp"))
+    assert list(tmp_path.rglob("*.bin"))
     assert checkpoints.resume(*run) is None
     checkpoints.save(*run)
     assert numbers(tmp_path) == [2]
@@ -148,7 +148,7 @@ def test_an_interrupted_first_save_is_not_reported_and_is_pruned(cluster, tmp_pa
 def test_a_damaged_checkpoint_does_not_push_out_a_good_one(cluster, tmp_path):
     run, checkpoints = trained(cluster), metaopt.Checkpoints(tmp_path, keep=2)
     save_each(checkpoints, run, [1, 2])
-    on_rank_0(cluster, flip, max(tmp_path.rglob("*.distcp")))
+    on_rank_0(cluster, flip, max(tmp_path.rglob("*.bin")))
     with pytest.warns(metaopt.StrategyWarning, match="Passing over"):
         assert checkpoints.resume(*run) == 1
     checkpoints.save(*run)
@@ -232,12 +232,12 @@ def test_without_locks_a_job_that_another_has_overtaken_is_refused(cluster, tmp_
 
 
 @pytest.mark.ranks(2)
-@pytest.mark.parametrize("url", ["s3://bucket/run", Path("gs://bucket/run"), "cached::s3://run"])
-def test_a_url_is_an_error(cluster, tmp_path, url):
+@pytest.mark.parametrize("url", [Path("memory://bucket/run"), "simplecache::memory://run"])
+def test_a_mangled_or_chained_url_is_an_error(cluster, tmp_path, url):
     run = trained(cluster)
     with contextlib.chdir(tmp_path):
         for call in (metaopt.save, metaopt.load, lambda url, *_: metaopt.Checkpoints(url)):
-            with pytest.raises(metaopt.CheckpointError, match="is a URL"):
+            with pytest.raises(metaopt.CheckpointError, match=r"lost a slash|chained URL"):
                 call(url, *run)
     assert not os.listdir(tmp_path)
 
@@ -257,13 +257,11 @@ def test_a_tilde_is_the_home_folder(cluster, tmp_path):
             assert metaopt.Checkpoints("~/many").resume(*run) == 2
 
 
-def test_the_commands_expand_a_tilde_and_refuse_urls(tmp_path, monkeypatch, capsys):
+def test_the_commands_expand_a_tilde(tmp_path, monkeypatch):
     shutil.copytree(RELEASED, tmp_path / "run")
     monkeypatch.setenv("HOME", str(tmp_path))
     assert main(["inspect", "~/run"]) == main(["export", "~/run", "~/model.safetensors"]) == 0
     assert sorted(os.listdir(tmp_path)) == ["model.safetensors", "run"]
-    assert main(["inspect", "s3://bucket"]) == main(["export", "~/run", "s3://bucket/a"]) == 1
-    assert capsys.readouterr().err.count("is a URL") == 2
 
 
 def test_export_replaces_only_weights_and_never_through_a_link(tmp_path, capsys):

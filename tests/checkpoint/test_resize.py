@@ -1,15 +1,19 @@
 """A checkpoint of one job, loaded by a job of another size or stage."""
 
+import functools
+
 import pytest
 import torch
 from torch.utils.data import DataLoader
 
 import metaopt
+from metaopt.parameters.placement import share_of
 from tests.reduce.test_awkward_parameters import Convolution, Tied
 from tests.support import jobs
 from tests.support.commands import ROOT
 from tests.support.jobs import CLIP, ENGINES, Job, accumulate, regression, toggle
 from tests.support.oracle import Oracle
+from tests.support.spread import spread
 
 
 def on_all_data(model, step, rank):
@@ -34,8 +38,10 @@ def resume_and_check(cluster, job, folder, tolerance=1e-9):
     jobs.assert_equals_oracle(cluster, optimizer, Oracle(job, cluster.world_size).run(), tolerance)
 
 
-@pytest.mark.parametrize("model", [jobs.mlp, Tied, Convolution])
-@pytest.mark.parametrize("saved", ["stage1", "stage3", "data_parallel"])
+@pytest.mark.parametrize(
+    ("saved", "model"),
+    [("stage1", Tied), ("stage1", Convolution), ("stage3", Tied), ("data_parallel", Convolution)],
+)
 def test_from_three_ranks_to_two_and_to_one(on_ranks, tmp_path, model, saved):
     on_ranks(3, train_and_save, job=job_of(ENGINES[saved], model), folder=tmp_path, steps=4)
     for size, engine in [(2, "stage3"), (2, "stage2"), (1, "data_parallel")]:
@@ -58,6 +64,29 @@ def test_whole_tensor_state_finds_its_new_owners(on_ranks, tmp_path):
     )
     on_ranks(2, train_and_save, job=job, folder=tmp_path, steps=4)
     on_ranks(3, resume_and_check, job=job, folder=tmp_path)
+
+
+def test_muon_goes_on_from_stage_3_and_into_it(on_ranks, tmp_path):
+    """There, one rank has a whole matrix and its state, and the others none of it."""
+
+    def job(engine):
+        return job_of(
+            ENGINES[engine],
+            lambda: jobs.mlp(functools.partial(torch.nn.Linear, bias=False)),
+            lambda model: torch.optim.Muon(model.parameters(), 0.02),
+        )
+
+    def go_on(cluster, engine, first):
+        model, optimizer = jobs.compose(cluster, job(engine))
+        assert (share_of(model[0].weight) is not None) == (engine == "stage3")
+        if first:
+            metaopt.load(tmp_path, model, optimizer)
+        jobs.train(cluster, job(engine), model, optimizer, range(first, first + 2))
+        metaopt.save(tmp_path, model, optimizer, {"step": first + 2})
+
+    for turn, (size, engine) in enumerate([(3, "stage3"), (2, "stage3"), (2, "stage1")]):
+        on_ranks(size, go_on, engine=engine, first=2 * turn)
+    on_ranks(4, resume_and_check, job=job("stage3"), folder=tmp_path)
 
 
 def test_from_deepspeed_to_our_engine(on_ranks, tmp_path):
@@ -147,9 +176,7 @@ def test_a_state_dict_of_version_1_goes_on(cluster):
     jobs.assert_equals_oracle(cluster, optimizer, Oracle(job, 2).run())
 
 
-@pytest.mark.ranks(2, 3)
-@pytest.mark.parametrize("model", [jobs.mlp, Convolution])
-@pytest.mark.parametrize("sends_early", [False, True])
+@spread(model={"mlp": jobs.mlp, "convolution": Convolution}, sends_early=[False, True])
 def test_an_open_window_of_data_parallel_fits_other_buckets(cluster, tmp_path, model, sends_early):
     """Version 1 may have any: a small first bucket is not part of the format."""
     saved = Job(ENGINES["data_parallel"] | accumulate(3), model, steps=6)

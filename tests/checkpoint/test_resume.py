@@ -15,7 +15,8 @@ import metaopt
 from tests.support import jobs
 from tests.support.jobs import CLIP, ENGINES, Job, accumulate, regression, toggle
 from tests.support.plugins import plugin, registered
-from tests.test_mixes import FLAVOURS, MIXES, job_for
+from tests.support.spread import on_sizes, spread
+from tests.test_mixes import FLAVOURS, MIXES, job_for, label, sizes_for
 
 
 def noisy():
@@ -55,8 +56,10 @@ def check_stops(cluster, job, folder, stops):
         jobs.assert_close(ending(resumed), expected, 0)
 
 
-@pytest.mark.ranks(2, 3, 4)
-@pytest.mark.parametrize("mix", MIXES, ids=lambda on: "+".join(on) or "none")
+@on_sizes(
+    ["mix"],
+    [(size, label(mix), mix) for turn, mix in enumerate(MIXES) for size in sizes_for(mix, turn)],
+)
 def test_every_mix_resumes_bit_for_bit(cluster, tmp_path, mix):
     """Two ranks stop at every micro-batch of a block. The others, at other stages, at one."""
     size = cluster.world_size
@@ -68,8 +71,7 @@ def test_every_mix_resumes_bit_for_bit(cluster, tmp_path, mix):
     check_stops(cluster, job, tmp_path, [4, 5, 6, 7] if size == 2 else [7])
 
 
-@pytest.mark.ranks(1, 2)
-@jobs.each_engine
+@on_sizes(["engine"], [(1, "alone", {}), *((2, name, each) for name, each in ENGINES.items())])
 def test_layers_that_were_unfrozen_on_the_way(cluster, tmp_path, engine):
     def model():
         net = jobs.mlp()
@@ -102,6 +104,21 @@ def test_layers_that_were_unfrozen_on_the_way(cluster, tmp_path, engine):
 def test_four_ranks_with_an_optimizer_that_starts_with_state(cluster, tmp_path, strategy):
     job = Job(strategy, optimizer=lambda m: torch.optim.Adagrad(m.parameters(), 0.1, 0.1, 0, 0.5))
     check_stops(cluster, job, tmp_path, [3])
+
+
+@pytest.mark.ranks(3)
+def test_muon_at_stage_3_inside_a_window(cluster, tmp_path):
+    def muon(model):
+        return torch.optim.Muon([p for p in model.parameters() if p.ndim == 2])
+
+    def model():
+        net = jobs.mlp()
+        net[2].requires_grad_(False)
+        for layer in net[::2]:
+            layer.bias.requires_grad_(False)
+        return net
+
+    check_stops(cluster, Job(ENGINES["stage3"] | accumulate(2), model, muon), tmp_path, [3])
 
 
 @pytest.mark.ranks(2)
@@ -186,8 +203,7 @@ def test_generators_extra_and_a_plugins_state_are_each_ranks_own(cluster, tmp_pa
     assert back == extra
 
 
-@pytest.mark.ranks(2, 3)
-@jobs.each_engine
+@spread(engine=ENGINES)
 def test_a_background_save_holds_the_state_of_its_moment(cluster, tmp_path, engine):
     job = Job(engine | accumulate(2), optimizer=jobs.adamw)
     whole, resumed = start(cluster, job), start(cluster, job)

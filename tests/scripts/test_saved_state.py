@@ -229,7 +229,7 @@ def unreadable(folder):
 
     def refuse(event, arguments):
         path = str(arguments[0]) if prefixes and event == "open" else ""
-        if path.endswith(".distcp") and path.startswith(prefixes[0]):
+        if path.endswith(".bin") and path.startswith(prefixes[0]):
             raise FileNotFoundError(errno.ENOENT, "No such file or directory", path)
 
     sys.addaudithook(refuse)  # Python can't remove it, so it is only turned off.
