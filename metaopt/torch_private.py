@@ -50,7 +50,7 @@ def strided_shard(parts: int) -> Any:
 
 def mark_as_parameter(tensor: torch.Tensor) -> None:
     """What `nn.Parameter` does to a subclass, without the copy."""
-    tensor._is_param = True  # type: ignore[attr-defined]
+    tensor._is_param = True
 
 
 def written_by(op: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> list[torch.Tensor]:
@@ -60,6 +60,22 @@ def written_by(op: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> list[tor
     return tensor_leaves(
         [given.get(a.name) for a in schema if a.alias_info and a.alias_info.is_write]
     )
+
+
+def check_data_assignments(check: Callable[[torch.Tensor, torch.Tensor], None]) -> object:
+    """Call `check(a, b)` before `a.data = b`, if either is a subclass, while the result is kept.
+
+    Only `a` hears of the assignment. If `b` has no memory, the next use of `a` ends the process.
+    """
+    op = torch.ops.aten._has_compatible_shallow_copy_type.default
+    library = torch.library.Library("aten", "IMPL")
+
+    def kernel(target: torch.Tensor, source: torch.Tensor) -> Any:
+        check(target, source)
+        return op.decompose(target, source)
+
+    library.impl(op, kernel, "PythonTLSSnapshot")
+    return library
 
 
 def saved_tensors_hooks() -> tuple[Any, Any] | None:

@@ -14,8 +14,9 @@ BUNDLE_BYTES = 32 << 20
 
 def broadcast_tensors(group: Group, tensors: Sequence[torch.Tensor]) -> None:
     """Collective. Copy the first rank's tensors to the others."""
+    plain = [inner for tensor in tensors for inner in _plain_tensors(tensor)]
     # As bytes, because backends don't take every dtype.
-    _in_bundles(group, tensors, lambda flat: group.broadcast(flat.view(torch.uint8)))
+    _in_bundles(group, plain, lambda flat: group.broadcast(flat.view(torch.uint8)))
 
 
 def sum_tensors(group: Group, tensors: Sequence[torch.Tensor]) -> None:
@@ -53,6 +54,16 @@ def average_buffers(group: Group, buffers: Iterable[torch.Tensor]) -> None:
             flat.copy_(flat + group.all_reduce(difference) / group.size)
 
     _in_bundles(group, list(buffers), average)
+
+
+def _plain_tensors(tensor: torch.Tensor) -> Iterator[torch.Tensor]:
+    """A subclass, such as a quantised weight, travels as the tensors of which it is made."""
+    if not hasattr(tensor, "__tensor_flatten__"):
+        yield tensor
+        return
+    for key in tensor.__tensor_flatten__()[0]:
+        if isinstance(inner := getattr(tensor, key), torch.Tensor):
+            yield from _plain_tensors(inner)
 
 
 def _in_bundles(

@@ -42,8 +42,8 @@ class Stage3Reducer(Stage2Reducer):
         runs, _ = grid.subdivide_data(settings.degree)
         # On a GPU, a group of their own lets gathers overlap reductions. A CPU shares buffers.
         group = groups.private(runs, device) if is_accelerator(device) else self.shard_group
-        meetings = groups.private(runs, torch.device("cpu"))
-        self._gatherer = Gatherer(group, meetings, settings.reshard_after_forward)
+        voters = groups.private(runs, torch.device("cpu"))
+        self._gatherer = Gatherer(group, voters, settings.reshard_after_forward)
         self._order = self._gatherer.order
         mesh, owners = _mesh(groups, grid, settings.degree, device), self._choose_owners()
         shard_model(
@@ -101,7 +101,7 @@ class Stage3Reducer(Stage2Reducer):
     def begin(self, batch: MicroBatch) -> None:
         if self._order.buckets is None:  # Or else this is a second try of a backward that raised.
             self._order.open(kind=2 + len(self._agreed))
-            self._order.meet(Request.START_OF_BACKWARD)
+            self._order.request(Request.START_OF_BACKWARD)
             self._order.buckets = self
         self._reached: set[Bucket] = set()
         super().begin(batch)

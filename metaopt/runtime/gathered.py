@@ -60,9 +60,8 @@ def _substituted(
 ) -> Iterator[dict[torch.Tensor, torch.Tensor]]:
     wholes: dict[torch.Tensor, torch.Tensor] = {}
     for parameter, name in names.items():
-        whole = wholes[parameter] = nn.Parameter(
-            placement.gathered(parameter), parameter.requires_grad
-        )
+        whole: torch.Tensor = nn.Parameter(placement.gathered(parameter), parameter.requires_grad)
+        wholes[parameter] = whole
         vars(whole).update(placement.attributes_of(parameter))
         if whole.requires_grad:
             whole.register_hook(functools.partial(_refuse_gradient, name))

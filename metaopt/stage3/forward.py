@@ -76,7 +76,10 @@ class GatheredForward(_Wrapper):
 
 @torch.compiler.disable  # type: ignore[untyped-decorator]
 def _exit(undo: contextlib.ExitStack, error: BaseException | None) -> None:
-    undo.__exit__(error and type(error), error, error and error.__traceback__)
+    if error is None:
+        undo.close()
+    else:
+        undo.__exit__(type(error), error, error.__traceback__)
 
 
 class ServedMethod(_Wrapper):
@@ -138,7 +141,7 @@ def _stand_ins(wholes: dict[LazyTensor, torch.Tensor]) -> dict[LazyTensor, torch
     hooked = [[p] for p in trained if torch_private.gradient_hooks(p)]
     others = [p for p in trained if not torch_private.gradient_hooks(p)]
     for parameters in filter(None, [others, *hooked]):
-        outputs = _StandFor.apply([stand_ins[p] for p in parameters], *parameters)
+        outputs = _StandFor.apply([stand_ins[p] for p in parameters], *parameters)  # type: ignore[no-untyped-call]
         stand_ins.update(zip(parameters, outputs, strict=True))
     return stand_ins
 
@@ -167,7 +170,7 @@ def _saving_no_weights(wholes: dict[LazyTensor, torch.Tensor]) -> Any:
         parameter = owners.get(torch_private.storage_identity(local))
         if parameter is None or local is not tensor or tensor.dtype != parameter.dtype:
             packed = outer_pack(tensor)
-            return lambda: outer_unpack(packed)  # type: ignore[no-any-return]
+            return lambda: outer_unpack(packed)
         return _SavedWeight(parameter, tensor)
 
     return torch.autograd.graph.saved_tensors_hooks(pack, lambda saved: saved())

@@ -29,9 +29,9 @@ class Gatherer:
         reshards: If false, all that a forward pass gathers is kept until backward has ended.
     """
 
-    def __init__(self, group: Group, meetings: Group, reshards: bool) -> None:
+    def __init__(self, group: Group, voters: Group, reshards: bool) -> None:
         self.group = group
-        self.order = CollectiveOrder(meetings, self._start, prefetches=group.overlaps)
+        self.order = CollectiveOrder(voters, self._start, prefetches=group.overlaps)
         self._reshards = reshards
         self._gathers: list[Sequence[Share]] = []
         """What each gather brings, by its number."""
@@ -104,7 +104,7 @@ class Gatherer:
 
         def end() -> None:
             if self.order.kind is None and self.order.gathers > gathers:
-                self.order.meet(Request.END_OF_METHOD)
+                self.order.request(Request.END_OF_METHOD)
                 self._drop_unless_training()
 
         with self._ending(end):

@@ -1,13 +1,13 @@
 """Brings the ranks' gathers and reductions into one order, whatever code each of them runs.
 
-Before a gather, the ranks *meet*: one small all-reduce finds the most urgent of their requests.
-All take part in that one, and those that asked for another meet again. So ranks may skip blocks,
+Before a gather, the ranks *vote*: one small all-reduce finds the most urgent of their requests.
+All take part in that one, and those that asked for another vote again. So ranks may skip blocks,
 or run them in other orders, and a rank that has finished serves the others until they have too.
 
-A meeting blocks the host. Once a pass has twice gone the same way on all ranks, they meet only as
+A vote blocks the host. Once a pass has twice gone the same way on all ranks, they vote only as
 it opens, and then replay its recorded steps, with the next gather always under way. A rank that
 does not need a step still takes part in it. One that needs a step which is not recorded first runs
-those that are left, and then meets the others.
+those that are left, and then calls a vote.
 """
 
 from __future__ import annotations
@@ -72,11 +72,11 @@ class CollectiveOrder(Generic[T]):
         """How many this rank has asked for."""
         self._group, self._start, self._prefetches = group, start, prefetches
         self._edits: dict[str, int] = {}
-        """A digest of what each parameter has been through since the last meeting."""
+        """A digest of what each parameter has been through since the last vote."""
         self._records: dict[tuple[int, int], tuple[list[int], bool]] = {}
         """The steps of each pass that came after its first, and whether they came twice."""
         self._is_outdated = False
-        """Whether this rank has strayed from a record since the last meeting."""
+        """Whether this rank has strayed from a record since the last vote."""
         self._prefetch: _Prefetch[T] | None = None
         self._close()
 
@@ -98,7 +98,7 @@ class CollectiveOrder(Generic[T]):
         try:
             self._run_the_rest()
             if end is not Request.END_OF_FORWARD or (self._key and not has_replayed):
-                self.meet(end)
+                self.request(end)
             if self._key and self._recording is not None:
                 earlier, _ = self._records.get(self._key, (None, False))
                 self._records[self._key] = self._recording, self._recording == earlier
@@ -122,7 +122,7 @@ class CollectiveOrder(Generic[T]):
             return self._run_next()  # type: ignore[return-value]
         self._is_outdated |= self._replay is not None
         self._run_the_rest()
-        return self.meet(number)  # type: ignore[return-value]
+        return self.request(number)  # type: ignore[return-value]
 
     def send_recorded(self) -> None:
         """Send the buckets that are ready, if the record says that it is their turn."""
@@ -132,11 +132,11 @@ class CollectiveOrder(Generic[T]):
             self._run_next()
 
     def send_ready(self) -> None:
-        """Call it where all ranks are likely to, since with no record they have to meet."""
+        """Call it where all ranks are likely to, since with no record they have to vote."""
         if self.buckets is not None and self._replay is None:
-            self.meet(Request.SEND)
+            self.request(Request.SEND)
 
-    def meet(self, request: int) -> T | None:
+    def request(self, request: int) -> T | None:
         """Take part in more urgent requests until it is this one's turn."""
         opens = self.kind is not None and self._key is None
         if self.kind is not None and opens:

@@ -74,7 +74,7 @@ def shard_model(
             _take_over(old, new)
             for holder, key in places[old]:
                 holder[key] = new
-        table.rebind(sharded)  # type: ignore[arg-type]
+        table.rebind(sharded)
 
     for region in regions:
         GatheredForward(region.module, gatherer, list(_places_in(region)))
@@ -155,9 +155,9 @@ def _take_over(old: torch.Tensor, new: LazyTensor) -> None:
     if old.is_floating_point():
         new.requires_grad_()  # A frozen one may have hooks from earlier.
         for hook in torch_private.gradient_hooks(old).values():
-            new.register_hook(hook)
+            new.register_hook(hook)  # type: ignore[no-untyped-call]
         for hook in torch_private.accumulation_hooks(old).values():
-            new.register_post_accumulate_grad_hook(hook)
+            new.register_post_accumulate_grad_hook(hook)  # type: ignore[no-untyped-call]
         new.requires_grad_(old.requires_grad)
     local = torch_private.local_tensor(old) if isinstance(old, DTensor) else old
     local.data = local.new_empty(0)
@@ -171,7 +171,7 @@ class _Replaced(nn.Parameter):
 
     successor: LazyTensor
 
-    @property  # type: ignore[override]
+    @property
     def data(self) -> torch.Tensor:
         return self.successor.data
 

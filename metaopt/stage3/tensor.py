@@ -61,7 +61,7 @@ class LazyTensor(torch_private.HollowTensor):
     def _alias(self) -> LazyTensor:
         return self._like(LazyTensor(self), self._view)
 
-    def _values(self, whole: torch.Tensor) -> torch.Tensor:
+    def _values_in(self, whole: torch.Tensor) -> torch.Tensor:
         values = self._metaopt_share.dressed(whole)
         return values if self._view is None else self._view(values)
 
@@ -72,7 +72,7 @@ class LazyTensor(torch_private.HollowTensor):
             "anew. Values can be edited in place, or inside metaopt.gathered(model)."
         )
 
-    @property  # type: ignore[override]
+    @property
     def data(self) -> torch.Tensor:
         with torch.inference_mode(False):
             return self._alias()
@@ -127,7 +127,7 @@ class LazyTensor(torch_private.HollowTensor):
         kwargs, first, packet = kwargs or {}, args[0] if args else None, op.overloadpacket
         if (result := op.decompose(*args, **kwargs)) is not NotImplemented:
             return result  # Inference mode leaves this to us.
-        if packet.__name__.startswith("_foreach_") and len(first) > 1:
+        if packet.__name__.startswith("_foreach_") and len(args[0]) > 1:
             return _one_at_a_time(op, args, kwargs)
         if isinstance(first, LazyTensor):
             if torch.Tag.inplace_view in op.tags:
@@ -138,7 +138,8 @@ class LazyTensor(torch_private.HollowTensor):
             if packet in _READ_NO_VALUES:
                 kwargs = kwargs | {"device": kwargs.get("device") or first.device}
                 return op(_on_meta(first), *args[1:], **kwargs)
-        written = [t for t in torch_private.written_by(op, args, kwargs) if _is_lazy(t)]
+        targets = torch_private.written_by(op, args, kwargs)
+        written = [tensor for tensor in targets if isinstance(tensor, LazyTensor)]
         if len(written) == 1 and _edit_share(op, written[0], args, kwargs):
             return None if isinstance(first, list) else written[0]
         return _run_on_wholes(op, written, args, kwargs)
@@ -167,8 +168,15 @@ class ShardedTensor(LazyTensor, DTensor):
         return self.__deepcopy__({}).__reduce_ex__(protocol)
 
 
-def _is_lazy(value: object) -> bool:
-    return isinstance(value, LazyTensor)
+def _refuse_plain_alias(target: torch.Tensor, source: torch.Tensor) -> None:
+    if isinstance(source, LazyTensor) and not isinstance(target, LazyTensor):
+        raise MetaoptError(
+            f"{source._metaopt_share.name} is sharded, so another tensor's .data can't share its "
+            "memory. Assign a clone of it, or use copy_."
+        )
+
+
+_DATA_CHECK = torch_private.check_data_assignments(_refuse_plain_alias)
 
 
 def _on_meta(tensor: torch.Tensor) -> torch.Tensor:
@@ -238,7 +246,7 @@ def _run_on_wholes(op: Any, written: list[LazyTensor], args: Any, kwargs: Any) -
     for tensor in lazy:
         if (share := tensor._metaopt_share) not in wholes:
             wholes[share] = tensor._gatherer.whole(share, tensor._with_unit)
-    values = {id(tensor): tensor._values(wholes[tensor._metaopt_share]) for tensor in lazy}
+    values = {id(tensor): tensor._values_in(wholes[tensor._metaopt_share]) for tensor in lazy}
     args, kwargs = torch_private.map_leaves(lambda leaf: values.get(id(leaf), leaf), (args, kwargs))
     result = op(*args, **kwargs)
 

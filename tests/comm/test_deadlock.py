@@ -90,3 +90,21 @@ except metaopt.ClusterError as error:
     print("Dead or frozen: rank 2." in str(error))
 """
     assert outputs(tmp_path, 3, text) == ["True\n", "True\n", ""]
+
+
+def test_a_rank_that_evaluates_an_extra_batch_at_stage_3_is_named(tmp_path):
+    text = """
+model = torch.nn.Sequential(torch.nn.Linear(2, 2), torch.nn.Linear(2, 2))
+strategy = metaopt.DistributedStrategy(sharding=True, sharding_configs={"stage": 3})
+metaopt.compose(model, None, strategy)
+try:
+    with torch.no_grad():
+        losses = [model(torch.ones(2)).sum() for _ in range(4 + cluster.rank)]
+    cluster.mean(sum(losses))
+except metaopt.ClusterError as error:
+    print(error)
+"""
+    for output in outputs(tmp_path, 2, text):
+        assert "Rank 0 waits in Cluster.mean" in output
+        assert "Rank 1 needs sharded weights" in output
+        assert "as many batches, in evaluation too" in output

@@ -101,10 +101,7 @@ def test_each_optimizer_at_each_stage_equals_one_process(cluster, name):
     expected = Oracle(Job(optimizer=by_hand, steps=3), 3).run().replicas[0].model.state_dict()
     for stage in ("stage1", "stage2", "stage3"):
         started = start(cluster, recipe, strategy=ENGINES[stage])
-        refusal = started[1].plan.lowered.get("sharding", "")
-        assert ("whole tensors" in refusal) == (
-            stage == "stage3" and name.startswith(("adaf", "muon"))
-        )
+        assert not started[1].plan.lowered
         assert "sharding" in started[1].plan.applied
         jobs.assert_close(train(cluster, started, range(3)), dict(expected))
 

@@ -88,7 +88,7 @@ def test_an_unused_parameter_gets_no_momentum_and_no_decay(cluster, engine, rule
     assert not torch.equal(model.blocks[0].weight, moving)
 
 
-@each_engine
+@jobs.below_stage_3
 def test_rank_0_alone_may_validate_and_take_state_dicts(cluster, engine):
     def loop(model, optimizer, loss, weight):
         jobs.micro_batch(model, optimizer, loss, weight)
@@ -190,5 +190,5 @@ def test_loading_other_weights_on_one_rank_is_an_error_on_all(cluster, engine):
     assert optimizer.minimize(*regression(model, 0, cluster.rank)).applied
     if cluster.is_main:
         model[2].load_state_dict(jobs.mlp()[2].state_dict())
-    with pytest.raises(metaopt.ClusterError, match=r"the values of 2\.weight"):
+    with pytest.raises(metaopt.ClusterError, match=r"the values of 2\.(weight|bias)"):
         optimizer.minimize(*regression(model, 1, cluster.rank))

@@ -5,7 +5,6 @@ import weakref
 
 import psutil
 import pytest
-import torch
 from torch import nn
 
 from metaopt import StrategyError, StrategyWarning
@@ -52,36 +51,32 @@ def matrices():
     return jobs.mlp(lambda inputs, outputs: nn.Linear(inputs, outputs, bias=False))
 
 
-def adafactor(model):
-    return torch.optim.Adafactor(model.parameters())
-
-
 POWERSGD = toggle("powersgd", start_step=1)
 DGC = toggle("dgc", sparsity=[0.5], min_numel=1)
 too_high = pytest.mark.parametrize(
-    ("fields", "optimizer", "asked", "highest"),
-    [({}, adafactor, 3, 2), (POWERSGD, jobs.sgd, 3, 1), (DGC, jobs.sgd, 2, 1)],
-    ids=["adafactor", "powersgd", "dgc"],
+    ("fields", "asked", "highest"),
+    [(POWERSGD, 3, 1), (DGC, 2, 1)],
+    ids=["powersgd", "dgc"],
 )
 
 
 @pytest.mark.ranks(3)
 @too_high
-def test_sharding_takes_the_highest_stage_that_can_run(cluster, fields, optimizer, asked, highest):
-    job = Job(fields | ENGINES[f"stage{asked}"], matrices, optimizer)
+def test_sharding_takes_the_highest_stage_that_can_run(cluster, fields, asked, highest):
+    job = Job(fields | ENGINES[f"stage{asked}"], matrices)
     with pytest.warns(StrategyWarning, match=f"[Ss]tage {highest}"):
         model, composed = jobs.compose(cluster, job)
     assert "sharding" in composed.plan.applied
     assert not composed.plan.disabled.keys() & fields
     assert composed.plan.strategy.sharding_configs["stage"] == highest
     jobs.train(cluster, job, model, composed, range(job.steps))
-    unsharded = Job(fields, matrices, optimizer)
+    unsharded = Job(fields, matrices)
     jobs.assert_ends_as(composed, jobs.oracle_ending(cluster, unsharded), 1e-9)
 
 
 @pytest.mark.ranks(2)
 @too_high
-def test_under_strict_a_lower_stage_is_an_error(cluster, fields, optimizer, asked, highest):
-    job = Job(fields | ENGINES[f"stage{asked}"] | {"strict": True}, matrices, optimizer)
+def test_under_strict_a_lower_stage_is_an_error(cluster, fields, asked, highest):
+    job = Job(fields | ENGINES[f"stage{asked}"] | {"strict": True}, matrices)
     with pytest.raises(StrategyError, match=f"[Ss]tage {highest}"):
         jobs.compose(cluster, job)

@@ -45,7 +45,7 @@ def test_one_rank_may_stray_from_a_recorded_order(cluster, other):
         check(cluster, routed(stage3(), lambda step, rank: other if rank * step == 5 else [0, 1]))
 
 
-def test_a_recorded_step_meets_three_times(cluster):
+def test_a_recorded_step_votes_three_times(cluster):
     job = Job(stage3(), Tower)
     model, optimizer = jobs.compose(cluster, job)
     group, counts = optimizer._job.reducer._order._group, []

@@ -217,12 +217,15 @@ def test_a_teacher_follows_the_student(cluster, teacher_is):
     plain.check(cluster, Job(stage3() | jobs.toggle("ema"), Tower, loss=loss, before=before))
 
 
-def test_a_plain_tensor_takes_a_parameters_data(cluster):
+def test_a_plain_tensor_takes_a_clone_of_a_parameter_but_not_its_memory(cluster):
     model, whole = both(cluster, Job(stage3(), Tower))
     plain_one = nn.Parameter(torch.zeros(3, 5).double())
-    with plain.may_be_refused():
-        plain_one.data = model.head.weight.data
-        assert torch.equal(plain_one, whole.head.weight)
+    for source in (model.head.weight, model.head.weight.data, model.head.weight.T.T):
+        with pytest.raises(metaopt.MetaoptError, match=r"head\.weight is sharded.*clone"):
+            plain_one.data = source
+    assert not plain_one.any()
+    plain_one.data = model.head.weight.data.clone()
+    assert torch.equal(plain_one, whole.head.weight)
 
 
 def test_what_has_no_sharded_form_is_an_error_that_names_a_remedy(cluster):

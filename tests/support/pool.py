@@ -12,6 +12,7 @@ from datetime import timedelta
 
 import cloudpickle
 import torch.distributed as dist
+import torch.nn.functional as F
 
 TIME_LIMIT = 180
 
@@ -19,7 +20,7 @@ _context = multiprocessing.get_context("forkserver")
 _context.set_forkserver_preload(
     [
         "torch._dynamo",
-        "torch.distributed.fsdp",
+        "torch.distributed.tensor",
         "metaopt.checkpoint",
         "metaopt.runtime.compose",
         "pytest",
@@ -90,7 +91,7 @@ def _serve(rank, size, port, backend, timeout, pipe):
         TORCHELASTIC_USE_AGENT_STORE="True",
     )
     cluster = metaopt.init(backend, timeout)
-    modules = 0
+    modules, linear = 0, F.linear
     while True:
         gc.collect()  # The last test's process groups have threads that poll.
         if len(sys.modules) > modules + 100:  # Or each collection would walk all that they define.
@@ -109,5 +110,6 @@ def _serve(rank, size, port, backend, timeout, pipe):
             pipe.send(traceback.format_exc())
         else:
             pipe.send(None)
+        F.linear = linear  # DeepSpeed's stage 3 puts its own in place, for good.
         # The helpers follow the latest compose, which belonged to that test.
         cluster._follow(Topology(Grid.flat(size), cluster._groups, cluster.device))

@@ -325,7 +325,8 @@ def test_a_hook_from_before_compose_sees_the_whole_gradient(cluster):
         model.blocks[0].q.weight.register_hook(lambda gradient: gradient.triu().clamp(-0.01, 0.01))
         return model
 
-    run = job(split(), masked, steps=2)
+    sharded = jobs.ENGINES["stage3"] if cluster.world_size == 4 else {}
+    run = job(split() | sharded, masked, steps=2)
     run.loss = lambda *arguments: (models.loss(*arguments)[0], 1)
     jobs.check(cluster, run)
 
