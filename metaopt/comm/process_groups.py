@@ -13,6 +13,7 @@ import torch.distributed as dist
 from metaopt.comm import sockets
 from metaopt.comm.accelerator import is_accelerator
 from metaopt.comm.backends.gloo import GlooGroup
+from metaopt.comm.backends.relay import RelayGroup
 from metaopt.comm.backends.shared_memory import with_shared_memory
 from metaopt.comm.faults import communicating
 from metaopt.comm.group import Group
@@ -43,17 +44,21 @@ class ProcessGroups:
         """Collective. This rank's part of `partition`, with a process group that nothing else uses.
 
         The group takes tensors on `device` and on the CPU. `bulky` says that its messages are
-        large enough to be worth setting up shared memory.
+        large enough to be worth setting up shared memory on one host, or relays between hosts.
         """
         if len(partition[0]) == 1:
             return Group([self._rank], 0, device, None)
         self._free_unused()
-        # Bulky messages on the CPU go from every rank straight to every other.
+        # Bulky messages on the CPU may go from any rank straight to any other.
         group = self._make(partition, device, all_pairs=bulky and device.type == "cpu")
+        if bulky and isinstance(group, GlooGroup):
+            hosts = [self._hosts[rank] for rank in group.ranks]
+            if len(set(hosts)) == 1:
+                group = with_shared_memory(group)
+            elif len(set(hosts)) < len(hosts):
+                group = RelayGroup(group, hosts)
         self._private.append((weakref.ref(group), group.handle))
-        on_one_host = len({self._hosts[rank] for rank in group.ranks}) == 1
-        shares_memory = bulky and on_one_host and isinstance(group, GlooGroup)
-        return with_shared_memory(group) if shares_memory else group
+        return group
 
     def shared(self, partition: Partition, device: torch.device) -> Group:
         """Collective. Like `private`, but one group serves all who ask, and it is never freed.

@@ -135,14 +135,14 @@ class Footprint:
         return sum(self._numel(p) * self._masters.dtype_of(p).itemsize for p in parameters)
 
     def _send(self, kind: str, groups: Partition, size: float, ring: bool = False) -> None:
-        """Each rank sends all but its own share of `size`: to each peer, or on round a ring."""
+        """Each rank sends all but its own share of `size`: through relays, or on round a ring."""
         count, crossing = len(groups[0]), 0.0
         for group in groups if count > 1 else ():
             hosts = [self._hosts[rank] for rank in group]
             if ring or not self._on_cpu:
                 crossing += sum(hosts[index - 1] != host for index, host in enumerate(hosts))
             else:
-                crossing += (count**2 - sum(hosts.count(h) ** 2 for h in set(hosts))) / (count - 1)
+                crossing += (len(set(hosts)) - 1) * count / (count - 1)
         sent, between = size * (count - 1) / count, crossing / len(self._hosts)
         sizes = self._traffic.setdefault(kind, [0.0, 0.0])
         sizes[0] += sent * (1 - between)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import itertools
 from collections.abc import Sequence
+from typing import Any
 
 import torch
 import torch.distributed as dist
@@ -101,20 +102,22 @@ class GlooGroup(Group):
             large[rank].append(bundle)
 
         meter.count(sum(part.nbytes for part in large[self.rank]) * (self.size - 1))
-        works = []
-        with communicating("exchanging tensors"):
-            for peer in self._peers():
-                works += [dist.irecv(p, group=self.handle, group_src=peer) for p in large[peer]]
-            for peer in self._peers():
-                works += [
-                    dist.isend(p, group=self.handle, group_dst=peer) for p in large[self.rank]
-                ]
 
         def unpack() -> None:
             for peer in bundles.keys() - {self.rank}:
                 torch_private.copy_all(small[peer], places(bundles[peer], small[peer]))
 
-        return Transfer(works).then(unpack)
+        return Transfer(self._exchange(large)).then(unpack)
+
+    def _exchange(self, messages: Parts) -> list[Any]:
+        """Start to copy `messages[r]` from rank r to the others."""
+        works, own = [], messages[self.rank]
+        with communicating("exchanging tensors"):
+            for peer in self._peers():
+                works += [dist.irecv(m, group=self.handle, group_src=peer) for m in messages[peer]]
+            for peer in self._peers():
+                works += [dist.isend(m, group=self.handle, group_dst=peer) for m in own]
+        return works
 
 
 def add_up(first: torch.Tensor, others: Sequence[torch.Tensor], out: torch.Tensor) -> None:

@@ -57,7 +57,6 @@ class SharedGroup(GlooGroup):
 
     def __init__(self, group: Group, buffers: Sequence[SharedBuffer]) -> None:
         super().__init__(group.ranks, group.rank, group.device, group.handle)
-        self._plain = group  # Its process group lives as long as it does.
         self._buffers = buffers
         self.scratch = SharedScratch(buffers[self.rank], [buffers[p] for p in self._peers()])
         self._rounds = 0

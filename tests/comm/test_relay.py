@@ -1,0 +1,75 @@
+"""Collectives among CPU ranks that share hosts."""
+
+import collections
+from unittest import mock
+
+import pytest
+import torch
+import torch.distributed as dist
+
+from metaopt.comm.backends.relay import RelayGroup
+from tests.support import jobs
+from tests.support.jobs import CLIP, ENGINES, Job, accumulate
+
+SHARE = 40_000
+
+
+def placed_on(cluster, hosts):
+    return mock.patch.object(cluster._groups, "_hosts", hosts)
+
+
+def bytes_between_hosts(cluster, hosts, transfer):
+    """The most that a host sends to the others, by the sends that reach torch."""
+    with mock.patch.object(dist, "isend", wraps=dist.isend) as send:
+        transfer().wait()
+    calls = [c for c in send.call_args_list if hosts[c.kwargs["group_dst"]] != hosts[cluster.rank]]
+    own, totals = sum(call.args[0].nbytes for call in calls), collections.Counter()
+    for host, size in zip(hosts, cluster._everyone.gather_objects(own), strict=True):
+        totals[host] += size
+    return max(totals.values())
+
+
+def check_collectives(cluster, hosts, sizes):
+    with placed_on(cluster, hosts):
+        group = cluster._groups.private([range(len(hosts))], torch.device("cpu"), bulky=True)
+    bounds = [sum(sizes[:rank]) for rank in range(group.size + 1)]
+    own, values = slice(*bounds[group.rank :][:2]), torch.arange(1.0, 1 + bounds[-1]).double()
+
+    terms, gathered = values * 2**group.rank, torch.zeros_like(values)
+    gathered[own] = values[own]
+    rows = torch.full((group.size, SHARE), group.rank, dtype=torch.float64)
+    sent = [
+        bytes_between_hosts(cluster, hosts, transfer)
+        for transfer in (
+            lambda: group.start_reduce_scatter(terms, bounds),
+            lambda: group.start_all_gather(gathered.tensor_split([3, 5]), bounds),
+            lambda: group.start_gather_rows(rows),
+        )
+    ]
+    assert torch.equal(terms[own], values[own] * (2**group.size - 1))
+    assert torch.equal(gathered, values)
+    assert torch.equal(rows, torch.arange(group.size).double()[:, None].expand_as(rows))
+    return sent
+
+
+def on_eight_ranks(cluster):
+    ring = 7 * SHARE * 8
+    for hosts in ("aaaabbbb", "abababab"):
+        assert check_collectives(cluster, hosts, [SHARE] * 8) == [ring * 4 / 7] * 3
+    check_collectives(cluster, "abacbbab", [0, SHARE, 3, 0, 7, 1, SHARE, 2])
+
+
+def test_two_hosts_of_four_ranks_send_each_other_less_than_a_ring_would(on_ranks):
+    on_ranks(8, on_eight_ranks, keep=False)
+
+
+@pytest.mark.parametrize(
+    ("hosts", "stage"), [("aabb", "stage1"), ("aba", "stage2"), ("abb", "stage3")]
+)
+def test_training_equals_the_oracle(on_ranks, hosts, stage):
+    def train(cluster):
+        with placed_on(cluster, hosts), mock.patch("metaopt.reduce.create.LEAST_BYTES", 0):
+            _, optimizer = jobs.check(cluster, Job(ENGINES[stage] | accumulate(2) | CLIP))
+        assert isinstance(optimizer._job.reducer.group, RelayGroup)
+
+    on_ranks(len(hosts), train)
