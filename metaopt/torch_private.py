@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager
 from typing import Any, ClassVar, Self
 
 import torch
@@ -25,6 +26,27 @@ def offset_in_file(tensor: torch.Tensor) -> int:
     """Where a storage that `torch.load` put on the meta device lies, to read a part of it."""
     storage: Any = tensor.untyped_storage()
     return storage._checkpoint_offset  # type: ignore[no-any-return]
+
+
+def shares_memory(tensor: torch.Tensor) -> bool:
+    """Whether another tensor views its storage. The tensor and the storage object count for 2."""
+    storage = tensor.untyped_storage()
+    return torch._C._storage_Use_Count(storage._cdata) > 2
+
+
+def outside_transforms() -> AbstractContextManager[Any]:
+    """`torch.func` refuses a write to a tensor that its function was not given."""
+    return torch._C._DisableFuncTorch()
+
+
+def call_before_compiling(callback: Callable[[Any], None], enabled: bool = True) -> None:
+    """Dynamo forgets its callbacks at `torch.compiler.reset`, so this may be called again."""
+    from torch._dynamo.callback import callback_handler
+
+    if enabled and callback not in callback_handler.start_callbacks:
+        callback_handler.register_start_callback(callback)
+    elif not enabled and callback in callback_handler.start_callbacks:
+        callback_handler.remove_start_callback(callback)
 
 
 def local_tensor(dtensor: Any) -> torch.Tensor:

@@ -45,6 +45,9 @@ class Sharding(ParallelTier):
         offload: bool = option(
             False, "On a GPU, keep optimizer state in host memory and update there."
         )
+        overlap_gather: bool = option(
+            False, "Stages 1 and 2: new weights travel during the next forward pass."
+        )
         wrap: list[str | type] = option(
             [], "Stage 3: the modules to gather as one block, by class or name. Empty finds them."
         )
@@ -133,7 +136,10 @@ class Sharding(ParallelTier):
             notes.append(f"tensors stay whole for {source.__name__}, so shares may be uneven")
         if config.offload and context.device_type == "cpu":
             notes.append("offload has nothing to do on a CPU")
-        if not context.reducer.chosen_blocks and (config.wrap or not config.reshard_after_forward):
+        if config.overlap_gather and config.stage == 3:
+            notes.append("overlap_gather has nothing to do at stage 3")
+        chooses = config.wrap or config.overlap_gather or not config.reshard_after_forward
+        if chooses and not context.reducer.chosen_blocks:
             notes.append(f"{context.reducer.name} chooses for itself what to gather and free")
         return notes
 
@@ -147,6 +153,7 @@ class Sharding(ParallelTier):
             bucket_mb=config.bucket_mb,
             keep_whole=context.needs == "per_tensor",
             offload=config.offload,
+            overlap_gather=config.overlap_gather and config.stage < 3,
             wrap=config.wrap,
             reshard_after_forward=config.reshard_after_forward,
         )

@@ -26,6 +26,8 @@ class ReducerSettings:
     """Whether each tensor has one owner, and is never cut."""
     offload: bool = False
     """Whether optimizer state lives in host memory."""
+    overlap_gather: bool = False
+    """At stages 1 and 2, whether new weights travel during the next forward pass."""
     wrap: Sequence[str] = ()
     """At stage 3, the modules to gather as one block."""
     reshard_after_forward: bool = True
@@ -58,7 +60,7 @@ class Capabilities:
     whole_tensors: bool = True
     """Whether it can shard without cutting through tensors."""
     chosen_blocks: bool = True
-    """Whether `wrap` and `reshard_after_forward` have an effect."""
+    """Whether `wrap`, `overlap_gather` and `reshard_after_forward` have an effect."""
     nonfinite_gradients: bool = True
     """Whether a sharded gradient that holds inf or NaN reaches the stack."""
 

@@ -2,15 +2,19 @@
 
 from __future__ import annotations
 
-from collections.abc import Set
+import weakref
+from collections.abc import Sequence, Set
 
-from metaopt.comm.group import Group
+import torch
+
+from metaopt.comm.group import Group, Transfer
 from metaopt.comm.layout import flat_view
+from metaopt.parameters.in_flight import Flights
 from metaopt.parameters.master_weights import MasterWeights
 from metaopt.parameters.table import Param, ParameterTable
 from metaopt.reduce.bucket import Bucket
 from metaopt.reduce.data_parallel import DataParallelReducer
-from metaopt.reduce.micro_batch import Codec
+from metaopt.reduce.micro_batch import Codec, MicroBatch
 from metaopt.reduce.settings import ReducerSettings
 
 
@@ -35,17 +39,45 @@ class Stage1Reducer(DataParallelReducer):
         self.shard_group = self._first_group = shard_group
         self.copies = self._second_group = copies
         self._adopt(shard_group, copies)
+        self._flights = Flights() if settings.overlap_gather else None
+        if self._flights:
+            weakref.finalize(self, self._flights.close).atexit = False
+
+    def clear(self) -> None:
+        self._wait_for_weights()
+        super().clear()
+
+    def begin(self, batch: MicroBatch) -> None:
+        self._wait_for_weights()
+        super().begin(batch)
 
     def publish(self, params: Set[Param] | None) -> None:
-        for bucket in self._agreed:
-            has_changed = params is None or not params.isdisjoint(bucket.params)
-            is_whole = bucket.params[0].placement.shard is None
-            if has_changed and is_whole and bucket.layout.size:
-                weights = [flat_view(param.local) for param in bucket.params]
+        self._wait_for_weights()
+        buckets = [
+            bucket
+            for bucket in reversed(self._agreed)  # Forward needs them in roughly this order.
+            if bucket.layout.size
+            and bucket.params[0].placement.shard is None
+            and (params is None or not params.isdisjoint(bucket.params))
+        ]
+        flights = None if params is None else self._flights
+        for bucket in buckets:
+            tensors = [param.local for param in bucket.params]
+            if flights and flights.may_wait_later(param.tensor for param in bucket.params):
+                flights.add(self._start_gather(bucket, [t.data for t in tensors]), tensors)
+                continue
+            if not flights:  # With them, all start at once, so that the link never idles.
                 self._wait(leave=1)
-                transfer = self.shard_group.start_all_gather(weights, bucket.layout.bounds)
-                self._transfers.append(transfer)
+            self._transfers.append(self._start_gather(bucket, tensors))
         self._wait()
+
+    def _start_gather(self, bucket: Bucket, tensors: Sequence[torch.Tensor]) -> Transfer:
+        flats = [flat_view(tensor) for tensor in tensors]
+        return self.shard_group.start_all_gather(flats, bucket.layout.bounds)
+
+    def _wait_for_weights(self) -> None:
+        if self._flights:
+            self._flights.wait()
 
 
 class Stage2Reducer(Stage1Reducer):
