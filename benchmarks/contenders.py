@@ -41,6 +41,8 @@ class Contender:
     optimizer: torch.optim.Optimizer
     weights: Callable[[], Sequence[torch.Tensor]]
     """Collective. Whole parameters, in the model's order."""
+    finish: Callable[[], object] = lambda: None
+    """Waits for whatever a step has left in flight."""
 
 
 Builder = Callable[[nn.Module], Contender]
@@ -89,7 +91,14 @@ def composed(
 def ours(model: nn.Module, stage: int = 0, clip: bool = True, **more: object) -> Contender:
     fields = {"gradient_clip": clip, "gradient_clip_configs": {"max_norm": MAX_NORM}}
     fields |= {"sharding": stage > 0, "sharding_configs": {"stage": max(stage, 1)}}
-    return composed(model, adamw(model), **fields, **more)
+    return composed(model, adamw(model), **fields | more)
+
+
+def our_overlapped(model: nn.Module) -> Contender:
+    """Stage 1, with new weights travelling during the next forward pass."""
+    contender = ours(model, 1, sharding_configs={"overlap_gather": True})
+    contender.finish = lambda: [parameter.data_ptr() for parameter in model.parameters()]
+    return contender
 
 
 def our_tensor_parallel(model: nn.Module, **more: object) -> Contender:

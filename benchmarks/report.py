@@ -73,6 +73,10 @@ def goals(results: dict) -> Iterator[Goal]:
     if races := [(r["model"], *each) for r in races_with_ddp(results) for each in r["ms"].items()]:
         model, link, times = max(races, key=lambda race: tables.ratio(*race[2].values()))
         yield f"Data parallel, step at its worst ({model}, {link})", "DDP", *times.values(), 1.03
+    with contextlib.suppress(KeyError):
+        overlapped, _, ddp, sharded, fsdp = results["hosts"]["ms"]["1gbit"].values()
+        yield "Stage 1 with `overlap_gather`, step at 1 Gbit/s", "DDP", overlapped, ddp, 0.85
+        yield "Stage 3, step at 1 Gbit/s", "FSDP2 stage 3", sharded, fsdp, 0.6
     for part, name in TENSOR_PARTS.items():
         with contextlib.suppress(KeyError):
             shared, over_tcp, theirs = results[part]["ms"]["loopback"].values()

@@ -35,7 +35,7 @@ class Part:
     command: str
     ranks: int = 2
     apart: bool = False
-    """Whether each rank has a host of its own."""
+    """Whether the ranks are divided between two hosts."""
     rate: str | None = None
 
 
@@ -55,6 +55,9 @@ PARTS = {
             ("apart", True, "--rounds 30 --seconds 120 --links 1gbit 100mbit"),
         ]
     },
+    "hosts": Part("step_time.py --race hosts --rounds 10 --seconds 150 --links 1gbit", apart=True),
+    "crossing": Part("crossing.py", ranks=8, apart=True),
+    "counts": Part("counts.py", ranks=1),
     "updates": Part("updates.py", ranks=1),
     "memory": Part("memory.py"),
     "convergence": Part("convergence.py", apart=True, rate="100mbit"),
@@ -71,7 +74,7 @@ def measure(part: Part) -> object:
     with tempfile.NamedTemporaryFile("r") as figures:
         arguments = [str(HERE / script), *words, "--json", figures.name]
         if part.apart:
-            on_two_hosts(arguments, part.rate)
+            on_two_hosts(arguments, part.ranks, part.rate)
         elif part.ranks == 1:
             subprocess.run([sys.executable, *arguments], check=True)
         else:
@@ -80,34 +83,40 @@ def measure(part: Part) -> object:
         return json.load(figures)
 
 
-def on_two_hosts(arguments: list[str], rate: str | None) -> None:
+def on_two_hosts(arguments: list[str], ranks: int, rate: str | None) -> None:
     """Rank 0 may ask for another rate, so that it can warm up on a fast link."""
+
+    def own_place(rank: int) -> dict[str, str]:
+        numbers = {"RANK": str(rank), "LOCAL_RANK": str(rank % per_host)}
+        return numbers | {"CUDA_VISIBLE_DEVICES": gpu(rank)}
+
     with rig.TwoHosts() as hosts:
         hosts.limit_rate(rate)
-        place = {"WORLD_SIZE": "2", "LOCAL_WORLD_SIZE": "1", "LOCAL_RANK": "0"}
+        place = {"WORLD_SIZE": str(ranks), "LOCAL_WORLD_SIZE": str(per_host := ranks // 2)}
         place |= {"MASTER_ADDR": "node0", "MASTER_PORT": "29500"}
         place |= {"NCCL_P2P_DISABLE": "1", "NCCL_SHM_DISABLE": "1"}
-        first, second = (
+        first, *others = (
             subprocess.Popen(
-                hosts.command(host, sys.executable, *arguments),
-                env=os.environ | place | {"RANK": str(rank), "CUDA_VISIBLE_DEVICES": gpu(rank)},
+                hosts.command(hosts.names[rank // per_host], sys.executable, *arguments),
+                env=os.environ | place | own_place(rank),
                 stdin=subprocess.PIPE,
                 stdout=subprocess.PIPE if rank == 0 else None,
                 text=True,
             )
-            for rank, host in enumerate(hosts.names)
+            for rank in range(ranks)
         )
         for line in first.stdout:
             if wish := re.fullmatch(r"Set the link to (\w+)\n", line):
                 hosts.limit_rate(wish[1])
                 print(file=first.stdin, flush=True)
             print(line, end="", flush=True)
-        if first.wait() or second.wait():
-            raise subprocess.CalledProcessError(first.returncode or second.returncode, arguments)
+        for process in (first, *others):
+            if process.wait():
+                raise subprocess.CalledProcessError(process.returncode, arguments)
 
 
 def gpu(rank: int) -> str:
-    visible = os.environ.get("CUDA_VISIBLE_DEVICES", "0,1").split(",")
+    visible = os.environ.get("CUDA_VISIBLE_DEVICES", "0,1,2,3,4,5,6,7").split(",")
     return visible[rank] if rank < len(visible) else ""
 
 

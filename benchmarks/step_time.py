@@ -42,11 +42,24 @@ class Race:
     same_batch: int = 1
     """So many neighbouring ranks read the same batch."""
     model: str = "transformer"
+    updates: int = 1
+    """So many are timed together."""
 
 
 RACES = {
     "peers": Race(contenders.EVERYONE, "DDP"),
     "ddp": Race({our_name(0): contenders.ours, "DDP": contenders.ddp}, "DDP"),
+    "hosts": Race(
+        {
+            "metaopt stage 1, overlap_gather": contenders.our_overlapped,
+            **{
+                name: contenders.EVERYONE[name]
+                for name in (our_name(1), "DDP", our_name(3), "FSDP2 stage 3")
+            },
+        },
+        "DDP",
+        updates=4,
+    ),
     "recipe": Race(
         {
             "metaopt, four toggles": contenders.our_recipe,
@@ -101,25 +114,35 @@ class Field:
             for name, build in race.builders.items()
         }
 
-    def round(self, instrument):
-        """One update of each, in an order in which no one always inherits a warm cache."""
+    def round(self, instrument, updates: int = 1):
+        """A turn for each, in an order in which no one always inherits a warm cache."""
+
+        def turn(contender: Contender) -> torch.Tensor:
+            for _ in range(updates):
+                loss = contender.step(window)
+            contender.finish()
+            return loss
+
         draw = partial(self._workload.batch, self._data, self._cluster.device)
         window = [draw() for _ in range(self._race.micro_batches)]
         names = self._order.sample(list(self.contenders), len(self.contenders))
-        return {name: instrument(partial(self.contenders[name].step, window)) for name in names}
+        return {name: instrument(partial(turn, self.contenders[name])) for name in names}
 
     def losses(self) -> dict[str, float]:
         """Of one more round, as the mean over ranks."""
         return self.round(lambda step: float(self._cluster.mean(step().detach())))
 
     def times(self, rounds: int, seconds: float) -> dict[str, list[float]]:
-        taken, start = [], time.monotonic()
+        """Milliseconds for an update."""
+        taken, start, updates = [], time.monotonic(), self._race.updates
         while len(taken) < rounds:
-            taken.append(self.round(instruments.timed))
+            taken.append(self.round(instruments.timed, updates))
             spent = self._cluster.mean(time.monotonic() - start)
             if len(taken) >= FEWEST_ROUNDS and spent > seconds:
                 break
-        return {name: [each[name] for each in taken] for name in self.contenders}
+        return {
+            name: [round(each[name] / updates, 2) for each in taken] for name in self.contenders
+        }
 
     @torch.no_grad()
     def gaps(self) -> dict[str, float]:

@@ -97,6 +97,11 @@ def drift(figures: dict) -> str:
     return table(["Contender", "Check ms", "Step ms", "Share"], rows)
 
 
+def crossing(figures: dict) -> str:
+    rows = [[name, f"{size:.1f}", f"{size / figures['DDP']:.2f}"] for name, size in figures.items()]
+    return table(["Contender", "MB between hosts", "Of DDP's ring"], rows)
+
+
 def counts(figures: dict) -> str:
     header = ["Contender", "Extra operations", "Collectives", "Reads before the update"]
     rows = [[name, *list(each.values())[:3]] for name, each in figures.items()]
