@@ -9,7 +9,7 @@ from typing import Any, ClassVar, Self
 import torch
 import torch.distributed as dist
 from torch.optim.optimizer import _global_optimizer_post_hooks, _global_optimizer_pre_hooks
-from torch.utils import _pytree
+from torch.utils import _python_dispatch, _pytree
 
 
 def version(tensor: torch.Tensor) -> int:
@@ -170,6 +170,28 @@ def map_leaves(function: Callable[[Any], Any], tree: Any) -> Any:
 
 def tensor_leaves(tree: Any) -> list[torch.Tensor]:
     return [leaf for leaf in _pytree.tree_leaves(tree) if isinstance(leaf, torch.Tensor)]
+
+
+TorchDispatchMode = _python_dispatch.TorchDispatchMode
+"""Nothing public sees every kernel, those of backward included."""
+
+
+def is_tracing_shapes() -> bool:
+    """DTensor finds the shapes of results by running operations on fake tensors."""
+    return torch._C._get_dispatch_mode(torch._C._TorchDispatchModeKey.FAKE) is not None
+
+
+def start_fake_process_group(rank: int, world_size: int) -> None:
+    """Only this import registers the backend."""
+    from torch.testing._internal.distributed.fake_pg import FakeStore
+
+    dist.init_process_group("fake", store=FakeStore(), rank=rank, world_size=world_size)
+
+
+def finished_collective(operation: Any, args: Sequence[Any]) -> Any:
+    """What an operation of `c10d` returns, for a dispatch mode that does not run it."""
+    work = torch._C._distributed_c10d.FakeWork().boxed()
+    return work if len(operation._schema.returns) == 1 else (args[0], work)
 
 
 def tensor_tables(module: torch.nn.Module) -> tuple[Any, Any]:

@@ -58,9 +58,20 @@ def test_the_forecast_is_within_a_tenth_of_what_is_measured(on_ranks, size, fiel
     on_ranks(size, compare_with_measurement, fields=fields)
 
 
-def compare_with_measurement(cluster, fields):
+def muon_on_every_other_matrix(model):
+    model.requires_grad_(False)
+    return torch.optim.Muon([layer.weight.requires_grad_() for layer in model[::2]])
+
+
+@needs_proc
+@pytest.mark.ranks(3)
+def test_the_forecast_holds_for_frozen_and_whole_tensors_at_stage_3(cluster):
+    compare_with_measurement(cluster, stage(3), muon_on_every_other_matrix)
+
+
+def compare_with_measurement(cluster, fields, optimizer=jobs.adamw):
     fields = {"data_parallel_configs": BUCKETS, **fields}
-    job = Job(fields, layers, jobs.sgd if "dgc" in fields else jobs.adamw)
+    job = Job(fields, layers, jobs.sgd if "dgc" in fields else optimizer)
     with torch.device("meta"):
         model = layers()
     strategy, hosts = metaopt.DistributedStrategy(**fields), ["a"] * cluster.world_size
@@ -82,7 +93,8 @@ def compare_with_measurement(cluster, fields):
             written.append(bytes_written())
     facts = expected.to_dict()
     memory = sum(facts["memory_per_rank"].values())
-    assert memory == pytest.approx(held[1] - held[0], rel=0.1)
+    most = cluster.gather(torch.tensor([held[1] - held[0]])).max().item()
+    assert memory == pytest.approx(most, rel=0.1)
     sent = sum(kind["inside_nodes"] for kind in facts["sent_per_rank_and_update"].values())
     assert sent == pytest.approx(cluster.mean(written[1] - written[0]), rel=0.1)
 
@@ -109,7 +121,9 @@ def test_seventy_billion_parameters_on_1024_ranks(capsys, tmp_path):
     assert [memory[k] * 8 / count for k in ("weights", "gradients", "state")] == pytest.approx(
         [2, 4, 12]
     )
-    assert sent["weights"] == {"inside_nodes": 2 * 2 * count * 7 // 8, "between_nodes": 0}
+    embedding = 32000 * 8192
+    gathered = 2 * count - embedding - 2 * (count - embedding) // 80
+    assert sent["weights"] == {"inside_nodes": 2 * gathered * 7 // 8, "between_nodes": 0}
     assert sent["gradients"]["between_nodes"] == pytest.approx(2 * 2 * count / 8 * 127 / 128)
 
 
@@ -125,7 +139,8 @@ def test_the_table_says_what_was_left_out_and_finds_the_optimizer(capsys, tmp_pa
 @pytest.mark.parametrize(
     ("arguments", "message"),
     [
-        (["plan", "lars", "--model", "layers"], "package.module:factory"),
+        (["plan", "lars", "--model", "no such model"], "package.module:factory"),
+        (["plan", "lars", "--model", "a:b", "--batch-size", 10**9], "16,777,216 tokens"),
         (["plan", "lars", "--model", f"{__name__}:layer"], "no attribute 'layer'"),
         (["plan", "lars", "--model", "builtins:dict"], "must return a model"),
         (["plan", "lars", "--model", "torch.nn:ReLU"], "nothing to train"),

@@ -8,9 +8,10 @@ from collections.abc import Callable
 from typing import TypeVar
 
 from metaopt.cli import Commands
-from metaopt.errors import MetaoptError, StrategyError
+from metaopt.errors import MetaoptError
 
 MAX_RANKS = 2**17
+MAX_TOKENS = 2**24
 
 Number = TypeVar("Number", int, float)
 
@@ -21,8 +22,9 @@ def add_commands(commands: Commands) -> None:
     plan.add_argument(
         "--model",
         required=True,
-        metavar="MODULE:FACTORY",
-        help="a function that returns the model, or (model, optimizer); it runs on the meta device",
+        metavar="MODEL",
+        help="a Hugging Face name, folder or config.json; or MODULE:FACTORY, a function that "
+        "returns the model or (model, optimizer)",
     )
     plan.add_argument("--nodes", type=_positive(int), default=1, metavar="N")
     plan.add_argument("--procs-per-node", type=_positive(int), default=1, metavar="N")
@@ -33,8 +35,15 @@ def add_commands(commands: Commands) -> None:
         "--device", type=str.lower, choices=["cpu", "cuda"], help="default: what this machine has"
     )
     plan.add_argument(
-        "--memory-gb", type=_positive(float), default=0, metavar="GB", help="of one rank, for auto"
+        "--memory-gb", type=_positive(float), default=0, metavar="GB", help="of one rank's device"
     )
+    plan.add_argument(
+        "--batch-size",
+        type=_positive(int),
+        metavar="N",
+        help="rows of one rank's micro-batch; with it, activations are counted",
+    )
+    plan.add_argument("--sequence-length", type=_positive(int), metavar="N", help="tokens in a row")
     plan.add_argument("--json", action="store_true", help="print JSON, with sizes in bytes")
     plan.set_defaults(run=_plan)
 
@@ -56,35 +65,25 @@ def _positive(kind: Callable[[str], Number]) -> Callable[[str], Number]:
 def _plan(args: argparse.Namespace) -> None:
     if (ranks := args.nodes * args.procs_per_node) > MAX_RANKS:
         raise MetaoptError(f"A plan can have {MAX_RANKS:,} ranks, but this one has {ranks:,}.")
+    if (tokens := (args.batch_size or 1) * (args.sequence_length or 1)) > MAX_TOKENS:
+        raise MetaoptError(f"A batch can have {MAX_TOKENS:,} tokens, but this one has {tokens:,}.")
     import torch
 
-    from metaopt.planning.forecast import forecast
-    from metaopt.runtime import factory
+    from metaopt.planning.forecast import Batch
+    from metaopt.runtime.planner import Planner
     from metaopt.strategy import DistributedStrategy
 
     strategy = DistributedStrategy.load(args.strategy)
-    model, own = factory.build_on_meta(args.model)
-    if own and args.optimizer:
-        raise MetaoptError(f"{args.model} returns an optimizer. Leave out --optimizer.")
-    names = [args.optimizer] if args.optimizer else ["AdamW", "SGD"]
-    forecasts, errors = [], []
-    for optimizers in [own] if own else ([factory.optimizer_named(n, model)] for n in names):
-        try:
-            forecasts.append(
-                forecast(
-                    model,
-                    optimizers,
-                    strategy,
-                    hosts=[str(rank // args.procs_per_node) for rank in range(ranks)],
-                    device_type=args.device or ("cuda" if torch.cuda.is_available() else "cpu"),
-                    memory=int(args.memory_gb * 1e9),
-                )
-            )
-        except StrategyError as error:
-            errors.append(error)
-    if not forecasts:
-        raise errors[0]
-    best = min(forecasts, key=lambda forecast: len(forecast.plan.disabled))
+    planner = Planner(
+        args.model,
+        args.optimizer,
+        hosts=[str(rank // args.procs_per_node) for rank in range(ranks)],
+        device_type=args.device or ("cuda" if torch.cuda.is_available() else "cpu"),
+        memory=int(args.memory_gb * 1e9),
+    )
+    has_batch = args.batch_size or args.sequence_length
+    batch = Batch(args.batch_size or 1, args.sequence_length) if has_batch else None
+    best = planner.answer(strategy, batch)
     print(json.dumps(best.to_dict(), indent=2, default=repr) if args.json else best)
 
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import nn
@@ -15,11 +15,50 @@ from metaopt.plugin.context import Context
 from metaopt.plugin.footprint import Footprint
 from metaopt.strategy import DistributedStrategy
 
+_PARTS = ("weights", "gradients", "state", "buffers")
+
+
+class Batch(NamedTuple):
+    """One micro-batch of one rank."""
+
+    size: int
+    length: int | None = None
+
+    def __str__(self) -> str:
+        return f"batches of {self.size}{f' × {self.length}' if self.length else ''}"
+
+
+class Peak(NamedTuple):
+    """The most bytes that a rank holds in training, and those that forward leaves for backward."""
+
+    batch: Batch
+    total: float
+    activations: float
+
+
+class Remedy(NamedTuple):
+    """Changes to a job that does not fit, and the bytes that a rank needs with them."""
+
+    settings: Sequence[str]
+    """As `metaopt launch --set` takes them."""
+    batch: Batch | None
+    needed: float
+
 
 @dataclass(frozen=True)
 class Forecast:
     plan: Plan
     footprint: Footprint
+    peak: Peak | None = None
+    remedy: Remedy | None = None
+    """If even this does not fit, it is all that there was to try."""
+
+    @property
+    def needed(self) -> float:
+        """Bytes. Without a `peak`, activations are left out."""
+        if self.peak is not None:
+            return self.peak.total
+        return float(sum(getattr(self.footprint, part) for part in _PARTS))
 
     def to_dict(self) -> dict[str, Any]:
         plan, footprint, context = self.plan, self.footprint, self.plan._innermost()
@@ -35,9 +74,16 @@ class Forecast:
             "chosen": dict(plan.chosen),
             "suggested": dict(plan.suggested),
             "strategy": plan.strategy._in_use(),
-            "memory_per_rank": {
-                part: round(getattr(footprint, part))
-                for part in ("weights", "gradients", "state", "buffers")
+            "memory_per_rank": {part: round(getattr(footprint, part)) for part in _PARTS},
+            "activations_per_rank": self.peak and round(self.peak.activations),
+            "peak_memory_per_rank": self.peak and round(self.peak.total),
+            "fits": self.needed <= context.memory if context.memory else None,
+            "remedy": self.remedy
+            and {
+                "set": list(self.remedy.settings),
+                "batch_size": self.remedy.batch and self.remedy.batch.size,
+                "memory_per_rank": round(self.remedy.needed),
+                "fits": self.remedy.needed <= context.memory,
             },
             "sent_per_rank_and_update": {
                 kind: {"inside_nodes": round(inside), "between_nodes": round(between)}
@@ -52,11 +98,31 @@ class Forecast:
         lines = [str(self.plan), "", f"{facts['trainable_parameters']:,} trainable parameters", ""]
         lines.append("Memory on each rank, without activations:")
         lines += [f"  {part:<11}  {_size(size):>12}" for part, size in memory.items()]
-        if 0 < (limit := self.plan._innermost().memory) < memory["total"]:
-            lines.append(f"  That does not fit in {_size(limit)}.")
+        if (peak := self.peak) is not None:
+            lines += ["", f"Memory on each rank, training on {peak.batch}:"]
+            lines.append(f"  {'activations':<11}  {_size(peak.activations):>12}")
+            lines.append(f"  {'peak of all':<11}  {_size(peak.total):>12}")
+        lines += [f"  {line}" for line in self._verdict()]
         lines += ["", "Sent by each rank for an update:", f"{'':15}inside nodes  between nodes"]
         lines += [f"  {k:<11}  {_size(a):>12}  {_size(b):>13}" for k, (a, b) in traffic.items()]
         return "\n".join(lines)
+
+    def _verdict(self) -> list[str]:
+        limit, remedy = self.plan._innermost().memory, self.remedy
+        if not 0 < limit < self.needed:
+            return [f"That fits in {_size(limit)}."] if limit and self.peak else []
+        lines = [f"That does not fit in {_size(limit)}."]
+        if remedy is None:
+            return lines
+        changes = [" ".join(f"--set {setting}" for setting in remedy.settings)]
+        if self.peak and remedy.batch != self.peak.batch:
+            changes.append(str(remedy.batch))
+        change = " and ".join(filter(None, changes))
+        if remedy.needed <= limit:
+            return [*lines, f"It would, at {_size(remedy.needed)}, with {change}"]
+        more = "Add ranks, or split the model with tensor_parallel."
+        least = [f"It still takes {_size(remedy.needed)} with {change}"] if change else []
+        return [*lines, *least, more]
 
 
 def forecast(

@@ -11,9 +11,10 @@ from torch.optim import Optimizer
 
 from metaopt.comm.layout import balance
 from metaopt.comm.process_groups import Partition
-from metaopt.model.blocks import find_units, shardable
+from metaopt.model.blocks import find_regions
 from metaopt.optim.norms import widened
 from metaopt.parameters.master_weights import MasterWeights
+from metaopt.parameters.placement import inner_tensors
 from metaopt.parameters.table import held
 from metaopt.reduce.settings import ReducerSettings
 from metaopt.topology import Grid
@@ -59,20 +60,16 @@ class Footprint:
         self.elements = sum(p.numel() for p in trained)
         self._local_elements = sum(map(numel, trained))
         self._precise = sum(numel(p) * widened(p.dtype).itemsize for p in trained)
-        self._share = 1 / settings.degree
-        if settings.keep_whole and self.elements:
-            sizes, loads = [numel(p) for p in trained], [0] * settings.degree
-            for size, owner in zip(sizes, balance(sizes, settings.degree), strict=True):
-                loads[owner] += size
-            self._share = max(loads) / sum(sizes)
+        self._share = self._largest_share(trained)
         self.precise_share = self._precise * self._share
 
-        units = find_units(model, settings.wrap) if settings.stage == 3 else []
-        blocks = [shardable(unit.parameters, self._masters.dtype_of) for unit in units]
-        sharded = {parameter for block in blocks for parameter in block}
+        dtype_of = self._masters.dtype_of
+        units = find_regions(model, settings.wrap, dtype_of)[1] if settings.stage == 3 else []
+        sharded = {parameter for unit in units for parameter in unit}
         self._published = self._stored([p for p in trained if p not in sharded])
         self.weights = self._stored(list({*model.parameters(), *trained} - sharded))
-        self.weights += self._stored(list(sharded)) / settings.degree
+        for kind in (list(sharded & set(trained)), list(sharded - set(trained))):
+            self.weights += self._stored(kind) * self._largest_share(kind)
         self.weights += sum(buffer.nbytes for buffer in model.buffers())
 
         halved = set(settings.half_weights.parameters(model) if settings.half_weights else ())
@@ -99,10 +96,15 @@ class Footprint:
             self._send("gradients", self._sharers, rounds * sent)
             self._send("gradients", self._copies, 2 * sent / settings.degree, ring=True)
             self._send("weights", self._sharers, self._published)
-        for number, block in enumerate(blocks):
-            kept = self._on_cpu and number >= len(blocks) - 2
-            gathers = 2 if settings.reshard_after_forward and not kept else 1
-            self._send("weights", self._sharers, micro_batches * gathers * self._stored(block))
+        # Backward finds the last two units still there, and reads no embedding's values.
+        layers = [module for module in model.modules() if not isinstance(module, nn.Embedding)]
+        read = {parameter for layer in layers for parameter in layer.parameters(recurse=False)}
+        again = [unit for unit in units[:-2] if not read.isdisjoint(unit)]
+        gathered = sum(
+            map(self._stored, units + again if settings.reshard_after_forward else units)
+        )
+        if gathered:
+            self._send("weights", self._sharers, micro_batches * gathered)
 
     @property
     def traffic(self) -> Mapping[str, Sequence[float]]:
@@ -132,7 +134,18 @@ class Footprint:
         return self._local_sizes.get(parameter, parameter.numel())
 
     def _stored(self, parameters: Sequence[Any]) -> float:
-        return sum(self._numel(p) * self._masters.dtype_of(p).itemsize for p in parameters)
+        tensors = [t for p in parameters for t in inner_tensors(p).values() or [p]]
+        return sum(self._numel(t) * self._masters.dtype_of(t).itemsize for t in tensors)
+
+    def _largest_share(self, parameters: Sequence[Any]) -> float:
+        """The fraction of their elements that the rank with most has."""
+        degree, sizes = self._settings.degree, [self._numel(p) for p in parameters]
+        if not (self._settings.keep_whole and any(sizes)):
+            return 1 / degree
+        loads = [0] * degree
+        for size, owner in zip(sizes, balance(sizes, degree), strict=True):
+            loads[owner] += size
+        return max(loads) / sum(sizes)
 
     def _send(self, kind: str, groups: Partition, size: float, ring: bool = False) -> None:
         """Each rank sends all but its own share of `size`: through relays, or on round a ring."""

@@ -2,8 +2,14 @@
 
 from __future__ import annotations
 
+import copy
+import functools
 import importlib
+import json
+import os
 import sys
+from collections.abc import Callable
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -11,6 +17,7 @@ from torch import nn
 from torch.optim import Optimizer
 
 from metaopt.errors import MetaoptError
+from metaopt.options.config_file import read_text
 from metaopt.options.typed import suggest
 from metaopt.runtime import preflight
 
@@ -21,25 +28,23 @@ _OPTIMIZERS = {
 }
 
 
-def build_on_meta(factory: str) -> tuple[nn.Module, list[Optimizer] | None]:
-    """Call `package.module:function`, which returns a model, or a model and its optimizer."""
-    module_name, _, path = factory.partition(":")
-    if not (module_name and path):
-        raise MetaoptError(f"The model must be given as package.module:factory, not {factory!r}.")
-    sys.path.insert(0, "")  # As under `python -m`.
+def build(source: str, device: str) -> tuple[nn.Module, list[Optimizer] | None]:
+    """Make the model that `source` stands for, and its optimizer if it comes with one.
+
+    `source` is `package.module:function`, or a Hugging Face name, folder or `config.json`.
+    """
+    is_factory = ":" in source and not os.path.exists(source)
+    make = functools.partial(_call, source) if is_factory else _from_config(source)
     try:
-        found: Any = importlib.import_module(module_name)
-        for name in path.split("."):
-            found = getattr(found, name)
-        with torch.device("meta"):
-            built = found()
+        with torch.device(device):
+            built = make()
     except Exception as error:
-        raise MetaoptError(f"{factory} can't be built on the meta device: {error!r}") from error
+        raise MetaoptError(f"{source} can't be built on the {device} device: {error!r}") from error
     model, *optimizer = built if isinstance(built, tuple) and len(built) == 2 else (built,)
     if not isinstance(model, nn.Module):
-        raise MetaoptError(f"{factory} must return a model, but returned {built!r:.80}.")
+        raise MetaoptError(f"{source} must return a model, but returned {built!r:.80}.")
     if not optimizer and not any(parameter.requires_grad for parameter in model.parameters()):
-        raise MetaoptError(f"The model from {factory} has nothing to train.")
+        raise MetaoptError(f"The model from {source} has nothing to train.")
     return model, preflight.checked_optimizers(*optimizer) if optimizer else None
 
 
@@ -52,3 +57,42 @@ def optimizer_named(name: str, model: nn.Module) -> Optimizer:
         return preflight.checked_optimizers(found(model.parameters(), **settings))[0]
     except ValueError as error:
         raise MetaoptError(f"{error}. Have the factory return (model, optimizer).") from None
+
+
+def _call(factory: str) -> Any:
+    module_name, _, path = factory.partition(":")
+    sys.path.insert(0, "")  # As under `python -m`.
+    module: Any = importlib.import_module(module_name)
+    return functools.reduce(getattr, path.split("."), module)()
+
+
+@functools.cache
+def _from_config(source: str) -> Callable[[], nn.Module]:
+    """What builds the class that the config names, in float32. No weight is read."""
+    forms = "package.module:factory, or a Hugging Face name, folder or config.json"
+    try:
+        import transformers
+
+        if (path := Path(source).expanduser()).exists():
+            values = json.loads(read_text(path / "config.json" if path.is_dir() else path))
+            config = transformers.CONFIG_MAPPING[values["model_type"]].from_dict(values)
+        else:
+            config = transformers.AutoConfig.from_pretrained(source, trust_remote_code=False)
+        names = [name for name in config.architectures or () if hasattr(transformers, name)]
+        kind: Any = (
+            getattr(transformers, names[0])
+            if names
+            else transformers.MODEL_FOR_CAUSAL_LM_MAPPING.get(type(config), None)
+            or transformers.MODEL_MAPPING[type(config)]
+        )
+    except KeyError as error:
+        raise MetaoptError(
+            f"{source} has no model_type that transformers knows ({error}). For a model with code "
+            "of its own, give package.module:factory."
+        ) from error
+    except Exception as error:
+        detail = str(error).strip().partition("\n")[0]
+        raise MetaoptError(
+            f"The model must be {forms}, but {source!r} is none: {detail}"
+        ) from error
+    return lambda: kind(copy.deepcopy(config))

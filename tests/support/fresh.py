@@ -7,6 +7,7 @@ from concurrent.futures import ProcessPoolExecutor
 import cloudpickle
 import torch.distributed as dist
 
+from metaopt.torch_private import start_fake_process_group
 from tests.support.pool import TIME_LIMIT, _context
 
 
@@ -27,9 +28,7 @@ def elsewhere(function, /, *arguments, **keywords):
 
 @contextlib.contextmanager
 def fake_group(size, rank=0):
-    from torch.testing._internal.distributed.fake_pg import FakeStore
-
-    dist.init_process_group("fake", store=FakeStore(), rank=rank, world_size=size)
+    start_fake_process_group(rank, size)
     try:
         yield
     finally:

@@ -1,0 +1,83 @@
+"""What `metaopt plan` says of one model on one cluster: whether it fits, and with what."""
+
+from __future__ import annotations
+
+import dataclasses
+import math
+from collections.abc import Sequence
+
+from torch import nn
+from torch.optim import Optimizer
+
+from metaopt.errors import MetaoptError, StrategyError
+from metaopt.planning.forecast import Batch, Forecast, forecast
+from metaopt.planning.remedy import find_remedy
+from metaopt.runtime import factory
+from metaopt.runtime.peak import rehearse_peak
+from metaopt.strategy import DistributedStrategy
+
+
+class Planner:
+    """With no `optimizer` named, it takes the factory's own, or else AdamW or SGD."""
+
+    def __init__(
+        self,
+        source: str,
+        optimizer: str | None,
+        *,
+        hosts: Sequence[str],
+        device_type: str,
+        memory: int,
+    ) -> None:
+        self._source, self._hosts = source, hosts
+        self._device_type, self._memory = device_type, memory
+        self._model, self._own = factory.build(source, "meta")
+        if self._own and optimizer:
+            raise MetaoptError(f"{source} returns an optimizer. Leave out --optimizer.")
+        self._names = [optimizer or "AdamW"] if optimizer or self._own else ["AdamW", "SGD"]
+
+    def answer(self, strategy: DistributedStrategy, batch: Batch | None) -> Forecast:
+        name, found = self._choose_optimizer(strategy)
+        found = self._with_peak(found, name, batch)
+        if not 0 < self._memory < found.needed:
+            return found
+
+        def needed(trial: DistributedStrategy, batch: Batch | None, exact: bool) -> float:
+            try:
+                other = self._forecast(trial, name)
+            except StrategyError:
+                return math.inf
+            is_hopeless = other.needed > self._memory and not exact
+            return (other if is_hopeless else self._with_peak(other, name, batch)).needed
+
+        return dataclasses.replace(found, remedy=find_remedy(found, needed))
+
+    def _choose_optimizer(self, strategy: DistributedStrategy) -> tuple[str, Forecast]:
+        """The one with which the fewest toggles are left out."""
+        forecasts, errors = {}, []
+        for name in self._names:
+            try:
+                forecasts[name] = self._forecast(strategy, name)
+            except StrategyError as error:
+                errors.append(error)
+        if not forecasts:
+            raise errors[0]
+        return min(forecasts.items(), key=lambda item: len(item[1].plan.disabled))
+
+    def _forecast(self, strategy: DistributedStrategy, name: str) -> Forecast:
+        return forecast(
+            self._model,
+            self._own or [factory.optimizer_named(name, self._model)],
+            strategy,
+            hosts=self._hosts,
+            device_type=self._device_type,
+            memory=self._memory,
+        )
+
+    def _with_peak(self, found: Forecast, name: str, batch: Batch | None) -> Forecast:
+        def build() -> tuple[nn.Module, list[Optimizer]]:
+            model, own = factory.build(self._source, "cpu")
+            return model, own or [factory.optimizer_named(name, model)]
+
+        peak = None if batch is None else rehearse_peak(build, found, batch)
+        return dataclasses.replace(found, peak=peak)
