@@ -49,6 +49,11 @@ def call_before_compiling(callback: Callable[[Any], None], enabled: bool = True)
         callback_handler.remove_start_callback(callback)
 
 
+def base_of(tensor: torch.Tensor) -> torch.Tensor:
+    """The tensor that this one is a view of, or itself. Nothing public gives it."""
+    return tensor if tensor._base is None else tensor._base
+
+
 def local_tensor(dtensor: Any) -> torch.Tensor:
     """`to_local` would go through autograd, which costs more than most uses of the result."""
     return dtensor._local_tensor  # type: ignore[no-any-return]

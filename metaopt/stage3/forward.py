@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import copyreg
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -16,6 +16,7 @@ from metaopt.model.forward import WrappedForward
 from metaopt.parameters.drift import checksum
 from metaopt.parameters.placement import local_tensor
 from metaopt.stage3.gatherer import Gatherer
+from metaopt.stage3.saved import saving_no_weights
 from metaopt.stage3.tensor import LazyTensor
 
 
@@ -111,7 +112,8 @@ def _gathered(places: Sequence[Place], gatherer: Gatherer) -> Iterator[None]:
         table[key] = stand_ins[parameter]
         vars(table[key]).update(parameter._metaopt_share.attributes)
     try:
-        with _saving_no_weights(wholes) if torch.is_grad_enabled() else contextlib.nullcontext():
+        trains = torch.is_grad_enabled()
+        with saving_no_weights(wholes, stand_ins) if trains else contextlib.nullcontext():
             yield
     finally:
         for table, key, parameter in places:
@@ -155,56 +157,3 @@ class _StandFor(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, *gradients: torch.Tensor | None) -> Any:
         return None, *gradients
-
-
-def _saving_no_weights(wholes: dict[LazyTensor, torch.Tensor]) -> Any:
-    """Inside, autograd saves a view of these as a way to gather it again.
-
-    So backward gathers a weight just when it needs it, by whichever way it enters the block.
-    """
-    owners = {torch_private.storage_identity(whole): p for p, whole in wholes.items()}
-    outer_pack, outer_unpack = torch_private.saved_tensors_hooks() or (_pack, _unpack)
-
-    def pack(tensor: torch.Tensor) -> Callable[[], torch.Tensor]:
-        local = local_tensor(tensor)
-        parameter = owners.get(torch_private.storage_identity(local))
-        if parameter is None or local is not tensor or tensor.dtype != parameter.dtype:
-            packed = outer_pack(tensor)
-            return lambda: outer_unpack(packed)
-        return _SavedWeight(parameter, tensor)
-
-    return torch.autograd.graph.saved_tensors_hooks(pack, lambda saved: saved())
-
-
-class _SavedWeight:
-    def __init__(self, parameter: LazyTensor, view: torch.Tensor) -> None:
-        self._parameter, self._versions = parameter, _versions(parameter)
-        self._geometry = view.shape, view.stride(), view.storage_offset()
-        self._is_conjugate = view.is_conj()
-
-    def __call__(self) -> torch.Tensor:
-        parameter, share = self._parameter, self._parameter._metaopt_share
-        if _versions(parameter) != self._versions:
-            raise _modified(share.name)
-        view = parameter._gatherer.whole(share, with_unit=True).as_strided(*self._geometry)
-        return view.conj() if self._is_conjugate else view
-
-
-def _versions(parameter: LazyTensor) -> tuple[int, int]:
-    return torch_private.version(parameter), torch_private.version(parameter._metaopt_share.local)
-
-
-def _pack(tensor: torch.Tensor) -> tuple[torch.Tensor, int]:
-    return tensor.detach(), torch_private.version(tensor)
-
-
-def _unpack(packed: tuple[torch.Tensor, int]) -> torch.Tensor:
-    """Under hooks, autograd leaves this check to them."""
-    tensor, version = packed
-    if torch_private.version(tensor) != version:
-        raise _modified(f"a {tensor.dtype} tensor of shape {tuple(tensor.shape)}")
-    return tensor
-
-
-def _modified(what: str) -> RuntimeError:
-    return RuntimeError(f"Backward needs {what}, which has been modified by an inplace operation.")

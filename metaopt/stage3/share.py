@@ -48,6 +48,8 @@ class Share:
         self.edits = 0
         self.pinned: torch.Tensor | None = None
         """The whole values, while the user's code holds them and may edit them."""
+        self.are_casts_plain: bool | None = None
+        """Whether forward leaves a cast of it as it is, once that has been seen."""
 
     def place(self, slot: torch.Tensor) -> None:
         """Keep the values in these bytes."""

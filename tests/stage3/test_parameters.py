@@ -136,6 +136,48 @@ def test_no_gathered_weight_waits_for_backward(cluster):
     assert not any(storage() for storage in storages)
 
 
+class Casting(Block):
+    """It casts a weight by itself, and edits the copy in one of two ways that autograd ignores."""
+
+    def forward(self, x, expert):
+        for index, layer in enumerate(self.experts):
+            weight = layer.weight.float()
+            with torch.no_grad():
+                [torch.zeros(1), weight, weight.data][index].round_(decimals=1)
+            x = x + (x.float() @ weight.T).tanh()
+        return x
+
+
+def test_a_cast_of_a_weight_is_made_again_only_if_it_was_not_edited(cluster):
+    job = Job(stage3(), tower_of(Casting))
+    model, whole = both(cluster, job)
+    for _ in range(2):
+        inputs = [torch.ones(2, 5, dtype=torch.float64, requires_grad=True) for _ in range(2)]
+        gradients = [
+            torch.autograd.grad(each(x).sum(), x)[0]
+            for each, x in zip((model, whole), inputs, strict=True)
+        ]
+        assert torch.equal(*gradients)
+
+
+def test_autocasts_copies_of_weights_do_not_wait_for_backward(cluster):
+    def saved_shapes(model):
+        shapes = []
+        x = torch.ones(2, 5, requires_grad=True)
+        hooks = torch.autograd.graph.saved_tensors_hooks(
+            lambda tensor: shapes.append(tensor.shape) or tensor.detach(), lambda tensor: tensor
+        )
+        with hooks, torch.autocast("cpu", torch.bfloat16):
+            loss = model(x).float().square().sum()
+        return shapes.count((5, 5)), torch.autograd.grad(loss, x)[0]
+
+    (ours, gradient), (theirs, expected) = map(
+        saved_shapes, both(cluster, Job(stage3(), lambda: Tower().float()))
+    )
+    assert (ours, theirs) == (0, 4)
+    assert torch.equal(gradient, expected)
+
+
 def test_autograd_still_notices_an_edit_before_backward(cluster):
     class Careless(Block):
         def forward(self, x, expert):
