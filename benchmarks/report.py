@@ -30,6 +30,7 @@ PEERS = [
     ["FSDP2 stage 3", "DeepSpeed ZeRO-3"],
 ]
 TENSOR_PARTS = {"tensor": "Tensor parallel", "tensor_sharded": "Tensor parallel and stage 3"}
+LARGE_PARTS = {"large_on_3": 3, "large_on_4": 4}
 
 Goal = tuple[str, str, list[float], list[float], float]
 """Ours, the peer, each one's figures by round, and the most that their ratio should be."""
@@ -106,6 +107,16 @@ def goals(results: dict) -> Iterator[Goal]:
             sizes = [peaks[OURS[stage]]], [peaks[best] + TWO_BUCKETS]
             yield f"{short(OURS[stage])}, peak memory", f"{best} and two buckets", *sizes, 1.0
     with contextlib.suppress(KeyError):
+        runs = [results[name] for name in LARGE_PARTS]
+        pairs = [(peak, run["bounds"][k]) for run in runs for k, peak in run["peaks"].items()]
+        peak, bound = max(pairs, key=lambda pair: pair[0] / pair[1])
+        yield "A model of 1 GB, peak memory at its worst", "its bound", [peak], [bound], 1.0
+        read = max(run["read"] * run["ranks"] / run["weights"] for run in runs)
+        yield "A model of 1 GB, bytes that a rank reads", "its share", [read], [1], 1.1
+    with contextlib.suppress(KeyError):
+        times = results["loading"].values()
+        yield "A model of 1 GB, time to load", "`from_pretrained` and a copy", *times, 1.2
+    with contextlib.suppress(KeyError):
         for toggle in ("bmuf", "diloco"):
             names = (f"metaopt {toggle}", "DDP")
             seconds = [tables.arrivals(results["convergence"], name) for name in names]
@@ -172,6 +183,7 @@ SECTIONS: dict[str, Callable[[dict], str]] = {
     "goals": goals_table,
     "links": lambda results: tables.links(races_with_ddp(results)),
     "release": lambda results: tables.revisions(results["release"]),
+    "large_model": lambda results: tables.large_model([results[name] for name in LARGE_PARTS]),
     "projection": projection,
 }
 

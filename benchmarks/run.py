@@ -65,6 +65,8 @@ PARTS = {
     "accuracy": Part("accuracy.py"),
     "scaling": Part("scaling.py"),
     "checkpoints": Part("checkpoint_time.py --rounds 8"),
+    **{name: Part("large_model.py", ranks=ranks) for name, ranks in report.LARGE_PARTS.items()},
+    "loading": Part("large_model.py --rounds 9"),
     "planning": Part("planning.py", ranks=1),
 }
 

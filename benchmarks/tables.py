@@ -135,6 +135,26 @@ def checkpoints(times: dict) -> str:
     return table(["Ours", "Against", "Our ms", "Its ms", "Ratio"], rows, 2)
 
 
+def large_model(runs: Sequence[dict]) -> str:
+    rows = []
+    for run in runs:
+        pairs = [(peak, run["bounds"][phase]) for phase, peak in run["peaks"].items()]
+        pairs.append((run["read"], run["weights"] / run["ranks"]))
+        rows.append([run["ranks"], *(f"{number(a)} ({a / b:.2f})" for a, b in pairs)])
+    first = runs[0]
+    return (
+        f"The weights take {number(first['weights'])} MB, a block {number(first['block'])} MB, and "
+        f"the activations {number(first['activations'])} MB.\n\n"
+        + table(["Ranks", *map(str.capitalize, first["peaks"]), "Read"], rows)
+    )
+
+
+def loading(times: dict) -> str:
+    pair = times["compose"], times["from_pretrained"]
+    row = [len(pair[0]), *(number(median(each)) for each in pair), f"{ratio(*pair):.2f}"]
+    return table(["Rounds", "Our ms", "Its ms", "Ratio", "Spread"], [[*row, spread(*pair)]])
+
+
 def _settings(configs: dict) -> str:
     return ", ".join(f"`{key}` {value}" for key, value in configs.items())
 

@@ -49,12 +49,14 @@ def tokens(generator: torch.Generator, rows: int = 2, length: int = 128) -> Batc
     return drawn[:, :-1], drawn[:, 1:]
 
 
-def llama(width: int = 384, inner: int = 1024, depth: int = 6) -> nn.Module:
+def llama(
+    width: int = 384, inner: int = 1024, depth: int = 6, vocabulary: int = VOCABULARY
+) -> nn.Module:
     """Its embeddings are not tied, as the transformer's are not."""
     from transformers import LlamaConfig, LlamaForCausalLM
 
     sizes = {"hidden_size": width, "intermediate_size": inner, "num_hidden_layers": depth}
-    sizes |= {"vocab_size": VOCABULARY, "num_attention_heads": width // 64}
+    sizes |= {"vocab_size": vocabulary, "num_attention_heads": width // 64}
     return LlamaForCausalLM(LlamaConfig(tie_word_embeddings=False, use_cache=False, **sizes))
 
 
