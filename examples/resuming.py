@@ -15,7 +15,7 @@ def add_argument(parser: argparse.ArgumentParser) -> None:
     )
 
 
-def checkpoints_in(folder: str | Path | None) -> metaopt.Checkpoints | None:
+def checkpoints_in(folder: str | Path | None, frozen: bool = True) -> metaopt.Checkpoints | None:
     if folder is None and os.environ.get("TORCHELASTIC_MAX_RESTARTS", "0") != "0":
         folder = Path("checkpoints", os.environ["TORCHELASTIC_RUN_ID"])
-    return None if folder is None else metaopt.Checkpoints(folder, keep=2)
+    return None if folder is None else metaopt.Checkpoints(folder, keep=2, frozen=frozen)

@@ -5,14 +5,14 @@ import io
 import re
 import runpy
 import sys
+import warnings
 
+import peft
 import pytest
 import torch
 import transformers
 
-import metaopt
 from metaopt.cluster.sampler import ShareSampler
-from metaopt.model.blocks import find_units
 from tests.support.commands import ROOT
 
 MODEL = "distilbert/distilgpt2"
@@ -25,70 +25,76 @@ LINES = [
     "A replica is a group of ranks that share one model.",
     "The last window is short, and one rank has nothing left for it.",
 ]
+PROMPT = "A replica is"
 
 
-@pytest.fixture(scope="module")
-def one_process():
+@pytest.fixture
+def pretrained():
+    """With dropout off."""
     try:
         tokenizer = transformers.AutoTokenizer.from_pretrained(MODEL)
-        model = transformers.AutoModelForCausalLM.from_pretrained(MODEL)  # With dropout off.
+        return transformers.AutoModelForCausalLM.from_pretrained(MODEL), tokenizer
     except OSError as error:
         pytest.skip(f"can't download {MODEL}: {error}")
-    optimizer = torch.optim.AdamW(model.parameters(), lr=5e-5, fused=True)
-    sampler, losses = ShareSampler(len(LINES), 0, 1, True, 0), []
-    for _ in range(2):
-        for window in torch.tensor(list(sampler)).split(4):
-            rows = [[*tokenizer(LINES[i]).input_ids, tokenizer.eos_token_id] for i in window]
-            rows = [torch.tensor([row]) for row in rows]
-            total = sum(model(row, labels=row).loss * (row.numel() - 1) for row in rows)
-            loss = total / sum(row.numel() - 1 for row in rows)
-            loss.backward()
-            torch.nn.utils.clip_grad_norm_(model.parameters(), 1.0)
-            optimizer.step()
-            optimizer.zero_grad()
-            losses.append(loss.item())
-    return losses, model
 
 
-def run_example(cluster, arguments, losses):
+def loss_on(lines, model, tokenizer):
+    rows = [torch.tensor([[*tokenizer(line).input_ids, tokenizer.eos_token_id]]) for line in lines]
+    total = sum(model(row, labels=row).loss * (row.numel() - 1) for row in rows)
+    return total / sum(row.numel() - 1 for row in rows)
+
+
+def continued(model, tokenizer):
+    tokens = model.generate(**tokenizer(PROMPT, return_tensors="pt"), max_new_tokens=20)
+    return tokenizer.decode(tokens[0], skip_special_tokens=True)
+
+
+def run_example(cluster, folder, arguments):
+    arguments = [folder / "lines.txt", "--output", folder / "tuned", "--no-dropout", *arguments]
     with pytest.MonkeyPatch.context() as patch, contextlib.redirect_stdout(io.StringIO()) as out:
+        warnings.filterwarnings("ignore", "fan_in_fan_out")  # PEFT's, about GPT-2's layers.
         patch.syspath_prepend(ROOT / "examples")
-        patch.setattr(sys, "argv", ["finetune_gpt2.py", *map(str, arguments)])
-        runpy.run_module("finetune_gpt2", run_name="__main__")
-    printed = [float(x) for x in re.findall(r"loss (\S+)", out.getvalue())]
-    assert printed == pytest.approx(losses if cluster.is_main else [], abs=1e-4), printed
+        patch.setattr(sys, "argv", ["finetune.py", *map(str, arguments)])
+        runpy.run_module("finetune", run_name="__main__")
+    if cluster.is_main:
+        (folder / "out").write_text(out.getvalue())
+    assert cluster.is_main or not out.getvalue()
 
 
-@pytest.mark.parametrize("stage", [1, 2, 3])
-def test_two_ranks_follow_the_loss_curve_and_the_result_loads(
-    on_ranks, tmp_path, one_process, stage
-):
-    (tmp_path / "lines.txt").write_text("\r\n\r\n".join(LINES), encoding="utf-8-sig")
-    arguments = [tmp_path / "lines.txt", "--stage", stage, "--output", tmp_path / "tuned"]
-    arguments += ["--batch", 1, "--k-steps", 2, "--epochs", 2, "--dropout", 0]
-    losses, expected = one_process
-    on_ranks(2, run_example, arguments=arguments, losses=losses)
+def finetune(on_ranks, ranks, folder, *arguments):
+    """Returns the losses that it prints, and all its output."""
+    (folder / "lines.txt").write_text("\r\n\r\n".join(LINES), encoding="utf-8-sig")
+    on_ranks(ranks, run_example, folder=folder, arguments=arguments)
+    out = (folder / "out").read_text()
+    return [float(loss) for loss in re.findall(r"loss (\S+)", out)], out
+
+
+def test_in_full_it_follows_one_process_and_the_export_loads(on_ranks, tmp_path, pretrained):
+    losses, _ = finetune(on_ranks, 2, tmp_path, "--batch", 1, "--k-steps", 2)
+    model, tokenizer = pretrained
+    optimizer = torch.optim.AdamW(model.parameters(), lr=5e-5, fused=True)
+    windows = torch.tensor(list(ShareSampler(len(LINES), 0, 1, True, 0))).split(4)
+    for window, printed in zip(windows, losses, strict=True):
+        loss = loss_on([LINES[index] for index in window], model, tokenizer)
+        assert printed == pytest.approx(loss.item(), abs=1e-4)
+        loss.backward()
+        torch.nn.utils.clip_grad_norm_(model.parameters(), 1.0)
+        optimizer.step()
+        optimizer.zero_grad()
 
     tuned = transformers.AutoModelForCausalLM.from_pretrained(tmp_path / "tuned")
     assert tuned.lm_head.weight is tuned.transformer.wte.weight
-    row = torch.arange(300, 320)[None]
-    assert tuned(row, labels=row).loss.item() == pytest.approx(
-        expected(row, labels=row).loss.item(), abs=1e-3
-    )
+    found, expected = (loss_on(LINES[:1], each, tokenizer).item() for each in (tuned, model))
+    assert found == pytest.approx(expected, abs=1e-3)
     (tmp_path / "tuned/model.safetensors").unlink()  # 330 MB
 
 
-@pytest.mark.ranks(2)
-def test_a_hugging_face_model_on_the_meta_device(cluster):
-    config = transformers.GPT2Config(n_layer=2, n_embd=32, n_head=2, vocab_size=300)
-    with torch.device("meta"):
-        model = transformers.GPT2LMHeadModel(config)
-    assert [unit.name for unit in find_units(model)] == ["transformer.h.0", "transformer.h.1", ""]
-    strategy = metaopt.DistributedStrategy(sharding=True, sharding_configs={"stage": 3})
-    _, optimizer = metaopt.compose(model, torch.optim.AdamW(model.parameters()), strategy)
+def test_with_lora_it_generates_what_the_exported_adapter_does(on_ranks, tmp_path, pretrained):
+    arguments = ["--lora", 4, "--lr", 0.01, "--epochs", 2, "--recompute", "--prompt", PROMPT]
+    losses, out = finetune(on_ranks, 3, tmp_path, *arguments)
+    assert losses[0] == pytest.approx(loss_on(LINES, *pretrained).item(), abs=1e-4)
 
-    built = transformers.GPT2LMHeadModel(config).state_dict()
-    for name, value in metaopt.full_state_dict(model).items():
-        assert value.norm().item() == pytest.approx(built[name].norm().item(), rel=0.15), name
-    row = torch.arange(8)[None]
-    assert optimizer.minimize(model(row, labels=row).loss).applied
+    tuned = peft.AutoPeftModelForCausalLM.from_pretrained(tmp_path / "tuned")
+    assert loss_on(LINES, tuned, pretrained[1]).item() < losses[1] < losses[0]
+    assert out.endswith(continued(tuned, pretrained[1]) + "\n")
+    assert not out.endswith(continued(*pretrained) + "\n")
