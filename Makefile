@@ -10,7 +10,7 @@ QUICK := tests/test_structure.py tests/test_plan.py tests/test_optimizer.py test
 	tests/scripts/test_random_scripts.py tests/release/test_stored_runs.py \
 	tests/tensor_parallel/test_results.py -k "not 4ranks"
 
-.PHONY: demo quick test lint docs bench
+.PHONY: demo quick test lint docs bench gpu-check
 
 # On CPUs, so that four ranks start on any machine.
 demo: .venv/has-examples
@@ -37,6 +37,12 @@ bench: .venv/has-bench
 	$(INSTALL) --no-deps timm
 	"$(PYTHON)" benchmarks/run.py
 	"$(PYTHON)" benchmarks/faults.py
+
+# All that this machine's GPUs can show. docs/gpus.md describes it.
+gpu-check: .venv/has-dev
+	@"$(PYTHON)" -c "import sys, torch; torch.cuda.is_available() or sys.exit('error: torch sees no GPU.')"
+	"$(PYTHON)" -m pytest -q -rs tests/test_cuda.py; status=$$?; \
+	"$(PYTHON)" benchmarks/one_gpu.py && exit $$status
 
 .venv/pyvenv.cfg:
 	$(SYSTEM_PYTHON) -m venv .venv

@@ -21,6 +21,7 @@ import tables
 import torch
 import torch.distributed as dist
 from torch import nn
+from torch._C._distributed_c10d import FakeWork
 from torch.nn.parallel import DistributedDataParallel
 from torch.overrides import TorchFunctionMode
 from torch.testing._internal.distributed.fake_pg import FakeStore
@@ -229,36 +230,25 @@ def count(build: Callable[[nn.Module], Step], ranks: int = FEW, depth: int = DEP
 
 
 def host_time(build: Callable[[nn.Module], Step], ranks: int, rounds: int) -> list[float]:
-    """Milliseconds of each step. The fake group's gathers copy for every rank, so they are cut."""
+    """Milliseconds of each step."""
     with rehearsal(ranks):
         step, times = warmed_up(build, llama_tensors()), []
-        for _ in range(rounds):
-            with time_in_collectives() as inside:
+        with free_collectives():
+            for _ in range(rounds):
                 start = time.perf_counter()
                 step()
-                times.append(round(1000 * (time.perf_counter() - start - sum(inside)), 2))
+                times.append(round(1000 * (time.perf_counter() - start), 2))
     return times
 
 
 @contextlib.contextmanager
-def time_in_collectives() -> Iterator[list[float]]:
-    """The seconds of each call into a process group from Python."""
-    seconds = []
-
-    def timed(method: Callable) -> Callable:
-        def call(*args, **kwargs):
-            start = time.perf_counter()
-            work = method(*args, **kwargs)
-            seconds.append(time.perf_counter() - start)
-            return work
-
-        return call
-
-    with contextlib.ExitStack() as patches:
-        for name, method in list(vars(dist.ProcessGroup).items()):
-            if any(word in name for word in ("gather", "reduce", "broadcast")):
-                patches.enter_context(mock.patch.object(dist.ProcessGroup, name, timed(method)))
-        yield seconds
+def free_collectives() -> Iterator[None]:
+    """The fake group's gathers and scatters make a view for each rank. Inside, they do nothing."""
+    names = [name for name in vars(dist.ProcessGroup) if "gather" in name or "scatter" in name]
+    with mock.patch.multiple(
+        dist.ProcessGroup, **dict.fromkeys(names, lambda *_, **__: FakeWork())
+    ):
+        yield
 
 
 def main() -> None:
@@ -268,6 +258,7 @@ def main() -> None:
     parser.add_argument("--rounds", type=int, default=9, help="steps to time on each size")
     args = parser.parse_args()
     torch.set_num_threads(1)
+    torch.set_flush_denormal(True)  # Weights that were never gathered may hold any bits.
 
     alone, figures = count(plain).operations, {}
     for name, build in CONTENDERS.items():

@@ -102,6 +102,16 @@ def crossing(figures: dict) -> str:
     return table(["Contender", "MB between hosts", "Of DDP's ring"], rows)
 
 
+def one_gpu(figures: dict) -> str:
+    rows = []
+    for name, each in figures.items():
+        peer = figures["FSDP2" if name.endswith(("FSDP2", "stage 3")) else "DDP"]
+        share = f"{each['ms'] / peer['ms']:.2f}"
+        rows.append([name, number(each["ms"]), share, number(each["peak"]), each["waits"]])
+    header = ["Contender", "Median ms", "Of DDP's or FSDP2's", "Peak MB", "Waits for the device"]
+    return table(header, rows)
+
+
 def counts(figures: dict) -> str:
     header = ["Contender", "Extra operations", "Collectives", "Reads before the update"]
     rows = [[name, *list(each.values())[:3]] for name, each in figures.items()]

@@ -268,11 +268,6 @@ def fused_sgd(
     torch.autograd.graph.increment_version(w)
 
 
-# torch 2.13 renamed these two and warns about the old names, which are all that 2.11 has.
-reduce_scatter_single = getattr(dist, "reduce_scatter_single", None) or dist.reduce_scatter_tensor
-all_gather_single = getattr(dist, "all_gather_single", None) or dist.all_gather_into_tensor
-
-
 class HollowTensor(torch.Tensor):
     """Has the shape, dtype and device of another tensor, but no memory.
 

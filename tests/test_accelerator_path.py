@@ -26,12 +26,12 @@ def complex_model():
 
 
 def complex_loss(model, step, rank):
-    x, y = jobs.batch(step, rank)
+    x, y = (each.to(model.weight.device) for each in jobs.batch(step, rank))
     return (model(x * (1 + 2j)) - y).abs().square().mean(), len(y)
 
 
 def one_rank_skips_a_layer(model, step, rank):
-    x, y = jobs.batch(step, rank)
+    x, y = (each.to(model[0].weight.device) for each in jobs.batch(step, rank))
     hidden = model[0](x) if rank == step % 2 else model[:3](x)
     return (model[3:](hidden) - y).square().mean(), len(y)
 

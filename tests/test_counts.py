@@ -3,6 +3,7 @@
 import cProfile
 import pstats
 from functools import partial
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -38,6 +39,22 @@ def test_at_most_twice_ddps_operations_and_no_read_before_the_update(name):
     operations, reads = elsewhere(extra, f"metaopt {name}")
     assert operations <= 2 * (9 * DEPTH + 3)
     assert reads == 0
+
+
+def at_stage_3():
+    (counts,) = benchmark_modules("counts")
+    names = ("FSDP2", "metaopt stage 3", "metaopt stage 3, master weights")
+    builds = [counts.plain, *map(counts.CONTENDERS.get, names)]
+    return [SimpleNamespace(**vars(counts.count(build, depth=DEPTH))) for build in builds]
+
+
+def test_stage_3_launches_about_as_much_as_fsdp2():
+    alone, fsdp2, ours, with_masters = elsewhere(at_stage_3)
+    assert with_masters.operations - alone.operations <= 2 * (fsdp2.operations - alone.operations)
+    assert ours.operations <= with_masters.operations
+    assert ours.early_reads == with_masters.early_reads == 0
+    # Four exchanges between CPUs, the norm, and the embedding, which FSDP2 gathers with the head.
+    assert ours.collectives <= fsdp2.collectives + 6
 
 
 def growth(name):
@@ -77,7 +94,9 @@ def calls_in_a_step(stage, ranks, keeps_whole):
     return pstats.Stats(profile).total_calls
 
 
-@pytest.mark.parametrize(("stage", "keeps_whole"), [(0, False), (1, False), (2, False), (1, True)])
+@pytest.mark.parametrize(
+    ("stage", "keeps_whole"), [(0, False), (1, False), (2, False), (3, False), (1, True)]
+)
 def test_a_step_on_1024_ranks_makes_few_more_python_calls_than_on_8(stage, keeps_whole):
     few, many = (elsewhere(calls_in_a_step, stage, ranks, keeps_whole) for ranks in (8, 1024))
     assert many <= 1.2 * few

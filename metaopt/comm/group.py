@@ -130,7 +130,7 @@ class Group:
         own = flat[bounds[self.rank] : bounds[self.rank + 1]]
         out = own if out is None else out
         if is_even(bounds):
-            scatter = torch_private.reduce_scatter_single
+            scatter = dist.reduce_scatter_single
             return Transfer([self._start(scatter, _real(out), _real(flat))])
         works = [
             self._start(dist.reduce, _real(flat[chunk]), self.ranks[owner])
@@ -173,14 +173,14 @@ class Group:
         """Fill matrices with a row for each rank. `own` holds this rank's rows, end to end."""
         rows, widths = own.new_empty(self.size, len(own)), [each.shape[1] for each in columns]
         self._count(rows.nbytes)
-        transfer = Transfer([self._start(torch_private.all_gather_single, rows.view(-1), own)])
+        transfer = Transfer([self._start(dist.all_gather_single, rows.view(-1), own)])
         return transfer.then(lambda: torch.split_with_sizes_copy(rows, widths, 1, out=[*columns]))
 
     def start_gather_rows(self, rows: torch.Tensor) -> Transfer:
         if self.size == 1:
             return Transfer()
         self._count(rows.nbytes)
-        gather = torch_private.all_gather_single
+        gather = dist.all_gather_single
         return Transfer([self._start(gather, _real(rows.view(-1)), _real(rows[self.rank]))])
 
     def _count(self, size: int) -> None:
