@@ -26,9 +26,14 @@ class ShardFiles:
     """Writes the index and the headers for tensors like `stand_ins`, and then takes the values."""
 
     def __init__(
-        self, folder: Path, stand_ins: Mapping[str, torch.Tensor], limit: int, parameters: int
+        self,
+        folder: Path,
+        stand_ins: Mapping[str, torch.Tensor],
+        limit: int,
+        parameters: int,
+        metadata: Mapping[str, str] | None = None,
     ) -> None:
-        self._stand_ins = stand_ins
+        self._stand_ins, self._metadata = stand_ins, {**(metadata or {}), "format": "pt"}
         self._places: dict[str, tuple[Path, int]] = {}
         sizes = {name: tensor.nbytes for name, tensor in stand_ins.items()}
         shards = cut_into_shards(sizes, limit)
@@ -44,7 +49,7 @@ class ShardFiles:
         (folder / INDEX).write_text(json.dumps(index, indent=2, sort_keys=True) + "\n")
 
     def _start_file(self, path: Path, names: list[str]) -> None:
-        header: dict[str, Any] = {"__metadata__": {"format": "pt"}}
+        header: dict[str, Any] = {"__metadata__": self._metadata}
         end = 0
         # The widest dtypes come first, so that every tensor is aligned.
         for name in sorted(names, key=lambda name: (-self._stand_ins[name].itemsize, name)):

@@ -8,6 +8,8 @@ from typing import Any
 import torch
 from torch.overrides import TorchFunctionMode
 
+from metaopt.parameters.placement import inner_tensors
+
 Tensors = dict[str, torch.Tensor]
 
 
@@ -22,7 +24,11 @@ def trace(
 
 class _Tracer(TorchFunctionMode):
     def __init__(self, stand_ins: Tensors) -> None:
-        self.sources = {tensor: {name} for name, tensor in stand_ins.items()}
+        self.sources = {
+            part: {name}
+            for name, tensor in stand_ins.items()
+            for part in (tensor, *inner_tensors(tensor).values())
+        }
 
     def __torch_function__(
         self, func: Any, types: Any, args: Any = (), kwargs: Mapping[str, Any] | None = None

@@ -5,11 +5,13 @@ A writer lives on the rank that writes, and so must never compute with the model
 
 from __future__ import annotations
 
+import collections
 import contextlib
 import functools
+import math
 import shutil
 import warnings
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any, Protocol
 
 import torch
@@ -20,7 +22,7 @@ from metaopt.export.folder import StagedFolder
 from metaopt.export.shards import ShardFiles
 from metaopt.export.tracing import Tensors, trace
 from metaopt.model.names import labels_of
-from metaopt.parameters.placement import placement_of
+from metaopt.parameters.placement import inner_tensors, placement_of
 from metaopt.runtime.state_dict import WholeState
 
 
@@ -63,7 +65,6 @@ class TransformersWriter:
 
     def __init__(self, model: Any, state: WholeState, folder: StagedFolder, limit: int):
         from transformers.core_model_loading import revert_weight_conversion
-        from transformers.modeling_utils import remove_tied_weights_from_state_dict
 
         if (folder.path / "adapter_config.json").exists():
             warnings.warn(
@@ -72,7 +73,9 @@ class TransformersWriter:
                 StrategyWarning,
                 stacklevel=5,
             )
-        stand_ins = _stand_ins(state)
+        flatten = _flattener(model)
+        stand_ins = _stand_ins(state, takes_subclasses=flatten is not _as_they_are)
+        _, metadata = flatten(stand_ins)
         _save_with(model, folder, {})
         # That wrote the dtype of the weights in memory, which `amp` may have halved.
         first = next(p for p in model.parameters() if p.is_floating_point())
@@ -81,10 +84,12 @@ class TransformersWriter:
 
         for name in model._keys_to_ignore_on_save or ():
             stand_ins.pop(name, None)
-        stand_ins = remove_tied_weights_from_state_dict(stand_ins, model)
-        self._convert = functools.partial(revert_weight_conversion, model)
+        stand_ins = _without_tied(model, state, stand_ins)
+        self._convert: Callable[[Tensors], Tensors] = lambda tensors: revert_weight_conversion(
+            model, flatten(tensors)[0]
+        )
         results, sources = trace(self._convert, stand_ins)
-        self._files = ShardFiles(folder.staging, results, limit, _count_parameters(model))
+        self._files = ShardFiles(folder.staging, results, limit, _count_parameters(model), metadata)
         self._results: dict[frozenset[str], list[str]] = {}
         for name, group in _grouped(sources).items():
             self._results.setdefault(group, []).append(name)
@@ -134,15 +139,53 @@ class AdapterWriter:
         _save_with(self._model, self._folder, self._tensors)
 
 
-def _stand_ins(state: WholeState) -> Tensors:
-    _require_values(state, set(state.entries))
+def _flattener(model: Any) -> Callable[[Tensors], tuple[Tensors, dict[str, str]]]:
+    """How the model's quantizer makes plain tensors, and the files' metadata, of its weights."""
+    from transformers.quantizers.base import HfQuantizer
+
+    if (quantizer := getattr(model, "hf_quantizer", None)) is None:
+        return _as_they_are
+    if (method := quantizer.quantization_config.quant_method) == "torchao":
+        from torchao.prototype.safetensors import (  # type: ignore[import-untyped]
+            safetensors_support,
+        )
+
+        return safetensors_support.flatten_tensor_state_dict  # type: ignore[no-any-return]
+    repacks = (
+        type(quantizer).get_state_dict_and_metadata is not HfQuantizer.get_state_dict_and_metadata
+    )
+    if repacks or not quantizer.is_serializable():
+        raise CheckpointError(
+            f"A model that is quantised by {method} can't be written one tensor at a time. "
+            "Call its own save_pretrained inside `with metaopt.gathered(model):`."
+        )
+    return _as_they_are
+
+
+def _as_they_are(tensors: Tensors) -> tuple[Tensors, dict[str, str]]:
+    return tensors, {}
+
+
+def _without_tied(model: Any, state: WholeState, stand_ins: Tensors) -> Tensors:
+    """transformers looks each name up in the model, which a quantiser's scales are not in."""
+    from transformers.modeling_utils import remove_tied_weights_from_state_dict
+
+    uses = collections.Counter(id(state.entries[name]) for name in stand_ins)
+    tied = {name: t for name, t in stand_ins.items() if uses[id(state.entries[name])] > 1}
+    dropped = tied.keys() - remove_tied_weights_from_state_dict(dict(tied), model).keys()
+    return {name: tensor for name, tensor in stand_ins.items() if name not in dropped}
+
+
+def _stand_ins(state: WholeState, takes_subclasses: bool = False) -> Tensors:
+    _require_values(state, set(state.entries), takes_subclasses)
     return {name: state.stand_in(name) for name in state.entries}
 
 
-def _require_values(state: WholeState, names: set[str]) -> None:
+def _require_values(state: WholeState, names: set[str], takes_subclasses: bool = False) -> None:
     for name in sorted(names):
         value = state.entries[name]
-        if not isinstance(value, torch.Tensor) or value.layout is not torch.strided:
+        is_dense = isinstance(value, torch.Tensor) and value.layout is torch.strided
+        if not is_dense or (inner_tensors(value) and not takes_subclasses):
             raise CheckpointError(
                 f"The model's {name} is no dense tensor, which is all that safetensors can hold. "
                 "Use torch.save on metaopt.full_state_dict(model)."
@@ -155,7 +198,9 @@ def _require_values(state: WholeState, names: set[str]) -> None:
 
 
 def _count_parameters(model: nn.Module) -> int:
-    return sum(placement_of(parameter).shape.numel() for parameter in model.parameters())
+    """bitsandbytes packs two values into a byte, and keeps their shape in `quant_state`."""
+    shaped = (getattr(p, "quant_state", None) or placement_of(p) for p in model.parameters())
+    return sum(math.prod(each.shape) for each in shaped)
 
 
 def _grouped(sources: dict[str, set[str]]) -> dict[str, frozenset[str]]:

@@ -16,7 +16,7 @@ from metaopt.errors import CheckpointError
 from metaopt.model.names import names_in, plain_name
 from metaopt.parameters.drift import require_agreement, weight_facts
 from metaopt.parameters.link import links_of, precise_weights
-from metaopt.parameters.placement import gathered, placement_of
+from metaopt.parameters.placement import gathered, inner_tensors, placement_of
 from metaopt.runtime.optimizer_state import load_into
 from metaopt.runtime.state import RunState
 from metaopt.topology import AXES
@@ -48,9 +48,14 @@ class WholeState:
         """The one in which `gather` gives it."""
         return self._precise[tensor].dtype if tensor in self._precise else tensor.dtype
 
-    def stand_in(self, name: str) -> torch.Tensor:
+    def stand_in(self, name: str) -> Any:
         """A tensor on the meta device, like the one that `gather` gives."""
-        tensor = self.entries[name]
+        return self._on_meta(self.entries[name])
+
+    def _on_meta(self, tensor: Any) -> Any:
+        if inner := {key: self._on_meta(each) for key, each in inner_tensors(tensor).items()}:
+            _, context = tensor.__tensor_flatten__()
+            return tensor.__tensor_unflatten__(inner, context, tensor.shape, tensor.stride())
         return torch.empty(placement_of(tensor).shape, dtype=self.dtype_of(tensor), device="meta")
 
     def gather(self, name: str) -> Any:

@@ -17,6 +17,7 @@ from torch import nn
 
 import metaopt
 from metaopt.export.shards import ShardFiles
+from metaopt.parameters.placement import stored_values
 from metaopt.runtime.state_dict import WholeState
 from tests.integrations.plain import MASTER, assert_equal, strategy
 
@@ -78,6 +79,25 @@ def write_trained_weights(cluster, folder, fields):
     assert len(list(folder.glob("*.safetensors"))) == 4
     assert_equal(
         metaopt.full_state_dict(model, main_only=True), read(folder) if cluster.is_main else {}
+    )
+
+
+@pytest.mark.ranks(3)
+def test_tensors_that_one_rank_owns_are_written(cluster, tmp_path):
+    model, reference = network(), network()
+    optimizers = [
+        torch.optim.Muon([p for p in m.parameters() if p.ndim == 2], 0.1)
+        for m in (model, reference)
+    ]
+    _, optimizer = metaopt.compose(model, optimizers[0], strategy(3))
+    optimizer.minimize(model(torch.eye(8)).square().sum())
+    metaopt.save_pretrained(model, tmp_path)
+    reference(torch.eye(8)).square().sum().backward()
+    optimizers[1].step()
+    assert {len(stored_values(p)) for p in model.parameters() if p.ndim == 2} <= {0, 64}
+    torch.testing.assert_close(read(tmp_path), dict(reference.state_dict()))
+    assert_equal(
+        metaopt.full_state_dict(model, main_only=True), read(tmp_path) if cluster.is_main else {}
     )
 
 

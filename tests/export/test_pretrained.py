@@ -1,5 +1,7 @@
 """Exports of real model classes, against one process's training and its own `save_pretrained`."""
 
+import warnings
+
 import pytest
 import safetensors.torch
 import torch
@@ -161,6 +163,53 @@ def train_and_export(cluster, folder, make, stage):
     assert texts[0] == texts[1]
     assert_close(loaded(**inputs).logits, reference(**inputs).logits)
     assert (untrained - reference(**inputs).logits).abs().max() > 1e-3
+
+
+def four_bits():
+    return transformers.BitsAndBytesConfig(load_in_4bit=True, bnb_4bit_use_double_quant=True)
+
+
+def eight_bits():
+    return transformers.BitsAndBytesConfig(load_in_8bit=True)
+
+
+def torchao_int8():
+    from torchao.quantization import Int8WeightOnlyConfig
+
+    return transformers.TorchAoConfig(Int8WeightOnlyConfig(version=2))
+
+
+@pytest.mark.parametrize(("size", "config"), [(3, four_bits), (2, eight_bits), (3, torchao_int8)])
+def test_a_frozen_quantised_model_is_written_as_it_writes_itself(on_ranks, tmp_path, size, config):
+    on_ranks(size, export_quantised, folder=tmp_path, config=config)
+
+
+def export_quantised(cluster, folder, config):
+    warnings.filterwarnings("ignore", module="bitsandbytes")
+    torch.manual_seed(0)
+    sizes = SIZES | {"hidden_size": 64, "intermediate_size": 64, "tie_word_embeddings": True}
+    kind = transformers.LlamaForCausalLM
+    metaopt.save_pretrained(kind(transformers.LlamaConfig(vocab_size=17, **sizes)), folder / "full")
+    model = kind.from_pretrained(folder / "full", quantization_config=config(), device_map="cpu")
+    model.save_pretrained(folder / "theirs", max_shard_size=20_000)
+    metaopt.compose(model, None, strategy(3))
+    with torch.no_grad():
+        logits = model(TOKENS).logits
+    metaopt.save_pretrained(model, folder / "ours", max_shard_size=20_000)
+    assert_equal(tensors_in(folder / "ours"), tensors_in(folder / "theirs"))
+    assert texts_in(folder / "ours") == texts_in(folder / "theirs")
+    with torch.no_grad():
+        loaded = kind.from_pretrained(folder / "ours", device_map="cpu")
+        for module in loaded.modules():  # As at stage 3, since that kernel rounds to bfloat16.
+            module.support_avx512bf16_for_cpu = False
+        assert_close(loaded(TOKENS).logits, logits)
+    if config is torchao_int8:
+        with pytest.raises(metaopt.CheckpointError, match="full_state_dict"):
+            metaopt.save_pretrained(model.model.layers, folder / "plain")
+        state = metaopt.full_state_dict(model, main_only=True)
+        assert bool(state) == cluster.is_main
+        for name, tensor in state.items():
+            assert_equal(tensor.dequantize(), loaded.state_dict()[name].dequantize())
 
 
 @pytest.mark.ranks(2)
