@@ -209,6 +209,11 @@ def follow(cluster, job, folder, options, stock):
     assert_close(run(first), after)
     if job is not dpo_with_a_moving_reference:  # TRL's checkpoints leave that reference out.
         assert_close(run(second, str(folder / "run/checkpoint-3")), after)
+    if job is dpo_with_peft:
+        other = trainer_of(job, folder, cluster.world_size, *options)
+        other.model.get_output_embeddings().weight.data += 1
+        with pytest.raises(metaopt.CheckpointError, match=r"lm_head\.weight"):
+            other.train(str(folder / "run/checkpoint-3"))
     if (reference := getattr(first, "ref_model", None)) is not None:
         assert all(is_sharded(p) == (stage == 3) for p in reference.parameters())
 

@@ -68,7 +68,9 @@ class SavingTrainer(transformers.Trainer):
             "scheduler": self.lr_scheduler.state_dict(),
             "window_rows": self.get_total_train_batch_size(self.args),
         }
-        save(Path(output_dir, _STATE_FOLDER), self.model, self.optimizer.optimizer, extra)
+        folder = Path(output_dir, _STATE_FOLDER)
+        has_adapters = bool(getattr(self.model, "peft_config", None))  # Their base is left out.
+        save(folder, self.model, self.optimizer.optimizer, extra, frozen=not has_adapters)
 
     def _load_from_checkpoint(self, resume_from_checkpoint: str, model: Any = None) -> None:
         """This comes before `compose`, so the weights wait for `_load_optimizer_and_scheduler`."""
