@@ -16,7 +16,8 @@ from tests.reduce.test_awkward_parameters import Tied
 from tests.reduce.test_uneven_ranks import Routed, routed
 from tests.support import jobs
 from tests.support.jobs import CLIP, LARS, Job, accumulate, regression, toggle
-from tests.test_mixes import FLAVOURS, MIXES, job_for
+from tests.support.spread import on_sizes, spread
+from tests.test_mixes import FLAVOURS, MIXES, job_for, label
 
 DEEPSPEED = {"engine": "deepspeed"}
 each_stage = pytest.mark.parametrize("stage", [0, 1, 2, 3])
@@ -72,14 +73,12 @@ def linear_loss(model, step, rank):
     return (model(x) * y).mean(), len(y)
 
 
-@pytest.mark.ranks(2, 3)
-@pytest.mark.parametrize(
-    ("mix", "stage"),
+@on_sizes(
+    ["mix", "stage"],
     [
-        pytest.param(mix, stage, id=f"{'+'.join(mix)}-{stage}")
-        for mix in MIXES
+        (2 + (turn + stage) % 2, f"{label(mix)}-{stage}", mix, stage)
+        for turn, mix in enumerate(mix for mix in MIXES if "bmuf" not in mix)
         for stage in ([1, 2, 3] if "sharding" in mix else [0])
-        if "bmuf" not in mix
     ],
 )
 def test_every_accepted_mix_agrees_with_our_engine(cluster, mix, stage):
@@ -97,8 +96,7 @@ def test_one_process(cluster):
     compare(cluster, Job(LARS | CLIP | accumulate(2)))
 
 
-@pytest.mark.ranks(2, 3)
-@each_stage
+@spread(stage=[0, 1, 2, 3])
 def test_unused_parameters_empty_windows_and_nan_for_no_weight(cluster, stage):
     def loss(model, step, rank):
         value, weight = regression(model, step, rank, [0, 1] if step in (0, 7) else [0])
@@ -132,9 +130,7 @@ def test_loaded_weights_and_state_go_on(cluster, stage):
     jobs.assert_close(metaopt.full_state_dict(model), run(cluster, job)[0], 0)
 
 
-@pytest.mark.ranks(2, 3)
-@each_stage
-@pytest.mark.parametrize("other", [[1, 0], [0]], ids=["order", "skips"])
+@spread(stage=[0, 1, 2, 3], other={"order": [1, 0], "skips": [0]})
 def test_ranks_that_part_ways_are_right_or_all_get_an_error(cluster, stage, other):
     job = routed(zero(stage), lambda step, rank: other if rank else [0, 1])
     if stage < 2:

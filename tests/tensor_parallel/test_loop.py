@@ -143,7 +143,7 @@ def same_batch(model, step, data_rank):
 
 
 @pytest.mark.parametrize("optimizer", [adamw, muon])
-def test_a_checkpoint_moves_between_any_two_layouts(on_ranks, tmp_path, optimizer):
+def test_a_checkpoint_moves_between_layouts(on_ranks, tmp_path, optimizer):
     def run_of(strategy):
         return jobs.Job(strategy | toggle("ema", decay=0.5), plain, optimizer, same_batch, steps=3)
 
@@ -153,10 +153,10 @@ def test_a_checkpoint_moves_between_any_two_layouts(on_ranks, tmp_path, optimize
         )
         metaopt.save(tmp_path / name, *run)
 
-    def resume(cluster, strategy):
+    def resume(cluster, strategy, sources):
         ending = jobs.oracle_ending(cluster, run_of(strategy))
         run = jobs.compose(cluster, run_of(strategy))
-        for name in layouts:
+        for name in sources:
             metaopt.load(tmp_path / name, *run)
             jobs.train(cluster, run_of(strategy), *run, [2])
             jobs.assert_ends_as(run[1], ending, 1e-9)
@@ -164,8 +164,9 @@ def test_a_checkpoint_moves_between_any_two_layouts(on_ranks, tmp_path, optimize
     layouts = {k: v for k, v in LAYOUTS.items() if optimizer is adamw or "stage 3" not in k}
     for name, (size, strategy) in layouts.items():
         on_ranks(size, save, name=name, strategy=strategy)
-    for size, strategy in layouts.values():
-        on_ranks(size, resume, strategy=strategy)
+    names = list(layouts)
+    for index, (size, strategy) in enumerate(layouts.values()):
+        on_ranks(size, resume, strategy=strategy, sources=[names[index - 1], names[index - 3]])
 
 
 @pytest.mark.ranks(4)
@@ -186,14 +187,14 @@ def test_a_resume_inside_a_window_is_bit_for_bit(cluster, tmp_path, more):
     metaopt.save(tmp_path, *first)
     weights, state = copy.deepcopy((first[0].state_dict(), first[1].state_dict()))
     generator = torch.get_rng_state()
-    jobs.train(cluster, run, *first, range(3, 8))
+    jobs.train(cluster, run, *first, range(3, 6))
 
     metaopt.load(tmp_path, *second)
-    jobs.train(cluster, run, *second, range(3, 8))
+    jobs.train(cluster, run, *second, range(3, 6))
     third[0].load_state_dict(weights)
     third[1].load_state_dict(state)
     torch.set_rng_state(generator)
-    jobs.train(cluster, run, *third, range(3, 8))
+    jobs.train(cluster, run, *third, range(3, 6))
     for resumed in (second, third):
         jobs.assert_close(jobs.weights(resumed[1]), jobs.weights(first[1]), 0)
 

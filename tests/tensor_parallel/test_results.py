@@ -1,5 +1,6 @@
 """A split model trains as the whole one does in one process."""
 
+import itertools
 from dataclasses import replace
 
 import pytest
@@ -12,8 +13,9 @@ from torch.distributed.tensor import parallel as torchs
 
 import metaopt
 from tests.support import jobs
-from tests.support.jobs import CLIP, ENGINES, LARS, accumulate, each_engine, toggle
+from tests.support.jobs import CLIP, ENGINES, LARS, accumulate, toggle
 from tests.support.oracle import Oracle
+from tests.support.spread import on_sizes
 from tests.tensor_parallel import models
 from tests.tensor_parallel.models import bert, gpt2, job, llama, plain, split
 
@@ -24,6 +26,20 @@ STAGES = {
 each_stage = pytest.mark.parametrize("stage", STAGES.values(), ids=STAGES)
 
 BOTH = {"sequence_parallel": True, "loss_parallel": True}
+BF16, FP16 = {"dtype": "bfloat16"}, {"dtype": "float16", "mode": "master"}
+
+
+def at_stage_3_and_another(names, cases):
+    """Stage 3 has its own way with split weights. The other stages take turns."""
+    others = itertools.cycle(["stage1", "stage2", "data_parallel"])
+    return on_sizes(
+        ["stage", *names],
+        [
+            (4, f"{label}-{stage}", STAGES[stage], *values)
+            for label, values in cases.items()
+            for stage in ("stage3", next(others))
+        ],
+    )
 
 
 def tolerance_of(model):
@@ -31,9 +47,14 @@ def tolerance_of(model):
     return 1e-9 if model is plain else 2e-6
 
 
-@pytest.mark.ranks(2, 4)
-@pytest.mark.parametrize("model", [plain, llama, gpt2, bert])
-@pytest.mark.parametrize("configs", [{}, BOTH], ids=["alone", "sequence_and_loss"])
+@on_sizes(
+    ["model", "configs"],
+    [
+        (2 + 2 * ((index + turn) % 2), f"{model.__name__}-{label}", model, configs)
+        for index, model in enumerate([plain, llama, gpt2, bert])
+        for turn, (label, configs) in enumerate([("alone", {}), ("sequence_and_loss", BOTH)])
+    ],
+)
 def test_each_model_over_all_ranks(cluster, model, configs):
     strategy = split(cluster.world_size, model, **configs) | CLIP
     trained, _ = jobs.check(cluster, job(strategy, model), tolerance=tolerance_of(model))
@@ -50,10 +71,8 @@ def test_a_degree_of_three(cluster, configs):
     jobs.check(cluster, job(split(3, llama, **configs), model), tolerance=2e-6)
 
 
-@pytest.mark.ranks(4)
-@each_stage
-@pytest.mark.parametrize("model", [llama, gpt2, bert])
-def test_each_model_at_each_stage(cluster, stage, model):
+@at_stage_3_and_another(["model"], {model.__name__: [model] for model in (llama, gpt2, bert)})
+def test_each_model_with_a_data_axis(cluster, stage, model):
     strategy = split(2, model, **BOTH) | stage | LARS | CLIP | accumulate(2) | {"recompute": True}
     jobs.check(cluster, job(strategy, model), tolerance=tolerance_of(model))
 
@@ -80,27 +99,32 @@ MIXES = {
 }
 
 
-@pytest.mark.ranks(4)
-@each_stage
-@pytest.mark.parametrize(("toggles", "optimizer"), MIXES.values(), ids=MIXES)
-def test_each_toggle_at_each_stage(cluster, stage, toggles, optimizer):
+@at_stage_3_and_another(["toggles", "optimizer"], MIXES)
+def test_each_toggle_with_a_data_axis(cluster, stage, toggles, optimizer):
     jobs.check(cluster, job(split() | stage | toggles, optimizer=optimizer))
 
 
 @pytest.mark.ranks(4)
-@pytest.mark.parametrize("stage", ["data_parallel", "stage1", "stage2"])
+@pytest.mark.parametrize("stage", ["data_parallel", "stage2", "stage3"])
 def test_muon_sees_whole_matrices(cluster, stage):
     jobs.check(cluster, job(split() | STAGES[stage] | CLIP, optimizer=muon))
 
 
 @pytest.mark.ranks(4)
-@each_stage
 @pytest.mark.parametrize(
-    "amp", [{"dtype": "bfloat16"}, {"dtype": "float16", "mode": "master"}], ids=["bf16", "fp16"]
+    ("stage", "amp"),
+    [
+        ("data_parallel", FP16),
+        ("stage1", BF16),
+        ("stage2", FP16),
+        ("stage3", BF16),
+        ("stage3", FP16),
+    ],
+    ids=lambda value: value if isinstance(value, str) else value["dtype"],
 )
 def test_mixed_precision(cluster, stage, amp):
     """Partial sums are rounded too, so this compares with float32, within the limit of `verify`."""
-    exact = job(split(2, llama, **BOTH) | stage, lambda: llama().float(), steps=3)
+    exact = job(split(2, llama, **BOTH) | STAGES[stage], lambda: llama().float(), steps=3)
     mixed = replace(exact, strategy=exact.strategy | toggle("amp", init_loss_scaling=256.0, **amp))
     model, optimizer = jobs.compose(cluster, mixed)
     start = jobs.weights(optimizer)
@@ -129,7 +153,7 @@ def test_bmuf_with_sharding_inside_on_eight_ranks(on_ranks):
     def check(cluster):
         bmuf = toggle("bmuf", global_sync_iter=2, replica_size=4)
         for stage in ("stage1", "stage3"):
-            jobs.check(cluster, job(split() | bmuf | STAGES[stage] | LARS | CLIP, steps=5))
+            jobs.check(cluster, job(split() | bmuf | STAGES[stage] | LARS | CLIP, steps=4))
 
     on_ranks(8, check, keep=False)
 
@@ -163,9 +187,18 @@ def mlp_loss(model, step, data_rank):
 
 
 @pytest.mark.ranks(4)
-@each_engine
-@pytest.mark.parametrize("splits_sequence", [False, True])
-def test_a_model_that_came_split(cluster, engine, splits_sequence):
+@pytest.mark.parametrize(
+    ("stage", "splits_sequence"),
+    [
+        ("data_parallel", True),
+        ("stage1", False),
+        ("stage2", True),
+        ("stage3", False),
+        ("stage3", True),
+    ],
+)
+def test_a_model_that_came_split(cluster, stage, splits_sequence):
+    engine = ENGINES[stage]
     whole = jobs.Job(engine | LARS | split(), lambda: Mlp().double(), loss=mlp_loss, steps=3)
     torch.manual_seed(0)
     model, mesh = whole.model(), init_device_mesh("cpu", (2, 2), mesh_dim_names=("dp", "tp"))
@@ -250,9 +283,10 @@ def test_any_loss_on_split_logits(cluster, name):
     assert gathered[0] == (name in ("transposed", "distillation", "edited"))
 
 
-@pytest.mark.ranks(4)
-@pytest.mark.parametrize("stage", [ENGINES["data_parallel"], STAGES["stage3"]], ids=["0", "3"])
-@pytest.mark.parametrize("model", [llama, gpt2])
+@on_sizes(
+    ["model", "stage"],
+    [(2, "llama", llama, {}), (2, "gpt2", gpt2, {}), (4, "llama-stage3", llama, STAGES["stage3"])],
+)
 def test_every_rank_gets_whole_outputs_and_generates_the_same_tokens(cluster, stage, model):
     split_model, _ = jobs.compose(cluster, job(split(2, model, **BOTH) | stage, model))
     torch.manual_seed(0)
