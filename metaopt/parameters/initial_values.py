@@ -65,7 +65,7 @@ class InitialValues:
 
     def fill(self, tensors: Sequence[torch.Tensor]) -> None:
         """Collective. Make these tensors real, in place. The rest of the model may stay on meta."""
-        self._look_up_names()
+        self._require_names(tensors)
         blank = {tensor for tensor in tensors if tensor.is_meta}
         # A model that came split has its values already, in parts that no one rank could send.
         kept = {t for t in tensors if is_dtensor(t) and t not in blank and not self._is_stored(t)}
@@ -77,15 +77,19 @@ class InitialValues:
         outs = {tensor: local_tensor(tensor) for tensor in tensors if tensor not in kept}
         self._produce(outs, {t: placement_of(t) for t in outs if is_dtensor(t)}, blank)
 
-    def parts(self, wanted: Mapping[torch.Tensor, Placement]) -> Tensors:
-        """Collective. For tensors on the meta device, the flat values that this rank stores."""
-        self._look_up_names()
-        flats, outs = {}, {}
+    def parts(self, wanted: Mapping[torch.Tensor, Placement], into: Tensors) -> Tensors:
+        """Collective. For tensors on the meta device, the flat values that this rank stores.
+
+        Args:
+            into: Where the values of some are to go, which spares a copy.
+        """
+        self._require_names(wanted)
+        flats, outs, device = dict(into), {}, self._everyone.device
         for tensor, placement in wanted.items():
             shape = _part_of(torch.empty(tensor.shape, device="meta"), placement).shape
-            flat = torch.empty(shape.numel(), dtype=tensor.dtype, device=self._everyone.device)
-            in_memory = flat.view([shape[dim] for dim in placement.order])
-            flats[tensor] = flat
+            if tensor not in flats:
+                flats[tensor] = torch.empty(shape.numel(), dtype=tensor.dtype, device=device)
+            in_memory = flats[tensor].view([shape[dim] for dim in placement.order])
             outs[tensor] = in_memory.permute([placement.order.index(d) for d in range(len(shape))])
         self._produce(outs, wanted, set(wanted))
         return flats
@@ -96,6 +100,8 @@ class InitialValues:
     ) -> None:
         """Collective. Write values to `outs`: the whole for a tensor that has no placement."""
         group = self._everyone
+        if self._adapters.copies or self._adapters.magnitudes:  # They start from other tensors.
+            self._look_up_names()
         own = {t: p for t, p in placements.items() if self._all_read and self._is_stored(t)}
         derived = {t: rule for t in outs if (rule := self._rule_for(t, t in blank))}
         wholes = {
@@ -174,6 +180,11 @@ class InitialValues:
 
     def _is_stored(self, tensor: torch.Tensor) -> bool:
         return self._files is not None and self._names.get(tensor) in self._files
+
+    def _require_names(self, tensors: Iterable[torch.Tensor]) -> None:
+        """A walk over the model for each of its units would take quadratic time."""
+        if any(tensor not in self._names for tensor in tensors):
+            self._look_up_names()
 
     def _look_up_names(self) -> None:
         """Splitting and sharding put new tensors under the old names."""

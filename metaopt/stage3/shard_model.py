@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import functools
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
@@ -61,6 +62,7 @@ def shard_model(
             # In evaluation, bitsandbytes would repack the weight into another shape.
             module.support_avx512bf16_for_cpu = False  # type: ignore[assignment]
 
+    submesh = functools.cache(mesh.__getitem__)  # Each slicing builds a mesh, in about 1 ms.
     for unit in units:
         tensors = {}
         for parameter in unit:
@@ -68,7 +70,7 @@ def shard_model(
                 tensors[tensor] = names[parameter] + suffix
                 if holder is not None:
                     places[tensor] = [(vars(holder), key)]
-        sharded = _shard_unit(tensors, masters, initial, gatherer, mesh, owner_of)
+        sharded = _shard_unit(tensors, masters, initial, gatherer, submesh, owner_of)
         for old, new in sharded.items():
             new._with_unit = not (old in taken and is_ordinary(old))
             _take_over(old, new)
@@ -99,7 +101,7 @@ def _shard_unit(
     masters: MasterWeights,
     initial: InitialValues,
     gatherer: Gatherer,
-    mesh: DeviceMesh,
+    submesh: Callable[[tuple[str, ...]], DeviceMesh],
     owner_of: Callable[[torch.Tensor], int | None],
 ) -> dict[torch.Tensor, LazyTensor]:
     group, shares = gatherer.group, {}
@@ -118,19 +120,20 @@ def _shard_unit(
     gatherer.add(list(shares.values()))
 
     blank = {tensor: shares[tensor].placement for tensor in names if tensor.is_meta}
-    values = initial.parts(blank) if blank else {}
+    ready = {t: shares[t].values.view(-1) for t in blank if shares[t].dtype == t.dtype}
+    values = initial.parts(blank, into=ready) if blank else {}
     sharded = {}
     for tensor, share in shares.items():
         stored = share.placement.stored
         own = values.pop(tensor) if tensor.is_meta else flat_view(local_tensor(tensor), stored)
         share.values.view(-1).copy_(own)
         masters.note_rows(tensor, own, stored.start)
-        sharded[tensor] = _stand_in(share, mesh)
+        sharded[tensor] = _stand_in(share, submesh)
         sharded[tensor]._metaopt_share, sharded[tensor]._gatherer = share, gatherer
     return sharded
 
 
-def _stand_in(share: Share, mesh: DeviceMesh) -> LazyTensor:
+def _stand_in(share: Share, submesh: Callable[[tuple[str, ...]], DeviceMesh]) -> LazyTensor:
     like = torch.empty(share.placement.shape, dtype=share.dtype, device="meta")
     if share.owner is not None:
         return LazyTensor(like, share.group.device)
@@ -140,7 +143,7 @@ def _stand_in(share: Share, mesh: DeviceMesh) -> LazyTensor:
         if (split := share.placement.split) and split.dim == 0:
             placements[0] = torch_private.strided_shard(split.parts)
     plain = DTensor.from_local(
-        share.local, mesh[dims], placements, shape=like.shape, stride=like.stride()
+        share.local, submesh(dims), placements, shape=like.shape, stride=like.stride()
     )
     return torch_private.as_dtensor(ShardedTensor, plain, share.local)  # type: ignore[no-any-return]
 

@@ -87,7 +87,7 @@ def test_parts_are_what_each_placement_cuts_from_the_whole(cluster, tmp_path, ha
         shard = row_range(local_shape, cluster.rank, 3)  # The last rank's is empty.
         placement = Placement(real.weight.shape, order, split, 3, shard)
         torch.manual_seed(0)
-        part = initial.parts({model.weight: placement})[model.weight]
+        part = initial.parts({model.weight: placement}, into={})[model.weight]
         assert torch.equal(part, placement.cut(real.weight, shard))
         assert part.untyped_storage().nbytes() == part.nbytes
         assert model.weight.is_meta
