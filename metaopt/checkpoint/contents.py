@@ -65,14 +65,15 @@ def _plain_tensors(key: str, tensor: torch.Tensor) -> Iterator[tuple[str, torch.
 
 
 def _quantisation_state(state: dict[str, Any]) -> dict[str, torch.Tensor]:
-    """The scales of bitsandbytes' 4-bit weights, as the tensors that the model computes with."""
+    """The scales of bitsandbytes' weights, as the tensors that the model computes with."""
     owners = {
         key.partition(QUANTISATION_SETTINGS)[0] for key in state if QUANTISATION_SETTINGS in key
     }
     found = {}
     for key, value in state.items():
         owner, _, attribute = key.rpartition(".")
-        if owner in owners:
+        is_of_8_bits = attribute == "SCB" and f"{key.removesuffix('SCB')}weight_format" in state
+        if owner in owners or is_of_8_bits:
             found[key] = value
             if attribute == "nested_absmax":  # The state dict has this one only within the text.
                 found[f"{owner}.nested_offset"] = state[owner].quant_state.offset

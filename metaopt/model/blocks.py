@@ -123,6 +123,8 @@ def shardable(
     on this rule.
     """
     fit = [p for p in parameters if p.ndim and p.numel() and p.is_contiguous()]
+    # bitsandbytes' 8-bit layers compute with `CB`, a second reference to the weight's memory.
+    fit = [p for p in fit if p.is_floating_point() or not hasattr(p, "CB")]
     sizes: collections.Counter[torch.dtype] = collections.Counter()
     for parameter in filter(is_ordinary, fit):
         sizes[dtype_of(parameter)] += parameter.numel()

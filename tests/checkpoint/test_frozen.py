@@ -9,6 +9,7 @@ import safetensors.torch
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
+from torch import nn
 
 import metaopt
 from metaopt.checkpoint.frozen import term_of
@@ -16,6 +17,7 @@ from metaopt.cli import main
 from metaopt.parameters.placement import Placement, Split
 from tests.checkpoint.test_damage import trained
 from tests.checkpoint.test_resize import job_of, resume_and_check
+from tests.checkpoint.test_version_2 import SPLIT
 from tests.stage3.test_pretrained import (
     llama,
     token_loss,
@@ -26,6 +28,7 @@ from tests.stage3.test_pretrained import (
 )
 from tests.support import jobs
 from tests.support.jobs import ENGINES, Job, toggle
+from tests.tensor_parallel.test_results import Mlp
 
 
 def partly_frozen():
@@ -95,7 +98,28 @@ def test_quantised_weights_go_on_at_another_size_and_stage(on_ranks, tmp_path, q
     on_ranks(2, resume)
 
 
-def test_checksums_hold_at_another_size_stage_and_split(on_ranks, tmp_path, capsys):
+@pytest.mark.ranks(2)
+@pytest.mark.parametrize("engine", ["stage1", "stage3"])
+def test_8_bit_layers_compute_with_the_weights_that_were_loaded(cluster, tmp_path, engine):
+    def run(seed, steps):
+        def model():
+            from bitsandbytes.nn import Linear8bitLt
+
+            torch.manual_seed(seed)
+            layer = Linear8bitLt(16, 16, bias=False, has_fp16_weights=False).to("cpu")
+            return nn.Sequential(nn.Linear(5, 16), layer, nn.Linear(16, 3))
+
+        return trained(cluster, steps, Job(ENGINES[engine], model))
+
+    warnings.filterwarnings("ignore", "MatMul8bitLt")
+    saved, x = run(seed=0, steps=1), jobs.batch(0, 0)[0].float()
+    metaopt.save(tmp_path, *saved)
+    for steps in (0, 1):  # The first forward moves the scales elsewhere.
+        metaopt.load(tmp_path, *(other := run(1, steps)))
+        jobs.assert_close(other[0](x), saved[0](x), 0)
+
+
+def test_checksums_hold_at_another_size_and_stage(on_ranks, tmp_path, capsys):
     def save(cluster):
         run = trained(cluster, 4, job_of(ENGINES["stage3"], partly_frozen))
         metaopt.save(tmp_path / "run", *run, {"step": 4}, frozen=False, blocking=False).result()
@@ -107,6 +131,23 @@ def test_checksums_hold_at_another_size_stage_and_split(on_ranks, tmp_path, caps
     assert main(["export", str(tmp_path / "run"), str(output := tmp_path / "w.safetensors")]) == 0
     assert "left out the frozen parameters, 98 in 4 tensors" in capsys.readouterr().out
     assert safetensors.torch.load_file(output).keys() == {"4.weight", "4.bias"}
+
+
+def test_checksums_hold_under_tensor_parallel(on_ranks, tmp_path):
+    def run(cluster, strategy):
+        def model():
+            net = Mlp().double()
+            net.up.requires_grad_(False), net.down.weight.requires_grad_(False)
+            return net
+
+        return jobs.compose(cluster, Job(strategy, model))
+
+    on_ranks(4, lambda cluster: metaopt.save(tmp_path, *run(cluster, SPLIT), 1, frozen=False))
+
+    def load(cluster):
+        assert metaopt.load(tmp_path, *run(cluster, ENGINES["stage3"])) == 1
+
+    on_ranks(3, load)
 
 
 @pytest.mark.ranks(3)
