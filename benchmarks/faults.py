@@ -73,7 +73,7 @@ def train(
     warnings.filterwarnings("ignore", "Passing over")
     claim.RENEWAL_SECONDS = 0.2  # Or each restart would wait 15 s for the dead job's lease.
     try:
-        cluster = metaopt.init("gloo", timeout)
+        cluster = metaopt.init("gloo", TIMEOUT)
         torch.manual_seed(rank)
         model = nn.Sequential(nn.Linear(8, 64), nn.BatchNorm1d(64), nn.Dropout(), nn.Linear(64, 1))
         sgd = torch.optim.SGD(model.parameters(), lr=0.05, momentum=0.9)
@@ -85,6 +85,7 @@ def train(
         sampler, checkpoints = cluster.sampler(data), metaopt.Checkpoints(root)
         first = checkpoints.resume(model, optimizer) or 0
         assert first >= safe.value, f"the checkpoint of step {safe.value} is lost"
+        metaopt.init(timeout=timeout)  # Only now, since a start is slow on a busy machine.
         for _ in range(sampler.epoch, EPOCHS):
             for (x,) in cluster.iterate(DataLoader(data, 4, sampler=sampler)):
                 optimizer.minimize((model(x) - x[:, :1]).square().mean(), len(x))
@@ -161,11 +162,12 @@ def require_ending(attempt: Attempt, expected: list) -> None:
 
 
 def kill_often(kills: int, scratch: str, expected: list, chance: random.Random, tally) -> None:
+    timeout = TIMEOUT if "://" in scratch else SHORT_TIMEOUT  # It names a dead rank sooner.
     while tally["killed inside a save"] + tally["killed elsewhere"] < kills:
         number = tally["runs that were killed and ended right"]
         fields, root = STRATEGIES[number % len(STRATEGIES)], f"{scratch}/run-{number}"
         while True:
-            attempt, victim = Attempt(fields, root), chance.randrange(RANKS)
+            attempt, victim = Attempt(fields, root, timeout), chance.randrange(RANKS)
             done = tally["killed inside a save"] + tally["killed elsewhere"]
             if done == kills or not attempt.freeze(victim, done % 2 == 0, chance):
                 break
@@ -184,13 +186,12 @@ def stop_the_server_often(
     """Inside a save. A job that starts meanwhile must not take the silence for an empty root."""
     for number in range(outages):
         fields, root = STRATEGIES[number % len(STRATEGIES)], f"{scratch}/outage-{number}"
-        attempt, victim = Attempt(fields, root, SHORT_TIMEOUT), chance.randrange(RANKS)
+        attempt, victim = Attempt(fields, root), chance.randrange(RANKS)
         assert attempt.freeze(victim, True, chance, earliest=6)
         server.stop()
         attempt.thaw(victim)
-        require(attempt.answers(), metaopt.CheckpointError, f"{root} can't be reached")
-        answers = Attempt(fields, root, SHORT_TIMEOUT).answers()
-        require(answers, metaopt.CheckpointError, f"{root} can't be reached")
+        for answers in (attempt.answers(), Attempt(fields, root).answers()):
+            require(answers, metaopt.CheckpointError, f"{root} can't be reached")
         server.start()
         require_ending(Attempt(fields, root), expected[number % len(STRATEGIES)])
 
@@ -266,6 +267,7 @@ def main() -> None:
     parser.add_argument("--kills", type=int, default=200)
     parser.add_argument("--s3", action="store_true", help="save to an S3 server")
     parser.add_argument("--outages", type=int, default=10, help="how often that server is killed")
+    parser.add_argument("--kills-only", action="store_true", help="of ranks and of the server")
     parser.add_argument("--seed", type=int, default=0)
     args = parser.parse_args()
     if args.s3 and not s3_server.WEED:
@@ -288,7 +290,7 @@ def main() -> None:
         kill_often(args.kills, scratch, expected, chance, tally)
         for label, count in tally.items():
             print(f"{label}: {count}", flush=True)
-        for name, fault in faults.items():
+        for name, fault in () if args.kills_only else faults.items():
             try:
                 fault(root := f"{scratch}/{name}", chance)
             except PermissionError:
