@@ -13,6 +13,8 @@ settings.load_profile("seeded")
 
 os.environ["OMP_NUM_THREADS"] = "1"
 os.environ["HF_HUB_DISABLE_TELEMETRY"] = "1"  # Or TRL reports each trainer that is built.
+# Or on some CPUs, bitsandbytes asks the hub for a kernel as it is imported.
+os.environ["LOCAL_KERNELS"] = "kernels-community/quantization-bitsandbytes=/nonexistent"
 
 _pools = {}
 

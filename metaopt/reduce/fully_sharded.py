@@ -42,7 +42,8 @@ class Stage3Reducer(Stage2Reducer):
         runs, _ = grid.subdivide_data(settings.degree)
         # On a GPU, a group of their own lets gathers overlap reductions. A CPU shares buffers.
         group = groups.private(runs, device) if is_accelerator(device) else self.shard_group
-        voters = groups.private(runs, torch.device("cpu"))
+        # The whole replica votes, so that an error which a vote finds reaches all of its ranks.
+        voters = groups.private(grid.replicas, torch.device("cpu"))
         self._gatherer = Gatherer(group, voters, settings.reshard_after_forward)
         self._order = self._gatherer.order
         mesh, owners = _mesh(groups, grid, settings.degree, device), self._choose_owners()

@@ -127,7 +127,8 @@ def _gathered(places: Sequence[Place], gatherer: Gatherer) -> Iterator[None]:
                     raise parameter._refuse_change("forward can't change its shape")
                 whole.data.copy_(values)  # Forward has assigned to `.data`.
             if torch_private.version(whole) != version:
-                gatherer.note_edit(share, whole, checksum(whole))
+                # Ranks along the tensor axis have different parts of a split weight.
+                gatherer.note_edit(share, whole, 0 if share.placement.split else checksum(whole))
         # Nothing shows an edit through `.data`, so every share is written back.
         torch_private.copy_all(
             [parameter._metaopt_share.values for parameter in pinned],

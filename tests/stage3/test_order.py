@@ -78,6 +78,22 @@ def test_shares_with_different_edits_are_not_put_together(cluster):
         regression(model, 0, 0)
 
 
+@pytest.mark.ranks(4)
+def test_that_error_reaches_the_ranks_that_shard_another_copy(cluster):
+    model, _ = jobs.compose(cluster, Job(stage3(sharding_degree=2), Tower))
+    if cluster.is_main:
+        model.head.weight.data.zero_()
+    with pytest.raises(metaopt.ClusterError, match=r"differ in the values of head\.weight"):
+        regression(model, 0, 0)
+
+
+@pytest.mark.ranks(4)
+def test_ranks_that_shard_different_copies_may_take_other_routes(cluster):
+    job = routed(stage3(sharding_degree=2) | CLIP, random_routes("copies"))
+    job.steps = 15
+    check(cluster, job)
+
+
 def test_a_forward_that_raises_on_one_rank_leaves_the_ranks_in_step(cluster):
     def stumble(model, optimizer, step):
         if step == 5 and hasattr(optimizer, "plan"):
