@@ -91,8 +91,8 @@ def _from_config(source: str) -> Callable[[], nn.Module]:
             "of its own, give package.module:factory."
         ) from error
     except Exception as error:
-        detail = str(error).strip().partition("\n")[0]
+        detail = " ".join(str(error).split())
         raise MetaoptError(
-            f"The model must be {forms}, but {source!r} is none: {detail}"
+            f"The model must be {forms}, but {source!r} is none: {detail:.300}"
         ) from error
     return lambda: kind(copy.deepcopy(config))
