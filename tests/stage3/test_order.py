@@ -70,17 +70,10 @@ def test_a_rank_that_goes_on_to_train_serves_one_that_still_evaluates(cluster):
     jobs.assert_close(seen[: len(seen) // 2], seen[len(seen) // 2 :])
 
 
+@pytest.mark.ranks(2, 3, 4)
 def test_shares_with_different_edits_are_not_put_together(cluster):
-    model, _ = jobs.compose(cluster, Job(stage3(), Tower))
-    if cluster.is_main:
-        model.head.weight.data.zero_()
-    with pytest.raises(metaopt.ClusterError, match=r"differ in the values of head\.weight"):
-        regression(model, 0, 0)
-
-
-@pytest.mark.ranks(4)
-def test_that_error_reaches_the_ranks_that_shard_another_copy(cluster):
-    model, _ = jobs.compose(cluster, Job(stage3(sharding_degree=2), Tower))
+    degree = {4: 2}.get(cluster.world_size, cluster.world_size)  # The other copy must hear too.
+    model, _ = jobs.compose(cluster, Job(stage3(sharding_degree=degree), Tower))
     if cluster.is_main:
         model.head.weight.data.zero_()
     with pytest.raises(metaopt.ClusterError, match=r"differ in the values of head\.weight"):
