@@ -301,6 +301,20 @@ def test_quantised_files_are_refused(cluster, tmp_path):
         compose(blank(kind, tmp_path), tmp_path)
 
 
+@pytest.mark.ranks(2)
+@pytest.mark.parametrize("library", ["torchao", None])
+def test_floats_are_not_loaded_into_a_quantised_model(cluster, tmp_path, library):
+    model = blank(save(cluster, "llama", tmp_path), tmp_path, "cpu")
+    if library:
+        from torchao import quantization
+
+        quantization.quantize_(model.lm_head, quantization.Int8WeightOnlyConfig())
+    else:
+        model.lm_head.weight = torch.nn.Parameter(model.lm_head.weight.char(), requires_grad=False)
+    with pytest.raises(metaopt.CheckpointError, match=r"lm_head\.weight is quantised"):
+        compose(model, tmp_path)
+
+
 @pytest.mark.ranks(3)
 def test_ranks_whose_files_differ_all_start_from_rank_0s(cluster, tmp_path):
     kind = save(cluster, "llama", tmp_path / "saved")

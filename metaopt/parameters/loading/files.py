@@ -14,6 +14,7 @@ from torch import nn
 from torch.optim import Optimizer
 
 from metaopt.errors import CheckpointError
+from metaopt.model.blocks import is_ordinary
 from metaopt.parameters.loading import formats
 from metaopt.parameters.loading.adapters import Adapters
 from metaopt.parameters.loading.hub import ADAPTER_NAMES, locate
@@ -125,6 +126,12 @@ class WeightFiles:
         found: dict[torch.Tensor, dict[StoredTensor, None]] = collections.defaultdict(dict)
         for name, tensor in state.items():
             if name in sources:
+                if _is_quantised(tensor) and sources[name].dtype.is_floating_point:
+                    raise CheckpointError(
+                        f"The model's {name} is quantised, but {self._label} has it as "
+                        f"{sources[name].dtype}. Load the model before you quantise it, and call "
+                        "compose without weights=."
+                    )
                 if (shape := sources[name].shape) != tensor.shape:
                     raise CheckpointError(
                         f"{self._label} has {name} in shape {tuple(shape)}, not "
@@ -141,6 +148,10 @@ class WeightFiles:
             raise CheckpointError(
                 f"{self._label} lacks {len(missing)} of the model's tensors: {missing[:3]}."
             )
+
+
+def _is_quantised(tensor: torch.Tensor) -> bool:
+    return isinstance(tensor, nn.Parameter) and not (is_ordinary(tensor) or tensor.is_complex())
 
 
 def _base_of(adapter: Path) -> str:
