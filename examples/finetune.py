@@ -143,6 +143,8 @@ def main() -> None:
         optimizer.flush()
         if window:
             report()
+        if checkpoints:
+            checkpoints.save(model, optimizer)
 
     if args.output:
         metaopt.save_pretrained(model, args.output)
