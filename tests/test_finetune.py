@@ -44,6 +44,13 @@ def loss_on(lines, model, tokenizer):
     return total / sum(row.numel() - 1 for row in rows)
 
 
+def update(model, optimizer, loss):
+    loss.backward()
+    torch.nn.utils.clip_grad_norm_(model.parameters(), 1.0)
+    optimizer.step()
+    optimizer.zero_grad()
+
+
 def continued(model, tokenizer):
     tokens = model.generate(**tokenizer(PROMPT, return_tensors="pt"), max_new_tokens=20)
     return tokenizer.decode(tokens[0], skip_special_tokens=True)
@@ -77,10 +84,7 @@ def test_in_full_it_follows_one_process_and_the_export_loads(on_ranks, tmp_path,
     for window, printed in zip(windows, losses, strict=True):
         loss = loss_on([LINES[index] for index in window], model, tokenizer)
         assert printed == pytest.approx(loss.item(), abs=1e-4)
-        loss.backward()
-        torch.nn.utils.clip_grad_norm_(model.parameters(), 1.0)
-        optimizer.step()
-        optimizer.zero_grad()
+        update(model, optimizer, loss)
 
     tuned = transformers.AutoModelForCausalLM.from_pretrained(tmp_path / "tuned")
     assert tuned.lm_head.weight is tuned.transformer.wte.weight
@@ -89,12 +93,22 @@ def test_in_full_it_follows_one_process_and_the_export_loads(on_ranks, tmp_path,
     (tmp_path / "tuned/model.safetensors").unlink()  # 330 MB
 
 
-def test_with_lora_it_generates_what_the_exported_adapter_does(on_ranks, tmp_path, pretrained):
-    arguments = ["--lora", 4, "--lr", 0.01, "--epochs", 2, "--recompute", "--prompt", PROMPT]
-    losses, out = finetune(on_ranks, 3, tmp_path, *arguments)
-    assert losses[0] == pytest.approx(loss_on(LINES, *pretrained).item(), abs=1e-4)
+def test_with_lora_it_follows_one_process_and_generates(on_ranks, tmp_path, pretrained):
+    (base, tokenizer), lr = pretrained, 0.005
+    arguments = ["--lora", 4, "--lr", lr, "--recompute", "--prompt", PROMPT]
+    (printed,), out = finetune(on_ranks, 3, tmp_path, *arguments)
+    model = peft.AutoPeftModelForCausalLM.from_pretrained(tmp_path / "tuned", is_trainable=True)
+    assert out.endswith(continued(model.eval(), tokenizer) + "\n")
+    assert not out.endswith(continued(base, tokenizer) + "\n")
+    exported = loss_on(LINES, model, tokenizer).item()
 
-    tuned = peft.AutoPeftModelForCausalLM.from_pretrained(tmp_path / "tuned")
-    assert loss_on(LINES, tuned, pretrained[1]).item() < losses[1] < losses[0]
-    assert out.endswith(continued(tuned, pretrained[1]) + "\n")
-    assert not out.endswith(continued(*pretrained) + "\n")
+    # B starts at 0, so the one update has only decayed A. Undo it, and make it again.
+    optimizer = torch.optim.AdamW([p for p in model.parameters() if p.requires_grad], lr=lr)
+    for name, parameter in model.named_parameters():
+        if "lora_A" in name:
+            parameter.data /= 1 - lr * optimizer.defaults["weight_decay"]
+        elif "lora_B" in name:
+            parameter.data.zero_()
+    update(model, optimizer, loss := loss_on(LINES, model, tokenizer))
+    assert printed == pytest.approx(loss.item(), abs=1e-4)
+    assert exported == pytest.approx(loss_on(LINES, model, tokenizer).item(), abs=1e-3)
