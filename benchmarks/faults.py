@@ -73,7 +73,7 @@ def train(
     warnings.filterwarnings("ignore", "Passing over")
     claim.RENEWAL_SECONDS = 0.2  # Or each restart would wait 15 s for the dead job's lease.
     try:
-        cluster = metaopt.init("gloo", TIMEOUT)
+        cluster = metaopt.init("gloo", timeout)
         torch.manual_seed(rank)
         model = nn.Sequential(nn.Linear(8, 64), nn.BatchNorm1d(64), nn.Dropout(), nn.Linear(64, 1))
         sgd = torch.optim.SGD(model.parameters(), lr=0.05, momentum=0.9)
@@ -85,7 +85,6 @@ def train(
         sampler, checkpoints = cluster.sampler(data), metaopt.Checkpoints(root)
         first = checkpoints.resume(model, optimizer) or 0
         assert first >= safe.value, f"the checkpoint of step {safe.value} is lost"
-        metaopt.init(timeout=timeout)  # Only now, since a start is slow on a busy machine.
         for _ in range(sampler.epoch, EPOCHS):
             for (x,) in cluster.iterate(DataLoader(data, 4, sampler=sampler)):
                 optimizer.minimize((model(x) - x[:, :1]).square().mean(), len(x))
@@ -210,7 +209,8 @@ def freeze_a_rank(root: str, chance: random.Random) -> None:
     assert attempt.freeze(1, False, chance)
     start = time.monotonic()
     answers = attempt.answers(without=1)
-    assert time.monotonic() - start < SHORT_TIMEOUT
+    seconds = time.monotonic() - start
+    assert seconds < SHORT_TIMEOUT, f"it took {seconds:.1f} s to end with {answers}"
     require(answers, metaopt.ClusterError, "Dead or frozen: rank 1.")
 
 
