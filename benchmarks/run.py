@@ -18,6 +18,7 @@ import tempfile
 from dataclasses import dataclass
 from pathlib import Path
 
+import goals
 import report
 import revision
 import torch
@@ -49,7 +50,7 @@ PARTS = {
     "recipe": Part("step_time.py --race recipe --rounds 12"),
     **{
         f"{model}-{place}": Part(f"step_time.py --race ddp --model {model} {more}", apart=apart)
-        for model in report.MODELS
+        for model in goals.MODELS
         for place, apart, more in [
             ("loopback", False, "--rounds 100 --seconds 45"),
             ("apart", True, "--rounds 30 --seconds 120 --links 1gbit 100mbit"),
@@ -65,7 +66,7 @@ PARTS = {
     "accuracy": Part("accuracy.py"),
     "scaling": Part("scaling.py"),
     "checkpoints": Part("checkpoint_time.py --rounds 8"),
-    **{name: Part("large_model.py", ranks=ranks) for name, ranks in report.LARGE_PARTS.items()},
+    **{name: Part("large_model.py", ranks=ranks) for name, ranks in goals.LARGE_PARTS.items()},
     "loading": Part("large_model.py --rounds 9"),
     "planning": Part("planning.py", ranks=1),
 }
