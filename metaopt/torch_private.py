@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
+from datetime import timedelta
 from typing import Any, ClassVar, Self
 
 import torch
@@ -129,6 +130,11 @@ def new_store_connection() -> dist.Store:
     """Nothing public gives the store of a process group that the user made."""
     store: Any = dist.distributed_c10d._get_default_store()
     return store.clone()  # type: ignore[no-any-return]
+
+
+def gloo_timeout(group: Any) -> timedelta:
+    """`set_timeout` has no getter."""
+    return group._get_backend(torch.device("cpu")).options._timeout  # type: ignore[no-any-return]
 
 
 def abort_process_groups() -> None:

@@ -109,8 +109,16 @@ def outcomes(ranks):
     return [(int(seconds), error) for seconds, error in lines]
 
 
-def test_a_later_timeout_holds_for_groups_that_exist(tmp_path):
-    text = COMPOSED + "metaopt.init(timeout=4)\ntime.sleep(60 * cluster.rank)\nstep()"
+STAGE_3 = {"sharding": True, "sharding_configs": {"stage": 3}}
+
+
+@pytest.mark.parametrize(
+    "composed",
+    [COMPOSED, COMPOSED.replace("Strategy()", f"Strategy(**{STAGE_3})")],
+    ids=["a collective", "a paired send"],
+)
+def test_a_later_timeout_holds_for_groups_that_exist(tmp_path, composed):
+    text = composed + "metaopt.init(timeout=4)\ntime.sleep(60 * cluster.rank)\nstep()"
     [(seconds, error)] = outcomes(start_by_hand(2, script(tmp_path, text), 600))
     assert 3 <= seconds <= 5
     assert "Lost contact" in error

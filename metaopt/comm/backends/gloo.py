@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import itertools
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 import torch.distributed as dist
@@ -35,10 +35,8 @@ class GlooGroup(Group):
         rows = torch.tensor([numbers] * self.size, dtype=torch.long, device="cpu")
         self._count(rows.nbytes)
         with communicating("exchanging a few numbers"):
-            works = [dist.irecv(rows[p], group=self.handle, group_src=p) for p in self._peers()]
-            works += [
-                dist.isend(rows[self.rank], group=self.handle, group_dst=p) for p in self._peers()
-            ]
+            works = [self._irecv(rows[peer], peer) for peer in self._peers()]
+            works += [self._isend(rows[self.rank], peer) for peer in self._peers()]
         Transfer(works).wait()
         return rows.amax(0).tolist()
 
@@ -114,10 +112,29 @@ class GlooGroup(Group):
         works, own = [], messages[self.rank]
         with communicating("exchanging tensors"):
             for peer in self._peers():
-                works += [dist.irecv(m, group=self.handle, group_src=peer) for m in messages[peer]]
+                works += [self._irecv(m, peer) for m in messages[peer]]
             for peer in self._peers():
-                works += [dist.isend(m, group=self.handle, group_dst=peer) for m in own]
+                works += [self._isend(m, peer) for m in own]
         return works
+
+    def _isend(self, tensor: torch.Tensor, peer: int, tag: int = 0) -> _PairedWork:
+        return _PairedWork(dist.isend(tensor, None, self.handle, tag, group_dst=peer), self.handle)
+
+    def _irecv(self, tensor: torch.Tensor, peer: int, tag: int = 0) -> _PairedWork:
+        return _PairedWork(dist.irecv(tensor, None, self.handle, tag, group_src=peer), self.handle)
+
+
+class _PairedWork(NamedTuple):
+    """By itself, a send or a receive keeps the timeout with which its group was made."""
+
+    work: Any
+    handle: dist.ProcessGroup
+
+    def is_completed(self) -> bool:
+        return bool(self.work.is_completed())
+
+    def wait(self) -> None:
+        self.work.wait(torch_private.gloo_timeout(self.handle))
 
 
 def add_up(first: torch.Tensor, others: Sequence[torch.Tensor], out: torch.Tensor) -> None:

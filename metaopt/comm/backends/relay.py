@@ -16,7 +16,6 @@ from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 import torch
-import torch.distributed as dist
 
 from metaopt.comm.backends.gloo import GlooGroup, Parts, add_up
 from metaopt.comm.group import Group, Transfer
@@ -96,19 +95,10 @@ class RelayGroup(GlooGroup):
     # A message's tag names its chunk's owner. Tag 0 is for those of the main thread.
 
     def _send(self, parts: Sequence[torch.Tensor], peers: Sequence[int], owner: int) -> list[Any]:
-        return [
-            dist.isend(part, group=self.handle, group_dst=peer, tag=1 + owner)
-            for peer in peers
-            for part in parts
-            if len(part)
-        ]
+        return [self._isend(part, peer, 1 + owner) for peer in peers for part in parts if len(part)]
 
     def _receive(self, parts: Sequence[torch.Tensor], peer: int, owner: int) -> list[Any]:
-        return [
-            dist.irecv(part, group=self.handle, group_src=peer, tag=1 + owner)
-            for part in parts
-            if len(part)
-        ]
+        return [self._irecv(part, peer, 1 + owner) for part in parts if len(part)]
 
     def _queue(self, run: Callable[[], None]) -> _Task:
         self._tasks.put(task := _Task(run))
