@@ -2,6 +2,7 @@
 
 import inspect
 import os
+import signal
 
 import pytest
 from hypothesis import settings
@@ -15,6 +16,9 @@ os.environ["OMP_NUM_THREADS"] = "1"
 os.environ["HF_HUB_DISABLE_TELEMETRY"] = "1"  # Or TRL reports each trainer that is built.
 # Or on some CPUs, bitsandbytes asks the hub for a kernel as it is imported.
 os.environ["LOCAL_KERNELS"] = "kernels-community/quantization-bitsandbytes=/nonexistent"
+
+# A shell has a background job ignore Ctrl-C, and the processes of the tests would inherit that.
+signal.signal(signal.SIGINT, signal.default_int_handler)
 
 _pools = {}
 

@@ -78,7 +78,7 @@ def lbfgs(model):
             "0 has sparse gradients",
         ),
         (Job(optimizer=lbfgs), "LBFGS"),
-        (Job(optimizer=lambda model: None), "needs a torch optimizer"),
+        (Job(optimizer=lambda model: "sgd"), "needs a torch optimizer"),
         (Job(optimizer=lambda model: [jobs.sgd(model), jobs.adamw(model)]), r"0\.weight twice"),
         (Job(optimizer=lambda model: jobs.sgd(jobs.mlp())), "none of this model's parameters"),
         (Job(model=lambda: jobs.mlp().requires_grad_(False)), "nothing to train"),

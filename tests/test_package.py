@@ -46,6 +46,6 @@ def test_what_the_package_imports_is_required_or_an_extra():
         for name in ([node.module] if hasattr(node, "module") else [a.name for a in node.names])
     }
     extras = {"deepspeed", "mpi4py", "transformers", "accelerate", "lightning"}
-    extras |= {"huggingface_hub", "peft"}  # Only for a model that comes from those libraries.
+    extras |= {"huggingface_hub", "peft", "torchao"}  # For a model that comes from those.
     foreign = imported - {"metaopt", *sys.stdlib_module_names} - extras
     assert foreign == required - {"pyyaml"} | {"yaml"}

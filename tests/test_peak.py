@@ -68,12 +68,14 @@ def measure(cluster, fields, expected):
     libc = ctypes.CDLL(None)
     libc.mallopt(-3, 2**14)  # M_MMAP_THRESHOLD: the memory of a freed tensor goes back at once.
     train()
-    gc.collect()
-    libc.malloc_trim(0)
-    idle = resident("VmRSS")
-    peak = train() - idle
-    most = cluster.gather(torch.tensor([peak])).max().item()
-    assert expected == pytest.approx(most, rel=0.1)
+    peaks = []
+    for _ in range(3):  # When gloo's threads let go of a message varies from run to run.
+        gc.collect()
+        libc.malloc_trim(0)
+        idle = resident("VmRSS")
+        peaks.append(cluster.gather(torch.tensor([train() - idle])).max().item())
+    most = sorted(peaks)[1]
+    assert expected == pytest.approx(most, rel=0.1), f"{expected} planned, and {most} measured"
 
 
 @needs_proc
