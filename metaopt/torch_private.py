@@ -183,6 +183,17 @@ def tensor_leaves(tree: Any) -> list[torch.Tensor]:
     return [leaf for leaf in _pytree.tree_leaves(tree) if isinstance(leaf, torch.Tensor)]
 
 
+without_subclass_functions = torch._C.DisableTorchFunctionSubclass
+"""Inside, no tensor subclass's `__torch_function__` is called."""
+
+_aten = torch.ops.aten
+READ_NO_VALUES = {
+    *(_aten.empty_like, _aten.zeros_like, _aten.ones_like, _aten.full_like, _aten.rand_like),
+    *(_aten.randn_like, _aten.new_empty, _aten.new_empty_strided, _aten.new_zeros, _aten.new_ones),
+    _aten.new_full,
+}
+"""Operations that take only the form of a tensor. No tag says so."""
+
 TorchDispatchMode = _python_dispatch.TorchDispatchMode
 """Nothing public sees every kernel, those of backward included."""
 

@@ -14,7 +14,7 @@ from metaopt.checkpoint.frozen import Checksums
 from metaopt.checkpoint.reader import Reader
 from metaopt.errors import CheckpointError
 from metaopt.model.names import modules_in, plain_name
-from metaopt.parameters.placement import placement_of, store, stored_values
+from metaopt.parameters.placement import is_remote, placement_of, store, stored_values
 from metaopt.plugin.job import Job
 
 OFFER = "To start afresh from its weights, load it with weights_only=True."
@@ -60,11 +60,12 @@ class SavedWeights:
         dtypes = {name: self._checked_as(name) for name in self._left_out}
         self._checksums = Checksums(contents.parameters, dtypes, job)
 
+        self._held = [name for name in self.names if not is_remote(contents.parameters[name])]
         self.replicas_differ = False
         self._kept: dict[str, torch.Tensor] = {}
         shards = job.shards
         room = sum(len(s.elements) * shards.masters.sum_dtype(s.param).itemsize for s in shards.all)
-        for name in self.names:
+        for name in self._held:
             if (values := self._read(name)).nbytes <= room:
                 self._kept[name], room = values, room - values.nbytes
             del values
@@ -85,7 +86,7 @@ class SavedWeights:
         with_masters = {
             shard.name: shard for shard in shards.all if shards.masters.keeps(shard.name)
         }
-        for name in self.names:
+        for name in self._held:
             parameter = self._contents.parameters[name]
             values = self._kept.pop(name) if name in self._kept else self._read(name)
             if hasattr(parameter, "ds_tensor"):

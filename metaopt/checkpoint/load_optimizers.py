@@ -81,7 +81,7 @@ class SavedOptimizers:
         if not reader.has(sources.twin, "optimizers"):
             return None
         rests: list[dict[str, Any]] = reader.value(sources.twin, "optimizers")
-        is_partial = job.shards.count > 1 or job.shards.are_partial
+        is_partial = not job.shards.are_everything
         is_partial = is_partial or sources.place["number of shards"] > 1 or sources.place["split"]
         if not sources.of("optimizers", Scope.SHARDS) or (
             is_partial and not sources.same_layout and _has_arrays(rests)

@@ -139,8 +139,8 @@ class Snapshot:
         self._add_value("settings", settings)
         for shard in self._owned_shards():
             (placement, elements), others = job.shards.state_placement(shard), {}
-            if placement.split != shard.param.placement.split and job.topology.rank("tensor"):
-                continue  # Every rank along the tensor axis has all of this state.
+            if (split := shard.param.placement.split) and split.part and not placement.split:
+                continue  # Every rank along the split has all of this state.
             shape = placement.local_shape if shard.part is None else (len(elements),)
             for key, value in state_of.get(shard.param.tensor, {}).items():
                 is_step = str(key).rpartition("/")[2] == "step"

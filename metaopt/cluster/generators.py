@@ -1,6 +1,9 @@
 """The states of the global random generators."""
 
+import contextlib
 import random
+import zlib
+from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
@@ -34,3 +37,46 @@ def restore_torch_generators(states: dict[str, Any], device: torch.device) -> No
     torch.set_rng_state(states["torch"])
     if device.type == "cuda" and states["cuda"] is not None:
         torch.cuda.set_rng_state(states["cuda"], device)
+
+
+class ForkedGenerators:
+    """Gives torch's generators other streams for a while, which follow from their state now.
+
+    Ranks whose generators are alike draw the same numbers under the same key.
+    """
+
+    def __init__(self, device: torch.device) -> None:
+        self._generators = [torch.default_generator]
+        if device.type == "cuda":
+            self._generators.append(torch.cuda.default_generators[device.index or 0])
+        self._states = [generator.get_state() for generator in self._generators]
+        self._base = zlib.crc32(self._states[0].numpy().data)
+        self._seeded = self._states
+        self.has_drawn = False
+        """Whether anything drew from one of the streams."""
+
+    def seed(self, *key: int) -> None:
+        """Start the stream of this key."""
+        self._note_draws()
+        seed = zlib.crc32(repr(key).encode(), self._base)
+        self._seeded = [generator.manual_seed(seed).get_state() for generator in self._generators]
+
+    @contextlib.contextmanager
+    def stream(self, *key: int) -> Iterator[None]:
+        """Inside, the stream of this key. Afterwards, the generators are as they were."""
+        self.seed(*key)
+        try:
+            yield
+        finally:
+            self._note_draws()
+            for generator, state in zip(self._generators, self._states, strict=True):
+                generator.set_state(state)
+            self._seeded = self._states
+
+    def advance(self) -> None:
+        """So that the next fork has other streams."""
+        torch.rand((), device="cpu")
+
+    def _note_draws(self) -> None:
+        pairs = zip(self._generators, self._seeded, strict=True)
+        self.has_drawn = self.has_drawn or not all(g.get_state().equal(s) for g, s in pairs)

@@ -52,6 +52,22 @@ def communicating(purpose: str) -> Iterator[None]:
         ) from error
 
 
+@contextlib.contextmanager
+def ending_job_on_error() -> Iterator[None]:
+    """Around code in which other ranks wait for this one. Its error becomes their `ClusterError`.
+
+    A `ClusterError` is one that they know of already.
+    """
+    global lost
+    try:
+        yield
+    except Exception as error:
+        if heartbeat is not None and not (lost or isinstance(error, ClusterError)):
+            lost = f"Rank {dist.get_rank()} raised {type(error).__name__}: {error!s:.1000}"
+            heartbeat.end_others(lost)
+        raise
+
+
 def end_job(reason: str, grace_seconds: float) -> None:
     """From another thread: have the main one raise, even in a collective of the user's own."""
     global lost

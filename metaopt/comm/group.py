@@ -69,6 +69,10 @@ class Group:
         self.scratch = Scratch()
         self.handle: Any = handle
 
+    def alone(self) -> Group:
+        """A group of this rank and no other."""
+        return Group([self.ranks[self.rank]], 0, self.device, None)
+
     def reduces_in_two_phases(self, dtype: torch.dtype) -> bool:
         """Whether a reduce-scatter and then an all-gather do better than `all_reduce`."""
         return False
@@ -84,11 +88,21 @@ class Group:
         self._count(2 * tensor.nbytes)
         return Transfer([self._start(dist.all_reduce, tensor, op)])
 
-    def broadcast(self, tensor: torch.Tensor) -> None:
-        """Copy the first rank's tensor to the others."""
+    def broadcast(self, tensor: torch.Tensor, source: int = 0) -> None:
+        """Copy one rank's tensor to the others."""
         if self.size > 1:
             self._count(tensor.nbytes)
-            Transfer([self._start(dist.broadcast, tensor, self.ranks[0])]).wait()
+            Transfer([self._start(dist.broadcast, tensor, self.ranks[source])]).wait()
+
+    def start_send(self, tensor: torch.Tensor, peer: int) -> Transfer:
+        """Only `peer` takes part, with `start_receive`. Messages arrive in the order of sending."""
+        meter.count(tensor.nbytes)
+        with communicating("sending a tensor"):
+            return Transfer([self._isend(tensor, peer)])
+
+    def start_receive(self, tensor: torch.Tensor, peer: int) -> Transfer:
+        with communicating("receiving a tensor"):
+            return Transfer([self._irecv(tensor, peer)])
 
     def gather_objects(self, value: Any) -> list[Any]:
         """Each rank's Python object, in rank order."""
@@ -112,6 +126,8 @@ class Group:
         self, rows: torch.Tensor, sent: Sequence[int], received: Sequence[int]
     ) -> tuple[torch.Tensor, Transfer]:
         """Send `sent[r]` rows to rank r, and get `received[r]` rows from it, both in rank order."""
+        if self.size == 1:
+            return rows.clone(), Transfer()
         out = rows.new_empty(sum(received), *rows.shape[1:])
         self._count(rows.nbytes)
         arguments = (out, rows.contiguous(), list(received), list(sent))
@@ -190,6 +206,12 @@ class Group:
     def _start(self, collective: Callable[..., Any], *args: Any) -> Any:
         with communicating("exchanging tensors"):
             return collective(*args, group=self.handle, async_op=True)
+
+    def _isend(self, tensor: torch.Tensor, peer: int, tag: int = 0) -> Any:
+        return dist.isend(tensor, None, self.handle, tag, group_dst=peer)
+
+    def _irecv(self, tensor: torch.Tensor, peer: int, tag: int = 0) -> Any:
+        return dist.irecv(tensor, None, self.handle, tag, group_src=peer)
 
     def _peers(self) -> list[int]:
         return [peer for peer in range(self.size) if peer != self.rank]

@@ -62,6 +62,7 @@ class Heartbeat:
         self._watch, self._end, self._on_gpu = watch, end, on_gpu
         self._wake, self._answered = threading.Event(), threading.Event()
         self._asked = False
+        self._own_reason: str | None = None
         self._silent: list[int] | None = None
         self._last_heard = (b"", time.monotonic())
         self._store.set(self._keys[rank], "0")
@@ -79,6 +80,11 @@ class Heartbeat:
         self._answered.set()
         return self._silent
 
+    def end_others(self, reason: str) -> None:
+        """End the job on the other ranks. It waits for them to hear, as the store may end too."""
+        self._own_reason = reason
+        time.sleep(_SILENT_BEATS * beat_seconds(self.timeout))
+
     def stop(self) -> None:
         self._wake.set()
         self._thread.join(1.0)
@@ -95,9 +101,10 @@ class Heartbeat:
 
     def _beat(self) -> None:
         self._store.set(self._keys[self._rank], str(time.monotonic_ns()))
-        if reason := self._watch() or (self._on_gpu and self._watch_next_rank()):
+        reason = self._own_reason or self._watch()
+        if reason := reason or (self._on_gpu and self._watch_next_rank()) or None:
             self._store.compare_set(_REASON, "", reason)
-        if self._store.check([_REASON]):
+        if self._store.check([_REASON]) and not self._own_reason:
             reason = self._store.get(_REASON).decode()
             self._wake.set()
             self._end(reason, _SILENT_BEATS * beat_seconds(self.timeout))

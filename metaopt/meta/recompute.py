@@ -58,7 +58,7 @@ class Recompute(ModelTier):
 
     @classmethod
     def advice(cls, context: Context) -> str | None:
-        if context.is_tight(stage=1, degree=context.axis_size("data")):
+        if context.is_tight(stage=1, degree=context.data_ranks):
             return "weights, gradients and state leave less than half the memory for activations"
         return None
 

@@ -58,7 +58,7 @@ class Sharding(ParallelTier):
 
     @classmethod
     def can_apply(cls, context: Context) -> bool | Refusal:
-        size, reducer = context.axis_size("data"), context.reducer
+        size, reducer = context.data_ranks, context.reducer
         if size == 1:
             return Refusal(
                 f"{context.why_one_rank}, so there is nothing to shard. {context.more_ranks}."
@@ -117,7 +117,7 @@ class Sharding(ParallelTier):
     def enable(cls, strategy: Strategy, context: Context) -> None:
         """The lowest stage that leaves half the memory free, within a node if that will do."""
         super().enable(strategy, context)
-        size, hosts = context.axis_size("data"), context.data_hosts
+        size, hosts = context.data_ranks, context.data_hosts
         node = hosts.count(hosts[0])
         runs = [hosts[start : start + node] for start in range(0, size, node)]
         in_nodes = 1 < node < size and all(run == run[:1] * node for run in runs)
@@ -170,4 +170,4 @@ class Sharding(ParallelTier):
 
     @classmethod
     def _degree(cls, context: Context) -> int:
-        return cls.config_in(context).sharding_degree or context.axis_size("data")
+        return cls.config_in(context).sharding_degree or context.data_ranks

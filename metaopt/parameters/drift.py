@@ -19,9 +19,15 @@ from metaopt.comm.group import Group
 from metaopt.comm.layout import is_dense
 from metaopt.comm.readback import Readback
 from metaopt.errors import ClusterError
-from metaopt.parameters.placement import Placement, local_tensor, placement_of, stored_values
+from metaopt.parameters.placement import (
+    Placement,
+    is_remote,
+    local_tensor,
+    placement_of,
+    stored_values,
+)
 from metaopt.parameters.table import ParameterTable
-from metaopt.topology import AXES, Topology
+from metaopt.topology import AXES, STAGE_AXES, Topology
 
 PERIOD = 99
 """Every weight is compared once in so many windows. On an accelerator, it takes one window more."""
@@ -189,7 +195,8 @@ class DriftCheck:
         facts = [_weight_fact(name, tensor, placement, self._topology)()]
         if placement.split or placement.shards > 1:  # Other ranks hold other elements of it.
             value = "new ones" if edited else "the old ones"
-            facts.append(self._fact(f"the values of {name}", value, _WEIGHTS))
+            group = self._topology.collectives(*STAGE_AXES) if placement.home else self._group
+            facts.append(Fact(f"the values of {name}", value, group.rank, group.size, _WEIGHTS))
         return facts
 
     def _settings(self) -> dict[str, str]:
@@ -221,13 +228,16 @@ def _weight_fact(
     subject = f"the values of {name}"
     if placement.split or placement.shards > 1:
         part = placement.split.part if placement.split else 0
-        subject += f" (part {part}, shard {topology.rank('data') % placement.shards})"
+        shard = topology.collectives(*placement.data_axes).rank % placement.shards
+        subject += f" (part {part}, shard {shard})"
     finish = _start_checksum(values if copies > 1 else values[:0])
     return lambda: Fact(subject, f"checksum {finish()}", copy, copies, _WEIGHTS)
 
 
 def is_plain(tensor: torch.Tensor) -> bool:
     """A frozen parameter may be anything, such as a quantised tensor with no memory of its own."""
+    if is_remote(tensor):
+        return False
     local = local_tensor(tensor)
     is_ordinary = type(local) in (torch.Tensor, torch.nn.Parameter) and not local.is_quantized
     return is_ordinary and local.layout is torch.strided and is_dense(local)

@@ -24,7 +24,10 @@ from metaopt.parameters.loading.initialisers import bytes_of, initialise
 from metaopt.parameters.loading.stored import StoredTensor
 from metaopt.parameters.placement import (
     Placement,
+    attributes_of,
+    home_of,
     is_dtensor,
+    is_remote,
     local_tensor,
     placement_of,
     replace_local,
@@ -39,7 +42,7 @@ Tensors = dict[torch.Tensor, torch.Tensor]
 class InitialValues:
     """Of a tensor that is split or sharded, each rank reads its own part from the files.
 
-    Every other tensor gets the values that rank 0 has, makes or reads.
+    Under a pipeline only its holders do. Every other tensor gets the values that rank 0 has, makes or reads.
     """
 
     def __init__(
@@ -48,7 +51,9 @@ class InitialValues:
         """Collective."""
         self._model, self._files = table.model, files
         self._everyone = topology.collectives(*AXES)
-        self._readers = topology.collectives("replica", "data")
+        self._holders = topology.collectives(*AXES[:-1])
+        self._made_elsewhere: set[torch.Tensor] = set()
+        """Remote tensors stay on the meta device when they have been filled."""
         self._adapters = Adapters(table.model)
         self._look_up_names()
         self._all_read = files is not None and self._files_agree(files)
@@ -60,7 +65,9 @@ class InitialValues:
 
     def fill_meta(self, tensors: Iterable[torch.Tensor]) -> None:
         """Collective. `fill` those that are on the meta device."""
-        if blank := [tensor for tensor in tensors if tensor.is_meta]:
+        if blank := [
+            tensor for tensor in tensors if tensor.is_meta and tensor not in self._made_elsewhere
+        ]:
             self.fill(blank)
 
     def fill(self, tensors: Sequence[torch.Tensor]) -> None:
@@ -69,13 +76,20 @@ class InitialValues:
         blank = {tensor for tensor in tensors if tensor.is_meta}
         # A model that came split has its values already, in parts that no one rank could send.
         kept = {t for t in tensors if is_dtensor(t) and t not in blank and not self._is_stored(t)}
-        broadcast_tensors(self._readers, [local_tensor(t) for t in tensors if t in kept])
+        broadcast_tensors(self._holders, [local_tensor(t) for t in tensors if t in kept])
 
         device = self._everyone.device
-        for tensor in (tensor for tensor in tensors if tensor in blank):
-            replace_local(tensor, torch.empty_like(local_tensor(tensor), device=device))
-        outs = {tensor: local_tensor(tensor) for tensor in tensors if tensor not in kept}
-        self._produce(outs, {t: placement_of(t) for t in outs if is_dtensor(t)}, blank)
+        outs = {}
+        for tensor in (tensor for tensor in tensors if tensor not in kept):
+            if is_remote(tensor):
+                outs[tensor] = torch.empty(0, dtype=tensor.dtype, device=device)
+                continue
+            if tensor in blank:
+                replace_local(tensor, torch.empty_like(local_tensor(tensor), device=device))
+            outs[tensor] = local_tensor(tensor)
+        self._produce(
+            outs, {t: placement_of(t) for t in outs if is_dtensor(t) or home_of(t)}, blank
+        )
 
     def parts(self, wanted: Mapping[torch.Tensor, Placement], into: Tensors) -> Tensors:
         """Collective. For tensors on the meta device, the flat values that this rank stores.
@@ -86,6 +100,9 @@ class InitialValues:
         self._require_names(wanted)
         flats, outs, device = dict(into), {}, self._everyone.device
         for tensor, placement in wanted.items():
+            if placement.is_remote:
+                outs[tensor] = torch.empty(0, dtype=tensor.dtype, device=device)
+                continue
             shape = _part_of(torch.empty(tensor.shape, device="meta"), placement).shape
             if tensor not in flats:
                 flats[tensor] = torch.empty(shape.numel(), dtype=tensor.dtype, device=device)
@@ -100,6 +117,7 @@ class InitialValues:
     ) -> None:
         """Collective. Write values to `outs`: the whole for a tensor that has no placement."""
         group = self._everyone
+        self._made_elsewhere.update(filter(is_remote, outs))
         if self._adapters.copies or self._adapters.magnitudes:  # They start from other tensors.
             self._look_up_names()
         own = {t: p for t, p in placements.items() if self._all_read and self._is_stored(t)}
@@ -129,7 +147,8 @@ class InitialValues:
             whole = wholes.pop(tensor)  # Until now, no other rank has touched its memory.
             if whole.numel():
                 group.broadcast(bytes_of(whole))
-            outs[tensor].copy_(_part_of(whole, placements[tensor]))
+            if not placements[tensor].is_remote:
+                outs[tensor].copy_(_part_of(whole, placements[tensor]))
 
     def _make(
         self, wholes: Tensors, blank: set[torch.Tensor], derived: Mapping[torch.Tensor, Derived]
@@ -171,8 +190,9 @@ class InitialValues:
     def _read(self, tensor: torch.Tensor, out: torch.Tensor, part: Placement | None = None) -> None:
         assert self._files is not None
         name = self._names[tensor]
-        stored = self._files.stored(name)
-        self._files.read(name, [_part_of(each, part) if part else each for each in stored], out)
+        if not (part and part.is_remote):
+            stored = self._files.stored(name)
+            self._files.read(name, [_part_of(each, part) if part else each for each in stored], out)
         if self._progress is not None:
             self._progress.update(self._unread.pop(name, 0))
             if not self._unread:
@@ -233,7 +253,7 @@ def _like(tensor: torch.Tensor, out: torch.Tensor) -> torch.Tensor:
     whole = out.new_empty(tensor.shape)
     if isinstance(tensor, nn.Parameter):
         whole = nn.Parameter(whole, tensor.requires_grad)
-        vars(whole).update({} if is_dtensor(tensor) else vars(tensor))
+        vars(whole).update({} if is_dtensor(tensor) else attributes_of(tensor))
     return whole
 
 
@@ -242,6 +262,7 @@ def _assembled(
 ) -> torch.Tensor:
     """Collective. The whole from the parts, however many ranks hold each."""
     whole = part.new_zeros(tensor.shape)
-    _part_of(whole, placement).copy_(part)
+    if not placement.is_remote:
+        _part_of(whole, placement).copy_(part)
     group.all_reduce(bytes_of(whole), dist.ReduceOp.MAX)
     return whole

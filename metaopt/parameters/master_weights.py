@@ -15,7 +15,7 @@ from metaopt.model.names import labels_of, modules_in, names_in
 from metaopt.optim.batch import batch_elements
 from metaopt.optim.norms import widened
 from metaopt.parameters.master import Master, MasterBlock
-from metaopt.parameters.placement import local_tensor, replace_local
+from metaopt.parameters.placement import is_remote, local_tensor, replace_local
 from metaopt.parameters.shard import Shard
 from metaopt.parameters.table import Param
 
@@ -66,7 +66,9 @@ class MasterWeights:
     def cast(self, tensors: Iterable[Any]) -> None:
         """Change real tensors in place."""
         for tensor in tensors:
-            if self.half is None or (name := self._to_cast.pop(tensor, None)) is None:
+            if self.half is None or is_remote(tensor):
+                continue
+            if (name := self._to_cast.pop(tensor, None)) is None:
                 continue
             local = local_tensor(tensor).detach()
             if self.half.masters and tensor.requires_grad:
@@ -78,6 +80,10 @@ class MasterWeights:
         name = self._to_cast.pop(tensor, None)
         if name is not None and self.keeps(name) and tensor.requires_grad:
             self._initial[name] = (values.clone(), start)
+
+    def forget(self, tensor: Any) -> None:
+        """In place of `cast`: the tensor is leaving this rank."""
+        self._to_cast.pop(tensor, None)
 
     def original_dtype(self, name: str, tensor: torch.Tensor) -> torch.dtype:
         return self.original_dtypes.get(name, tensor.dtype)

@@ -1,7 +1,8 @@
 """Which elements of a parameter this rank holds.
 
-The tensor axis may *split* a parameter along one dimension, which leaves each rank a *local*
-tensor. Stage 3 may *shard* that again, which leaves it one range of the local tensor's elements.
+A pipeline gives a parameter a *home* on its axis, and on the other ranks it is *remote*. The tensor
+or the expert axis may *split* it along one dimension, which leaves each rank a *local* tensor.
+Stage 3 may *shard* that again, which leaves it one range of the local tensor's elements.
 A split parameter is a DTensor. A sharded one knows its share, or has DeepSpeed's marks.
 """
 
@@ -17,13 +18,17 @@ import torch.distributed as dist
 
 from metaopt import torch_private
 from metaopt.comm.faults import communicating
+from metaopt.comm.group import Group
 from metaopt.comm.layout import balance, flat_view, memory_order
-from metaopt.topology import MODEL_AXES, Topology
+from metaopt.topology import DATA_AXES, Topology
 
 Key = TypeVar("Key")
 
 SHARD_DIM = "metaopt_shard"
 """The name of the mesh dimension over which stage 3 shards."""
+
+HOME = "_metaopt_home"
+"""The attribute in which a parameter keeps its `Home`."""
 
 
 class Split(NamedTuple):
@@ -37,6 +42,23 @@ class Split(NamedTuple):
         return whole.chunk(self.parts, self.dim)[self.part]
 
 
+class Home(NamedTuple):
+    """The rank of the pipeline axis that holds a parameter."""
+
+    group: Group
+    rank: int
+
+    def __reduce__(self) -> tuple[type, tuple[()]]:
+        return type(None), ()  # A copy of the parameter is in no pipeline.
+
+    def share(self, whole: torch.Tensor) -> torch.Tensor:
+        """Collective. The values that `whole` has at home."""
+        whole = whole.contiguous()
+        if whole.numel():
+            self.group.broadcast(whole.view(-1).view(torch.uint8), self.rank)
+        return whole
+
+
 @dataclass(frozen=True)
 class Placement:
     shape: torch.Size
@@ -47,7 +69,19 @@ class Placement:
     shards: int = 1
     """Over how many ranks stage 3 has sharded the local tensor."""
     shard: range | None = None
-    """This rank's elements of the local tensor, if it is sharded."""
+    """This rank's elements of the local tensor, if it is sharded or remote."""
+    split_axis: str | None = None
+    """`"tensor"` or `"expert"`, if it is split."""
+    home: Home | None = None
+
+    @property
+    def is_remote(self) -> bool:
+        return self.home is not None and self.home.rank != self.home.group.rank
+
+    @property
+    def data_axes(self) -> tuple[str, ...]:
+        """Those over which its gradient is reduced, and over which it is sharded."""
+        return ("expert_data",) if self.split_axis == "expert" else DATA_AXES
 
     @property
     def local_shape(self) -> torch.Size:
@@ -68,11 +102,12 @@ class Placement:
         """This rank's index among the ranks of its replica that have its elements, and their count.
 
         Args:
-            shards: The number of ranks of the data axis that divide the local tensor.
+            shards: The number of ranks along `data_axes` that divide the local tensor.
         """
-        index, count = topology.rank("data") // shards, topology.size("data") // shards
-        for axis in MODEL_AXES:
-            if not (axis == "tensor" and self.split):
+        data = topology.collectives(*self.data_axes)
+        index, count = data.rank // shards, data.size // shards
+        for axis, differs in (("pipeline", self.home), ("tensor", self.split_axis == "tensor")):
+            if not differs:
                 size = topology.size(axis)
                 index, count = index * size + topology.rank(axis), count * size
         return index, count
@@ -84,13 +119,17 @@ def owned_by(
     """Give each part one owner among the ranks that have it, evenly. Returns this rank's.
 
     Args:
-        shards: As for `Placement.copy_among`. By default, each placement's own.
+        shards: The sharding degree. By default, each placement's own number of shards.
     """
     alike = collections.defaultdict(list)
     for key, (placement, _) in parts.items():
-        alike[bool(placement.split), shards or placement.shards].append(key)
+        count = shards or placement.shards
+        if shards and placement.split_axis == "expert":
+            count = topology._grid.expert_degree(shards)
+        if not placement.is_remote:
+            alike[placement.split_axis, placement.home is None, count].append(key)
     owned = []
-    for (_, count), keys in alike.items():
+    for (*_, count), keys in alike.items():
         copy, copies = parts[keys[0]][0].copy_among(topology, count)
         owners = balance([len(parts[key][1]) for key in keys], copies)
         owned += [key for key, owner in zip(keys, owners, strict=True) if owner == copy]
@@ -102,25 +141,43 @@ def share_of(tensor: torch.Tensor) -> Any:
     return getattr(tensor, "_metaopt_share", None)
 
 
+def home_of(parameter: torch.Tensor) -> Home | None:
+    return getattr(parameter, HOME, None)
+
+
+def is_remote(parameter: torch.Tensor) -> bool:
+    """Whether another rank of the pipeline axis holds it."""
+    return (home := home_of(parameter)) is not None and home.rank != home.group.rank
+
+
 def placement_of(parameter: Any) -> Placement:
     if (share := share_of(parameter)) is not None:
         return share.placement  # type: ignore[no-any-return]
+    if is_remote(parameter):
+        order, axis = tuple(memory_order(parameter)), _split_axis(parameter)
+        return Placement(parameter.shape, order, None, 1, range(0), axis, home_of(parameter))
     if hasattr(parameter, "ds_tensor"):
         shape, step, rank = parameter.ds_shape, parameter.ds_tensor.ds_numel, dist.get_rank()
         shard = range(shape.numel())[rank * step : (rank + 1) * step]
         return Placement(shape, tuple(range(len(shape))), None, dist.get_world_size(), shard)
     if not is_dtensor(parameter):
-        return Placement(parameter.shape, tuple(memory_order(parameter)))
+        return Placement(parameter.shape, tuple(memory_order(parameter)), home=home_of(parameter))
 
     mesh, last = parameter.device_mesh, parameter.placements[-1]
-    placement = Placement(parameter.shape, tuple(range(parameter.ndim)))
+    placement = Placement(parameter.shape, tuple(range(parameter.ndim)), home=home_of(parameter))
     if mesh.ndim > is_sharded(parameter) and last.is_shard():
         split = Split(last.dim, mesh.get_local_rank(mesh.ndim - 1), mesh.size(mesh.ndim - 1))
-        placement = replace(placement, split=split)
+        placement = replace(placement, split=split, split_axis=_split_axis(parameter))
     if is_sharded(parameter):
         shard = row_range(placement.local_shape, mesh.get_local_rank(0), mesh.size(0))
         placement = replace(placement, shards=mesh.size(0), shard=shard)
     return placement
+
+
+def _split_axis(parameter: Any) -> str | None:
+    if not is_dtensor(parameter):
+        return None
+    return "expert" if parameter.device_mesh.mesh_dim_names == ("expert",) else "tensor"
 
 
 def is_dtensor(tensor: torch.Tensor) -> bool:
@@ -137,7 +194,8 @@ def is_sharded(tensor: Any) -> bool:
 def is_partial(tensor: torch.Tensor) -> bool:
     """Whether a rank may hold less than all of it."""
     inner = inner_tensors(tensor).values()
-    return is_dtensor(tensor) or is_sharded(tensor) or any(map(is_partial, inner))
+    is_spread = is_dtensor(tensor) or is_sharded(tensor) or home_of(tensor) is not None
+    return is_spread or any(map(is_partial, inner))
 
 
 def inner_tensors(tensor: Any) -> dict[str, torch.Tensor]:
@@ -152,7 +210,7 @@ def attributes_of(parameter: torch.Tensor) -> dict[str, Any]:
     if (share := share_of(parameter)) is not None:
         return share.attributes  # type: ignore[no-any-return]
     own = {} if inner_tensors(parameter) else vars(parameter)
-    return {key: value for key, value in own.items() if key != "_is_param"}
+    return {key: value for key, value in own.items() if key not in ("_is_param", HOME)}
 
 
 def row_range(shape: torch.Size, rank: int, ranks: int) -> range:
@@ -165,6 +223,8 @@ def local_tensor(tensor: torch.Tensor) -> torch.Tensor:
     """The plain tensor behind a DTensor or a sharded parameter. Any other is returned as it is."""
     if (share := share_of(tensor)) is not None:
         return share.local.detach()  # type: ignore[no-any-return]
+    if is_remote(tensor):
+        return torch.empty(0, dtype=tensor.dtype, device=tensor.device)
     return torch_private.local_tensor(tensor).detach() if is_dtensor(tensor) else tensor
 
 
@@ -176,7 +236,15 @@ def stored_values(parameter: Any) -> torch.Tensor:
 
 
 def gathered(parameter: Any) -> torch.Tensor:
-    """Collective for a parameter that is split or sharded. A copy of the whole tensor."""
+    """Collective for a parameter that `is_partial`. A copy of the whole tensor."""
+    if (home := home_of(parameter)) is None:
+        return _gathered_at_home(parameter)
+    if home.rank == home.group.rank:
+        return home.share(_gathered_at_home(parameter))
+    return home.share(torch.empty(parameter.shape, dtype=parameter.dtype, device=home.group.device))
+
+
+def _gathered_at_home(parameter: Any) -> torch.Tensor:
     with torch.no_grad(), communicating("gathering weights"):
         if hasattr(parameter, "ds_tensor"):
             parts = [torch.empty_like(parameter.ds_tensor) for _ in range(dist.get_world_size())]

@@ -24,7 +24,7 @@ from metaopt.parameters.master_weights import MasterWeights
 from metaopt.parameters.placement import Placement, gathered, owned_by
 from metaopt.parameters.shard import Shard
 from metaopt.parameters.table import Param, ParameterTable, nested_optimizers
-from metaopt.topology import Topology
+from metaopt.topology import STAGE_AXES, Topology
 
 partial_optimizers: weakref.WeakSet[torch.optim.Optimizer] = weakref.WeakSet()
 """Those whose state covers only one rank's share."""
@@ -45,6 +45,7 @@ class ShardSet:
 
     Args:
         group: The ranks that divide one copy of the update among them, if there are several.
+        expert_group: The same for the update of experts.
         keep_whole: Whether they divide it by tensors, and never cut through one.
         offload: Whether optimizer state lives in host memory.
     """
@@ -55,6 +56,7 @@ class ShardSet:
         masters: MasterWeights,
         topology: Topology,
         group: Group | None,
+        expert_group: Group | None,
         *,
         keep_whole: bool,
         offload: bool,
@@ -65,13 +67,19 @@ class ShardSet:
         """Of the ranks that have a shard, one owns it: it counts it in norms, and saves it."""
         self.count = 1 if group is None else group.size
         """Into how many shares the data axis divides an update."""
-        self._topology, self._group = topology, group
+        self._topology, self._group, self._expert_group = topology, group, expert_group
+        self._is_split = topology.size("tensor") * topology.size("expert") > 1
         self._slices = group is not None and not keep_whole
 
     @property
     def are_partial(self) -> bool:
         """Whether any rank's shards may be less than whole tensors."""
-        return self._slices or self._topology.size("tensor") > 1
+        return self._slices or self._is_split
+
+    @property
+    def are_everything(self) -> bool:
+        """Whether every rank updates all of every parameter."""
+        return self.count == 1 and not self._is_split and self._topology.size("pipeline") == 1
 
     def add(self, params: Sequence[Param], shards: Sequence[Shard]) -> None:
         """Take in this rank's shards of a new generation."""
@@ -99,12 +107,11 @@ class ShardSet:
         rows = to_device([shard.param.index for shard in shards], torch.long, values.device)
         sums = values.new_zeros(len(self.table.params), *values.shape[1:])
         sums.index_copy_(0, rows, values)
-        if self._group is not None and self._slices:
-            self._group.all_reduce(sums)
-        if self._topology.rank("tensor") > 0:  # The first rank counts what is not split.
-            unsplit = [param.index for param in self.table.params if not param.placement.split]
-            sums.index_fill_(0, to_device(unsplit, torch.long, sums.device), 0)
-        return self._topology.collectives("tensor").all_reduce(sums)[rows]
+        if self._group is not None and not self._is_split:
+            return self._group.all_reduce(sums)[rows]
+        copies = [shard.param.index for shard in shards if shard not in self.owned]
+        sums.index_fill_(0, to_device(copies, torch.long, sums.device), 0)
+        return self._topology.collectives(*STAGE_AXES).all_reduce(sums)[rows]
 
     def join(
         self, parts: Mapping[Shard, torch.Tensor], params: Sequence[Param]
@@ -123,15 +130,19 @@ class ShardSet:
         for shard, values in parts.items():
             target = local[shard.param]
             (target if shard.part is None else flat_view(target, shard.part)).copy_(values)
-        if self._group is not None:
-            sum_tensors(self._group, list(local.values()))
-        return [self.unsplit(param, values) for param, values in local.items()]
+        for group, is_expert in ((self._group, False), (self._expert_group, True)):
+            held = [p for p in params if not p.placement.is_remote]
+            held = [p for p in held if (p.placement.split_axis == "expert") == is_expert]
+            if group is not None:
+                sum_tensors(group, [local[param] for param in held])
+        wholes = {param: self.unsplit(param, values) for param, values in local.items()}
+        return [home.share(w) if (home := p.placement.home) else w for p, w in wholes.items()]
 
     def unsplit(self, param: Param, local: torch.Tensor) -> torch.Tensor:
-        """Collective over the tensor axis. From tensors like the local ones, one like the whole."""
-        if (split := param.placement.split) is None:
+        """Collective along its split. From tensors like the local ones, one like the whole."""
+        if (split := param.placement.split) is None or (axis := param.placement.split_axis) is None:
             return local
-        group, sizes = self._topology.collectives("tensor"), [local.shape[split.dim]] * split.parts
+        group, sizes = self._topology.collectives(axis), [local.shape[split.dim]] * split.parts
         return autograd.all_gather(local, group, split.dim, sizes, replicated=True)
 
     def precise_weights(self) -> dict[torch.Tensor, PreciseWeight]:
@@ -162,7 +173,7 @@ class ShardSet:
         """What the optimizer's state covers: the shard, or a tensor that it must see whole."""
         param = shard.param
         if param.placement.split and needs_of(type(param.optimizer)) != "elementwise":
-            return replace(param.placement, split=None), range(param.shape.numel())
+            return replace(param.placement, split=None, split_axis=None), range(param.shape.numel())
         return param.placement, shard.elements
 
     def fit_state(self, params: Sequence[Param]) -> None:

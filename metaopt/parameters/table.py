@@ -70,7 +70,7 @@ class Param:
 
     def current_form(self) -> tuple[Any, ...]:
         tensor = self.tensor
-        if share_of(tensor) is not None:  # It refuses any change itself.
+        if share_of(tensor) is not None or self.placement.is_remote:  # It has no memory to change.
             return ()
         if is_dtensor(tensor):  # It ignores an assignment to `.data`.
             return (torch_private.storage_identity(tensor),)

@@ -5,6 +5,7 @@ from __future__ import annotations
 import copy
 import dataclasses
 import itertools
+import math
 import re
 import textwrap
 from collections.abc import Collection, Iterator, Mapping, Sequence
@@ -17,6 +18,7 @@ from metaopt.plugin.base import MetaOptimizer, Refusal
 from metaopt.plugin.context import Context
 from metaopt.reduce.settings import ReducerSettings
 from metaopt.strategy import DistributedStrategy
+from metaopt.topology import MODEL_AXES
 
 Member = type[MetaOptimizer]
 
@@ -233,11 +235,17 @@ def _assemble(chosen: Collection[Member], context: Context) -> list[Placed] | _O
 def _claim_problem(member: Member, context: Context) -> str | None:
     if (claim := member.claim_axis(context)) is None:
         return None
-    (axis, size), free = claim, context.axis_size("data")
-    if member.tier != "model" or axis not in ("tensor", "context"):
-        return "only a member of the model tier can claim an axis, and only 'tensor' or 'context'."
-    if axis in context.grid.claimed:
+    (axis, size), grid = claim, context.grid
+    if member.tier != "model" or axis not in (*MODEL_AXES, "expert"):
+        return (
+            "only a member of the model tier can claim an axis, and only 'pipeline', 'context', "
+            "'tensor' or 'expert'."
+        )
+    if axis in grid.claimed:
         return f"another member has claimed the {axis} axis. Turn one of them off."
+    free = context.data_ranks if axis == "expert" else grid.size("data")
+    if axis in ("pipeline", "tensor"):
+        free = math.gcd(free, grid.size("expert_data"))
     if free % size:
         ranks = "1 rank" if free == 1 else f"{free} ranks"
         return f"it splits the model over {size} ranks, which does not divide {ranks}."

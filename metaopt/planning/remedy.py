@@ -39,7 +39,7 @@ def find_remedy(forecast: Forecast, needed: Needed) -> Remedy:
         return attempt(changes, batch).needed <= context.memory
 
     changes: dict[str, Mapping[str, Any]] = {}
-    if context.axis_size("data") > 1 and "sharding" not in plan.disabled:
+    if context.data_ranks > 1 and "sharding" not in plan.disabled:
         changes["sharding"] = {"stage": 3, "sharding_degree": None}
     if first and context.has_blocks:
         changes["recompute"] = {}

@@ -1,8 +1,11 @@
 """Everything that a meta-optimizer is made from. The built-in ones see the job through it too."""
 
+from metaopt.cluster.generators import ForkedGenerators
 from metaopt.comm import autograd
-from metaopt.comm.group import Group
+from metaopt.comm.faults import ending_job_on_error
+from metaopt.comm.group import Group, Transfer
 from metaopt.comm.tensors import average_tensors, broadcast_tensors, gather_tensors, sum_tensors
+from metaopt.model.batch import Batch, is_causal
 from metaopt.model.blocks import find_blocks
 from metaopt.model.forward import (
     WrappedForward,
@@ -13,8 +16,11 @@ from metaopt.model.forward import (
     tensors_in,
 )
 from metaopt.model.names import labels_of, modules_in, persistent_buffers
+from metaopt.model.placeholder import Placeholder
+from metaopt.model.recorded import recorded_outputs
 from metaopt.options.typed import option, suggest
 from metaopt.parameters.master_weights import HalfWeights
+from metaopt.parameters.remote import RemoteParameter
 from metaopt.parameters.shard import Piece, Shard
 from metaopt.parameters.table import Param
 from metaopt.plugin.base import MetaOptimizer, Refusal
@@ -34,17 +40,21 @@ from metaopt.plugin.tiers.plain import (
     WindowTier,
 )
 from metaopt.plugin.tiers.replica import ReplicaTier
+from metaopt.reduce.passes import BackwardPasses
 from metaopt.reduce.settings import Capabilities, ReducerSettings
 from metaopt.topology import Topology
 
 __all__ = [
     "AnchoredReplicaTier",
     "AverageTier",
+    "BackwardPasses",
+    "Batch",
     "Capabilities",
     "CompressionTier",
     "Context",
     "FeedbackCompressor",
     "Footprint",
+    "ForkedGenerators",
     "GradientTier",
     "Group",
     "HalfWeights",
@@ -55,28 +65,34 @@ __all__ = [
     "ParallelTier",
     "Param",
     "Piece",
+    "Placeholder",
     "PrecisionTier",
     "ReducerSettings",
     "Refusal",
+    "RemoteParameter",
     "ReplicaTier",
     "RuleTier",
     "Shard",
     "Strategy",
     "Topology",
+    "Transfer",
     "WindowTier",
     "WrappedForward",
     "autograd",
     "average_tensors",
     "broadcast_tensors",
+    "ending_job_on_error",
     "entry_points",
     "find_blocks",
     "gather_tensors",
+    "is_causal",
     "labels_of",
     "map_tensors",
     "modules_in",
     "option",
     "own_methods",
     "persistent_buffers",
+    "recorded_outputs",
     "register",
     "substituted",
     "suggest",

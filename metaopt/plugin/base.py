@@ -10,6 +10,7 @@ import torch
 from torch import nn
 
 from metaopt.errors import MetaoptError
+from metaopt.model.batch import Batch
 from metaopt.optim.needs import Needs
 from metaopt.optim.on_device import DeviceUpdate
 from metaopt.parameters.shard import Piece, Shard
@@ -19,6 +20,7 @@ from metaopt.plugin.job import Job, JobView, Outcome
 from metaopt.plugin.registry import TIERS
 from metaopt.reduce.gradient import Gradient
 from metaopt.reduce.micro_batch import Compression
+from metaopt.reduce.passes import BackwardPasses
 from metaopt.reduce.settings import ReducerSettings
 from metaopt.topology import Topology
 
@@ -60,6 +62,17 @@ class Layer:
     def loss_scale(self) -> float | None:
         """What to multiply the loss by, if anything. It may change only between windows."""
         return self.inner.loss_scale()
+
+    def compute_loss(self, batch: Batch) -> tuple[torch.Tensor, float]:
+        """Collective. For `train_batch`: run forward, and return the mean loss and its weight."""
+        return self.inner.compute_loss(batch)
+
+    def run_batch(self, batch: Batch, passes: BackwardPasses) -> torch.Tensor | None:
+        """Collective. For `train_batch`: run forward and backward in parts, and return the loss.
+
+        `None` asks for one `compute_loss` and one backward pass.
+        """
+        return self.inner.run_batch(batch, passes)
 
     def _compression(self) -> Compression:
         return self.inner._compression()
@@ -107,6 +120,8 @@ class MetaOptimizer(Layer):
     """
     keeps_own_gradient: ClassVar[bool] = False
     """Whether its state belongs to one rank's data, whatever the sharding."""
+    needs_train_batch: ClassVar[bool] = False
+    """Whether it must see the batch, so that `optimizer.backward` is an error."""
     edits_gradient: bool = True
     """Whether it may change a `shard.gradient`. If not, the gradient's norm is not taken again."""
     _norm_may_be_stale = True
@@ -159,10 +174,13 @@ class MetaOptimizer(Layer):
 
     @classmethod
     def claim_axis(cls, context: Context) -> tuple[str, int] | None:
-        """The axis over which it splits the model's work, `"tensor"` or `"context"`, and its size.
+        """The axis over which it splits the model's work, and its size.
 
-        Ranks along it then read the same batch. Each must end up with the whole loss, and with the
-        whole gradient of every parameter that is not split, as `autograd.sum_gradient` gives it.
+        Ranks along `"pipeline"`, `"context"` and `"tensor"` read the same batch, and each must end
+        up with the whole loss. Along `"tensor"`, each has the whole gradient of what is not split.
+        Along `"context"`, the gradient is the mean of the ranks'. Along `"expert"`, that of a
+        parameter which is split on it is the sum over all the ranks' tokens.
+
         Leaving the member out would change the batch, so a refusal is a `StrategyError`, except in
         a job of one rank.
         """
@@ -217,6 +235,14 @@ class MetaOptimizer(Layer):
         sharded. The optimizer follows a parameter that is replaced under the same name, and a new
         one joins its first group. New tensors get rank 0's values.
         """
+
+    @classmethod
+    def place_parameters(cls, context: Context) -> dict[torch.Tensor, int]:
+        """For the member that claims `"pipeline"`: the rank along it that holds each parameter.
+
+        The other ranks get a `RemoteParameter` in its place.
+        """
+        return {}
 
     def setup(self) -> None:
         """Collective. Called once, when the model has its final form."""

@@ -16,7 +16,7 @@ from metaopt.options.typed import suggest
 from metaopt.parameters.table import held
 from metaopt.plugin.hardware import fast_half_dtypes
 from metaopt.reduce.settings import CAPABILITIES, Capabilities
-from metaopt.topology import AXES, Grid
+from metaopt.topology import AXES, DATA_AXES, Grid
 
 Strategy: TypeAlias = Any
 """A `DistributedStrategy`. It is made from the registered members, so they can't import it."""
@@ -129,8 +129,13 @@ class Context:
 
     @property
     def data_hosts(self) -> list[str]:
-        """The host of each rank on the data axis of rank 0."""
-        return [self.hosts[rank] for rank in self.grid.partition("data")[0]]
+        """The host of each rank with which rank 0 reduces gradients."""
+        return [self.hosts[rank] for rank in self.grid.partition(*DATA_AXES)[0]]
+
+    @property
+    def data_ranks(self) -> int:
+        """The number of ranks over which gradients are reduced: `data` × `context`."""
+        return self.grid.size(*DATA_AXES)
 
     @property
     def reducer(self) -> Capabilities:

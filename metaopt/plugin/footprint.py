@@ -17,7 +17,7 @@ from metaopt.parameters.master_weights import MasterWeights
 from metaopt.parameters.placement import inner_tensors
 from metaopt.parameters.table import held
 from metaopt.reduce.settings import ReducerSettings
-from metaopt.topology import Grid
+from metaopt.topology import DATA_AXES, Grid
 
 
 class Footprint:
@@ -49,8 +49,8 @@ class Footprint:
         micro_batches: int,
     ) -> None:
         self._hosts, self._grid, self._on_cpu = hosts, grid, device_type == "cpu"
-        self._data = data = grid.partition("data")
-        self._sharers, self._copies = grid.subdivide_data(settings.degree)
+        self._data = data = grid.partition(*DATA_AXES)
+        self._sharers, self._copies = grid.subdivide(settings.degree)
         self._local_sizes, numel = local_sizes, self._numel
         self._settings, self._masters = settings, MasterWeights(model, settings.half_weights)
         self._traffic: dict[str, list[float]] = {}
@@ -122,8 +122,8 @@ class Footprint:
 
     def add_block_steps(self, every: int, keeps_velocity: bool, in_half: bool) -> None:
         """Replicas meet at an anchor once in `every` updates."""
-        size = self._grid.size("data")
-        self.state += (1 + keeps_velocity) * self._precise / self._grid.size("replica", "data")
+        size = self._grid.size(*DATA_AXES)
+        self.state += (1 + keeps_velocity) * self._precise / self._grid.size("replica", *DATA_AXES)
         self.state += self._precise / size if in_half else 0
         piece = (2 * self._local_elements if in_half else self._precise) / size
         self._send("block steps", self._grid.partition("replica"), 2 * piece / every)

@@ -11,6 +11,7 @@ import torch
 
 from metaopt.comm.meter import span
 from metaopt.errors import MetaoptError
+from metaopt.parameters.placement import home_of
 from metaopt.parameters.shard import Shard
 from metaopt.parameters.shard_set import ShardSet
 from metaopt.parameters.table import Param, ParameterTable
@@ -72,6 +73,11 @@ class Job:
             raise MetaoptError(
                 f"A parameter of shape {tuple(tensors[0].shape)} became trainable after compose, "
                 "but DeepSpeed fixes its partitions at the start. Use engine='native'."
+            )
+        if self.topology.size("pipeline") > 1 and not all(map(home_of, tensors)):
+            raise MetaoptError(
+                "A parameter that was made after compose belongs to no stage of the pipeline. Put "
+                "it in the model before compose, frozen if need be."
             )
         params = self.table.add(tensors)
         self.shards.add(params, self.reducer.admit(params))

@@ -1,4 +1,4 @@
-"""Ranks that read the same batch each compute the gradient of every parameter that is not split."""
+"""Each rank of the tensor axis computes the gradient of every parameter that it does not split."""
 
 from __future__ import annotations
 
@@ -26,7 +26,7 @@ def unify_copies(
     Kernels need not repeat to the bit. But a real difference means that each rank has only one
     term of the gradient, since the parameter, or what it feeds, met split activations.
     """
-    shards = [shard for shard in shards if not shard.param.placement.split]
+    shards = [shard for shard in shards if shard.param.placement.split_axis != "tensor"]
     gradients = [shard.gradient for shard in shards]
     squares = squared_norms(gradients, replica.device)
     sums, columns = squares.new_zeros(2, len(params)), [shard.param.index for shard in shards]

@@ -2,10 +2,13 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
+
 import torch
 
 from metaopt.cluster import Cluster
 from metaopt.comm.backends.shm_buffer import LEAST_BYTES
+from metaopt.comm.process_groups import ProcessGroups
 from metaopt.model.blocks import find_units
 from metaopt.parameters.initial_values import InitialValues
 from metaopt.parameters.master_weights import MasterWeights
@@ -13,10 +16,10 @@ from metaopt.parameters.table import ParameterTable, all_tensors
 from metaopt.reduce.data_parallel import DataParallelReducer
 from metaopt.reduce.deepspeed import DeepSpeedReducer, PartitionedDeepSpeedReducer
 from metaopt.reduce.local import LocalReducer
-from metaopt.reduce.reducer import Reducer
+from metaopt.reduce.reducer import Peers, Reducer
 from metaopt.reduce.settings import ReducerSettings
 from metaopt.reduce.sharded import Stage1Reducer, Stage2Reducer
-from metaopt.topology import Grid
+from metaopt.topology import DATA_AXES, Grid
 
 
 def create_reducer(
@@ -44,20 +47,35 @@ def create_reducer(
         return kind(table, masters, groups.shared(data, device), settings, cluster.local_rank)
 
     bulky = sum(p.nbytes for p in model.parameters()) > LEAST_BYTES
-    group = groups.private(data, device, bulky)
-    if group.size == 1:
-        return LocalReducer(table, masters, group)
-    if settings.stage == 0:
-        return DataParallelReducer(table, masters, group, settings)
-
-    runs, places = grid.subdivide_data(settings.degree)
-    shard_group = group if settings.degree == group.size else groups.private(runs, device, bulky)
-    arguments = (table, masters, group, settings, shard_group, groups.private(places, device))
+    peers = _make_peers(groups, grid, DATA_AXES, settings.degree, device, bulky)
+    if peers.group.size == 1:
+        return LocalReducer(table, masters, peers.group)
+    expert_peers = None
+    if grid.size("expert") > 1:
+        degree = grid.expert_degree(settings.degree)
+        expert_peers = _make_peers(groups, grid, ["expert_data"], degree, device, bulky)
+    arguments = (table, masters, settings, peers, expert_peers)
     if settings.stage < 3:
-        return (Stage1Reducer if settings.stage == 1 else Stage2Reducer)(*arguments)
+        return (DataParallelReducer, Stage1Reducer, Stage2Reducer)[settings.stage](*arguments)
 
     from metaopt.reduce.fully_sharded import Stage3Reducer  # Importing DTensor takes a second.
 
     reducer = Stage3Reducer(*arguments)
     reducer.shard_model(initial, groups, grid)
     return reducer
+
+
+def _make_peers(
+    groups: ProcessGroups,
+    grid: Grid,
+    axes: Sequence[str],
+    degree: int,
+    device: torch.device,
+    bulky: bool,
+) -> Peers:
+    group = groups.private(grid.partition(*axes), device, bulky)
+    if degree == 1:
+        return Peers.unsharded(group)
+    runs, places = grid.subdivide(degree, axes)
+    sharers = group if degree == group.size else groups.private(runs, device, bulky)
+    return Peers(group, sharers, groups.private(places, device))

@@ -7,9 +7,10 @@ order of collectives never depends on which parameters one rank used.
 from __future__ import annotations
 
 import collections
+import contextlib
 import functools
 import itertools
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence, Set
 from typing import Any
 
 import torch
@@ -25,7 +26,7 @@ from metaopt.parameters.table import Param, ParameterTable
 from metaopt.reduce.bucket import Bucket, own_sums
 from metaopt.reduce.launch_order import LaunchOrder
 from metaopt.reduce.micro_batch import Codec, MicroBatch
-from metaopt.reduce.reducer import Consumer, Names, Reduced, Reducer, Totals
+from metaopt.reduce.reducer import Consumer, Names, Peers, Reduced, Reducer, Totals
 from metaopt.reduce.settings import ReducerSettings
 from metaopt.reduce.widening import Widening
 
@@ -38,18 +39,21 @@ class DataParallelReducer(Reducer):
     stage = 0
 
     def __init__(
-        self, table: ParameterTable, masters: MasterWeights, group: Group, settings: ReducerSettings
+        self,
+        table: ParameterTable,
+        masters: MasterWeights,
+        settings: ReducerSettings,
+        peers: Peers,
+        expert_peers: Peers | None,
     ) -> None:
-        super().__init__(table, masters, group)
-        self._settings = settings
-        self._first_group = group
-        """The ranks among which a bucket is reduced first."""
-        self._second_group = Group([group.ranks[group.rank]], 0, group.device, None)
-        """The ranks with which it is reduced after that."""
+        super().__init__(table, masters, group := peers.group)
+        self._settings, self.peers, self.expert_peers = settings, peers, expert_peers
         self._bucket_bytes = int(settings.bucket_mb * 2**20)
         # An accelerator's allocator keeps free buffers by itself, and a CPU pays for no launches.
         spare, on_accelerator = 2 * self._bucket_bytes, is_accelerator(group.device)
-        group.scratch.budget = 0 if on_accelerator else spare
+        groups = dict.fromkeys([*peers, *(expert_peers or ())])
+        for each in groups:
+            each.scratch.budget = 0 if on_accelerator else spare
         self._widening = Widening(spare if on_accelerator else 0)
         self._buckets: list[Bucket] = []
         self._bucket_of: dict[Param, Bucket] = {}
@@ -63,7 +67,7 @@ class DataParallelReducer(Reducer):
         self._transfers: collections.deque[Transfer] = collections.deque()
         # From stage 2 on, there may be no room for all of the gradient.
         self._launch_order = LaunchOrder(group, holds_first=self.stage < 2)
-        self._adopt(group)
+        self._adopt(*groups)
 
     def _adopt(self, *groups: Group) -> None:
         """Collective. NCCL connects at a group's first collective, and makes the host wait for it.
@@ -93,7 +97,12 @@ class DataParallelReducer(Reducer):
         self._buckets, self._bucket_of, self._agreed = [], {}, []
 
     def _lay_out(self, params: Sequence[Param]) -> list[Shard]:
-        buckets = self._make_buckets(params[::-1])  # Backward meets them in roughly this order.
+        by_peers = collections.defaultdict(list)
+        for param in reversed(params):  # Backward meets them in roughly this order.
+            by_peers[self.peers_of(param.placement)].append(param)
+        buckets = [b for peers, own in by_peers.items() for b in self._make_buckets(own, peers)]
+        if len(by_peers) > 1:
+            buckets.sort(key=lambda bucket: -min(param.index for param in bucket.params))
         for bucket in buckets:
             bucket.widening = self._widening
         self._buckets += buckets
@@ -101,8 +110,8 @@ class DataParallelReducer(Reducer):
         shards = (shard for bucket in buckets for shard in bucket.shards)
         return sorted(shards, key=lambda shard: shard.param.index)
 
-    def _make_buckets(self, params: Sequence[Param]) -> list[Bucket]:
-        sizes, ranks = [param.numel for param in params], self._first_group.size
+    def _make_buckets(self, params: Sequence[Param], peers: Peers) -> list[Bucket]:
+        sizes, ranks = [param.numel for param in params], _rounds(peers)[0].size
         layouts = lay_out(
             sizes,
             [param.tensor.dtype for param in params],
@@ -119,7 +128,9 @@ class DataParallelReducer(Reducer):
         is_half = members[0].name in self.masters.original_dtypes
         reduce_dtype = self._settings.reduce_dtype or (members[0].tensor.dtype if is_half else None)
         reduce_dtype = None if dtype.is_complex else reduce_dtype
-        return kind(layout, members, self._first_group, self.stage, dtype, reduce_dtype)
+        peers = self.peers_of(members[0].placement)
+        stage = self.stage if peers.sharers.size > 1 else 0
+        return kind(layout, members, _rounds(peers)[0], stage, dtype, reduce_dtype)
 
     # A micro-batch
 
@@ -138,9 +149,10 @@ class DataParallelReducer(Reducer):
             bucket: {param for param in bucket.params if param.trainable} for bucket in self._due
         }
 
-    def backward(self, loss: torch.Tensor) -> None:
+    @contextlib.contextmanager
+    def running_autograd(self) -> Iterator[None]:
         self._launch_order.begin()
-        super().backward(loss)
+        yield
         self._launch_order.end()
 
     def _add(self, gradients: dict[Param, torch.Tensor], factor: float) -> None:
@@ -202,8 +214,8 @@ class DataParallelReducer(Reducer):
 
     # The window
 
-    def pending(self) -> list[bool]:
-        return [bucket.pending is not None for bucket in self._agreed]
+    def pending(self) -> Set[Param]:
+        return {bucket.params[0] for bucket in self._agreed if bucket.pending is not None}
 
     def reduce(self, totals: Totals, consume: Consumer) -> None:
         used, codec, self._divisor = totals.used, totals.compression.codec, totals.weight
@@ -211,18 +223,19 @@ class DataParallelReducer(Reducer):
         factor = totals.factor / totals.weight
         if totals.compression.reduce is not None:
             sums = {param: own for bucket in buckets for param, own in bucket.hold_back().items()}
-            own = {param: sums[param] for param in self.table.params if param in used}
+            own = {param: sums[param] for param in self.params if param in used}
             torch_private.multiply_all(list(own.values()), [factor * self.group.size] * len(own))
             totals.compression.reduce(own)
             factor = 1.0
         else:
-            for bucket in itertools.compress(self._agreed, totals.pending):
-                self._send(bucket, codec)
+            for bucket in self._agreed:
+                if bucket.params[0] in totals.pending:
+                    self._send(bucket, codec)
             self._wait()
             for bucket in buckets:
                 self._wait(leave=1)
-                transfer = bucket.complete(self._second_group, totals.weight, codec is not None)
-                self._transfers.append(transfer)
+                copies = _rounds(self.peers_of(bucket.params[0].placement))[1]
+                self._transfers.append(bucket.complete(copies, totals.weight, codec is not None))
             self._wait()
         gradients = {s: g for b in buckets for s, g in b.gradients().items() if s.param in used}
         consume(Reduced(gradients, [b.total for b in buckets if b.total is not None], factor))
@@ -241,6 +254,12 @@ class DataParallelReducer(Reducer):
             for bucket, saved in zip(self._buckets, state, strict=True):
                 bucket.load_state_dict(saved)
             return
-        params = {param.name: param for param in self.table.params}
+        params = {param.name: param for param in self.params}
         for names, saved in zip(layout, state, strict=True):
-            self._add(own_sums(saved, [params[name] for name in names], self.group), 1.0)
+            group = self.peers_of(params[names[0]].placement).group
+            self._add(own_sums(saved, [params[name] for name in names], group), 1.0)
+
+
+def _rounds(peers: Peers) -> tuple[Group, Group]:
+    """The ranks among which a bucket is reduced first, and those among which it is after that."""
+    return (peers.sharers, peers.copies) if peers.sharers.size > 1 else (peers.group, peers.sharers)

@@ -27,7 +27,7 @@ from metaopt.parameters.master_weights import MasterWeights
 from metaopt.parameters.shard import Shard
 from metaopt.parameters.table import Param, ParameterTable
 from metaopt.reduce.local import LocalReducer
-from metaopt.reduce.reducer import Consumer, Reduced, Totals
+from metaopt.reduce.reducer import Consumer, Peers, Reduced, Totals
 from metaopt.reduce.settings import ReducerSettings
 
 REMEDY = (
@@ -85,8 +85,7 @@ class DeepSpeedReducer(LocalReducer):
         self.stage = settings.stage
         self.kind = f"DeepSpeed stage {self.stage}"
         if self.stage:
-            self.shard_group = group
-            self.copies = Group([group.ranks[group.rank]], 0, group.device, None)
+            self.peers = Peers(group, group, group.alone())
         self._offsets: dict[Shard, int] = {}
         self._config = {
             "train_micro_batch_size_per_gpu": 1,

@@ -6,6 +6,8 @@ together, and the gatherer's order says when that may leave.
 
 from __future__ import annotations
 
+import collections
+import functools
 import itertools
 from collections.abc import Sequence, Set
 from typing import Any
@@ -22,13 +24,13 @@ from metaopt.parameters.placement import SHARD_DIM, is_sharded, placement_of, sh
 from metaopt.parameters.table import Param, held
 from metaopt.reduce.bucket import Bucket
 from metaopt.reduce.micro_batch import MicroBatch
-from metaopt.reduce.reducer import Names
+from metaopt.reduce.reducer import Names, Peers
 from metaopt.reduce.row_bucket import OwnerBucket, RowBucket, regroup
 from metaopt.reduce.sharded import Stage2Reducer
 from metaopt.stage3.gatherer import Gatherer
 from metaopt.stage3.order import Request
-from metaopt.stage3.shard_model import INNER_DIM, shard_model
-from metaopt.topology import MODEL_AXES, Grid
+from metaopt.stage3.shard_model import INNER_DIM, Sharers, shard_model
+from metaopt.topology import DATA_AXES, STAGE_AXES, Grid
 
 
 class Stage3Reducer(Stage2Reducer):
@@ -38,18 +40,43 @@ class Stage3Reducer(Stage2Reducer):
 
     def shard_model(self, initial: InitialValues, groups: ProcessGroups, grid: Grid) -> None:
         """Collective."""
-        settings, device = self._settings, self.group.device
-        runs, _ = grid.subdivide_data(settings.degree)
-        # On a GPU, a group of their own lets gathers overlap reductions. A CPU shares buffers.
-        group = groups.private(runs, device) if is_accelerator(device) else self.shard_group
-        # The whole replica votes, so that an error which a vote finds reaches all of its ranks.
-        voters = groups.private(grid.replicas, torch.device("cpu"))
-        self._gatherer = Gatherer(group, voters, settings.reshard_after_forward)
-        self._order = self._gatherer.order
-        mesh, owners = _mesh(groups, grid, settings.degree, device), self._choose_owners()
-        shard_model(
-            self.table, self.masters, initial, self._gatherer, mesh, settings.wrap, owners.get
+        settings = self._settings
+        sharers: dict[str | None, Sharers] = {
+            None: self._sharers(groups, grid, self.peers, DATA_AXES, "tensor")
+        }
+        if self.expert_peers is not None:
+            sharers["expert"] = self._sharers(
+                groups, grid, self.expert_peers, ["expert_data"], "expert"
+            )
+        # All ranks of a stage vote, so that an error which a vote finds reaches them all.
+        voters = groups.private(grid.partition(*STAGE_AXES), torch.device("cpu"))
+        self._gatherer = Gatherer(
+            voters, sharers[None].group.overlaps, settings.reshard_after_forward
         )
+        self._order, owners = self._gatherer.order, self._choose_owners()
+
+        def sharers_of(tensor: torch.Tensor) -> Sharers:
+            return sharers.get(placement_of(tensor).split_axis, sharers[None])
+
+        shard_model(
+            self.table, self.masters, initial, self._gatherer, sharers_of, settings.wrap, owners.get
+        )
+
+    def _sharers(
+        self, groups: ProcessGroups, grid: Grid, peers: Peers, axes: Sequence[str], split_axis: str
+    ) -> Sharers:
+        """Collective. A split parameter's shards lie on two dimensions of the mesh."""
+        group, device = peers.sharers, self.group.device
+        if is_accelerator(device):  # With a group of their own, gathers overlap reductions.
+            group = groups.private(grid.subdivide(group.size, axes)[0], device)
+        ranks, parts = torch.tensor(grid.ranks, device="cpu"), grid.size(split_axis)
+        inside = grid.size("tensor") if split_axis == "expert" else 1
+        ranks = ranks.view(-1, group.size, parts, inside).movedim(-1, 0).flatten(0, 1)
+        along = [ranks.movedim(dim, -1).flatten(0, 1).sort().values.tolist() for dim in range(3)]
+        handles = [groups.shared(partition, device).handle for partition in along]
+        names = ("metaopt_outer", SHARD_DIM, INNER_DIM)
+        mesh = DeviceMesh.from_group(handles, device.type, ranks, mesh_dim_names=names)
+        return Sharers(group, functools.cache(mesh.__getitem__))  # Slicing takes about 1 ms.
 
     def _choose_owners(self) -> dict[torch.Tensor, int]:
         """For an optimizer that must see whole tensors. Those that it trains are balanced first."""
@@ -59,16 +86,20 @@ class Stage3Reducer(Stage2Reducer):
         entries = held(self.table.model, self.table.optimizers).values()
         trained = dict.fromkeys(tensor for tensor, *_ in reversed(entries) if tensor.requires_grad)
         others = [p for p in self.table.model.parameters() if p not in trained]
+        alike = collections.defaultdict(list)
+        for tensor in (*trained, *(p for p in others if p.is_floating_point())):
+            if not (placement := placement_of(tensor)).is_remote:
+                alike[tensor in trained, self.peers_of(placement).sharers.size].append(tensor)
         owners: dict[torch.Tensor, int] = {}
-        for tensors in (list(trained), [p for p in others if p.is_floating_point()]):
+        for (_, ranks), tensors in alike.items():
             sizes = [placement_of(tensor).local_shape.numel() for tensor in tensors]
-            owners.update(zip(tensors, balance(sizes, self.shard_group.size), strict=True))
+            owners.update(zip(tensors, balance(sizes, ranks), strict=True))
         return owners
 
     # Parameters
 
-    def _make_buckets(self, params: Sequence[Param]) -> list[Bucket]:
-        sharded, ranks = [p for p in params if is_sharded(p.tensor)], self.shard_group.size
+    def _make_buckets(self, params: Sequence[Param], peers: Peers) -> list[Bucket]:
+        sharded, ranks = [p for p in params if is_sharded(p.tensor)], peers.sharers.size
         dtypes, size = [param.tensor.dtype for param in sharded], self._bucket_bytes
         if self._settings.keep_whole:
             sizes, owners = [p.numel for p in sharded], [share_of(p.tensor).owner for p in sharded]
@@ -79,7 +110,7 @@ class Stage3Reducer(Stage2Reducer):
             units = [self._gatherer.unit_of(share_of(param.tensor)) for param in sharded]
             layouts = lay_out_rows(shapes, dtypes, units, bucket_bytes=size, ranks=ranks)
             buckets = [self._make_bucket(RowBucket, layout, sharded) for layout in layouts]
-        buckets += super()._make_buckets([p for p in params if not is_sharded(p.tensor)])
+        buckets += super()._make_buckets([p for p in params if not is_sharded(p.tensor)], peers)
         return sorted(buckets, key=lambda bucket: -min(param.index for param in bucket.params))
 
     def accepts(self, layout: Names) -> bool:
@@ -134,7 +165,7 @@ class Stage3Reducer(Stage2Reducer):
 
     def end(self) -> None:
         self._gatherer.drop()
-        self._collect(self.table.params)
+        self._collect(self.params)
         self._order.close(Request.END_OF_BACKWARD)
         super().end()
 
@@ -144,12 +175,3 @@ class Stage3Reducer(Stage2Reducer):
         self._gatherer.drop()
         self._order.note_edit("the updated weights")
         super().publish(params)
-
-
-def _mesh(groups: ProcessGroups, grid: Grid, degree: int, device: torch.device) -> DeviceMesh:
-    """Collective. A split parameter's shards lie on two of its dimensions."""
-    ranks = torch.tensor(grid.ranks, device="cpu").view(-1, degree, grid.size(*MODEL_AXES))
-    along = [ranks.movedim(dim, -1).flatten(0, 1).sort().values.tolist() for dim in range(3)]
-    handles = [groups.shared(partition, device).handle for partition in along]
-    names = ("metaopt_outer", SHARD_DIM, INNER_DIM)
-    return DeviceMesh.from_group(handles, device.type, ranks, mesh_dim_names=names)

@@ -65,7 +65,8 @@ class LocalReducer(Reducer):
 
     def reduce(self, totals: Totals, consume: Consumer) -> None:
         for param in totals.used - self._sums.keys():  # Only another rank of the replica used it.
-            self._sums[param] = self._new_sum(param).zero_()
+            if not param.placement.is_remote:
+                self._sums[param] = self._new_sum(param).zero_()
         gradients = {s: self._sums[s.param] for s in self._shards if s.param in self._sums}
         factor = totals.factor * self._divisor / totals.weight
         consume(Reduced(gradients, list(gradients.values()), factor))
@@ -79,6 +80,6 @@ class LocalReducer(Reducer):
 
     def load_state_dict(self, state: dict[str, Any], layout: Names) -> None:
         self._divisor = state["unit"]
-        for param in self.table.params:
+        for param in self.params:
             if param.name in state["tensors"]:
                 self._sums[param] = self._new_sum(param).copy_(state["tensors"][param.name])

@@ -3,16 +3,18 @@
 from __future__ import annotations
 
 import abc
+import contextlib
 import weakref
 from collections.abc import Callable, Mapping, Sequence, Set
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch.utils.hooks import RemovableHandle
 
 from metaopt.comm.group import Group
 from metaopt.parameters.master_weights import MasterWeights
+from metaopt.parameters.placement import Placement
 from metaopt.parameters.shard import Shard
 from metaopt.parameters.table import Param, ParameterTable
 from metaopt.reduce import guard
@@ -30,8 +32,8 @@ class Totals:
 
     weight: float
     used: Set[Param]
-    pending: Sequence[bool]
-    """For each entry of `Reducer.pending`, whether it was true on any rank."""
+    pending: Set[Param]
+    """What `Reducer.pending` gave on any rank."""
     factor: float
     """Multiplies the weighted mean."""
     compression: Compression
@@ -44,6 +46,20 @@ class Reduced:
     gradients: Mapping[Shard, torch.Tensor]
     buffers: Sequence[torch.Tensor]
     factor: float
+
+
+class Peers(NamedTuple):
+    """The ranks that have the same local tensor of a parameter, and each a term of its gradient."""
+
+    group: Group
+    sharers: Group
+    """Those of them that divide one copy of the update."""
+    copies: Group
+    """Those of them that have the same shards."""
+
+    @classmethod
+    def unsharded(cls, group: Group) -> Peers:
+        return cls(group, group.alone(), group)
 
 
 Consumer = Callable[[Reduced | None], None]
@@ -59,16 +75,16 @@ class Reducer(abc.ABC):
 
     kind: str
     """Names it in saved state."""
-    shard_group: Group | None = None
-    """The ranks that divide one copy of the update among them, if there are several."""
+    expert_peers: Peers | None = None
     can_admit_later = True
     """Whether parameters may join after the first generation."""
     batch: MicroBatch
 
     def __init__(self, table: ParameterTable, masters: MasterWeights, group: Group) -> None:
         self.table, self.masters, self.group = table, masters, group
-        self.copies = group
-        """The ranks of the data axis that have the same shards."""
+        self.peers = Peers.unsharded(group)
+        self.params: list[Param] = []
+        """The table's, without those that are remote."""
         self._moves_from: float = SMALL
         """The size from which a gradient is moved as it arrives."""
         self._hooks: list[RemovableHandle] = []
@@ -78,10 +94,15 @@ class Reducer(abc.ABC):
     def in_backward(self) -> bool:
         return hasattr(self, "batch") and self.batch.in_backward
 
+    def peers_of(self, placement: Placement) -> Peers:
+        is_expert = placement.split_axis == "expert"
+        return self.expert_peers if self.expert_peers and is_expert else self.peers
+
     # Parameters
 
     def admit(self, params: Sequence[Param]) -> list[Shard]:
         """Make room for a new generation, and return this rank's shards of it."""
+        self.params += (params := [param for param in params if not param.placement.is_remote])
         for param in params:
             hook = GradientHook(self, param)
             tensor = param.tensor.requires_grad_()  # A load may admit one that is frozen now.
@@ -92,6 +113,7 @@ class Reducer(abc.ABC):
     def clear(self) -> None:
         """Forget all parameters."""
         self.release()
+        self.params = []
         _remove(self._hooks)
 
     def accept_layout(self) -> None:
@@ -99,7 +121,7 @@ class Reducer(abc.ABC):
 
     def layout(self) -> Names:
         """The names of the parameters, grouped as they are stored."""
-        return [[param.name for param in self.table.params]]
+        return [[param.name for param in self.params]]
 
     def accepts(self, layout: Names) -> bool:
         """Whether a rank's own state fits, if it was saved with that `layout`."""
@@ -111,7 +133,11 @@ class Reducer(abc.ABC):
         self.batch = batch
 
     def backward(self, loss: torch.Tensor) -> None:
-        loss.backward()
+        with self.running_autograd():
+            loss.backward()
+
+    def running_autograd(self) -> contextlib.AbstractContextManager[None]:
+        return contextlib.nullcontext()
 
     def on_gradient(self, param: Param) -> None:
         """Autograd has left a gradient in `.grad`, which is usually the parameter's only one."""
@@ -125,7 +151,7 @@ class Reducer(abc.ABC):
 
     def end(self) -> None:
         """The micro-batch's gradients have all come."""
-        self._collect(self.table.params)
+        self._collect(self.params)
 
     def before_step(self) -> None:
         """The user's `step` has been called."""
@@ -139,9 +165,9 @@ class Reducer(abc.ABC):
 
     # The window
 
-    def pending(self) -> list[bool]:
-        """Flags to share as the window closes. All ranks have as many."""
-        return []
+    def pending(self) -> Set[Param]:
+        """A parameter of each bucket that has something left to send as the window closes."""
+        return set()
 
     @abc.abstractmethod
     def reduce(self, totals: Totals, consume: Consumer) -> None:

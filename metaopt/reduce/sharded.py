@@ -7,7 +7,7 @@ from collections.abc import Sequence, Set
 
 import torch
 
-from metaopt.comm.group import Group, Transfer
+from metaopt.comm.group import Transfer
 from metaopt.comm.layout import flat_view
 from metaopt.parameters.in_flight import Flights
 from metaopt.parameters.master_weights import MasterWeights
@@ -15,6 +15,7 @@ from metaopt.parameters.table import Param, ParameterTable
 from metaopt.reduce.bucket import Bucket
 from metaopt.reduce.data_parallel import DataParallelReducer
 from metaopt.reduce.micro_batch import Codec, MicroBatch
+from metaopt.reduce.reducer import Peers
 from metaopt.reduce.settings import ReducerSettings
 
 
@@ -23,22 +24,16 @@ class Stage1Reducer(DataParallelReducer):
 
     kind = "stage 1"
     stage = 1
-    shard_group: Group
 
     def __init__(
         self,
         table: ParameterTable,
         masters: MasterWeights,
-        group: Group,
         settings: ReducerSettings,
-        shard_group: Group,
-        copies: Group,
+        peers: Peers,
+        expert_peers: Peers | None,
     ) -> None:
-        super().__init__(table, masters, group, settings)
-        shard_group.scratch.budget = group.scratch.budget
-        self.shard_group = self._first_group = shard_group
-        self.copies = self._second_group = copies
-        self._adopt(shard_group, copies)
+        super().__init__(table, masters, settings, peers, expert_peers)
         self._flights = Flights() if settings.overlap_gather else None
         if self._flights:
             weakref.finalize(self, self._flights.close).atexit = False
@@ -58,6 +53,7 @@ class Stage1Reducer(DataParallelReducer):
             for bucket in reversed(self._agreed)  # Forward needs them in roughly this order.
             if bucket.layout.size
             and bucket.params[0].placement.shard is None
+            and self.peers_of(bucket.params[0].placement).sharers.size > 1
             and (params is None or not params.isdisjoint(bucket.params))
         ]
         flights = None if params is None else self._flights
@@ -73,7 +69,8 @@ class Stage1Reducer(DataParallelReducer):
 
     def _start_gather(self, bucket: Bucket, tensors: Sequence[torch.Tensor]) -> Transfer:
         flats = [flat_view(tensor) for tensor in tensors]
-        return self.shard_group.start_all_gather(flats, bucket.layout.bounds)
+        sharers = self.peers_of(bucket.params[0].placement).sharers
+        return sharers.start_all_gather(flats, bucket.layout.bounds)
 
     def _wait_for_weights(self) -> None:
         if self._flights:

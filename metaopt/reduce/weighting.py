@@ -7,6 +7,7 @@ from __future__ import annotations
 
 import contextlib
 import functools
+import itertools
 import struct
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -15,6 +16,7 @@ import torch
 
 from metaopt import torch_private
 from metaopt.comm.group import Group
+from metaopt.parameters.placement import is_remote
 from metaopt.reduce.reducer import GradientHook, Reducer
 
 Hook = Callable[[torch.Tensor], torch.Tensor | None]
@@ -32,7 +34,7 @@ def shared_unit(weight: float, group: Group, may_overflow: bool) -> float:
 
 
 @contextlib.contextmanager
-def hidden_from_user(factor: float, loss: torch.Tensor, reducer: Reducer) -> Iterator[None]:
+def hidden_from_user(factor: float, loss: torch.Tensor | None, reducer: Reducer) -> Iterator[None]:
     """Around the backward pass of a loss that was multiplied by `factor`.
 
     Hooks on parameters see the gradient of the loss as it was given. So does the `.grad` of every
@@ -41,7 +43,8 @@ def hidden_from_user(factor: float, loss: torch.Tensor, reducer: Reducer) -> Ite
     with contextlib.ExitStack() as undo:
         if factor not in (0, 1):
             # A reentrant checkpoint keeps the parameters inside it out of the graph.
-            for tensor in {*_leaves_of(loss), *reducer.table.named_tensors().values()}:
+            held = itertools.filterfalse(is_remote, reducer.table.named_tensors().values())
+            for tensor in {*held, *(() if loss is None else _leaves_of(loss))}:
                 _wrap(torch_private.gradient_hooks(tensor), _before_accumulation, factor, undo)
                 if reducer.table.find(tensor):
                     if len(hooks := torch_private.accumulation_hooks(tensor)) > 1:  # One is ours.

@@ -7,9 +7,10 @@ whether anything went wrong or drifted apart.
 
 from __future__ import annotations
 
+import contextlib
 import itertools
 import math
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 import numpy as np
@@ -57,6 +58,7 @@ class Window:
         self.drift = DriftCheck(reducer.table, topology, group)
         self._reducer, self._shards, self._table = reducer, shards, reducer.table
         self._same_batch = topology.collectives(*MODEL_AXES)
+        self._topology = topology
         self._guard = GradGuard(reducer.table)
         self._agreed: list[Param] = []
         self.unit: float | None = None
@@ -93,9 +95,9 @@ class Window:
     def backward(self, loss: torch.Tensor, weight: float, schedule: Schedule) -> None:
         if self.after_backward:
             raise self._guard.further_gradient()
-        weight, unscaled = self._checked(weight), loss.detach()
+        weight, unscaled = self.checked(weight), loss.detach()
         present = self._guard.present(may_be_edited=False)
-        unit = self._agree_on_unit(weight, schedule)
+        unit = self.agree_on_unit(weight, schedule)
         share = weight / unit if unit else 1.0
         if (factor := share * (schedule.loss_scale or 1.0)) != 1:
             for gradient in present:
@@ -103,23 +105,34 @@ class Window:
             loss = loss.to(torch.promote_types(loss.dtype, torch.float32)) * factor
 
         batch = MicroBatch(schedule, weight, unit, self.weight, self.used)
+        with self.backward_pass(batch, loss):
+            if weight or loss.requires_grad:
+                self._reducer.backward(loss)
+        self.end_backward(unscaled, weight, batch.received)
+
+    @contextlib.contextmanager
+    def backward_pass(self, batch: MicroBatch, loss: torch.Tensor | None) -> Iterator[None]:
+        """Collective. Gradients that autograd delivers inside join the sum."""
+        share = batch.weight / batch.unit if batch.unit else 1.0
         self._reducer.begin(batch)
         batch.in_backward = True
         try:
-            if weight or loss.requires_grad:
-                with weighting.hidden_from_user(share, loss, self._reducer):
-                    self._reducer.backward(loss)
+            with weighting.hidden_from_user(share, loss, self._reducer):
+                yield
         except BaseException as error:
             if batch.has_begun:  # What is in the sum can't be taken out again.
                 batch.unit = 0.0
-                batch.take(self._table.params)
+                batch.take(self._reducer.params)
                 self._fault = MetaoptError(f"The window is dropped: backward failed with {error!r}")
             raise
         finally:
             batch.in_backward = False
-        self._finish(batch, unscaled)
+        self._reducer.end()
+
+    def end_backward(self, loss: torch.Tensor, weight: float, moved: set[Param]) -> None:
+        self._count(loss, weight)
         self.after_backward = True
-        self._guard.place_stand_ins(batch.received)
+        self._guard.place_stand_ins(moved)
 
     def end_micro_batch(self, weight: float, schedule: Schedule) -> None:
         """Leave `.grad` empty. With no `backward` before, `.grad` is the micro-batch."""
@@ -136,16 +149,17 @@ class Window:
                     "the loss as float16 needs. Call optimizer.backward(loss) in its place."
                 )
             weight = weight if present else 0.0
-            self._agree_on_unit(weight, schedule)  # The other ranks may be asking in `backward`.
+            self.agree_on_unit(weight, schedule)  # The other ranks may be asking in `backward`.
             batch = MicroBatch(schedule, weight, weight, self.weight, self.used)
             self._reducer.begin(batch)
-            self._finish(batch, None)
+            self._reducer.end()
+            self._count(None, weight)
         self._reducer.before_step()
         self.micro_batches += 1
         self._loss_scale = schedule.loss_scale or 1.0
         self.last_unit, self.unit = self.unit, None
 
-    def _checked(self, weight: float) -> float:
+    def checked(self, weight: float) -> float:
         if 0 <= weight < math.inf:
             return weight
         error = MetaoptError(f"weight must be a finite number >= 0, but got {weight}.")
@@ -155,18 +169,17 @@ class Window:
         self._fault = error
         return 0.0
 
-    def _agree_on_unit(self, weight: float, schedule: Schedule) -> float:
+    def agree_on_unit(self, weight: float, schedule: Schedule) -> float:
         """Ranks agree once for each micro-batch, though a failed `backward` may be tried again."""
         if self.unit is None or (self._reducer.group.size == 1 and not self.unit):
             may_overflow = self._has_float16 or schedule.loss_scale is not None
             self.unit = weighting.shared_unit(weight, self._reducer.group, may_overflow)
         return self.unit
 
-    def _finish(self, batch: MicroBatch, loss: torch.Tensor | None) -> None:
-        self._reducer.end()
-        self.weight += batch.weight
-        if batch.weight:
-            self.losses.append((loss, batch.weight))
+    def _count(self, loss: torch.Tensor | None, weight: float) -> None:
+        self.weight += weight
+        if weight:
+            self.losses.append((loss, weight))
 
     # Closing
 
@@ -182,7 +195,7 @@ class Window:
                 self._audit()
                 totals, _ = self._exchange(compression)
             self.used = set(totals.used)
-            self.items += totals.weight
+            self.items += totals.weight / self._topology.size("context")
             try:
                 if totals.weight:
                     self._reducer.reduce(totals, lambda reduced: self._run(update, reduced))
@@ -199,7 +212,9 @@ class Window:
         if self.group.size == 1 and len(self._agreed) != len(self._table.params):
             self.accept_parameters()
         params, is_real = self._agreed, self.group.has_real_peers
-        counts_batch = self._same_batch.rank == 0 or not is_real
+        # The gradient is the mean of those along the context axis, so each of them counts.
+        rank, pending = self._topology.rank, self._reducer.pending()
+        counts_batch = not (rank("pipeline") or rank("tensor")) or not is_real
         own = [
             self.weight * counts_batch,
             self._fault is not None or len(params) != len(self._table.params),
@@ -207,7 +222,7 @@ class Window:
             *self._loss_terms(),
             any(map(_has_user_hooks, self._table.optimizers)),
             *map(self.used.__contains__, params),
-            *self._reducer.pending(),
+            *map(pending.__contains__, params),
         ]
         vector = self.group.all_reduce(torch.from_numpy(np.array(own, dtype=np.float64)))
         weight, doubts, drift, loss_gap, loss_size, hooks, *flags = vector.tolist()
@@ -221,7 +236,7 @@ class Window:
                 "cluster.sampler does."
             )
         used = set(itertools.compress(params, flags))
-        pending = [count > 0 for count in flags[len(params) :]]
+        pending = set(itertools.compress(params, flags[len(params) :]))
         totals = Totals(weight, used, pending, self.factor / self._loss_scale, compression)
         return totals, not (doubts or drift)
 
@@ -253,8 +268,8 @@ class Window:
             gradient = Gradient(shards, reduced.buffers, owned, reduced.factor, self.group)
         self.gradient = gradient
         try:
-            if self._same_batch.size > 1:
-                unify_copies(gradient.shards, self._table.params, self._same_batch, self.group)
+            if (tensor_axis := self._topology.collectives("tensor")).size > 1:
+                unify_copies(gradient.shards, self._table.params, tensor_axis, self.group)
             update(gradient)
         finally:
             self.gradient = None

@@ -26,6 +26,7 @@ from metaopt.parameters.initial_values import InitialValues
 from metaopt.parameters.link import Link, unlink
 from metaopt.parameters.loading.files import WeightFiles
 from metaopt.parameters.placement import is_dtensor
+from metaopt.parameters.remote import drop_remote, give_homes
 from metaopt.parameters.shard_set import ShardSet
 from metaopt.parameters.table import ParameterTable, all_tensors
 from metaopt.planning.plan import Plan, make_plan
@@ -38,7 +39,7 @@ from metaopt.reduce.window import Window
 from metaopt.runtime import preflight
 from metaopt.runtime.layers import build_stack
 from metaopt.runtime.optimizer import ComposedOptimizer
-from metaopt.runtime.same_batch import require_same_batch
+from metaopt.runtime.same_batch import SameBatch
 from metaopt.strategy import DistributedStrategy
 from metaopt.topology import AXES, MODEL_AXES, Topology
 
@@ -132,12 +133,13 @@ def compose_on(
     unlink(model)
     unwrap_forwards(model)
     job = _start(cluster, plan, ParameterTable(model, optimizers), device, files)
-    require_same_batch(model, job.topology.collectives(*MODEL_AXES))
     cluster._replay.models.add(model)
-    if optimizer is None:
-        return model, None
     with torch.no_grad():
-        composed = ComposedOptimizer(plan, *build_stack(plan, job), job, cluster)
+        stack = build_stack(plan, job, ["model"] if optimizer is None else registry.TIERS)
+        same_batch = SameBatch(model, job.topology.collectives(*MODEL_AXES))
+        if optimizer is None:
+            return model, None
+        composed = ComposedOptimizer(plan, *stack, job, cluster, same_batch)
     cluster._follow(job.topology)
     return model, composed
 
@@ -163,23 +165,28 @@ def _start(
     grid, settings = plan._innermost().grid, plan._settings()
     topology = Topology(grid, cluster._groups, device)
     initial = InitialValues(table, files, topology)
-    stays_meta = settings.stage == 3 or grid.size(*MODEL_AXES) > 1
+    stays_meta = settings.stage == 3 or grid.size("pipeline", "expert", "tensor") > 1
     tensors = all_tensors(table.model, table.optimizers).values()
     initial.fill([tensor for tensor in tensors if not (tensor.is_meta and stays_meta)])
     untransformed = set(table.model.parameters())
     _transform(plan, table, topology)
-    is_transformed = untransformed != set(table.model.parameters())
+    if (pipeline := topology.collectives("pipeline")).size > 1:
+        ranks = {p: rank for m, at in plan._stack for p, rank in m.place_parameters(at).items()}
+        give_homes(table, ranks, pipeline)
+    is_transformed = pipeline.size > 1 or untransformed != set(table.model.parameters())
 
     reducer = create_reducer(
         plan.strategy.engine, settings, table, initial, cluster=cluster, grid=grid, device=device
     )
+    drop_remote(table, reducer.masters, device)
     table.watch_model()
     table.on_load = reducer.masters.note_load
     shards = ShardSet(
         table,
         reducer.masters,
         topology,
-        reducer.shard_group,
+        reducer.peers.sharers if reducer.peers.sharers.size > 1 else None,
+        reducer.expert_peers.sharers if reducer.expert_peers else None,
         keep_whole=settings.keep_whole,
         offload=settings.offload and is_accelerator(device),
     )

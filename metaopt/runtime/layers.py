@@ -8,6 +8,7 @@ from contextlib import nullcontext
 import torch
 
 from metaopt.comm.meter import span
+from metaopt.model.batch import Batch
 from metaopt.optim.on_device import DeviceUpdate
 from metaopt.parameters.update import step_on_shards
 from metaopt.planning.plan import Plan
@@ -15,15 +16,18 @@ from metaopt.plugin.base import Layer, MetaOptimizer
 from metaopt.plugin.job import Job
 from metaopt.plugin.registry import TIERS
 from metaopt.reduce.micro_batch import Compression
+from metaopt.reduce.passes import BackwardPasses
 
 _FUSED = (torch.optim.Adam, torch.optim.AdamW, torch.optim.SGD)
 
 
-def build_stack(plan: Plan, job: Job) -> tuple[Layer, list[MetaOptimizer]]:
+def build_stack(
+    plan: Plan, job: Job, tiers: Sequence[str] = TIERS
+) -> tuple[Layer, list[MetaOptimizer]]:
     """Collective. Returns the outermost layer, and the members from the outside in."""
     members: list[MetaOptimizer] = []
     layer: Layer = UserOptimizer(job, members)
-    for tier in reversed(TIERS):
+    for tier in reversed(tiers):
         for member, context in reversed(plan._stack):
             if member.tier == tier:
                 layer = member(layer, job, context)
@@ -88,6 +92,12 @@ class UserOptimizer(Layer):
         return True
 
     def loss_scale(self) -> float | None:
+        return None
+
+    def compute_loss(self, batch: Batch) -> tuple[torch.Tensor, float]:
+        return batch.loss(self._job.table.model)
+
+    def run_batch(self, batch: Batch, passes: BackwardPasses) -> None:
         return None
 
     def _compression(self) -> Compression:

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import collections
 import contextlib
-import numbers
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NoReturn, TypeVar
 
@@ -14,9 +13,11 @@ from torch.optim import Optimizer
 from metaopt import torch_private
 from metaopt.cluster import Cluster
 from metaopt.comm.agreement import together
+from metaopt.comm.faults import ending_job_on_error
 from metaopt.comm.meter import span
 from metaopt.comm.tensors import average_tensors, broadcast_tensors
 from metaopt.errors import MetaoptError
+from metaopt.model.batch import Batch, LossFunction, checked_loss
 from metaopt.parameters.drift import require_agreement
 from metaopt.parameters.placement import is_dtensor, is_sharded
 from metaopt.parameters.shard import Shard
@@ -25,10 +26,11 @@ from metaopt.planning.plan import Plan
 from metaopt.plugin.base import Layer, MetaOptimizer
 from metaopt.plugin.job import Job, Outcome
 from metaopt.reduce.micro_batch import Schedule
+from metaopt.reduce.passes import BackwardPasses
 from metaopt.runtime import inner_optimizer
 from metaopt.runtime import state_dict as packing
-from metaopt.runtime.batch import LossFunction, weighted_loss
 from metaopt.runtime.monitor import Monitor, layer_norms
+from metaopt.runtime.same_batch import SameBatch
 from metaopt.runtime.scheduler import WrappedScheduler
 from metaopt.runtime.state import RunState, Stateful
 from metaopt.topology import Topology
@@ -52,14 +54,20 @@ class ComposedOptimizer(Optimizer):
     """
 
     def __init__(
-        self, plan: Plan, stack: Layer, members: Sequence[MetaOptimizer], job: Job, cluster: Cluster
+        self,
+        plan: Plan,
+        stack: Layer,
+        members: Sequence[MetaOptimizer],
+        job: Job,
+        cluster: Cluster,
+        same_batch: SameBatch,
     ) -> None:
         self.plan = plan
         """What `compose` made of the strategy. Print it to see a table."""
         self._stack, self._members, self._job, self._cluster = stack, members, job, cluster
         self._window, self._optimizers = job.window, job.table.optimizers
         self._state = RunState(job, members, cluster)
-        self._should_stop = False
+        self._same_batch, self._should_stop = same_batch, False
         self._state_is_fresh = self._holds_averages = False
         self._monitor = Monitor(job, members)
         self._begin_outcome()
@@ -70,7 +78,7 @@ class ComposedOptimizer(Optimizer):
         for optimizer in self._optimizers:
             if not is_plain:
                 inner_optimizer.guard_step(optimizer, job)
-            if job.shards.count > 1 or job.shards.are_partial or job.shards.masters.half:
+            if not job.shards.are_everything or job.shards.masters.half:
                 inner_optimizer.run_methods_on_shards(optimizer, job)
 
     def __getattr__(self, name: str) -> Any:
@@ -141,22 +149,24 @@ class ComposedOptimizer(Optimizer):
         The gradient, with whatever was in `.grad`, moves into a private sum. Weight 0 adds nothing,
         even if the loss is NaN. A weight on a GPU makes the host wait for it.
         """
-        if not (isinstance(loss, torch.Tensor) and loss.numel() == 1):
-            found = f"shape {tuple(loss.shape)}" if isinstance(loss, torch.Tensor) else repr(loss)
-            raise MetaoptError(f"The loss must be a tensor of one element, but got {found:.80}.")
-        if is_dtensor(loss) and self.topology.size("tensor") > 1:
+        for member in self._members:
+            if member.needs_train_batch:
+                raise MetaoptError(
+                    f"{member.name} divides the batch itself, so it can't start from a loss. Call "
+                    "optimizer.train_batch(inputs, targets, loss_fn) in place of forward, backward "
+                    "and step."
+                )
+        self._backward(*checked_loss(loss, weight))
+
+    def _backward(self, loss: torch.Tensor, weight: float) -> None:
+        if is_dtensor(loss) and self.topology.size("tensor") * self.topology.size("expert") > 1:
             raise MetaoptError(
                 "The loss is a DTensor, so a term of it was computed from a split parameter. Call "
                 ".full_tensor() on each such term before you add it to the others."
             )
-        number = (
-            weight.item() if isinstance(weight, torch.Tensor) and weight.numel() == 1 else weight
-        )
-        if not isinstance(number, numbers.Real):
-            raise MetaoptError(f"weight must be a single number, but got {weight!r:.80}.")
         with span("backward"):
             self._catch_up()
-            self._window.backward(loss, self._counted(float(number)), self._schedule())
+            self._window.backward(loss, self._counted(weight), self._schedule())
 
     def step(self, closure: Callable[[], Any] | None = None) -> Any:
         """Collective. End a micro-batch, empty `.grad`, and update if the window is full.
@@ -189,12 +199,29 @@ class ComposedOptimizer(Optimizer):
         `loss_fn(output, targets)` returns the mean loss and its weight. Without it, a Hugging Face
         model's `labels` give both. They may be among the inputs, or be `targets`.
         """
+        loss = self._run_batch(Batch.of(self._job.table.model, inputs, targets, loss_fn))
+        self.step()
+        return loss
+
+    def _run_batch(self, batch: Batch) -> torch.Tensor:
+        """Collective. Forward and backward."""
+        job, size = self._job, self.topology.size
         self._window.require_between_micro_batches("train_batch")
         self.zero_grad()
-        with torch.enable_grad():
-            loss, weight = weighted_loss(self._job.table.model, inputs, targets, loss_fn)
-            self.backward(loss, weight)
-        self.step()
+        self._catch_up()
+        is_shared = size("pipeline") * size("context") * size("expert") > 1
+        with (
+            self._same_batch.checked(job.table.model, batch.args, batch.kwargs),
+            ending_job_on_error() if is_shared else contextlib.nullcontext(),
+            torch.enable_grad(),
+        ):
+            counts = not self._cluster.replaying
+            passes = BackwardPasses(self._window, job.reducer, self._schedule(), counts)
+            if (loss := self._stack.run_batch(batch, passes)) is not None:
+                self._window.end_backward(loss, passes.weight, set())
+                return loss
+            loss, weight = self._stack.compute_loss(batch)
+            self._backward(loss, weight)
         return loss.detach()
 
     def flush(self) -> None:

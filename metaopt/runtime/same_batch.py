@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import contextlib
 import zlib
+from collections.abc import Iterator
 from typing import Any, NoReturn
 
 import torch
@@ -15,31 +17,34 @@ from metaopt.model.forward import WrappedForward, entry_points, tensors_in
 from metaopt.parameters.drift import checksum
 
 
-def require_same_batch(model: nn.Module, group: Group) -> None:
-    for entry in entry_points(model) if group.size > 1 else ():
-        _SameBatch(entry, group)
+class SameBatch:
+    """Has every call of the model compare its inputs over `group`."""
 
+    def __init__(self, model: nn.Module, group: Group) -> None:
+        self.group, self._is_checked = group, False
+        for entry in entry_points(model) if group.size > 1 else ():
+            _CheckedForward(entry, self)
 
-class _SameBatch(WrappedForward):
-    def __init__(self, module: nn.Module, group: Group) -> None:
-        super().__init__(module)
-        self.group = group
-
-    def __reduce__(self) -> NoReturn:
-        raise MetaoptError("A split model can't be pickled or copied. Use metaopt.full_state_dict.")
-
-    def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        self._compare(args, kwargs)
-        return self.__wrapped__(*args, **kwargs)
+    @contextlib.contextmanager
+    def checked(self, module: nn.Module, args: Any, kwargs: Any) -> Iterator[None]:
+        """Collective. Calls of the model inside are not compared again."""
+        was_checked = self._is_checked
+        if self.group.size > 1 and not was_checked:
+            self._compare(module, args, kwargs)
+        self._is_checked = True
+        try:
+            yield
+        finally:
+            self._is_checked = was_checked
 
     @torch.compiler.disable  # type: ignore[untyped-decorator]
-    def _compare(self, args: Any, kwargs: Any) -> None:
+    def _compare(self, module: nn.Module, args: Any, kwargs: Any) -> None:
         """Collective. Generators that differ all take the state of the first rank's."""
         group, tensors = self.group, tensors_in((args, dict(sorted(kwargs.items()))))
         inputs = [(t.shape, t.dtype, checksum(t)) for t in tensors if _is_ordinary(t)]
         states = torch_generator_states(group.device)
         digests = [
-            zlib.crc32(repr([inputs, self.module.training]).encode()),
+            zlib.crc32(repr([inputs, module.training]).encode()),
             sum(zlib.crc32(state.numpy().data) for state in states.values() if state is not None),
         ]
         batch, draws, *negated = group.largest([*digests, *(-digest for digest in digests)])
@@ -51,6 +56,19 @@ class _SameBatch(WrappedForward):
             )
         if draws != -negated[1]:
             restore_torch_generators(group.gather_objects(states)[0], group.device)
+
+
+class _CheckedForward(WrappedForward):
+    def __init__(self, module: nn.Module, same_batch: SameBatch) -> None:
+        super().__init__(module)
+        self.same_batch = same_batch
+
+    def __reduce__(self) -> NoReturn:
+        raise MetaoptError("A split model can't be pickled or copied. Use metaopt.full_state_dict.")
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        with self.same_batch.checked(self.module, args, kwargs):
+            return self.__wrapped__(*args, **kwargs)
 
 
 def _is_ordinary(tensor: torch.Tensor) -> bool:

@@ -90,7 +90,7 @@ def pack(run: RunState) -> dict[str, Any]:
     """The user's optimizer's own state dict, with everything else under `metaopt`."""
     job, window = run.job, run.job.window.state_dict()
     own = [optimizer.state_dict() for optimizer in job.table.optimizers]
-    is_alike = job.shards.count == 1 and job.reducer.group.size == run.cluster.world_size
+    is_alike = job.shards.are_everything and job.reducer.group.size == run.cluster.world_size
     is_alike = is_alike and not (window or any(member.keeps_own_gradient for member in run.members))
     masters = job.shards.masters
     ours = {

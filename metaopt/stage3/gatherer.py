@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import itertools
 from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple
 
@@ -21,7 +22,7 @@ class _Copy(NamedTuple):
 
 
 class Gatherer:
-    """A *unit* is the shares that one collective gathers, such as a block's.
+    """A *unit* is the shares that are gathered together, such as a block's.
 
     It keeps one unit, or single tensors up to the size of one.
 
@@ -29,9 +30,8 @@ class Gatherer:
         reshards: If false, all that a forward pass gathers is kept until backward has ended.
     """
 
-    def __init__(self, group: Group, voters: Group, reshards: bool) -> None:
-        self.group = group
-        self.order = CollectiveOrder(voters, self._start, prefetches=group.overlaps)
+    def __init__(self, voters: Group, prefetches: bool, reshards: bool) -> None:
+        self.order = CollectiveOrder(voters, self._start, prefetches)
         self._reshards = reshards
         self._gathers: list[Sequence[Share]] = []
         """What each gather brings, by its number."""
@@ -57,7 +57,7 @@ class Gatherer:
         if share.pinned is not None:
             return share.pinned
         if share not in self._numbers:  # These are the values that `.data = ...` has replaced.
-            return start_gather([share], self.group)()[0]
+            return start_gather([share])()[0]
         alone, unit = self._numbers[share]
         if with_unit and unit != self._unit_in_use and self.is_at_hand(share):
             self.order.send_ready()
@@ -145,5 +145,12 @@ class Gatherer:
 
     def _start(self, number: int) -> Callable[[], dict[Share, _Copy]]:
         shares = self._gathers[number]
-        stamps, finish = [share.stamp for share in shares], start_gather(shares, self.group)
-        return lambda: dict(zip(shares, map(_Copy, finish(), stamps), strict=True))
+        stamps = [share.stamp for share in shares]
+        runs = itertools.groupby(shares, key=lambda share: share.group)
+        finishes = [start_gather(list(run)) for _, run in runs]
+
+        def finish() -> dict[Share, _Copy]:
+            wholes = (whole for each in finishes for whole in each())
+            return dict(zip(shares, map(_Copy, wholes, stamps), strict=True))
+
+        return finish

@@ -3,9 +3,8 @@
 from __future__ import annotations
 
 import dataclasses
-import functools
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import nn
@@ -13,6 +12,7 @@ from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor, Shard
 
 from metaopt import torch_private
+from metaopt.comm.group import Group
 from metaopt.comm.layout import flat_view
 from metaopt.model.blocks import Region, find_regions, is_ordinary
 from metaopt.model.forward import own_methods
@@ -20,6 +20,7 @@ from metaopt.model.names import names_in
 from metaopt.parameters.initial_values import InitialValues
 from metaopt.parameters.master_weights import MasterWeights
 from metaopt.parameters.placement import (
+    HOME,
     SHARD_DIM,
     attributes_of,
     inner_tensors,
@@ -34,7 +35,14 @@ from metaopt.stage3.share import Share, allocate
 from metaopt.stage3.tensor import LazyTensor, ShardedTensor
 
 INNER_DIM = "metaopt_inner"
-"""The name of the mesh dimension of the tensor axis."""
+"""The name of the mesh dimension along which a parameter is split."""
+
+
+class Sharers(NamedTuple):
+    """The ranks over which a parameter is sharded."""
+
+    group: Group
+    submesh: Callable[[tuple[str, ...]], DeviceMesh]
 
 
 def shard_model(
@@ -42,14 +50,19 @@ def shard_model(
     masters: MasterWeights,
     initial: InitialValues,
     gatherer: Gatherer,
-    mesh: DeviceMesh,
+    sharers_of: Callable[[torch.Tensor], Sharers],
     wrap: Sequence[str],
     owner_of: Callable[[torch.Tensor], int | None],
 ) -> None:
     """Collective. No rank holds more of a model on the meta device than its shares and one unit."""
     model, names = table.model, names_in(table.model)
     regions, units = find_regions(model, wrap, masters.dtype_of)
-    taken = {parameter for unit in units for parameter in unit}
+    # The expert axis may leave no other rank with which to share an expert.
+    unshared = [[p for p in unit if sharers_of(p).group.size == 1] for unit in units]
+    taken = {p for unit in units for p in unit} - {p for unit in unshared for p in unit}
+    units = [[p for p in unit if p in taken] for unit in units]
+    for tensors_of_unit in unshared:
+        initial.fill_meta(tensors_of_unit)
     initial.fill_meta(t for t in all_tensors(model, table.optimizers).values() if t not in taken)
     masters.cast(parameter for parameter in model.parameters() if parameter not in taken)
 
@@ -62,7 +75,6 @@ def shard_model(
             # In evaluation, bitsandbytes would repack the weight into another shape.
             module.support_avx512bf16_for_cpu = False  # type: ignore[assignment]
 
-    submesh = functools.cache(mesh.__getitem__)  # Each slicing builds a mesh, in about 1 ms.
     for unit in units:
         tensors = {}
         for parameter in unit:
@@ -70,7 +82,7 @@ def shard_model(
                 tensors[tensor] = names[parameter] + suffix
                 if holder is not None:
                     places[tensor] = [(vars(holder), key)]
-        sharded = _shard_unit(tensors, masters, initial, gatherer, submesh, owner_of)
+        sharded = _shard_unit(tensors, masters, initial, gatherer, sharers_of, owner_of)
         for old, new in sharded.items():
             new._with_unit = not (old in taken and is_ordinary(old))
             _take_over(old, new)
@@ -101,35 +113,40 @@ def _shard_unit(
     masters: MasterWeights,
     initial: InitialValues,
     gatherer: Gatherer,
-    submesh: Callable[[tuple[str, ...]], DeviceMesh],
+    sharers_of: Callable[[torch.Tensor], Sharers],
     owner_of: Callable[[torch.Tensor], int | None],
 ) -> dict[torch.Tensor, LazyTensor]:
-    group, shares = gatherer.group, {}
+    by_group: dict[Group, dict[torch.Tensor, Share]] = {}
     for tensor in sorted(names, key=lambda tensor: -masters.dtype_of(tensor).itemsize):
-        placement, owner = placement_of(tensor), owner_of(tensor)
+        placement, owner, group = placement_of(tensor), owner_of(tensor), sharers_of(tensor).group
+        if placement.is_remote:
+            continue
         if owner is None:
             part = row_range(placement.local_shape, group.rank, group.size)
         else:
             part = placement.stored if owner == group.rank else range(0)
         placement = dataclasses.replace(placement, shards=group.size, shard=part)
-        dtype = masters.dtype_of(tensor)
-        shares[tensor] = Share(names[tensor], tensor, dtype, placement, group, owner)
-    if not shares:
-        return {}
-    allocate(list(shares.values()), group.device)
-    gatherer.add(list(shares.values()))
+        share = Share(names[tensor], tensor, masters.dtype_of(tensor), placement, group, owner)
+        by_group.setdefault(group, {})[tensor] = share
+    for group, own in by_group.items():
+        allocate(list(own.values()), group.device)
+    if shares := {tensor: share for own in by_group.values() for tensor, share in own.items()}:
+        gatherer.add(list(shares.values()))
 
-    blank = {tensor: shares[tensor].placement for tensor in names if tensor.is_meta}
-    ready = {t: shares[t].values.view(-1) for t in blank if shares[t].dtype == t.dtype}
+    blank = {t: shares[t].placement if t in shares else placement_of(t) for t in names if t.is_meta}
+    ready = {t: s.values.view(-1) for t, s in shares.items() if t.is_meta and s.dtype == t.dtype}
     values = initial.parts(blank, into=ready) if blank else {}
     sharded = {}
     for tensor, share in shares.items():
         stored = share.placement.stored
-        own = values.pop(tensor) if tensor.is_meta else flat_view(local_tensor(tensor), stored)
-        share.values.view(-1).copy_(own)
-        masters.note_rows(tensor, own, stored.start)
-        sharded[tensor] = _stand_in(share, submesh)
+        own_values = (
+            values.pop(tensor) if tensor.is_meta else flat_view(local_tensor(tensor), stored)
+        )
+        share.values.view(-1).copy_(own_values)
+        masters.note_rows(tensor, own_values, stored.start)
+        sharded[tensor] = _stand_in(share, sharers_of(tensor).submesh)
         sharded[tensor]._metaopt_share, sharded[tensor]._gatherer = share, gatherer
+        setattr(sharded[tensor], HOME, share.placement.home)
     return sharded
 
 

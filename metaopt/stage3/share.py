@@ -19,7 +19,7 @@ from metaopt.parameters.placement import Placement, is_dtensor, local_tensor
 class Share:
     """Each rank has an equal number of rows, or else one rank, the `owner`, has them all.
 
-    Under tensor parallel, "whole" here means what the tensor axis has left to this rank.
+    Of a split parameter, "whole" here means the local tensor.
     """
 
     def __init__(
@@ -76,7 +76,7 @@ class Share:
 
     def gather(self) -> torch.Tensor:
         """Collective, and outside the order of passes. A fresh copy."""
-        return self.dressed(start_gather([self], self.group)()[0])
+        return self.dressed(start_gather([self])()[0])
 
     def copy(self) -> Share:
         share = copy.copy(self)
@@ -93,9 +93,9 @@ def allocate(shares: Sequence[Share], device: torch.device) -> None:
         share.place(slot)
 
 
-def start_gather(shares: Sequence[Share], group: Group) -> Callable[[], list[torch.Tensor]]:
+def start_gather(shares: Sequence[Share]) -> Callable[[], list[torch.Tensor]]:
     """Collective, for shares that lie side by side. The result waits for the whole tensors."""
-    by_rows = shares[0].owner is None
+    group, by_rows = shares[0].group, shares[0].owner is None
     with torch.inference_mode(False), torch.no_grad():
         sizes = [s.slot_bytes * group.size if by_rows else s.whole_bytes for s in shares]
         buffers = [shares[0].slot.new_empty(size) for size in sizes]

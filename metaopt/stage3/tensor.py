@@ -24,11 +24,6 @@ from metaopt.stage3.whole import WholeTensor
 aten = torch.ops.aten
 View = Callable[[torch.Tensor], torch.Tensor]
 
-_READ_NO_VALUES = {
-    *(aten.empty_like, aten.zeros_like, aten.ones_like, aten.full_like, aten.rand_like),
-    *(aten.randn_like, aten.new_empty, aten.new_empty_strided, aten.new_zeros, aten.new_ones),
-    aten.new_full,
-}
 _POINTWISE_TOO = {aten.copy_, aten.fill_, aten.zero_}
 
 
@@ -135,7 +130,7 @@ class LazyTensor(torch_private.HollowTensor):
             if op.is_view and packet not in (aten._conj, aten._neg_view):
                 with torch.inference_mode(False):
                     return _views(op, first, args[1:], kwargs)
-            if packet in _READ_NO_VALUES:
+            if packet in torch_private.READ_NO_VALUES:
                 kwargs = kwargs | {"device": kwargs.get("device") or first.device}
                 return op(_on_meta(first), *args[1:], **kwargs)
         targets = torch_private.written_by(op, args, kwargs)

@@ -18,6 +18,15 @@ AXES = ("replica", "pipeline", "data", "context", "tensor")
 MODEL_AXES = ("pipeline", "context", "tensor")
 """Ranks that differ only on these read the same batch."""
 
+DATA_AXES = ("data", "context")
+"""Gradients are reduced, and sharded, over these."""
+
+STAGE_AXES = (*DATA_AXES, "tensor")
+"""Ranks that differ only on these run the same stages of a pipeline."""
+
+EXPERT_AXES = ("replica", "pipeline", "expert_data", "expert", "tensor")
+"""The same ranks as experts see them: `expert` divides `DATA_AXES`, and leaves `expert_data`."""
+
 
 @dataclass(frozen=True)
 class Grid:
@@ -42,24 +51,37 @@ class Grid:
 
     def size(self, *axes: str) -> int:
         """The number of ranks that differ only on these axes."""
-        return math.prod(self.shape[_position(axis)] for axis in axes)
+        view = _view_with(axes)
+        return math.prod(self._shape_in(view)[view.index(axis)] for axis in axes)
 
     @property
     def shape(self) -> tuple[int, ...]:
-        rest = len(self.ranks) // math.prod(self.claimed.values())
-        return tuple(rest if axis == "data" else self.claimed.get(axis, 1) for axis in AXES)
+        return self._shape_in(AXES)
+
+    def _shape_in(self, view: Sequence[str]) -> tuple[int, ...]:
+        sizes = [self.claimed.get(axis, 1) for axis in view]
+        sizes[2] = len(self.ranks) // math.prod(sizes)
+        return tuple(sizes)
+
+    @property
+    def least_replica(self) -> int:
+        """The fewest ranks that hold one copy of the model."""
+        shared = math.lcm(self.size("context"), self.size("expert"))
+        return self.size("pipeline", "tensor") * shared
 
     @property
     def array(self) -> np.ndarray[Any, Any]:
         return np.array(self.ranks).reshape(self.shape)
 
     def coordinate(self, rank: int, axis: str) -> int:
-        return int(np.unravel_index(self.ranks.index(rank), self.shape)[_position(axis)])
+        view = _view_with([axis])
+        return int(np.unravel_index(self.ranks.index(rank), self._shape_in(view))[view.index(axis)])
 
     def partition(self, *axes: str) -> list[list[int]]:
         """The sets of ranks that differ only on these axes."""
-        inner = sorted(map(_position, axes))
-        moved = np.moveaxis(self.array, inner, range(-len(inner), 0))
+        view = _view_with(axes)
+        inner, array = sorted(map(view.index, axes)), self.array.reshape(self._shape_in(view))
+        moved = np.moveaxis(array, inner, range(-len(inner), 0))
         return [sorted(part) for part in moved.reshape(-1, self.size(*axes)).tolist()]
 
     @property
@@ -72,17 +94,27 @@ class Grid:
         """For each of the job's distinct batches, the first of the ranks that read it."""
         return sorted(ranks[0] for ranks in self.partition(*MODEL_AXES))
 
-    def subdivide_data(self, degree: int) -> tuple[list[list[int]], list[list[int]]]:
-        """Cut the data axis into runs of `degree` ranks.
+    def subdivide(
+        self, degree: int, axes: Sequence[str] = DATA_AXES
+    ) -> tuple[list[list[int]], list[list[int]]]:
+        """Cut the ranks along these axes into runs of `degree`.
 
         Returns the runs, and the sets of ranks that have the same place in theirs.
         """
-        parts = self.partition("data")
+        parts = self.partition(*axes)
         runs = [part[i : i + degree] for part in parts for i in range(0, len(part), degree)]
         return runs, [part[place::degree] for part in parts for place in range(degree)]
 
+    def expert_degree(self, degree: int) -> int:
+        """Where other weights are sharded over `degree` ranks, an expert's are over so many."""
+        return degree // math.gcd(degree, self.size("expert"))
 
-def _position(axis: str) -> int:
-    if axis not in AXES:
-        raise MetaoptError(f"{axis!r} is no axis. {suggest(axis, AXES)}")
-    return AXES.index(axis)
+
+def _view_with(axes: Sequence[str]) -> tuple[str, ...]:
+    for view in (AXES, EXPERT_AXES):
+        if all(axis in view for axis in axes):
+            return view
+    for axis in axes:
+        if axis not in (known := (*AXES, *EXPERT_AXES)):
+            raise MetaoptError(f"{axis!r} is no axis. {suggest(axis, known)}")
+    raise MetaoptError(f"The axes {axes} overlap: expert divides data × context.")

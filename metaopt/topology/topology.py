@@ -10,28 +10,31 @@ from torch.distributed.device_mesh import DeviceMesh
 
 from metaopt.comm.group import Group
 from metaopt.comm.process_groups import ProcessGroups
-from metaopt.topology.grid import AXES, MODEL_AXES, Grid
+from metaopt.topology.grid import AXES, DATA_AXES, EXPERT_AXES, MODEL_AXES, STAGE_AXES, Grid
 
 
 class Topology:
     """Where this rank lies on the axes `replica`, `pipeline`, `data`, `context` and `tensor`.
 
     An axis that no toggle has claimed has size 1, and `data` takes the ranks that are left.
+    The axis `expert` divides the ranks of `data` × `context`.
     """
 
     def __init__(self, grid: Grid, groups: ProcessGroups, device: torch.device) -> None:
         """Collective."""
         self._grid, self._groups, self._device = grid, groups, device
-        self._ranks = {axis: grid.coordinate(groups.everyone.rank, axis) for axis in AXES}
+        axes = dict.fromkeys(AXES + EXPERT_AXES)
+        self._ranks = {axis: grid.coordinate(groups.everyone.rank, axis) for axis in axes}
         # Batches are numbered in rank order, also where the replicas' ranks alternate.
         same_batch = next(p for p in grid.partition(*MODEL_AXES) if groups.everyone.rank in p)
         self._data_rank = grid.readers.index(same_batch[0])
         self._known: dict[tuple[str, ...], Group] = {}
-        for axis in AXES:
-            self.collectives(axis)
+        for each in (*([axis] for axis in axes), DATA_AXES, STAGE_AXES):
+            self.collectives(*each)
 
     def __repr__(self) -> str:
-        places = (f"{axis} {self.rank(axis)} of {self.size(axis)}" for axis in AXES)
+        axes = (*AXES, "expert") if self.size("expert") > 1 else AXES
+        places = (f"{axis} {self.rank(axis)} of {self.size(axis)}" for axis in axes)
         return f"Topology({', '.join(places)})"
 
     @property
@@ -64,6 +67,14 @@ class Topology:
         if axes not in self._known:
             self._known[axes] = self._groups.shared(self._grid.partition(*axes), self._device)
         return self._known[axes]
+
+    def new_collectives(self, axis: str) -> Group:
+        """Collective. Like `collectives`, but its messages wait behind those of no other group."""
+        return self._groups.private(self._grid.partition(axis), self._device)
+
+    def mesh_of(self, axis: str) -> DeviceMesh:
+        """A torch `DeviceMesh` of one axis, which may be `expert`."""
+        return DeviceMesh.from_group(self.group(axis), self._device.type, mesh_dim_names=(axis,))
 
     @functools.cached_property
     def mesh(self) -> DeviceMesh:

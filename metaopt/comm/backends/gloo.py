@@ -118,10 +118,10 @@ class GlooGroup(Group):
         return works
 
     def _isend(self, tensor: torch.Tensor, peer: int, tag: int = 0) -> _PairedWork:
-        return _PairedWork(dist.isend(tensor, None, self.handle, tag, group_dst=peer), self.handle)
+        return _PairedWork(super()._isend(tensor, peer, tag), self.handle)
 
     def _irecv(self, tensor: torch.Tensor, peer: int, tag: int = 0) -> _PairedWork:
-        return _PairedWork(dist.irecv(tensor, None, self.handle, tag, group_src=peer), self.handle)
+        return _PairedWork(super()._irecv(tensor, peer, tag), self.handle)
 
 
 class _PairedWork(NamedTuple):

@@ -28,8 +28,8 @@ from metaopt.integrations.huggingface.meta_device import (
 )
 from metaopt.integrations.huggingface.optimizer import Endings, WindowOptimizer
 from metaopt.integrations.huggingface.saving import SavingTrainer
+from metaopt.model.batch import count_labels
 from metaopt.parameters.link import links_of
-from metaopt.runtime.batch import count_labels
 from metaopt.runtime.compose import compose
 from metaopt.runtime.optimizer import ComposedOptimizer
 from metaopt.strategy import DistributedStrategy

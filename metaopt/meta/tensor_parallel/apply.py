@@ -2,16 +2,12 @@
 
 from __future__ import annotations
 
-import functools
-from collections.abc import Callable
 from typing import Any
 
-import torch
 from torch import nn
-from torch.distributed.tensor import DTensor, Shard, distribute_tensor
 
-from metaopt import torch_private
 from metaopt.errors import MetaoptError
+from metaopt.meta.splitting import split_parameter
 from metaopt.meta.tensor_parallel import layers, sequence
 from metaopt.meta.tensor_parallel.axis import TensorAxis
 from metaopt.meta.tensor_parallel.plan import SplitPlan, packed_parts
@@ -44,7 +40,7 @@ def split_model(model: nn.Module, plan: SplitPlan, topology: Topology) -> None:
         if hasattr(parent, "split_size"):  # GPT-2's attention cuts the packed output by it.
             parent.split_size //= axis.group.size  # type: ignore[operator, assignment]
 
-    split = {parameter: _split(parameter, dim, axis) for parameter, dim in plan.dims.items()}
+    split = {p: split_parameter(p, axis.mesh, dim) for p, dim in plan.dims.items()}
     for module in modules.values():
         for name, parameter in list(module.named_parameters(recurse=False, remove_duplicate=False)):
             if parameter in split:  # In every module that holds it, so that ties survive.
@@ -55,25 +51,6 @@ def split_model(model: nn.Module, plan: SplitPlan, topology: Topology) -> None:
     sequence.split_sequence(model, plan.sequence_blocks, styled, axis)
     for entry in entry_points(model):
         _Root(entry, axis)
-
-
-def _split(parameter: torch.Tensor, dim: int, axis: TensorAxis) -> nn.Parameter:
-    local = parameter.detach().chunk(axis.group.size, dim)[axis.group.rank]
-    local = local.clone(memory_format=torch.contiguous_format)
-    split = nn.Parameter(
-        DTensor.from_local(local, axis.mesh, [Shard(dim)]), parameter.requires_grad
-    )
-    vars(split).update(vars(parameter))
-    for hook in torch_private.gradient_hooks(parameter).values() if split.requires_grad else ():
-        split.register_hook(functools.partial(_on_whole_gradient, hook))
-    return split
-
-
-def _on_whole_gradient(hook: Callable[[torch.Tensor], Any], gradient: DTensor) -> DTensor:
-    """Collective. The user wrote the hook for the whole parameter."""
-    whole = gradient.full_tensor()
-    whole = whole if (result := hook(whole)) is None else result
-    return distribute_tensor(whole, gradient.device_mesh, gradient.placements, src_data_rank=None)
 
 
 class _Root(WrappedForward):

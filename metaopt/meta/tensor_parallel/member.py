@@ -78,8 +78,8 @@ class TensorParallel(ModelTier):
 
     @classmethod
     def advice(cls, context: Context) -> str | None:
-        if context.is_tight(stage=3, degree=context.axis_size("data")) or (
-            context.is_tight(stage=2, degree=context.axis_size("data"))
+        if context.is_tight(stage=3, degree=context.data_ranks) or (
+            context.is_tight(stage=2, degree=context.data_ranks)
             and len(set(context.data_hosts)) > 1
         ):
             return "it splits activations as well as weights, and sends no weights between nodes"

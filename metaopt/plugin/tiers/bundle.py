@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import collections
 from collections.abc import Callable, Collection, Sequence
 
 import torch
@@ -15,9 +16,15 @@ from metaopt.plugin.job import Job
 
 
 def make_bundles(shards: Sequence[Shard], job: Job) -> list[Bundle]:
-    weights, replicas = [shard.stored for shard in shards], job.topology.collectives("replica")
-    runs = pack([w.nbytes for w in weights], [w.dtype for w in weights], BUNDLE_BYTES)
-    return [Bundle([shards[i] for i in run], replicas, job.reducer.copies) for run in runs]
+    by_copies = collections.defaultdict(list)
+    for shard in shards:
+        by_copies[job.reducer.peers_of(shard.param.placement).copies].append(shard)
+    bundles, replicas = [], job.topology.collectives("replica")
+    for copies, own in by_copies.items():
+        weights = [shard.stored for shard in own]
+        runs = pack([w.nbytes for w in weights], [w.dtype for w in weights], BUNDLE_BYTES)
+        bundles += [Bundle([own[i] for i in run], replicas, copies) for run in runs]
+    return bundles
 
 
 class Bundle:

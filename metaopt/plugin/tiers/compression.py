@@ -29,7 +29,7 @@ class CompressionTier(MetaOptimizer):
     def can_apply(cls, context: Context) -> bool | Refusal:
         if not (reducer := context.reducer).compression:
             return Refusal(f"{reducer.name} does its own sending. {reducer.remedy}")
-        if context.axis_size("data") == 1:
+        if context.data_ranks == 1:
             return Refusal(
                 f"{context.why_one_rank}, so it sends no gradient. {context.more_ranks}."
             )
@@ -81,8 +81,11 @@ class FeedbackCompressor(CompressionTier):
                 "it compresses each rank's own sum over a window, which no rank has once gradients "
                 "are sharded. Use stage 1."
             )
-        if context.axis_size("tensor") > 1:
-            return Refusal("it compresses whole tensors, but the tensor axis splits them.")
+        for axis in ("tensor", "expert"):
+            if context.axis_size(axis) > 1:
+                return Refusal(f"it compresses whole tensors, but the {axis} axis splits them.")
+        if context.axis_size("context") > 1:
+            return Refusal("it compresses a batch's gradient, but the context axis divides that.")
         return super().can_apply(context)
 
     def setup(self) -> None:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import collections
 import math
 
 from metaopt.comm.accelerator import is_accelerator
@@ -11,11 +12,10 @@ from metaopt.comm.tensors import average_buffers, broadcast_tensors
 from metaopt.model.names import describe_buffers, persistent_buffers
 from metaopt.optim.on_device import DeviceUpdate
 from metaopt.parameters.drift import is_plain
-from metaopt.parameters.placement import is_sharded, local_tensor, placement_of, stored_values
+from metaopt.parameters.placement import is_sharded, placement_of, stored_values
 from metaopt.plugin.base import MetaOptimizer
 from metaopt.plugin.job import LastGradient
 from metaopt.reduce.gradient import Gradient
-from metaopt.topology import MODEL_AXES
 
 
 class ParallelTier(MetaOptimizer):
@@ -68,12 +68,17 @@ class ParallelTier(MetaOptimizer):
     def synchronize(self) -> None:
         job = self._job
         agree(job.window.group, {**job.table.describe(), **describe_buffers(self.model)})
-        tensors = list(filter(is_plain, job.table.named_tensors().values()))
-        whole = [local_tensor(tensor) for tensor in tensors if not is_sharded(tensor)]
-        broadcast_tensors(job.reducer.group, whole)
-        broadcast_tensors(job.reducer.copies, [stored_values(t) for t in tensors if is_sharded(t)])
-        unsplit = [stored_values(tensor) for tensor in tensors if not placement_of(tensor).split]
-        broadcast_tensors(job.topology.collectives(*MODEL_AXES), unsplit)
+        holders = collections.defaultdict(list)
+        for tensor in filter(is_plain, job.table.named_tensors().values()):
+            placement, values = placement_of(tensor), stored_values(tensor)
+            peers = job.reducer.peers_of(placement)
+            holders[0, peers.copies if is_sharded(tensor) else peers.group].append(values)
+            if placement.split_axis != "tensor":
+                holders[1, job.topology.collectives("tensor")].append(values)
+            if placement.home is None:
+                holders[2, job.topology.collectives("pipeline")].append(values)
+        for turn, group in sorted(holders, key=lambda key: key[0]):
+            broadcast_tensors(group, holders[turn, group])
         average_buffers(job.window.group, persistent_buffers(self.model).values())
         job.window.drift.note_versions()
         self.inner.synchronize()

@@ -14,7 +14,7 @@ from metaopt.model.names import describe_buffers, persistent_buffers
 from metaopt.parameters.drift import require_agreement
 from metaopt.plugin.base import MetaOptimizer, Refusal
 from metaopt.plugin.context import Context
-from metaopt.topology import AXES, MODEL_AXES
+from metaopt.topology import AXES
 
 
 class ReplicaTier(MetaOptimizer):
@@ -57,7 +57,7 @@ class ReplicaTier(MetaOptimizer):
                 f"replica_size {size!r} splits {context.world_size} ranks into replicas of unequal "
                 f"sizes {sorted(sizes)}. Choose a size that divides them evenly."
             )
-        if len(replicas[0]) % (least := context.axis_size(*MODEL_AXES)):
+        if len(replicas[0]) % (least := context.grid.least_replica):
             return Refusal(
                 f"a replica has {len(replicas[0])} ranks, but the model is split over {least}. "
                 "Make replica_size a multiple of that."
@@ -76,7 +76,7 @@ class ReplicaTier(MetaOptimizer):
     @classmethod
     def _size(cls, context: Context) -> int | str:
         size: int | str = getattr(cls.config_in(context), "replica_size", 1)
-        return context.axis_size(*MODEL_AXES) if size == 1 else size
+        return context.grid.least_replica if size == 1 else size
 
     @classmethod
     def _replicas(cls, context: Context) -> list[list[int]]:

@@ -1,0 +1,101 @@
+"""Splits experts over the expert axis, and takes each token to its experts and back."""
+
+from __future__ import annotations
+
+import contextlib
+import inspect
+from collections.abc import Iterator, Sequence
+from typing import Any, NoReturn
+
+import torch
+import torch.nn.functional as F
+from torch import nn
+from torch.distributed.tensor import DTensor
+
+from metaopt.errors import MetaoptError
+from metaopt.meta.splitting import split_parameter
+from metaopt.plugin import Group, Topology, WrappedForward, autograd, substituted
+
+
+def split_experts(model: nn.Module, modules: Sequence[nn.Module], topology: Topology) -> None:
+    """It sends nothing: every rank has the whole weights, or they are on the meta device."""
+    group, mesh = topology.collectives("expert"), topology.mesh_of("expert")
+    for module in modules:
+        for name, parameter in list(module.named_parameters(recurse=False)):
+            setattr(module, name, split_parameter(parameter, mesh, 0))
+        _Dispatch(module, group)
+    for module in model.modules():
+        if hasattr(module, "generate") and hasattr(module, "generation_config"):
+            _Generate(module, "generate")
+
+
+class _Dispatch(WrappedForward):
+    """The module's own forward runs on the tokens that come, with one expert of weight 1 each."""
+
+    def __init__(self, module: nn.Module, group: Group) -> None:
+        self.signature = inspect.signature(module.forward)
+        super().__init__(module)
+        self.group, self.count = group, len(next(module.parameters()))
+
+    def __reduce__(self) -> NoReturn:
+        raise MetaoptError("A split model can't be pickled or copied. Use metaopt.full_state_dict.")
+
+    @torch.compiler.disable  # type: ignore[untyped-decorator]
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        given = self.signature.bind(*args, **kwargs)
+        tokens, indices, weights, *rest = given.args
+        if not isinstance(next(self.module.parameters()), DTensor):  # Inside metaopt.gathered.
+            return self.__wrapped__(*args, **kwargs)
+        if not (tokens.ndim == 2 and indices.ndim == 2 and indices.shape == weights.shape):
+            raise MetaoptError(
+                f"{type(self.module).__name__} must get tokens of shape (n, features), and indices "
+                f"and weights of shape (n, k), but got {[tuple(t.shape) for t in given.args[:3]]}."
+            )
+        experts, order = indices.flatten().sort(stable=True)
+        sent, received, local = self._exchange_counts(experts)
+        arrived = autograd.all_to_all(tokens[order // indices.shape[1]], self.group, sent, received)
+
+        if not (size := len(arrived)):  # The weights must still get a gradient, as in one process.
+            arrived, local = F.pad(arrived, (0, 0, 0, 1)), F.pad(local, (0, 1))
+        with self._only_own_experts():
+            ones = weights.new_ones(len(arrived), 1)
+            results = self.__wrapped__(arrived, local[:, None], ones, *rest, **given.kwargs)[:size]
+
+        returned = autograd.all_to_all(results, self.group, received, sent)
+        terms = returned[order.argsort()].view(*indices.shape, returned.shape[-1])
+        return (terms * weights[..., None]).sum(1).to(results.dtype)
+
+    def _exchange_counts(self, experts: torch.Tensor) -> tuple[list[int], list[int], torch.Tensor]:
+        """Collective. Rows to and from each rank, and the local expert of each row that comes."""
+        group, ones = self.group, [1] * self.group.size
+        counts = torch.bincount(experts, minlength=self.count)
+        if len(counts) > self.count:
+            raise MetaoptError(f"A token goes to expert {len(counts) - 1} of {self.count}.")
+        outgoing = counts.view(group.size, -1)
+        incoming = (
+            autograd.all_to_all(outgoing, group, ones, ones) if group.has_real_peers else outgoing
+        )
+        sent, received = torch.stack([outgoing.sum(1), incoming.sum(1)]).tolist()
+        own = torch.arange(outgoing.shape[1], device=experts.device).repeat(group.size)
+        return sent, received, own.repeat_interleave(incoming.flatten(), output_size=sum(received))
+
+    @contextlib.contextmanager
+    def _only_own_experts(self) -> Iterator[None]:
+        module: Any = self.module
+        local = {name: p.to_local() for name, p in module.named_parameters(recurse=False)}
+        earlier = vars(module).get("num_experts")
+        if earlier is not None:
+            module.num_experts = self.count // self.group.size
+        try:
+            with substituted(module, local):
+                yield
+        finally:
+            if earlier is not None:
+                module.num_experts = earlier
+
+
+class _Generate(WrappedForward):
+    """A rank that has finished goes on running forward, since the others need its experts."""
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        return self.__wrapped__(*args, **kwargs | {"synced_gpus": True})

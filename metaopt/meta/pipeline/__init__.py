@@ -1,0 +1,3 @@
+from metaopt.meta.pipeline.member import Pipeline
+
+__all__ = ["Pipeline"]

@@ -1,0 +1,165 @@
+"""Forward and backward for one batch, in the order of a schedule."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+import torch
+
+from metaopt.errors import MetaoptError
+from metaopt.meta.pipeline.backward import backward_for_inputs
+from metaopt.meta.pipeline.channel import BACKWARD, FORWARD
+from metaopt.meta.pipeline.forward import Handover
+from metaopt.meta.pipeline.loans import Loans
+from metaopt.meta.pipeline.model import Needs, StagedModel
+from metaopt.meta.pipeline.schedule import Action
+from metaopt.plugin import BackwardPasses, ForkedGenerators, Placeholder
+
+ComputeLoss = Callable[[], tuple[torch.Tensor, float]]
+
+
+class Part(NamedTuple):
+    """One micro-batch."""
+
+    compute_loss: ComputeLoss
+    is_filler: bool
+    """Whether it runs only because other data ranks have more, and so counts for nothing."""
+
+
+@dataclass
+class _InFlight:
+    """A micro-batch between its forward and its backward in one stage."""
+
+    leaves: Sequence[torch.Tensor | None]
+    outputs: Sequence[torch.Tensor]
+    weight: float = 0.0
+    finish: Callable[[], None] | None = None
+    """The second half of its backward."""
+
+
+@dataclass
+class _Gradients:
+    """What a stage sends to the one before."""
+
+    values: Sequence[torch.Tensor | None]
+    weight: float
+    unit: float | None
+    loss_dtype: torch.dtype
+
+
+@dataclass(eq=False)
+class BatchRun:
+    model: StagedModel
+    needs: Needs
+    parts: Sequence[Part]
+    passes: BackwardPasses
+    splits_backward: bool
+    _in_flight: dict[tuple[int, int], _InFlight] = field(default_factory=dict)
+    _losses: list[tuple[torch.Tensor, float]] = field(default_factory=list)
+    _loss_dtype: torch.dtype = torch.float32
+
+    def run(self, actions: Sequence[Action]) -> torch.Tensor:
+        """Collective. Returns the batch's loss."""
+        model, group = self.model, self.model.group
+        self._generators = ForkedGenerators(group.device)
+        with model.sharing_buffers(), model.lending(self.needs) as loans:
+            self._loans: Loans = loans
+            is_owed = any(lent.requires_grad for lent in loans.lent.values())
+            self._passes_left = len(self.parts) * len(model.own) + is_owed
+            for kind, stage, part in actions:
+                if kind == "forward":
+                    self._forward(stage, part)
+                elif kind == "weights":
+                    self._finish(self._in_flight.pop((stage, part)))
+                else:
+                    self._backward(stage, part, in_halves=kind == "inputs")
+            model.channel.flush()
+            repaid = loans.repay()
+            if is_owed:
+                lent, gradients = zip(*repaid, strict=True) if repaid else ((), ())
+                self._pass(
+                    self.passes.weight, functools.partial(torch.autograd.backward, lent, gradients)
+                )
+        return self._share_loss()
+
+    def _forward(self, stage: int, index: int) -> None:
+        model, part = self.model, self.parts[index]
+        received = model.channel.receive(FORWARD) if stage else None
+        incoming = received and received.value
+        with model.keeping_buffers() if part.is_filler else contextlib.nullcontext():
+            run, result = model.run_stage(
+                stage, part.compute_loss, incoming, self.needs, self._generators, index
+            )
+        leaves = received.leaves if received else run.leaves
+        if isinstance(result, Handover):
+            self._in_flight[stage, index] = _InFlight(leaves, model.channel.send(FORWARD, result))
+            return
+        if stage + 1 < model.count:
+            raise MetaoptError(
+                f"The forward pass ended in stage {stage} of {model.count}, and never called a "
+                "block of the later ones. Set split_points to modules that it always calls."
+            )
+        loss, weight = result[0]
+        if isinstance(loss, Placeholder):
+            loss.refuse("The loss")
+        scaled, weight = self.passes.scaled(
+            loss, 0.0 if part.is_filler else weight, len(self.parts)
+        )
+        self._losses.append((loss.detach().reshape(()), weight))
+        self._loss_dtype = loss.dtype
+        self._in_flight[stage, index] = _InFlight(leaves, [scaled], weight)
+
+    def _backward(self, stage: int, index: int, in_halves: bool) -> None:
+        model, passes, flight = self.model, self.passes, self._in_flight[stage, index]
+        given = self._receive_gradients(flight) if stage + 1 < model.count else None
+        if stage == model.own[-1]:
+            passes.weight += flight.weight
+        pairs = zip(flight.outputs, given or map(torch.ones_like, flight.outputs), strict=True)
+        used = [(root, g) for root, g in pairs if g is not None and root.requires_grad]
+        roots, gradients = [root for root, _ in used], [gradient for _, gradient in used]
+        if in_halves and self.splits_backward:
+            inputs = [leaf for leaf in flight.leaves if leaf is not None]
+            flight.finish = backward_for_inputs(roots, gradients, inputs)
+        if flight.finish is None:
+            self._pass(flight.weight, functools.partial(torch.autograd.backward, roots, gradients))
+        if stage:
+            values = [None if leaf is None else leaf.grad for leaf in flight.leaves]
+            message = _Gradients(values, flight.weight, passes.unit, self._loss_dtype)
+            model.channel.send(BACKWARD, message)
+        if not in_halves:
+            del self._in_flight[stage, index]
+
+    def _receive_gradients(self, flight: _InFlight) -> Sequence[torch.Tensor | None]:
+        if (received := self.model.channel.receive(BACKWARD)) is None:
+            flight.weight = self.passes.unit = 1.0
+            return [torch.zeros_like(output) for output in flight.outputs]
+        message: _Gradients = received.value
+        flight.weight, self.passes.unit = message.weight, message.unit
+        self._loss_dtype = message.loss_dtype
+        return message.values
+
+    def _finish(self, flight: _InFlight) -> None:
+        if flight.finish is not None:
+            self._pass(flight.weight, flight.finish)
+
+    def _pass(self, weight: float, backward: Callable[[], None]) -> None:
+        self._passes_left -= 1
+        with self.passes.run(weight, is_last=not self._passes_left):
+            backward()
+        self._loans.collect(counts=weight > 0)
+
+    def _share_loss(self) -> torch.Tensor:
+        group = self.model.group
+        loss = torch.zeros(1, dtype=torch.float64, device=group.device)
+        if terms := [each.double() * weight for each, weight in self._losses if weight]:
+            loss += sum(terms) / self.passes.weight
+        elif self._losses:
+            loss += self._losses[0][0]
+        group.broadcast(loss, group.size - 1)
+        if group.largest([self._generators.has_drawn])[0]:
+            self._generators.advance()
+        return loss[0].to(self._loss_dtype)

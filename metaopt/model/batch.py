@@ -1,0 +1,100 @@
+"""What `train_batch` is given, and how a loss and its weight come from that."""
+
+from __future__ import annotations
+
+import numbers
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, replace
+from typing import Any
+
+import torch
+from torch import nn
+
+from metaopt.errors import MetaoptError
+from metaopt.model.forward import map_tensors, tensors_in
+
+IGNORED_LABEL = -100
+
+LossFunction = Callable[[Any, Any], tuple[torch.Tensor, float | torch.Tensor]]
+
+
+@dataclass(frozen=True)
+class Batch:
+    """The arguments of `train_batch`."""
+
+    args: tuple[Any, ...]
+    kwargs: Mapping[str, Any]
+    """With no `loss_fn`, they hold a Hugging Face model's `labels`."""
+    targets: Any
+    loss_fn: LossFunction | None
+
+    @classmethod
+    def of(cls, model: nn.Module, inputs: Any, targets: Any, loss_fn: LossFunction | None) -> Batch:
+        """From the forms that `train_batch` takes."""
+        kwargs = dict(inputs) if isinstance(inputs, Mapping) else {}
+        args = tuple(inputs) if type(inputs) in (tuple, list) else (inputs,)
+        if loss_fn is None:
+            if targets is not None:
+                kwargs["labels"], targets = targets, None
+            if not (isinstance(kwargs.get("labels"), torch.Tensor) and hasattr(model, "config")):
+                raise MetaoptError(
+                    "train_batch needs a loss_fn, or a Hugging Face model and its labels."
+                )
+        return cls(() if isinstance(inputs, Mapping) else args, kwargs, targets, loss_fn)
+
+    @property
+    def rows(self) -> int:
+        """The length of the first tensor among the inputs."""
+        return next((len(t) for t in tensors_in((self.args, self.kwargs)) if t.ndim), 0)
+
+    def select(self, rows: slice) -> Batch:
+        """With these rows of every tensor that has as many as the batch. Others stay whole."""
+        count = self.rows
+        args, kwargs, targets = map_tensors(
+            lambda tensor: tensor[rows] if tensor.shape[:1] == (count,) else tensor,
+            (self.args, self.kwargs, self.targets),
+        )
+        return replace(self, args=args, kwargs=kwargs, targets=targets)
+
+    def loss(self, model: nn.Module) -> tuple[torch.Tensor, float]:
+        """Run forward. Returns the mean loss and its weight."""
+        output = model(*self.args, **self.kwargs)
+        if self.loss_fn is None:
+            count = count_labels(model, self.kwargs)
+            loss = output["loss"] if isinstance(output, Mapping) else output[0]
+            return checked_loss(loss, len(self.kwargs["labels"]) if count is None else count)
+        result = self.loss_fn(output, self.targets)
+        if not (isinstance(result, tuple | list) and len(result) == 2):
+            raise MetaoptError(
+                "loss_fn must return the mean loss and the number of items in it, such as "
+                f"(loss, len(targets)), but returned {result!r:.80}."
+            )
+        return checked_loss(*result)
+
+
+def checked_loss(loss: Any, weight: Any) -> tuple[torch.Tensor, float]:
+    if not (isinstance(loss, torch.Tensor) and loss.numel() == 1):
+        found = f"shape {tuple(loss.shape)}" if isinstance(loss, torch.Tensor) else repr(loss)
+        raise MetaoptError(f"The loss must be a tensor of one element, but got {found:.80}.")
+    number = weight.item() if isinstance(weight, torch.Tensor) and weight.numel() == 1 else weight
+    if not isinstance(number, numbers.Real):
+        raise MetaoptError(f"weight must be a single number, but got {weight!r:.80}.")
+    return loss, float(number)
+
+
+def count_labels(model: Any, inputs: Mapping[str, Any]) -> int | None:
+    """The integer labels that a Hugging Face model's loss is a mean over, if there are any."""
+    labels = inputs.get("shift_labels", inputs.get("labels"))
+    if not isinstance(labels, torch.Tensor) or labels.is_floating_point():
+        return None
+    if "shift_labels" not in inputs and is_causal(model):
+        labels = labels[..., 1:]
+    return int(labels.ne(IGNORED_LABEL).sum())
+
+
+def is_causal(model: Any) -> bool:
+    """Whether the model predicts each label from the positions before it."""
+    if getattr(getattr(model, "config", None), "is_encoder_decoder", False):
+        return False
+    generates = hasattr(model, "can_generate") and model.can_generate()
+    return bool(generates or getattr(model, "loss_type", None) == "ForCausalLM")
