@@ -12,7 +12,7 @@ from torch import nn
 import metaopt
 from metaopt.parameters.link import precise_weights
 from metaopt.parameters.placement import gathered
-from tests.support.oracle import Oracle, as_list, tensor_degree
+from tests.support.oracle import Oracle, as_list, ranks_per_batch
 
 # A few dozen elements, so that even these models fill several buckets and are cut across tensors.
 TINY_BUCKETS = {"bucket_mb": 400 / 2**20}
@@ -140,7 +140,7 @@ def check(cluster, job, loop=micro_batch, tolerance=1e-9):
 
 def oracle_ending(cluster, job):
     """Collective. Rank 0 alone runs the oracle, since it takes as long as the job."""
-    endings, degree = None, tensor_degree(job.strategy)
+    endings, degree = None, ranks_per_batch(job.strategy)
     if cluster.is_main:
         oracle = Oracle(job, cluster.world_size // degree).run()
         endings = [ending_of(oracle, rank // degree) for rank in range(cluster.world_size)]

@@ -80,9 +80,10 @@ def as_list(optimizer):
     return optimizer if isinstance(optimizer, list) else [optimizer]
 
 
-def tensor_degree(strategy):
+def ranks_per_batch(strategy):
     """The oracle has one rank for so many, since they read the same batch."""
-    return strategy.get("tensor_parallel_configs", {}).get("degree", 1)
+    axes = ("tensor_parallel", "pipeline", "context_parallel")
+    return math.prod(strategy.get(f"{axis}_configs", {}).get("degree", 1) for axis in axes)
 
 
 class Replica:
@@ -283,7 +284,7 @@ class Oracle:
         size = world_size
         if self.meeting:
             size = max(
-                self.settings[self.meeting]["replica_size"] // tensor_degree(job.strategy), 1
+                self.settings[self.meeting]["replica_size"] // ranks_per_batch(job.strategy), 1
             )
         self.replicas = [
             Replica(job, range(first, first + size), self.settings)

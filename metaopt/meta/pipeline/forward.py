@@ -154,7 +154,7 @@ class StageRun:
             elif key not in incoming.arguments:
                 raise _other_path(block)
             for index, placeholder in lacking.items():
-                if not isinstance(placeholder, nn.Parameter):
+                if placeholder.fetch is None:  # A weight has its own way to its values.
                     placeholder.fetch = _always(incoming.arguments[key][index])
         for key, entries in recorded_outputs().items():
             entries[:] = incoming.recorded.get(key, entries)

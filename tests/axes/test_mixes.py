@@ -1,0 +1,170 @@
+"""Any mix of axes and toggles trains as one process does."""
+
+import itertools
+from dataclasses import replace
+
+import pytest
+import torch
+from hypothesis import Phase, given, settings
+from hypothesis import strategies as st
+
+from tests.axes.jobs import (
+    MODELS,
+    STAGES,
+    adamw,
+    axes,
+    check,
+    context,
+    expert,
+    job,
+    llama,
+    mixtral,
+    muon,
+    pipeline,
+    plain,
+    tensor,
+    train,
+)
+from tests.support import jobs
+from tests.support.jobs import CLIP, LARS, accumulate, toggle
+from tests.support.spread import on_sizes
+
+NEW_AXES = ("pipeline", "context", "expert")
+each_axis = pytest.mark.parametrize("axis", NEW_AXES)
+
+
+def models_for(*names):
+    return {name: m for name, m in MODELS.items() if not (m is llama and "expert" in names)}
+
+
+@on_sizes(
+    ["axis", "model"],
+    [
+        (size, f"{axis}-{name}", axis, model)
+        for axis in NEW_AXES
+        for name, model in models_for(axis).items()
+        for size in (2, 3)
+        if (axis, size, model) != ("context", 3, plain)  # It has eight heads.
+    ],
+)
+def test_each_axis_over_all_ranks(cluster, axis, model):
+    size = cluster.world_size
+    strategy = {"pipeline": pipeline(size), "context": context(size), "expert": expert(model, size)}
+    check(cluster, job(strategy[axis] | CLIP, model))
+
+
+@on_sizes(
+    ["pair", "model"],
+    [
+        (4, f"{'-'.join(pair)}-{name}", pair, model)
+        for pair in itertools.combinations((*NEW_AXES, "tensor", "data"), 2)
+        for name, model in models_for(*pair).items()
+        if pair != ("tensor", "data")
+    ],
+)
+def test_each_pair_of_axes(cluster, pair, model):
+    check(cluster, job(axes(model, *pair) | LARS | CLIP, model))
+
+
+def test_three_axes_on_eight_ranks(on_ranks):
+    def run(cluster):
+        check(cluster, job(axes(llama, "tensor", "pipeline") | STAGES["stage1"] | CLIP, llama))
+        check(cluster, job(axes(plain, "tensor", "pipeline") | STAGES["stage3"] | LARS))
+        check(cluster, job(axes(mixtral, *NEW_AXES, "tensor") | STAGES["stage2"], mixtral))
+        check(cluster, job(axes(plain, "expert", "tensor") | STAGES["stage3"] | LARS))
+        bmuf = toggle("bmuf", global_sync_iter=2, replica_size=4)
+        check(cluster, job(axes(plain, "pipeline", "expert") | bmuf | STAGES["stage3"]))
+
+    on_ranks(8, run, keep=False)
+
+
+TOGGLES = {
+    "lars": (LARS | accumulate(2), jobs.sgd),
+    "lamb": (toggle("lamb") | CLIP, adamw),
+    "muon": (CLIP, muon),
+    "recompute": ({"recompute": True} | toggle("ema", decay=0.5), adamw),
+}
+
+
+@pytest.mark.ranks(4)
+@each_axis
+@pytest.mark.parametrize("stage", STAGES)
+@pytest.mark.parametrize("name", TOGGLES)
+def test_each_axis_at_each_stage_with_each_toggle(cluster, axis, stage, name):
+    toggles, optimizer = TOGGLES[name]
+    check(cluster, job(axes(plain, axis) | STAGES[stage] | toggles, optimizer=optimizer))
+
+
+@pytest.mark.ranks(4)
+@each_axis
+@pytest.mark.parametrize("stage", ["stage1", "stage3"])
+def test_a_mixture_of_experts_at_a_stage(cluster, axis, stage):
+    check(cluster, job(axes(mixtral, axis) | STAGES[stage] | {"recompute": True}, mixtral))
+
+
+@pytest.mark.ranks(4)
+@each_axis
+@pytest.mark.parametrize(
+    ("stage", "mode"),
+    [("stage0", "master"), ("stage1", "autocast"), ("stage2", "master"), ("stage3", "master")],
+)
+def test_float16_with_loss_scaling(cluster, axis, stage, mode):
+    """It compares with float32, within the limit of `verify`. The first scale overflows."""
+    model = mixtral if axis == "expert" else llama
+    changes = {"num_experts_per_tok": 6} if axis == "expert" else {}  # Rounding reroutes no token.
+    exact = job(axes(model, axis) | STAGES[stage], lambda: model(**changes).float())
+    amp = toggle("amp", dtype="float16", mode=mode, init_loss_scaling=2.0**30)
+    amp["amp_configs"] |= {"decr_every_n_nan_or_inf": 1, "decr_ratio": 2.0**-22}
+    trained, optimizer = jobs.compose(cluster, replace(exact, strategy=exact.strategy | amp))
+    start = jobs.weights(optimizer)
+    train(exact, trained, optimizer, [0, 0, 1, 2])
+    expected = jobs.oracle_ending(cluster, exact)["weights"]
+    gap, change = (
+        torch.cat([(a - b).flatten() for a, b in zip(each, expected, strict=True)]).norm()
+        for each in (jobs.weights(optimizer), start)
+    )
+    assert (optimizer.windows, optimizer.updates) == (4, 3)
+    assert 0 < gap < 0.05 * change
+
+
+@pytest.mark.ranks(4)
+@each_axis
+@pytest.mark.parametrize(
+    ("name", "configs"), [("bmuf", {"global_sync_iter": 2}), ("diloco", {"inner_steps": 2})]
+)
+def test_each_axis_inside_replicas(cluster, axis, name, configs):
+    replicas = toggle(name, replica_size=2, **configs)
+    stage = {} if axis == "pipeline" else STAGES["stage2"]
+    _, optimizer = check(cluster, job(axes(plain, axis) | replicas | stage | LARS, steps=5))
+    assert (optimizer.topology.size("replica"), optimizer.topology.size(axis)) == (2, 2)
+
+
+@st.composite
+def mixes(draw):
+    name = draw(st.sampled_from(list(MODELS)))
+    possible = [a for a in (*NEW_AXES, "tensor") if (a, name) != ("expert", "llama")]
+    chosen = draw(st.sets(st.sampled_from(possible), min_size=1, max_size=2))
+    strategy = axes(MODELS[name], *chosen)
+    if "pipeline" in chosen:
+        mode = draw(st.sampled_from(["1F1B", "GPipe", "Interleaved1F1B", "ZeroBubble"]))
+        strategy |= pipeline(schedule_mode=mode, micro_batches=draw(st.integers(1, 5)))
+    if "tensor" in chosen and draw(st.booleans()):
+        strategy |= tensor(MODELS[name], loss_parallel=True, sequence_parallel=name == "llama")
+    if chosen != {"pipeline", "tensor"}:
+        strategy |= draw(st.sampled_from(list(STAGES.values())))
+    for each in (LARS, CLIP, accumulate(2), {"recompute": True}):
+        strategy |= each if draw(st.booleans()) else {}
+    return name, strategy
+
+
+def check_mix(cluster, name, strategy):
+    check(cluster, job(strategy, MODELS[name]))
+
+
+def test_drawn_mixes(on_ranks):
+    @settings(max_examples=25, phases=[Phase.generate])
+    @given(mixes())
+    def run(mix):
+        on_ranks(4, check_mix, name=mix[0], strategy=mix[1])
+
+    run()
