@@ -108,6 +108,23 @@ def our_tensor_parallel(model: nn.Module, **more: object) -> Contender:
     return ours(model, stage, tensor_parallel=True, tensor_parallel_configs=configs, **more)
 
 
+def our_expert_parallel(model: nn.Module, **more: object) -> Contender:
+    """With the other weights at stage 3, as transformers has them."""
+    configs = {"degree": metaopt.init().world_size}
+    return ours(model, 3, expert_parallel=True, expert_parallel_configs=configs, **more)
+
+
+def our_pipeline(model: nn.Module) -> Contender:
+    configs = {"degree": metaopt.init().world_size, "micro_batches": MICRO_BATCHES}
+    contender = ours(model, pipeline=True, pipeline_configs=configs)
+
+    def loss_fn(output: object, labels: torch.Tensor) -> tuple[torch.Tensor, int]:
+        return loss_of(lambda _: output, (None, labels)), labels.numel()
+
+    contender.step = lambda window: contender.optimizer.train_batch(*window[0], loss_fn)
+    return contender
+
+
 def plain(
     model: nn.Module,
     optimizer: torch.optim.Optimizer | None = None,

@@ -15,6 +15,11 @@ PEERS = [
     ["FSDP2 stage 3", "DeepSpeed ZeRO-3"],
 ]
 TENSOR_PARTS = {"tensor": "Tensor parallel", "tensor_sharded": "Tensor parallel and stage 3"}
+AXES = {
+    "their_tensor": ("Tensor parallel, step", "transformers' own"),
+    "experts": ("Expert parallel and stage 3, step over TCP", "transformers' own"),
+    "pipeline": ("Pipeline, step", "`torch.distributed.pipelining` by hand"),
+}
 LARGE_PARTS = {"large_on_3": 3, "large_on_4": 4}
 
 Goal = tuple[str, str, list[float], list[float], float]
@@ -68,6 +73,9 @@ def goals(results: dict) -> Iterator[Goal]:
             shared, over_tcp, theirs = results[part]["ms"]["loopback"].values()
             yield f"{name}, step", "the same by hand", shared, theirs, 1.0
             yield f"{name}, step over TCP", "the same by hand", over_tcp, theirs, 1.0
+    for part, names in AXES.items():
+        with contextlib.suppress(KeyError):
+            yield *names, *results[part]["ms"]["loopback"].values(), 1.0
     with contextlib.suppress(KeyError):
         for name, own, theirs in tables.revision_pairs(results["release"]):
             yield f"{short(name)}, step", "the last release", own, theirs, 1.0

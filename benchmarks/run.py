@@ -44,6 +44,7 @@ PARTS = {
     "peers": Part("step_time.py --rounds 30 --seconds 200"),
     "tensor": Part("step_time.py --race tensor --rounds 40 --seconds 30"),
     "tensor_sharded": Part("step_time.py --race tensor --rounds 30 --seconds 50", ranks=4),
+    **{race: Part(f"step_time.py --race {race} --rounds 60 --seconds 60") for race in goals.AXES},
     "release": Part(f"step_time.py --against {LAST_RELEASE} --rounds 40 --seconds 110"),
     "drift": Part("drift.py"),
     "alone": Part("step_time.py --rounds 120", ranks=1),
@@ -69,6 +70,7 @@ PARTS = {
     **{name: Part("large_model.py", ranks=ranks) for name, ranks in goals.LARGE_PARTS.items()},
     "loading": Part("large_model.py --rounds 9"),
     "planning": Part("planning.py", ranks=1),
+    "rehearsal": Part("rehearsal.py", ranks=1),
 }
 
 

@@ -1,12 +1,14 @@
-"""Tensor parallel for a Llama, written with `parallelize_module` and FSDP2.
+"""Tensor and expert parallel by others: `parallelize_module` with FSDP2, and transformers' own.
 
 torch's clipping and fused AdamW refuse a mix of plain tensors and DTensors, or of meshes. So both
 run on the local tensors, which also spares them DTensor's dispatch.
 """
 
+import math
 import warnings
 from collections.abc import Sequence
 
+import instruments
 import torch
 import torch.distributed as dist
 from contenders import ADAMW, MAX_NORM, TENSOR_DEGREE, Contender, local, whole
@@ -61,13 +63,33 @@ def build(model: nn.Module) -> Contender:
     shape = (cluster.world_size // TENSOR_DEGREE, TENSOR_DEGREE)
     mesh = init_device_mesh(cluster.device.type, shape, mesh_dim_names=("data", "tensor"))
     parallelize_module(model, mesh["tensor"], torch_plan(model))
-    copies = [1 if hasattr(p, "placements") else TENSOR_DEGREE for p in model.parameters()]
-    copies = torch.tensor(copies, device=cluster.device)
     if mesh["data"].size() > 1:
         for block in model.model.layers:
             fully_shard(block, mesh=mesh["data"])
         fully_shard(model, mesh=mesh["data"])  # By default the root stays whole for backward.
+    return trained(model)
+
+
+def by_transformers(model: nn.Module, **sizes: int) -> Contender:
+    """Split as `from_pretrained` does it, with these fields of its `DistributedConfig`."""
+    from transformers.distributed import DistributedConfig
+
+    with instruments.shared_folder() as folder:
+        metaopt.save_pretrained(model, folder)
+        model = type(model).from_pretrained(folder, distributed_config=DistributedConfig(**sizes))
+    return trained(model.train())
+
+
+def copies_of(parameter: torch.Tensor) -> int:
+    """The number of ranks that hold each of its elements."""
+    placements = enumerate(getattr(parameter, "placements", ()))
+    parts = (parameter.device_mesh.size(dim) for dim, each in placements if not each.is_replicate())
+    return dist.get_world_size() // math.prod(parts)
+
+
+def trained(model: nn.Module) -> Contender:
     parameters = list(model.parameters())
+    copies = torch.tensor(list(map(copies_of, parameters)), device=metaopt.init().device)
     parts = [local(p.detach()) for p in parameters]
     optimizer = torch.optim.AdamW(parts, **ADAMW)
 

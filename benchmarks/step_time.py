@@ -19,6 +19,7 @@ from types import ModuleType
 
 import contenders
 import instruments
+import pipeline_by_hand
 import revision
 import split_by_hand
 import tables
@@ -80,6 +81,33 @@ RACES = {
         "by hand",
         same_batch=contenders.TENSOR_DEGREE,
         model="llama",
+    ),
+    "their_tensor": Race(
+        {
+            "metaopt tensor parallel": contenders.our_tensor_parallel,
+            "transformers": partial(
+                split_by_hand.by_transformers, tp_size=contenders.TENSOR_DEGREE
+            ),
+        },
+        "transformers",
+        same_batch=contenders.TENSOR_DEGREE,
+        model="llama",
+    ),
+    "experts": Race(
+        {
+            "metaopt expert parallel over TCP": partial(
+                contenders.our_expert_parallel, over_tcp=True
+            ),
+            "transformers": partial(split_by_hand.by_transformers, fsdp_size=2, ep_size=2),
+        },
+        "transformers",
+        model="mixtral",
+    ),
+    "pipeline": Race(
+        {"metaopt pipeline": contenders.our_pipeline, "by hand": pipeline_by_hand.build},
+        "by hand",
+        same_batch=2,
+        model="llama_8_rows",
     ),
     "alone": Race(
         {

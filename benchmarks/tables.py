@@ -234,6 +234,19 @@ def planning(figures: dict) -> str:
     )
 
 
+def rehearsal(figures: dict) -> str:
+    layout = " × ".join(f"{axis} {n}" for axis, n in figures["layout"].items() if n > 1)
+    rows = [
+        [index, *(f"{size / 1e9:.1f}" for size in stage.values())]
+        for index, stage in enumerate(figures["stages"])
+    ]
+    return (
+        f"{figures['trainable_parameters'] / 1e9:.1f} billion parameters on {layout}, in GB for one "
+        f"rank. The rehearsal takes {figures['seconds']:.0f} s.\n\n"
+        + table(["Stage", "Weights", "Activations", "Peak", "Sent for an update"], rows)
+    )
+
+
 def projection(figures: dict, compute_ms: float, inside: float, between: float) -> str:
     """The rates are in MB each second: of a rank inside its node, and of a node's one link."""
     rows = []

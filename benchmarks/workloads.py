@@ -60,6 +60,14 @@ def llama(
     return LlamaForCausalLM(LlamaConfig(tie_word_embeddings=False, use_cache=False, **sizes))
 
 
+def mixtral() -> nn.Module:
+    from transformers import MixtralConfig, MixtralForCausalLM
+
+    sizes = {"hidden_size": 384, "intermediate_size": 256, "num_hidden_layers": 4}
+    sizes |= {"vocab_size": VOCABULARY, "num_attention_heads": 6, "num_key_value_heads": 6}
+    return MixtralForCausalLM(MixtralConfig(num_local_experts=8, use_cache=False, **sizes))
+
+
 def resnet18() -> nn.Module:
     from transformers import ResNetConfig, ResNetForImageClassification
 
@@ -91,6 +99,8 @@ WORKLOADS = {
     "transformer": TRANSFORMER,
     "large": Workload("Transformer, 138M", partial(transformer, 1024, 4256, 10), tokens),
     "llama": Workload("Llama, 13.8M", llama, tokens),
+    "llama_8_rows": Workload("Llama, 13.8M, 8 rows", llama, partial(tokens, rows=8)),
+    "mixtral": Workload("Mixtral, 15.0M", mixtral, tokens),
     "resnet": Workload("ResNet-18", resnet18, images),
     "tensors": Workload("2,000 small tensors", partial(small_tensors, 2000), vectors),
 }

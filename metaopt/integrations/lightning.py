@@ -75,6 +75,12 @@ class MetaoptStrategy(DDPStrategy):
     ) -> None:
         super().__init__(timeout=timedelta(seconds=timeout or DEFAULT_TIMEOUT))
         self._strategy, self._seconds = settings.own_copy(strategy), timeout
+        for name in ("pipeline", "context_parallel", "tensor_parallel"):
+            if getattr(self._strategy, name):
+                raise StrategyError(
+                    f"Lightning gives each rank its own batch, but under {name} several ranks must "
+                    "read the same. Use strategy.sharding, or a loop of optimizer.train_batch."
+                )
         self._weight: float | torch.Tensor = 1.0
         self._is_for_file = False
 

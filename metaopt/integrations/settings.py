@@ -17,11 +17,6 @@ def own_copy(strategy: DistributedStrategy | None) -> DistributedStrategy:
             f"strategy must be a DistributedStrategy, but got {strategy!r:.80}. For a file or a "
             "preset, use DistributedStrategy.load."
         )
-    if strategy.tensor_parallel:
-        raise StrategyError(
-            "The trainers give each rank its own batch, but under tensor_parallel several ranks "
-            "must read the same. Use strategy.sharding, or a loop of optimizer.train_batch."
-        )
     return copy.deepcopy(strategy)
 
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 import numbers
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
@@ -27,6 +28,13 @@ class Batch:
     """With no `loss_fn`, they hold a Hugging Face model's `labels`."""
     targets: Any
     loss_fn: LossFunction | None
+    forward: Callable[..., Any] | None = None
+    """Is called in the place of the model, which it must call once."""
+
+    @classmethod
+    def computed_by(cls, loss: Callable[[Any], Any], inputs: Any) -> Batch:
+        """For code that runs the model itself: `loss(inputs)` returns a mean and its weight."""
+        return cls((inputs,), {}, None, lambda result, _: result, loss)
 
     @classmethod
     def of(cls, model: nn.Module, inputs: Any, targets: Any, loss_fn: LossFunction | None) -> Batch:
@@ -47,6 +55,12 @@ class Batch:
         """The length of the first tensor among the inputs."""
         return next((len(t) for t in tensors_in((self.args, self.kwargs)) if t.ndim), 0)
 
+    def split(self, parts: int) -> list[Batch]:
+        """Into so many, as evenly as can be, but with at least one row in each."""
+        size, longer = divmod(self.rows, parts := max(min(self.rows, parts), 1))
+        starts = (index * size + min(index, longer) for index in range(parts + 1))
+        return [self.select(slice(*ends)) for ends in itertools.pairwise(starts)]
+
     def select(self, rows: slice) -> Batch:
         """With these rows of every tensor that has as many as the batch. Others stay whole."""
         count = self.rows
@@ -58,7 +72,7 @@ class Batch:
 
     def loss(self, model: nn.Module) -> tuple[torch.Tensor, float]:
         """Run forward. Returns the mean loss and its weight."""
-        output = model(*self.args, **self.kwargs)
+        output = (self.forward or model)(*self.args, **self.kwargs)
         if self.loss_fn is None:
             count = count_labels(model, self.kwargs)
             loss = output["loss"] if isinstance(output, Mapping) else output[0]

@@ -14,6 +14,7 @@ from metaopt.planning.plan import Plan, make_plan
 from metaopt.plugin.context import Context
 from metaopt.plugin.footprint import Footprint
 from metaopt.strategy import DistributedStrategy
+from metaopt.topology import AXES
 
 _PARTS = ("weights", "gradients", "state", "buffers")
 
@@ -28,12 +29,24 @@ class Batch(NamedTuple):
         return f"batches of {self.size}{f' × {self.length}' if self.length else ''}"
 
 
+class Stage(NamedTuple):
+    """Bytes for one rank of the pipeline axis."""
+
+    weights: float
+    activations: float
+    peak: float
+    sent: float
+    """For one update."""
+
+
 class Peak(NamedTuple):
     """The most bytes that a rank holds in training, and those that forward leaves for backward."""
 
     batch: Batch
     total: float
     activations: float
+    stages: Sequence[Stage] = ()
+    """One for each rank of a pipeline. `total` and `activations` are those of the fullest."""
 
 
 class Remedy(NamedTuple):
@@ -77,6 +90,8 @@ class Forecast:
             "memory_per_rank": {part: round(getattr(footprint, part)) for part in _PARTS},
             "activations_per_rank": self.peak and round(self.peak.activations),
             "peak_memory_per_rank": self.peak and round(self.peak.total),
+            "stages": self.peak and [stage._asdict() for stage in self.peak.stages],
+            "layout": {axis: context.axis_size(axis) for axis in (*AXES, "expert")},
             "fits": self.needed <= context.memory if context.memory else None,
             "remedy": self.remedy
             and {
@@ -103,6 +118,13 @@ class Forecast:
             lines.append(f"  {'activations':<11}  {_size(peak.activations):>12}")
             lines.append(f"  {'peak of all':<11}  {_size(peak.total):>12}")
         lines += [f"  {line}" for line in self._verdict()]
+        if peak and peak.stages:
+            lines += [
+                "",
+                f"{'Along the pipeline:':<20}{''.join(f'{f:>13}' for f in Stage._fields)}",
+            ]
+            for rank, stage in enumerate(peak.stages):
+                lines.append(f"  rank {rank:<13}{''.join(f'{_size(n):>13}' for n in stage)}")
         lines += ["", "Sent by each rank for an update:", f"{'':15}inside nodes  between nodes"]
         lines += [f"  {k:<11}  {_size(a):>12}  {_size(b):>13}" for k, (a, b) in traffic.items()]
         return "\n".join(lines)
@@ -120,7 +142,7 @@ class Forecast:
         change = " and ".join(filter(None, changes))
         if remedy.needed <= limit:
             return [*lines, f"It would, at {_size(remedy.needed)}, with {change}"]
-        more = "Add ranks, or split the model with tensor_parallel."
+        more = "Add ranks, or split the model with tensor_parallel or pipeline."
         least = [f"It still takes {_size(remedy.needed)} with {change}"] if change else []
         return [*lines, *least, more]
 
@@ -139,15 +161,23 @@ def forecast(
         Context.of(model, optimizers, strategy, hosts=hosts, device=device, memory=memory)
     )
     inside = plan._innermost()
+    sizes: dict[torch.Tensor, int] = {}
+    experts: set[torch.Tensor] = set()
+    for member, context in plan._stack:
+        own, claim = member.local_sizes(context), member.claim_axis(context)
+        sizes |= {p: min(size, sizes.get(p, size)) for p, size in own.items()}
+        experts.update(own if claim and claim[0] == "expert" else ())
     footprint = Footprint(
         model,
         optimizers,
         plan._settings(),
         hosts=hosts,
         grid=inside.grid,
-        local_sizes={p: n for m, at in plan._stack for p, n in m.local_sizes(at).items()},
+        local_sizes=sizes,
+        experts=experts,
         device_type=device_type,
         micro_batches=inside.micro_batches,
+        passes=inside.passes,
     )
     for member, context in reversed(plan._stack):
         member.estimate(footprint, context)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import copy
 import dataclasses
+import functools
 import itertools
 import math
 import re
@@ -13,6 +14,7 @@ from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from metaopt.errors import StrategyError
+from metaopt.planning.layout import draw_layout
 from metaopt.plugin import registry
 from metaopt.plugin.base import MetaOptimizer, Refusal
 from metaopt.plugin.context import Context
@@ -84,9 +86,14 @@ class Plan:
     def _innermost(self) -> Context:
         return _inside(*self._stack[-1])
 
+    @functools.cached_property
+    def _member_rows(self) -> list[tuple[str, str, str]]:
+        """Members describe the model as it was given, so `compose` asks before it changes that."""
+        return [(member.tier, member.name, _details(member, at)) for member, at in self._stack]
+
     def __str__(self) -> str:
         context = self._stack[0].context
-        rows = [(member.tier, member.name, _details(member, at)) for member, at in self._stack]
+        rows = list(self._member_rows)
         rows.append(("optimizer", ", ".join(c.__name__ for c in context.optimizer_classes), ""))
         rows += [("left out", name, reason) for name, reason in self.disabled.items()]
         rows += [("lowered", name, reason) for name, reason in self.lowered.items()]
@@ -106,7 +113,7 @@ class Plan:
                 subsequent_indent=" " * len(head),
                 break_long_words=False,
             ) or [head.rstrip()]
-        return "\n".join(lines)
+        return "\n".join([*lines, *draw_layout(self._innermost().grid)])
 
 
 def make_plan(context: Context) -> Plan:

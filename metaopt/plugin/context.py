@@ -55,6 +55,8 @@ class Context:
     """Whether each micro-batch's gradient leaves a rank as it is made."""
     micro_batches: int = 1
     """In a full window."""
+    passes: int = 1
+    """The backward passes in which a rank's weights take part, for one micro-batch."""
     has_blocks: bool = False
     """Whether the model repeats a layer."""
     model_bytes: int = 0

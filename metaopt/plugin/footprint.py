@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -24,7 +24,7 @@ class Footprint:
     """Bytes for one rank, for `metaopt plan`. Each member of a stack adds its own.
 
     Memory is that of the rank with most, as an update begins. Traffic is the mean over ranks, for
-    one update.
+    one update. A window has `micro_batches`, and each takes so many backward `passes`.
     """
 
     elements: int
@@ -45,12 +45,15 @@ class Footprint:
         hosts: Sequence[str],
         grid: Grid,
         local_sizes: Mapping[Any, int],
+        experts: Collection[Any],
         device_type: str,
         micro_batches: int,
+        passes: int,
     ) -> None:
         self._hosts, self._grid, self._on_cpu = hosts, grid, device_type == "cpu"
         self._data = data = grid.partition(*DATA_AXES)
         self._sharers, self._copies = grid.subdivide(settings.degree)
+        self._experts, self._expert_degree = experts, grid.expert_degree(settings.degree)
         self._local_sizes, numel = local_sizes, self._numel
         self._settings, self._masters = settings, MasterWeights(model, settings.half_weights)
         self._traffic: dict[str, list[float]] = {}
@@ -79,32 +82,37 @@ class Footprint:
             masters = [numel(p) * widened(p.dtype).itemsize for p in trained if p in halved]
             self.state += self._share * sum(masters)
 
-        sent = sum(
-            numel(p) * (2 if settings.reduce_dtype or p in halved else widened(p.dtype).itemsize)
+        widths = {
+            p: 2 if settings.reduce_dtype or p in halved else widened(p.dtype).itemsize
             for p in trained
-        )
+        }
+        sent = sum(numel(p) * width for p, width in widths.items())
         alone = len(data[0]) == 1
         self.gradients = self.precise_share if settings.stage > 1 else self._precise
         if settings.stage < 2 and micro_batches == 1 and sent < self._precise and not alone:
             self.gradients = sent + self.precise_share
         self.buffers = 0.0 if alone else min(2 * settings.bucket_mb * 2**20, 2 * self._precise)
 
-        if settings.stage == 0:
-            self._send("gradients", data, 2 * sent, ring=sent == self._precise)
-        else:
-            rounds = micro_batches if settings.stage > 1 else 1
-            self._send("gradients", self._sharers, rounds * sent)
-            self._send("gradients", self._copies, 2 * sent / settings.degree, ring=True)
-            self._send("weights", self._sharers, self._published)
         # Backward finds the last two units still there, and reads no embedding's values.
         layers = [module for module in model.modules() if not isinstance(module, nn.Embedding)]
         read = {parameter for layer in layers for parameter in layer.parameters(recurse=False)}
         again = [unit for unit in units[:-2] if not read.isdisjoint(unit)]
-        gathered = sum(
-            map(self._stored, units + again if settings.reshard_after_forward else units)
-        )
-        if gathered:
-            self._send("weights", self._sharers, micro_batches * gathered)
+        gathers = [p for unit in units + again * settings.reshard_after_forward for p in unit]
+        for is_expert, axes, degree in (
+            (False, DATA_AXES, settings.degree),
+            (True, ("expert_data",), self._expert_degree),
+        ):
+            own = {p for p in (*trained, *gathers) if (p in experts) == is_expert}
+            size = sum(numel(p) * width for p, width in widths.items() if p in own)
+            sharers, copies = grid.subdivide(degree, axes)
+            rounds = micro_batches * passes if settings.stage > 1 else 1
+            if degree == 1:
+                self._send("gradients", copies, 2 * rounds * size, ring=sent == self._precise)
+                continue
+            self._send("gradients", sharers, rounds * size)
+            self._send("gradients", copies, 2 * size / degree, ring=True)
+            self._send("weights", sharers, self._stored([*(own & {*trained}) - sharded]))
+            self._send("weights", sharers, rounds * self._stored([p for p in gathers if p in own]))
 
     @property
     def traffic(self) -> Mapping[str, Sequence[float]]:
@@ -140,8 +148,11 @@ class Footprint:
     def _largest_share(self, parameters: Sequence[Any]) -> float:
         """The fraction of their elements that the rank with most has."""
         degree, sizes = self._settings.degree, [self._numel(p) for p in parameters]
-        if not (self._settings.keep_whole and any(sizes)):
+        if not any(sizes):
             return 1 / degree
+        if not self._settings.keep_whole or self._experts:
+            degrees = (self._expert_degree if p in self._experts else degree for p in parameters)
+            return sum(size / d for size, d in zip(sizes, degrees, strict=True)) / sum(sizes)
         loads = [0] * degree
         for size, owner in zip(sizes, balance(sizes, degree), strict=True):
             loads[owner] += size

@@ -123,7 +123,7 @@ def compose_on(
         plan = dataclasses.replace(plan, initialised=files.new if files else ())
         preflight.check_for_ranks(model, plan._innermost())
         facts["init's handle_signals"] = str(cluster._handles_signals)
-        facts["the plan"] = ", ".join(plan.applied)
+        facts["the plan"] = ", ".join(name for _, name, _ in plan._member_rows)
         facts["what the stack needs to see"] = plan._stack[0].context.needs
         for warning in plan._warnings():
             warnings.warn(warning, StrategyWarning, stacklevel=3)

@@ -68,6 +68,7 @@ class ComposedOptimizer(Optimizer):
         self._window, self._optimizers = job.window, job.table.optimizers
         self._state = RunState(job, members, cluster)
         self._same_batch, self._should_stop = same_batch, False
+        self._needs_train_batch = next((m.name for m in members if m.needs_train_batch), None)
         self._state_is_fresh = self._holds_averages = False
         self._monitor = Monitor(job, members)
         self._begin_outcome()
@@ -149,13 +150,12 @@ class ComposedOptimizer(Optimizer):
         The gradient, with whatever was in `.grad`, moves into a private sum. Weight 0 adds nothing,
         even if the loss is NaN. A weight on a GPU makes the host wait for it.
         """
-        for member in self._members:
-            if member.needs_train_batch:
-                raise MetaoptError(
-                    f"{member.name} divides the batch itself, so it can't start from a loss. Call "
-                    "optimizer.train_batch(inputs, targets, loss_fn) in place of forward, backward "
-                    "and step."
-                )
+        if name := self._needs_train_batch:
+            raise MetaoptError(
+                f"{name} divides the batch itself, so it can't start from a loss. Call "
+                "optimizer.train_batch(inputs, targets, loss_fn) in place of forward, backward and "
+                "step."
+            )
         self._backward(*checked_loss(loss, weight))
 
     def _backward(self, loss: torch.Tensor, weight: float) -> None:

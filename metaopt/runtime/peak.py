@@ -18,38 +18,46 @@ from torch.optim import Optimizer
 
 from metaopt import torch_private
 from metaopt.cluster import init
+from metaopt.comm.meter import meter
 from metaopt.errors import MetaoptError
 from metaopt.options.environment import overridden
-from metaopt.planning.forecast import Batch, Forecast, Peak
+from metaopt.parameters.placement import stored_values
+from metaopt.planning.forecast import Batch, Forecast, Peak, Stage
 from metaopt.runtime.compose import compose
 from metaopt.runtime.hollow import HollowMemory
-from metaopt.runtime.sample_batch import sample_inputs, sample_loss
+from metaopt.runtime.sample_batch import sample_batch
 
 Build = Callable[[], tuple[nn.Module, Sequence[Optimizer]]]
 
 
 def rehearse_peak(build: Build, forecast: Forecast, batch: Batch) -> Peak:
-    """Train what `build` makes on the CPU as rank 0 of the forecast's job, for two windows."""
+    """Train what `build` makes on the CPU for two windows, as rank 0 and as its whole pipeline."""
+    ranks = forecast.plan._innermost().grid.partition("pipeline")[0]
+    stages = [_rehearse(build, forecast, batch, rank) for rank in ranks]
+    fullest = max(stages, key=lambda stage: stage.peak)
+    return Peak(batch, fullest.peak, fullest.activations, stages if len(stages) > 1 else ())
+
+
+def _rehearse(build: Build, forecast: Forecast, batch: Batch, rank: int) -> Stage:
     context, memory = forecast.plan._innermost(), HollowMemory()
     on_gpu = context.device_type == "cuda"
     with contextlib.ExitStack() as stack:
-        stack.enter_context(_fake_job(context.hosts))
+        stack.enter_context(_fake_job(context.hosts, rank))
         stack.enter_context(warnings.catch_warnings(action="ignore"))  # The plan has said them.
         stack.enter_context(_gpu_kernels() if on_gpu else contextlib.nullcontext())
         stack.enter_context(memory.counting())
         try:
-            activations = _train(build, forecast, batch, memory)
+            stage = _train(build, forecast, batch, memory)
         except MetaoptError:
             raise
         except Exception as error:
             raise MetaoptError(f"The model can't be trained on {batch}: {error!r}") from error
     # On the CPU there is nowhere to offload to.
     is_offloaded = on_gpu and forecast.plan._settings().offload
-    return Peak(batch, memory.peak - is_offloaded * forecast.footprint.optimizer_state, activations)
+    return stage._replace(peak=stage.peak - is_offloaded * forecast.footprint.optimizer_state)
 
 
-def _train(build: Build, forecast: Forecast, batch: Batch, memory: HollowMemory) -> int:
-    """Returns the bytes that a forward pass leaves for backward."""
+def _train(build: Build, forecast: Forecast, batch: Batch, memory: HollowMemory) -> Stage:
     context, strategy = forecast.plan._innermost(), copy.deepcopy(forecast.plan.strategy)
     strategy.auto, strategy.engine = False, "native"
     strategy.sharding_configs = {"offload": False}
@@ -61,25 +69,34 @@ def _train(build: Build, forecast: Forecast, batch: Batch, memory: HollowMemory)
             and group.get("foreach") is None
         ):
             group["foreach"] = True  # It is torch's choice on a GPU, and takes more memory.
-    inputs = sample_inputs(model, *batch)
+    inputs = sample_batch(model, *batch)
     model, optimizer = compose(model.train(), optimizers, strategy)
     gc.collect()
-    memory.peak = memory.held
-    for _window in range(2):  # The optimizer makes its state in the first.
-        for _ in range(min(context.micro_batches, 2)):
-            before = memory.held
-            loss = sample_loss(model, inputs)
-            activations = memory.held - before
-            optimizer.minimize(loss)
-        optimizer.flush()
-    return activations
+    memory.peak, reducer, held = memory.held, optimizer._job.reducer, list[int]()
+    weights, begin = sum(stored_values(p).nbytes for p in model.parameters()), reducer.begin
+
+    def note_start_of_backward(micro_batch: Any) -> None:
+        held.append(memory.held)
+        begin(micro_batch)
+
+    with mock.patch.object(reducer, "begin", note_start_of_backward):
+        for _window in range(2):  # The optimizer makes its state in the first.
+            sent = [meter.bytes_sent]
+            for _ in range(min(context.micro_batches, 2)):
+                held[:] = [memory.held]
+                optimizer._run_batch(inputs)
+                optimizer.step()
+                sent.append(meter.bytes_sent)
+            optimizer.flush()
+    skipped = max(context.micro_batches - 2, 0) * (sent[1] - sent[0])
+    return Stage(weights, held[1] - held[0], memory.peak, meter.bytes_sent - sent[0] + skipped)
 
 
 @contextlib.contextmanager
-def _fake_job(hosts: Sequence[str]) -> Iterator[None]:
+def _fake_job(hosts: Sequence[str], rank: int) -> Iterator[None]:
     if dist.is_initialized():
         raise MetaoptError("Activations can't be counted in a process that has joined a job.")
-    torch_private.start_fake_process_group(rank=0, world_size=len(hosts))
+    torch_private.start_fake_process_group(rank=rank, world_size=len(hosts))
     try:
         with overridden({"LOCAL_WORLD_SIZE": str(hosts.count(hosts[0]))}):
             init("gloo")

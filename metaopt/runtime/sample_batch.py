@@ -9,12 +9,13 @@ import torch.nn.functional as F
 from torch import nn
 
 from metaopt.errors import MetaoptError
+from metaopt.model.batch import Batch
 from metaopt.model.forward import map_tensors, tensors_in
 
 Inputs = tuple[tuple[Any, ...], dict[str, Any]]
 
 
-def sample_inputs(model: nn.Module, size: int, length: int | None) -> Inputs:
+def _inputs(model: nn.Module, size: int, length: int | None) -> Inputs:
     """Positional and keyword arguments for forward, with `size` rows."""
     if (example := getattr(model, "example_input_array", None)) is not None:
         batch = map_tensors(lambda t: t.new_zeros(size, *t.shape[1:]) if t.ndim else t, example)
@@ -32,14 +33,20 @@ def sample_inputs(model: nn.Module, size: int, length: int | None) -> Inputs:
     raise _unknown_input(model)
 
 
-def sample_loss(model: nn.Module, inputs: Inputs) -> torch.Tensor:
-    """The model's own, or else a cross entropy for each token, or else the mean output."""
-    output = model(*inputs[0], **inputs[1])
-    first = next(tensor for tensor in tensors_in(output) if tensor.requires_grad)
-    ids = next(iter(tensors_in(inputs)))
+def sample_batch(model: nn.Module, size: int, length: int | None) -> Batch:
+    """Its loss is the model's own, or a cross entropy for each token, or the mean output."""
+    args, kwargs = _inputs(model, size, length)
+    if "labels" in kwargs and hasattr(model, "config"):
+        return Batch(args, kwargs, None, None)
+    return Batch(args, kwargs, next(iter(tensors_in((args, kwargs)))), _loss)
+
+
+def _loss(output: Any, ids: torch.Tensor) -> tuple[torch.Tensor, int]:
+    floats = [tensor for tensor in tensors_in(output) if tensor.is_floating_point()]
+    first = next((tensor for tensor in floats if tensor.requires_grad), floats[0])
     if not ids.is_floating_point() and first.shape[:-1] == ids.shape:
-        return F.cross_entropy(first.flatten(0, -2).float(), ids.flatten())
-    return first.mean()
+        return F.cross_entropy(first.flatten(0, -2).float(), ids.flatten()), 1
+    return first.mean(), 1
 
 
 def _for_transformers(model: Any, size: int, length: int | None) -> dict[str, Any]:

@@ -18,6 +18,7 @@ from metaopt import torch_private
 from metaopt.cluster import Cluster, init
 from metaopt.comm.agreement import together
 from metaopt.errors import MetaoptError, StrategyWarning
+from metaopt.model.batch import Batch, checked_loss
 from metaopt.model.names import names_in
 from metaopt.optim.norms import widened
 from metaopt.planning.plan import Plan
@@ -147,6 +148,8 @@ def _run_alone(
     with warnings.catch_warnings(action="ignore", category=StrategyWarning):
         model, optimizer = compose_on(cluster._alone(), *build(), strategy)
     getattr(model, "_orig_mod", model).load_state_dict(start)
+    if "pipeline" in plan.applied:
+        loss = _in_parts(loss, plan.strategy.pipeline_configs["micro_batches"])
     run = _Run(model, optimizer, loss, None)
     run.watch_gradients()
     for number, batches in enumerate(zip(*every_batch, strict=True)):
@@ -156,6 +159,30 @@ def _run_alone(
             optimizer._window.unit = units[number]  # Half precision then rounds as on the ranks.
             run.micro_batch(_to(batch, cluster.device), number, rank)
     return run
+
+
+def _as_batch(loss: Loss, model: nn.Module, batch: Any) -> Batch:
+    """A loss that comes with no weight counts 1 for the whole batch, and each row alike."""
+    rows = Batch.computed_by(lambda _: None, batch).rows
+
+    def weighted(part: Any) -> Any:
+        if isinstance(result := loss(model, part), tuple):
+            return result
+        return result, Batch.computed_by(weighted, part).rows / rows if rows else 1.0
+
+    return Batch.computed_by(weighted, batch)
+
+
+def _in_parts(loss: Loss, count: int) -> Loss:
+    """What couples rows, such as a router's auxiliary loss, sees one of a pipeline's parts."""
+
+    def whole(model: nn.Module, batch: Any) -> tuple[torch.Tensor, float]:
+        terms = [part.loss(model) for part in _as_batch(loss, model, batch).split(count)]
+        total = sum(weight for _, weight in terms)
+        shares = [mean * (weight / total) for mean, weight in terms if weight]
+        return checked_loss(torch.stack(shares).sum() if shares else terms[0][0], total)
+
+    return whole
 
 
 class _Run:
@@ -185,6 +212,9 @@ class _Run:
         torch.manual_seed(number * 1_000_003 + rank)  # So that dropout draws alike in both runs.
         if self._step is not None:
             self._step(self._model, self._optimizer, batch)
+        elif self._optimizer._needs_train_batch:
+            self._optimizer._run_batch(_as_batch(self._loss, self._model, batch))
+            self._optimizer.step()
         else:
             result = self._loss(self._model, batch)
             loss, weight = result if isinstance(result, tuple) else (result, 1.0)

@@ -94,6 +94,10 @@ class Grid:
         """For each of the job's distinct batches, the first of the ranks that read it."""
         return sorted(ranks[0] for ranks in self.partition(*MODEL_AXES))
 
+    def data_rank(self, rank: int) -> int:
+        """Batches are numbered in rank order, also where the replicas' ranks alternate."""
+        return self.readers.index(next(p for p in self.partition(*MODEL_AXES) if rank in p)[0])
+
     def subdivide(
         self, degree: int, axes: Sequence[str] = DATA_AXES
     ) -> tuple[list[list[int]], list[list[int]]]:

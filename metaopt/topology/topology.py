@@ -10,7 +10,7 @@ from torch.distributed.device_mesh import DeviceMesh
 
 from metaopt.comm.group import Group
 from metaopt.comm.process_groups import ProcessGroups
-from metaopt.topology.grid import AXES, DATA_AXES, EXPERT_AXES, MODEL_AXES, STAGE_AXES, Grid
+from metaopt.topology.grid import AXES, DATA_AXES, EXPERT_AXES, STAGE_AXES, Grid
 
 
 class Topology:
@@ -25,9 +25,7 @@ class Topology:
         self._grid, self._groups, self._device = grid, groups, device
         axes = dict.fromkeys(AXES + EXPERT_AXES)
         self._ranks = {axis: grid.coordinate(groups.everyone.rank, axis) for axis in axes}
-        # Batches are numbered in rank order, also where the replicas' ranks alternate.
-        same_batch = next(p for p in grid.partition(*MODEL_AXES) if groups.everyone.rank in p)
-        self._data_rank = grid.readers.index(same_batch[0])
+        self._data_rank = grid.data_rank(groups.everyone.rank)
         self._known: dict[tuple[str, ...], Group] = {}
         for each in (*([axis] for axis in axes), DATA_AXES, STAGE_AXES):
             self.collectives(*each)

@@ -173,6 +173,11 @@ def check(cluster, job):
     return model, optimizer
 
 
+def gentle_sgd(model):
+    """With larger steps, these small models magnify rounding tenfold in each."""
+    return torch.optim.SGD(model.parameters(), lr=0.02, momentum=0.9)
+
+
 def muon(model):
     matrices = [p for p in model.parameters() if p.ndim == 2]
     rest = [p for p in model.parameters() if p.ndim != 2]

@@ -16,6 +16,7 @@ from tests.axes.jobs import (
     check,
     context,
     expert,
+    gentle_sgd,
     job,
     llama,
     mixtral,
@@ -113,6 +114,7 @@ def test_float16_with_loss_scaling(cluster, axis, stage, mode):
     model = mixtral if axis == "expert" else llama
     changes = {"num_experts_per_tok": 6} if axis == "expert" else {}  # Rounding reroutes no token.
     exact = job(axes(model, axis) | STAGES[stage], lambda: model(**changes).float())
+    exact.optimizer = gentle_sgd
     amp = toggle("amp", dtype="float16", mode=mode, init_loss_scaling=2.0**30)
     amp["amp_configs"] |= {"decr_every_n_nan_or_inf": 1, "decr_ratio": 2.0**-22}
     trained, optimizer = jobs.compose(cluster, replace(exact, strategy=exact.strategy | amp))

@@ -4,7 +4,6 @@ import sys
 import pytest
 
 import metaopt
-from metaopt.integrations import settings
 
 
 @pytest.mark.parametrize(
@@ -17,6 +16,8 @@ def test_a_missing_package_is_an_error_that_names_the_extra(monkeypatch, extra, 
         importlib.import_module(f"metaopt.integrations.{extra}")
 
 
-def test_the_trainers_refuse_a_tensor_axis():
-    with pytest.raises(metaopt.StrategyError, match="train_batch"):
-        settings.own_copy(metaopt.DistributedStrategy(tensor_parallel=True))
+@pytest.mark.parametrize("toggle", ["pipeline", "context_parallel", "tensor_parallel"])
+def test_lightning_refuses_ranks_that_read_one_batch(toggle):
+    lightning = pytest.importorskip("metaopt.integrations.lightning")
+    with pytest.raises(metaopt.StrategyError, match=f"{toggle}.*train_batch"):
+        lightning.MetaoptStrategy(metaopt.DistributedStrategy(**{toggle: True}))

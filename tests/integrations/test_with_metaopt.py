@@ -100,9 +100,24 @@ def seq2seq(load):
     )
 
 
-def trainer_of(job, folder, ranks=1, stage=None, on_meta=False):
+def mixtral():
+    sizes = {"hidden_size": 8, "intermediate_size": 12, "num_hidden_layers": 2}
+    heads = {"num_attention_heads": 2, "num_key_value_heads": 2, "num_local_experts": 4}
+    config = transformers.MixtralConfig(initializer_range=0.3, **sizes, **heads, **TOKENS)
+    return transformers.MixtralForCausalLM(config)
+
+
+def sparse(load):
+    words = tokenizer()
+    data = {"input_ids": words([f"{text} <eos>" for text in texts(0)]).input_ids}
+    collator = transformers.DataCollatorForLanguageModeling(words, mlm=False)
+    parts = {"model": load(mixtral), "data_collator": collator}
+    return transformers.Trainer, transformers.TrainingArguments, data, parts, {}
+
+
+def trainer_of(job, folder, ranks=1, stage=None, on_meta=False, axes=()):
     """With no `stage`, the stock class. Models on the meta device get weights from a folder."""
-    ours = {} if stage is None else {"strategy": strategy(stage)}
+    ours = {} if stage is None else {"strategy": strategy(stage, **dict.fromkeys(axes, True))}
 
     def load(make, wrap=None):
         torch.manual_seed(0)
@@ -197,12 +212,37 @@ def test_it_follows_the_stock_class_through_a_resume(
     on_ranks(size, follow, job=job, folder=tmp_path, options=(stage, on_meta), stock=stock(job))
 
 
+@pytest.mark.parametrize(
+    ("job", "stage", "axes"),
+    [
+        (sft, 1, ["pipeline"]),
+        (sft, 3, ["context_parallel"]),
+        (dpo, 0, ["context_parallel"]),
+        (dpo, 3, ["tensor_parallel"]),
+        (seq2seq, 3, ["pipeline"]),
+        (sparse, 3, ["expert_parallel"]),
+        (sparse, 0, ["pipeline", "tensor_parallel"]),
+        (sparse, 2, ["context_parallel", "expert_parallel"]),
+    ],
+    ids=str,
+)
+def test_it_follows_the_stock_class_under_each_axis(on_ranks, stock, tmp_path, job, stage, axes):
+    on_ranks(4, follow, job=job, folder=tmp_path, options=(stage, True, axes), stock=stock(job))
+
+
+@pytest.mark.ranks(2)
+def test_a_pipeline_refuses_a_loss_on_pairs_of_rows(cluster, tmp_path):
+    with pytest.raises(metaopt.StrategyError, match=r"DPOTrainer\.compute_loss"):
+        trainer_of(dpo, tmp_path, 1, 0, axes=["pipeline"])
+
+
 def follow(cluster, job, folder, options, stock):
     before, after = stock
     assert len(after["logs"]) == 4
     assert abs(before["loss"] - after["loss"]) > 1e-3
-    first, second = (trainer_of(job, folder, cluster.world_size, *options) for _ in range(2))
-    stage, on_meta = options
+    stage, on_meta, axes = (*options, ())[:3]
+    readers = cluster.world_size // 2 ** len(set(axes) - {"expert_parallel"})
+    first, second = (trainer_of(job, folder, readers, *options) for _ in range(2))
     if on_meta:  # This has to load the weights, before `train` would.
         assert_close(evaluation(first), before)
     second.args.save_strategy = "no"

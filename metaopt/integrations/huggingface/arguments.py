@@ -12,10 +12,11 @@ from metaopt.integrations import settings
 from metaopt.strategy import DistributedStrategy
 
 EVEN = "Every rank needs as many batches as the others. Pad or cut the data."
+_LOSSES_BY_ROWS = ("Trainer.compute_loss", "SFTTrainer.compute_loss")
 _REFUSED = {
     "deepspeed": "Use strategy.sharding. For its engine, set strategy.engine = 'deepspeed'.",
     "fsdp": "Use strategy.sharding.",
-    "parallelism_config": "Every rank must run the whole model.",
+    "parallelism_config": "Use the strategy's toggles, such as tensor_parallel.",
     "auto_find_batch_size": "One rank would start again without the others.",
     "enable_jit_checkpoint": "Use metaopt.init(handle_signals=True).",
     "fp16_full_eval": "It casts the weights that are being trained. Use strategy.amp.",
@@ -41,6 +42,15 @@ def refuse_unsupported(args: Any, world_size: int) -> None:
         raise ClusterError(
             f"The job has {world_size} ranks, but TrainingArguments found "
             f"{args.world_size}. Start it with torchrun, and on CPUs set use_cpu=True."
+        )
+
+
+def require_loss_by_rows(trainer: Any) -> None:
+    """A pipeline cuts a batch by rows, which would part the pairs of a preference loss."""
+    if (method := trainer.compute_loss.__qualname__) not in _LOSSES_BY_ROWS:
+        raise StrategyError(
+            f"pipeline cuts each batch by rows and runs the model once for each part, which "
+            f"{method} may not bear. Use compute_loss_func, or optimizer.train_batch."
         )
 
 

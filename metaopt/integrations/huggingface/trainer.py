@@ -20,19 +20,26 @@ from metaopt.cluster import init
 from metaopt.comm.agreement import agree, together
 from metaopt.errors import ClusterError, StrategyError
 from metaopt.integrations import settings
-from metaopt.integrations.huggingface.arguments import EVEN, merged_strategy, refuse_unsupported
+from metaopt.integrations.huggingface.arguments import (
+    EVEN,
+    merged_strategy,
+    refuse_unsupported,
+    require_loss_by_rows,
+)
 from metaopt.integrations.huggingface.meta_device import (
     adding_adapters_on_meta,
     copy_to_reference_adapter,
     is_on_meta,
 )
 from metaopt.integrations.huggingface.optimizer import Endings, WindowOptimizer
+from metaopt.integrations.huggingface.readers import follow_grid, grid_for, without_gathering
 from metaopt.integrations.huggingface.saving import SavingTrainer
-from metaopt.model.batch import count_labels
+from metaopt.model.batch import Batch, count_labels
 from metaopt.parameters.link import links_of
 from metaopt.runtime.compose import compose
 from metaopt.runtime.optimizer import ComposedOptimizer
 from metaopt.strategy import DistributedStrategy
+from metaopt.topology import MODEL_AXES, Grid
 
 Weights = str | os.PathLike[str] | None
 
@@ -93,6 +100,8 @@ class Trainer(SavingTrainer):
         with together(self._cluster._everyone):
             refuse_unsupported(self.args, self._cluster.world_size)
             merged_strategy(self.args, self._strategy)
+            if self._grid.size("pipeline") > 1:
+                require_loss_by_rows(type(self))
             super().create_accelerator_and_postprocess()
             if self.is_deepspeed_enabled or self.is_fsdp_enabled:
                 raise StrategyError(
@@ -104,6 +113,18 @@ class Trainer(SavingTrainer):
         accelerator.prepare_model = self._prepare_model
         accelerator.prepare_optimizer = lambda optimizer, **_: register(self._compose(optimizer))
         accelerator.clip_grad_norm_ = lambda *_: None
+        if self.get_tp_size() > 1:
+            with together(self._cluster._everyone):
+                follow_grid(accelerator, self.args, self._grid, self._cluster.rank)
+
+    @functools.cached_property
+    def _grid(self) -> Grid:
+        """Which ranks read one batch. The data is shared out before there is an optimizer."""
+        return grid_for(self._strategy, self._cluster._hosts)
+
+    def get_tp_size(self) -> int:
+        """The stock class divides by it wherever it means the ranks that read one batch."""
+        return self._grid.size(*MODEL_AXES)
 
     def _move_model_to_device(self, model: nn.Module, device: torch.device) -> None:
         if not is_on_meta(model):
@@ -138,6 +159,11 @@ class Trainer(SavingTrainer):
                 compose(self.model, optimizer, strategy, weights=weights)[1]
             )
             self._composed_model = self.model
+            if optimizer.topology._grid.readers != self._grid.readers:
+                raise StrategyError(
+                    "A toggle that was left out has changed which ranks read one batch, after the "
+                    f"data was shared out. Turn it off: {dict(optimizer.plan.disabled)}"
+                )
             if awaits_values and hasattr(self, "ref_model"):
                 copy_to_reference_adapter(self.model)
             if self.args.torch_compile:
@@ -182,6 +208,7 @@ class Trainer(SavingTrainer):
         batches, cluster = list(itertools.islice(epoch_iterator, num_batches)), self._cluster
         counts = torch.zeros(cluster.world_size + 1, dtype=torch.int64, device="cpu")
         counts[cluster.rank], counts[-1] = len(batches), sum(map(self.count_items, batches))
+        counts[-1] *= cluster.rank in self._grid.readers
         *lengths, items = cluster._everyone.all_reduce(counts).tolist()
         if min(lengths) != max(lengths):
             early = lengths.index(min(lengths))
@@ -210,14 +237,35 @@ class Trainer(SavingTrainer):
         self, model: nn.Module, inputs: dict[str, Any], num_items_in_batch: Any
     ) -> torch.Tensor:
         items, inputs = self.count_items(inputs), self._prepare_inputs(inputs)
-        count = torch.tensor(max(items, 1), device=self.args.device)
         with self._as_only_micro_batch(), self.compute_loss_context_manager():
-            loss: Any = self.compute_loss(model, inputs, num_items_in_batch=count)
-        self.optimizer.backward(loss, weight=items)
+            if self.optimizer.optimizer._needs_train_batch:
+                loss = self.optimizer.optimizer._run_batch(self._batch_of(model, inputs))
+            else:
+                loss = self._mean_loss(model, inputs, items)
+        if not self.optimizer.optimizer._needs_train_batch:
+            self.optimizer.backward(loss, weight=items)
         if not items:
             return torch.zeros((), device=loss.device)
-        share = items * self._cluster.world_size / (num_items_in_batch or items)
+        share = items * len(self._grid.readers) / (num_items_in_batch or items)
         return loss.detach().float() * share  # type: ignore[no-any-return]
+
+    def _mean_loss(self, model: nn.Module, inputs: dict[str, Any], items: int) -> Any:
+        count = torch.tensor(max(items, 1), device=self.args.device)
+        return self.compute_loss(model, inputs, num_items_in_batch=count)
+
+    def _batch_of(self, model: nn.Module, inputs: dict[str, Any]) -> Batch:
+        """For a strategy that divides the batch itself."""
+        cls, stock = type(self), transformers.Trainer.compute_loss
+        is_own = self.label_smoother or self.compute_loss_func or cls.compute_loss is not stock
+        if not is_own and cls.count_items is Trainer.count_items and "labels" in inputs:
+            return Batch.of(model, inputs, None, None)
+
+        def loss(part: dict[str, Any]) -> tuple[torch.Tensor, int]:
+            return self._mean_loss(model, dict(part), items := self.count_items(part)), items
+
+        if self._grid.size("pipeline") == 1:
+            return Batch.computed_by(loss, dict(inputs))
+        return Batch.computed_by(without_gathering(self.accelerator, loss), dict(inputs))
 
     def _backward_of_share(
         self, model: nn.Module, inputs: dict[str, Any], num_items_in_batch: Any
@@ -226,7 +274,7 @@ class Trainer(SavingTrainer):
         with self.compute_loss_context_manager():
             loss: Any = self.compute_loss(model, inputs, num_items_in_batch=num_items_in_batch)
         # The stack divides by the number of micro-batches, which this loss has done already.
-        self.optimizer.backward(loss * self.current_gradient_accumulation_steps)
+        self.optimizer.optimizer._backward(loss * self.current_gradient_accumulation_steps, 1.0)
         return loss  # type: ignore[no-any-return]
 
     @contextlib.contextmanager

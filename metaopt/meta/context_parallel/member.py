@@ -67,10 +67,8 @@ class ContextParallel(ModelTier):
                 return Refusal(f"{name} normalises over all positions, of which a rank has some.")
         degree, split = cls.config_in(context).degree, context.axis_size("tensor")
         if (heads := getattr(config, "num_attention_heads", 0)) // split % degree:
-            each = f"{heads // split} on each tensor rank" if split > 1 else heads
-            return Refusal(
-                f"attention has {each} heads, which a degree of {degree} does not divide."
-            )
+            each = f"{heads // split} heads{' on each tensor rank' * (split > 1)}"
+            return Refusal(f"attention has {each}, which a degree of {degree} does not divide.")
         return True
 
     @classmethod

@@ -1,8 +1,9 @@
 """The `pipeline` toggle."""
 
+import collections
 import functools
 import itertools
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import torch
 
@@ -82,6 +83,10 @@ class Pipeline(ModelTier):
         return True
 
     @classmethod
+    def narrow(cls, context: Context) -> Context:
+        return replace(context, passes=cls.config_in(context).micro_batches)
+
+    @classmethod
     def advice(cls, context: Context) -> str | None:
         if (
             context.is_tight(stage=2, degree=context.data_ranks)
@@ -106,6 +111,14 @@ class Pipeline(ModelTier):
         return {p: stage % degree for p, stage in cls._stages(context).parameters().items()}
 
     @classmethod
+    def local_sizes(cls, context: Context) -> dict[torch.Tensor, int]:
+        """Those of the rank that holds most."""
+        ranks, loads = cls.place_parameters(context), collections.Counter[int]()
+        for parameter, rank in ranks.items():
+            loads[rank] += parameter.numel()
+        return {p: 0 for p, rank in ranks.items() if rank != loads.most_common(1)[0][0]}
+
+    @classmethod
     def _stages(cls, context: Context) -> Stages:
         config = cls.config_in(context)
         each = config.virtual_stages if config.schedule_mode in INTERLEAVED else 1
@@ -116,7 +129,11 @@ class Pipeline(ModelTier):
             self.job.topology,
             [p for g in self.job.param_groups for p in g["params"]],
         )
-        self._staged = StagedModel(self.model, self._stages(self.context), topology, extras)
+        stages = self._stages(self.context)
+        self._staged, self._blocks = (
+            StagedModel(self.model, stages, topology, extras),
+            stages.blocks,
+        )
         self._replica = topology.collectives("pipeline", "data", "context", "tensor")
         self._needs: dict[bool, Needs] = {}
 
@@ -130,20 +147,18 @@ class Pipeline(ModelTier):
         if (training := self.model.training) not in self._needs:
             self._needs[training] = staged.survey(parts[0].compute_loss, self._replica)
         # The second half of a split backward would compute each block again for every weight.
-        recomputes = self.context.strategy.recompute or getattr(
-            self.model, "is_gradient_checkpointing", False
+        recomputes = self.context.strategy.recompute or any(
+            getattr(block, "gradient_checkpointing", False) for block in self._blocks
         )
         actions = actions_of(mode, staged.group.rank, staged.group.size, staged.count, len(parts))
         return BatchRun(staged, self._needs[training], parts, passes, not recomputes).run(actions)
 
     def _cut(self, batch: Batch) -> list[Part]:
         """Collective. All data ranks run as many micro-batches, since they reduce together."""
-        own = max(min(batch.rows, self.config.micro_batches), 1)
-        (count,) = self.job.topology.collectives("data").largest([own])
-        size, longer = divmod(batch.rows, own)
-        starts = [index * size + min(index, longer) for index in range(own + 1)]
-        rows = [*itertools.starmap(slice, itertools.pairwise(starts)), *[slice(1)] * (count - own)]
+        own = batch.split(self.config.micro_batches)
+        (count,) = self.job.topology.collectives("data").largest([len(own)])
+        fillers = [batch.select(slice(1)) for _ in range(count - len(own))]
         return [
-            Part(functools.partial(self.inner.compute_loss, batch.select(each)), index >= own)
-            for index, each in enumerate(rows)
+            Part(functools.partial(self.inner.compute_loss, each), is_filler=index >= len(own))
+            for index, each in enumerate([*own, *fillers])
         ]
