@@ -203,6 +203,13 @@ def is_tracing_shapes() -> bool:
     return torch._C._get_dispatch_mode(torch._C._TorchDispatchModeKey.FAKE) is not None
 
 
+def forget_meshes() -> None:
+    """DTensor's caches would hand a later job the groups of an equal mesh of this one."""
+    from torch.distributed.tensor.debug import _clear_sharding_prop_cache
+
+    _clear_sharding_prop_cache()  # type: ignore[no-untyped-call]
+
+
 def start_fake_process_group(rank: int, world_size: int) -> None:
     """Only this import registers the backend."""
     from torch.testing._internal.distributed.fake_pg import FakeStore

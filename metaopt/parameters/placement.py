@@ -235,6 +235,14 @@ def stored_values(parameter: Any) -> torch.Tensor:
     return flat_view(local_tensor(parameter))
 
 
+def unsharded(parameter: torch.Tensor) -> torch.Tensor:
+    """Collective at stage 3. The parameter as its module's forward sees it, with its gradient.
+
+    Outside forward, and when a checkpoint inside it runs again, `to_local` would give only a share.
+    """
+    return parameter if share_of(parameter) is None else parameter.clone()
+
+
 def gathered(parameter: Any) -> torch.Tensor:
     """Collective for a parameter that `is_partial`. A copy of the whole tensor."""
     if (home := home_of(parameter)) is None:

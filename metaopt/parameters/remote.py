@@ -83,6 +83,6 @@ def _stand_in(name: str, old: Any, masters: MasterWeights, device: torch.device)
             "as a custom autograd function outside the blocks. Choose other split_points."
         )
 
-    new.requires_grad_().register_hook(refuse)  # type: ignore[no-untyped-call]
+    new.requires_grad_().register_hook(refuse)
     masters.forget(old)
     return new.requires_grad_(old.requires_grad)

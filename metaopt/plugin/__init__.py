@@ -20,6 +20,7 @@ from metaopt.model.placeholder import Placeholder
 from metaopt.model.recorded import recorded_outputs
 from metaopt.options.typed import option, suggest
 from metaopt.parameters.master_weights import HalfWeights
+from metaopt.parameters.placement import unsharded
 from metaopt.parameters.remote import RemoteParameter
 from metaopt.parameters.shard import Piece, Shard
 from metaopt.parameters.table import Param
@@ -98,4 +99,5 @@ __all__ = [
     "suggest",
     "sum_tensors",
     "tensors_in",
+    "unsharded",
 ]

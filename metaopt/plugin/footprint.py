@@ -145,14 +145,22 @@ class Footprint:
         tensors = [t for p in parameters for t in inner_tensors(p).values() or [p]]
         return sum(self._numel(t) * self._masters.dtype_of(t).itemsize for t in tensors)
 
+    def _share_of(self, parameter: torch.Tensor) -> float:
+        """Stage 3 deals out whole rows, of which a tensor of experts has few."""
+        degree, rows = self._settings.degree, max(parameter.shape[:1], default=1)
+        if parameter in self._experts:
+            degree, rows = self._expert_degree, rows // self._grid.size("expert")
+        by_rows = self._settings.stage == 3 and not self._settings.keep_whole and rows
+        return -(-rows // degree) / rows if by_rows else 1 / degree
+
     def _largest_share(self, parameters: Sequence[Any]) -> float:
         """The fraction of their elements that the rank with most has."""
         degree, sizes = self._settings.degree, [self._numel(p) for p in parameters]
         if not any(sizes):
             return 1 / degree
         if not self._settings.keep_whole or self._experts:
-            degrees = (self._expert_degree if p in self._experts else degree for p in parameters)
-            return sum(size / d for size, d in zip(sizes, degrees, strict=True)) / sum(sizes)
+            shares = map(self._share_of, parameters)
+            return sum(size * share for size, share in zip(sizes, shares, strict=True)) / sum(sizes)
         loads = [0] * degree
         for size, owner in zip(sizes, balance(sizes, degree), strict=True):
             loads[owner] += size

@@ -103,6 +103,7 @@ def _fake_job(hosts: Sequence[str], rank: int) -> Iterator[None]:
         yield
     finally:
         dist.destroy_process_group()
+        torch_private.forget_meshes()
 
 
 def _gpu_kernels() -> contextlib.AbstractContextManager[Any]:

@@ -133,7 +133,8 @@ def loss_in_one_process(model, inputs, targets, loss_fn, micro_batches=1):
             loss, weight = loss_fn(model(inputs[part]), targets[part])
         else:
             own = {key: value[part] for key, value in inputs.items()}
-            counted = own["labels"][:, 1:] if model.can_generate() else own["labels"]
+            is_causal = model.can_generate() and not model.config.is_encoder_decoder
+            counted = own["labels"][:, 1:] if is_causal else own["labels"]
             loss, weight = model(**own).loss, int(counted.ne(-100).sum())
         total, count = total + loss * weight, count + weight
     return total / count, count

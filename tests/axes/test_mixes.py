@@ -104,6 +104,18 @@ def test_a_mixture_of_experts_at_a_stage(cluster, axis, stage):
 
 
 @pytest.mark.ranks(4)
+@pytest.mark.parametrize("axis", ["tensor", "expert"])
+@pytest.mark.parametrize("optimizer", [jobs.sgd, muon])
+def test_split_weights_at_stage_3_in_blocks_that_checkpoint_themselves(cluster, axis, optimizer):
+    def model():
+        (model := mixtral()).gradient_checkpointing_enable()
+        return model
+
+    steps = 1 if optimizer is muon else 2  # Its bfloat16 would magnify float32's rounding.
+    check(cluster, job(axes(mixtral, axis) | STAGES["stage3"], model, steps, optimizer=optimizer))
+
+
+@pytest.mark.ranks(4)
 @each_axis
 @pytest.mark.parametrize(
     ("stage", "mode"),

@@ -105,7 +105,7 @@ def test_initial_values_on_the_meta_device_come_from_the_initialisers(cluster, l
 
     found, expected = values(strategy_of(layout, mixtral)), values(STAGES["stage3"])
     for name, value in expected.items():
-        assert found[name].std() == pytest.approx(value.std(), rel=0.3, abs=1e-9), name
+        assert found[name].std().item() == pytest.approx(value.std().item(), rel=0.3), name
 
 
 @pytest.mark.ranks(2)

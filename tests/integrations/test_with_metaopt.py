@@ -112,7 +112,8 @@ def sparse(load):
     data = {"input_ids": words([f"{text} <eos>" for text in texts(0)]).input_ids}
     collator = transformers.DataCollatorForLanguageModeling(words, mlm=False)
     parts = {"model": load(mixtral), "data_collator": collator}
-    return transformers.Trainer, transformers.TrainingArguments, data, parts, {}
+    by_rows = {"average_tokens_across_devices": False}  # As one process evaluates, row by row.
+    return transformers.Trainer, transformers.TrainingArguments, data, parts, by_rows
 
 
 def trainer_of(job, folder, ranks=1, stage=None, on_meta=False, axes=()):
@@ -224,10 +225,11 @@ def test_it_follows_the_stock_class_through_a_resume(
         (sparse, 0, ["pipeline", "tensor_parallel"]),
         (sparse, 2, ["context_parallel", "expert_parallel"]),
     ],
-    ids=str,
+    ids=lambda value: "-".join(value) if isinstance(value, list) else None,
 )
 def test_it_follows_the_stock_class_under_each_axis(on_ranks, stock, tmp_path, job, stage, axes):
-    on_ranks(4, follow, job=job, folder=tmp_path, options=(stage, True, axes), stock=stock(job))
+    size = 2 if axes == ["expert_parallel"] else 4  # Four would not divide a window's rows.
+    on_ranks(size, follow, job=job, folder=tmp_path, options=(stage, True, axes), stock=stock(job))
 
 
 @pytest.mark.ranks(2)

@@ -56,7 +56,7 @@ def follow_grid(accelerator: Any, args: Any, grid: Grid, rank: int) -> None:
             return prepare(*args, **kwargs)
 
     def of_readers(rows: torch.Tensor) -> torch.Tensor:
-        return rows.unflatten(0, (len(grid.ranks), -1))[readers].flatten(0, 1)
+        return torch.unflatten(rows, 0, (len(grid.ranks), -1))[readers].flatten(0, 1)
 
     accelerator.prepare_data_loader = prepare_data_loader
     accelerator.gather = lambda tensors: recursively_apply(of_readers, gather(tensors))

@@ -126,6 +126,11 @@ class Trainer(SavingTrainer):
         """The stock class divides by it wherever it means the ranks that read one batch."""
         return self._grid.size(*MODEL_AXES)
 
+    def _get_num_items_in_batch(self, batch_samples: list[Any], device: torch.device) -> Any:
+        """The stock method divides out copies of a batch, which `follow_grid` never gathers."""
+        count = super()._get_num_items_in_batch(batch_samples, device)
+        return count * self.get_tp_size() if torch.is_tensor(count) else count
+
     def _move_model_to_device(self, model: nn.Module, device: torch.device) -> None:
         if not is_on_meta(model):
             super()._move_model_to_device(model, device)

@@ -18,10 +18,12 @@ from torch.overrides import TorchFunctionMode
 
 from metaopt.errors import MetaoptError
 from metaopt.meta.context_parallel.sequence import Sequence
-from metaopt.plugin import WrappedForward
+from metaopt.plugin import WrappedForward, substituted
 
 _NAME = "metaopt_ulysses"
 """Among Hugging Face's implementations of attention."""
+
+_CHECKPOINT = "_gradient_checkpointing_func"
 
 _current: contextvars.ContextVar[Sequence | None] = contextvars.ContextVar("sequence", default=None)
 
@@ -40,7 +42,19 @@ def adapt_attention(
     @contextlib.contextmanager
     def cut(sequence: Sequence) -> Iterator[None]:
         with _with_sequence(sequence), contextlib.nullcontext() if modules else _Intercept():
-            yield
+            # A Hugging Face block checkpoints itself, so backward runs it again outside of this.
+            if (checkpoint := vars(block).get(_CHECKPOINT)) is None:
+                yield
+                return
+
+            def cut_again(function: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+                return checkpoint(_with_sequence(sequence)(function), *args, **kwargs)
+
+            vars(block)[_CHECKPOINT] = cut_again
+            try:
+                yield
+            finally:
+                vars(block)[_CHECKPOINT] = checkpoint
 
     return cut
 
@@ -130,10 +144,12 @@ def _attend(
     attend = code["ALL_ATTENTION_FUNCTIONS"].get_interface(
         vars(config)["_attn_implementation_internal"], code.get("eager_attention_forward")
     )
+    mask = _own_heads(attention_mask, -3, sequence)
+    # The eager function of a model with attention sinks reads them from the module.
+    sinks = {"sinks": kwargs["s_aux"]} if "s_aux" in kwargs and hasattr(module, "sinks") else {}
     try:
-        output, _ = attend(
-            module, query, key, value, _own_heads(attention_mask, -3, sequence), **kwargs
-        )
+        with substituted(module, sinks):
+            output, _ = attend(module, query, key, value, mask, **kwargs)
     finally:
         attributes.clear()
         attributes.update(earlier)

@@ -43,7 +43,7 @@ class Sequence:
         """Collective. From (batch, all positions, own heads, d) to (batch, own, all heads, d)."""
         ranks = self.group.size
         rows = autograd.all_to_all(x.transpose(0, 1), self.group, self.sizes, [self.size] * ranks)
-        return rows.unflatten(0, (ranks, -1)).permute(2, 1, 0, 3, 4).flatten(2, 3)
+        return torch.unflatten(rows, 0, (ranks, -1)).permute(2, 1, 0, 3, 4).flatten(2, 3)
 
 
 class Unjoined(Placeholder):

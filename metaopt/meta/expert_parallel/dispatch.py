@@ -14,7 +14,7 @@ from torch.distributed.tensor import DTensor
 
 from metaopt.errors import MetaoptError
 from metaopt.meta.splitting import split_parameter
-from metaopt.plugin import Group, Topology, WrappedForward, autograd, substituted
+from metaopt.plugin import Group, Topology, WrappedForward, autograd, substituted, unsharded
 
 
 def split_experts(model: nn.Module, modules: Sequence[nn.Module], topology: Topology) -> None:
@@ -44,7 +44,8 @@ class _Dispatch(WrappedForward):
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         given = self.signature.bind(*args, **kwargs)
         tokens, indices, weights, *rest = given.args
-        if not isinstance(next(self.module.parameters()), DTensor):  # Inside metaopt.gathered.
+        own: Any = {name: unsharded(p) for name, p in self.module.named_parameters(recurse=False)}
+        if not all(isinstance(each, DTensor) for each in own.values()):  # In metaopt.gathered.
             return self.__wrapped__(*args, **kwargs)
         if not (tokens.ndim == 2 and indices.ndim == 2 and indices.shape == weights.shape):
             raise MetaoptError(
@@ -57,7 +58,7 @@ class _Dispatch(WrappedForward):
 
         if not (size := len(arrived)):  # The weights must still get a gradient, as in one process.
             arrived, local = F.pad(arrived, (0, 0, 0, 1)), F.pad(local, (0, 1))
-        with self._only_own_experts():
+        with self._only_own_experts({name: p.to_local() for name, p in own.items()}):
             ones = weights.new_ones(len(arrived), 1)
             results = self.__wrapped__(arrived, local[:, None], ones, *rest, **given.kwargs)[:size]
 
@@ -80,9 +81,8 @@ class _Dispatch(WrappedForward):
         return sent, received, own.repeat_interleave(incoming.flatten(), output_size=sum(received))
 
     @contextlib.contextmanager
-    def _only_own_experts(self) -> Iterator[None]:
+    def _only_own_experts(self, local: dict[str, torch.Tensor]) -> Iterator[None]:
         module: Any = self.module
-        local = {name: p.to_local() for name, p in module.named_parameters(recurse=False)}
         earlier = vars(module).get("num_experts")
         if earlier is not None:
             module.num_experts = self.count // self.group.size

@@ -204,7 +204,7 @@ def plain_values(tensor: Any, use: str) -> torch.Tensor:
     """A tensor that can be sent. `use` says what needs it."""
     if isinstance(tensor := Placeholder.resolve(tensor), Placeholder):
         tensor.refuse(use)
-    return tensor.full_tensor() if hasattr(tensor, "full_tensor") else tensor  # type: ignore[no-any-return]
+    return tensor.full_tensor() if hasattr(tensor, "full_tensor") else tensor
 
 
 class BlockForward(WrappedForward):

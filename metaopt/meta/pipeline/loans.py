@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 import torch
 
 from metaopt.meta.pipeline.channel import bytes_of
-from metaopt.plugin import Group, RemoteParameter
+from metaopt.plugin import Group, RemoteParameter, unsharded
 
 
 class Loan(NamedTuple):
@@ -87,9 +87,9 @@ class Loans:
         return repaid
 
 
-def _local_values(weight: Any) -> torch.Tensor:
-    """A plain tensor whose gradient goes to `weight`. A clone of a sharded one gathers it."""
-    values = weight if type(weight) is torch.nn.Parameter else weight.clone()
+def _local_values(weight: torch.Tensor) -> torch.Tensor:
+    """A plain tensor whose gradient goes to `weight`."""
+    values: Any = unsharded(weight)
     return values.to_local() if hasattr(values, "to_local") else values  # type: ignore[no-any-return]
 
 

@@ -80,7 +80,7 @@ class StagedModel:
         homes = stages.parameters()
         self._weights = [*homes, *(extra for extra in extras if extra not in homes)]
         self._holders = {i: homes.get(w, -1) % group.size for i, w in enumerate(self._weights)}
-        self._places = collections.defaultdict(list)
+        self._places = collections.defaultdict[torch.Tensor, list[tuple[nn.Module, str]]](list)
         for module in model.modules():
             for name, parameter in module.named_parameters(recurse=False, remove_duplicate=False):
                 self._places[parameter].append((module, name))

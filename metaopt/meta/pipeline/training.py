@@ -109,7 +109,8 @@ class BatchRun:
         scaled, weight = self.passes.scaled(
             loss, 0.0 if part.is_filler else weight, len(self.parts)
         )
-        self._losses.append((loss.detach().reshape(()), weight))
+        # A copy, since some losses are a view of all their terms.
+        self._losses.append((loss.detach().reshape(()).clone(), weight))
         self._loss_dtype = loss.dtype
         self._in_flight[stage, index] = _InFlight(leaves, [scaled], weight)
 

@@ -12,7 +12,7 @@ from metaopt.errors import MetaoptError
 from metaopt.meta.tensor_parallel.axis import TensorAxis
 from metaopt.meta.tensor_parallel.logits import SplitLogits
 from metaopt.meta.tensor_parallel.plan import Style
-from metaopt.plugin import WrappedForward, autograd, substituted
+from metaopt.plugin import WrappedForward, autograd, substituted, unsharded
 
 
 class SplitForward(WrappedForward):
@@ -39,7 +39,7 @@ class SplitForward(WrappedForward):
             return self.__wrapped__(x)  # type: ignore[no-any-return]
 
     def _local(self, name: str, parameter: torch.Tensor) -> torch.Tensor:
-        if isinstance(parameter, DTensor):
+        if isinstance(parameter := unsharded(parameter), DTensor):
             return parameter.to_local()
         return parameter.chunk(self.group.size, self.dims[name])[self.group.rank]  # It is gathered.
 
