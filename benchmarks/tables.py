@@ -241,8 +241,8 @@ def rehearsal(figures: dict) -> str:
         for index, stage in enumerate(figures["stages"])
     ]
     return (
-        f"{figures['trainable_parameters'] / 1e9:.1f} billion parameters on {layout}, in GB for one "
-        f"rank. The rehearsal takes {figures['seconds']:.0f} s.\n\n"
+        f"{figures['trainable_parameters'] / 1e9:.1f} billion parameters on {layout}, in GB for "
+        f"one rank. The rehearsal takes {figures['seconds']:.0f} s.\n\n"
         + table(["Stage", "Weights", "Activations", "Peak", "Sent for an update"], rows)
     )
 

@@ -43,7 +43,7 @@ class Placeholder(torch_private.HollowTensor):
 
     @staticmethod
     def resolve(tensor: torch.Tensor) -> torch.Tensor:
-        """The values of a placeholder, if they can be had. Any other tensor is returned as it is."""
+        """The values of a placeholder, if they can be had. Any other tensor stays as it is."""
         fetch = tensor.fetch if isinstance(tensor, Placeholder) else None
         return tensor if fetch is None or (values := fetch()) is None else values
 

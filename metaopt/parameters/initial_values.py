@@ -42,7 +42,8 @@ Tensors = dict[torch.Tensor, torch.Tensor]
 class InitialValues:
     """Of a tensor that is split or sharded, each rank reads its own part from the files.
 
-    Under a pipeline only its holders do. Every other tensor gets the values that rank 0 has, makes or reads.
+    Under a pipeline, only a tensor's holders read it. Every other tensor gets the values that
+    rank 0 has, makes or reads.
     """
 
     def __init__(

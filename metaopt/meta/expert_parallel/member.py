@@ -127,7 +127,7 @@ def _check(name: str, module: nn.Module, degree: int) -> None:
     if len(counts) != 1 or len(parameters) != len(list(module.parameters())) or len(arguments) < 3:
         raise StrategyError(
             f"{name} is no module of experts. Its parameters must be its own, with one row for "
-            "each expert, and its forward must take tokens, their experts' indices and their weights."
+            "each expert, and its forward must take tokens, their experts and their weights."
         )
     if (count := counts.pop()) % degree:
         raise StrategyError(
