@@ -207,7 +207,7 @@ def forget_meshes() -> None:
     """DTensor's caches would hand a later job the groups of an equal mesh of this one."""
     from torch.distributed.tensor.debug import _clear_sharding_prop_cache
 
-    _clear_sharding_prop_cache()  # type: ignore[no-untyped-call]
+    _clear_sharding_prop_cache()
 
 
 def start_fake_process_group(rank: int, world_size: int) -> None:
