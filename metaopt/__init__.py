@@ -31,6 +31,7 @@ _HOMES = {
     "gathered": "runtime.gathered",
     "init": "cluster",
     "load": "checkpoint",
+    "quantize": "runtime.quantize",
     "register": "plugin.registry",
     "save": "checkpoint",
     "save_pretrained": "export",
@@ -51,6 +52,7 @@ if TYPE_CHECKING:
     from metaopt.runtime.compose import compose
     from metaopt.runtime.gathered import gathered
     from metaopt.runtime.optimizer import ComposedOptimizer
+    from metaopt.runtime.quantize import quantize
     from metaopt.runtime.state_dict import full_state_dict
     from metaopt.runtime.verify import verify
     from metaopt.strategy import DistributedStrategy
@@ -89,6 +91,7 @@ __all__ = [
     "gathered",
     "init",
     "load",
+    "quantize",
     "register",
     "save",
     "save_pretrained",

@@ -40,6 +40,11 @@ def outside_transforms() -> AbstractContextManager[Any]:
     return torch._C._DisableFuncTorch()
 
 
+def never_compiled(function: Callable[..., Any]) -> Callable[..., Any]:
+    """`torch.compiler.disable`, without importing the compiler before the first call."""
+    return torch._disable_dynamo(function)
+
+
 def call_before_compiling(callback: Callable[[Any], None], enabled: bool = True) -> None:
     """Dynamo forgets its callbacks at `torch.compiler.reset`, so this may be called again."""
     from torch._dynamo.callback import callback_handler

@@ -17,6 +17,7 @@ from tests.tensor_parallel import models
 # Each has settings under which it acts within a few windows. Several are tried in several forms.
 FORMS = {
     "recompute": [toggle("recompute")],
+    "qat": [toggle("qat", weight_bits=4), toggle("qat", activation_bits=None)],
     "gradient_accumulation": [accumulate(2)],
     "ema": [toggle("ema", decay=0.7)],
     "bmuf": [toggle("bmuf", global_sync_iter=2, comm_dtype=d) for d in (None, "bfloat16")],
@@ -35,6 +36,7 @@ FORMS = {
     ],
     "skip_nonfinite": [{"skip_nonfinite": True}],
     "gradient_clip": [CLIP],
+    "asp": [toggle("asp", mask_algo=f"mask_{name}") for name in ("1d", "2d_greedy", "2d_best")],
     "lars": [LARS],
     "lamb": [toggle("lamb")],
 }
@@ -109,7 +111,9 @@ REFUSED = [forms for forms in SETS if forms not in ACCEPTED]
 
 
 def test_every_registered_meta_optimizer_takes_part():
-    assert {*FORMS, "tensor_parallel"} == set(TIER)
+    """The others need models of their own, and meet the rest in tests/axes and tests/meta."""
+    axes = {"tensor_parallel", "pipeline", "context_parallel", "expert_parallel"}
+    assert {*FORMS, *axes, "sync_batch_norm", "float8", "compile"} == set(TIER)
 
 
 BESIDE_A_TENSOR_AXIS = [

@@ -163,15 +163,15 @@ class Keys:
             ):
                 self.note(key, consequence)
 
-    def tensor_parallel(self, names: str) -> None:
+    def split(self, names: str, toggle: str = "tensor_parallel") -> None:
         """Suggest the toggle for a degree above 1. It is the user's to turn on."""
         key = self._find(names)
         if key and not self.is_blank(key) and (degree := self.count(key)) > 1:
+            batch = "" if toggle == "expert_parallel" else ", and give those ranks the same batch"
             self.note(
                 key,
                 "is not followed: every rank runs the whole model. To split it, turn on "
-                f"strategy.tensor_parallel with degree {degree}, and give those ranks the "
-                "same batch",
+                f"strategy.{toggle} with degree {degree}{batch}",
             )
 
     def ranks(self, names: str) -> int | None:

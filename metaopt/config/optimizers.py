@@ -63,7 +63,7 @@ _OPTIONS = {
     **_each("ns_steps", int, at_least=1, below=100),
     **_each("ns_coefficients", tuple[float, float, float]),
     **_each("adjust_lr_fn", Literal["original", "match_rms_adamw"] | None),
-    **_each("state_dtype", Literal["float32", "bfloat16", "float16"] | None),
+    **_each("state_dtype", Literal["float32", "bfloat16", "float16", "int8"] | None),
 }
 ALL_SETTINGS = frozenset(_OPTIONS)
 

@@ -11,7 +11,9 @@ from metaopt.meta import option_docs
 from metaopt.optim.norms import widened
 from metaopt.plugin import (
     AnchoredReplicaTier,
+    Context,
     Group,
+    Refusal,
     Shard,
     broadcast_tensors,
     option,
@@ -56,6 +58,13 @@ class Bmuf(AnchoredReplicaTier):
         comm_dtype: Literal["float16", "bfloat16"] | None = option(None, option_docs.COMM_DTYPE)
 
     config: Config
+
+    @classmethod
+    def can_apply(cls, context: Context) -> bool | Refusal:
+        is_coded = any(group.get("state_dtype") == "int8" for group in context.groups)
+        if is_coded and cls.config_in(context).average_sync:
+            return Refusal("average_sync can't average 8-bit state. Turn it off.")
+        return super().can_apply(context)
 
     @classmethod
     def block_length(cls, config: Config) -> int:

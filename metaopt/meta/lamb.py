@@ -69,6 +69,9 @@ class Lamb(RuleTier):
                     f"lamb needs Adam or AdamW inside, but got {found.__name__}. "
                     "Use one of those, or for SGD use strategy.lars."
                 )
+        is_split = context.axis_size("tensor") * context.axis_size("expert") > 1
+        if is_split and any(group.get("state_dtype") == "int8" for group in context.groups):
+            return Refusal("8-bit state needs whole tensors, but this rule updates split ones.")
         return Refusal(problem) if (problem := _unsupported(context.groups)) else True
 
     @classmethod

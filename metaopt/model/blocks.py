@@ -63,6 +63,25 @@ def find_blocks(model: nn.Module, labels: Collection[str] = ()) -> list[nn.Modul
     return list(dict.fromkeys(visit(model)))
 
 
+def find_layers(
+    model: nn.Module, kinds: type | tuple[type, ...], exclude: Collection[str] = ()
+) -> list[nn.Module]:
+    """The modules of these classes that have a plain `weight`, outside those that `exclude` names."""
+    left_out = {
+        inner
+        for name, module in model.named_modules()
+        if not labels_of(plain_name(name), type(module)).isdisjoint(exclude)
+        for inner in module.modules()
+    }
+    return [
+        module
+        for module in model.modules()
+        if isinstance(module, kinds) and module not in left_out
+        for name, parameter in module.named_parameters(recurse=False)
+        if name == "weight" and is_ordinary(parameter)
+    ]
+
+
 @dataclass(frozen=True, eq=False)
 class Region:
     """A module whose forward stage 3 wraps."""

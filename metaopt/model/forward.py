@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import copy
+import copyreg
 import dataclasses
 import inspect
 import re
@@ -37,6 +38,20 @@ class WrappedForward:
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         return self.__wrapped__(*args, **kwargs)
+
+    def without(self, *names: str) -> Any:
+        """For `__reduce_ex__`: a copy that lacks these attributes, and only passes calls on."""
+        state = {name: value for name, value in vars(self).items() if name not in names}
+        return copyreg._reconstructor, (WrappedForward, object, None), state  # type: ignore[attr-defined]
+
+
+def wrappers_of(module: nn.Module, method: str = "forward") -> list[WrappedForward]:
+    """From the outside in."""
+    wrappers, inner = [], vars(module).get(method)
+    while isinstance(inner, WrappedForward):
+        wrappers.append(inner)
+        inner = inner.__wrapped__
+    return wrappers
 
 
 def unwrap_forwards(model: nn.Module) -> None:

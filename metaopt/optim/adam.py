@@ -22,10 +22,13 @@ class Adam(BatchedOptimizer):
     Args:
         bias_correction: If false, m̂ = m and v̂ = v, as in BERT's optimizer.
         eps_before_correction: Adds eps to √v instead of √v̂, as fairseq, Cerebras and TensorFlow do.
-        state_dtype: The dtype in which m and v are kept.
+        state_dtype: The dtype in which m and v are kept. With `torch.int8` they have a scale for
+            each 256 values, so sharding keeps each tensor whole.
 
     Kingma and Ba, "Adam: A Method for Stochastic Optimization".
     """
+
+    _state_dtypes = (*BatchedOptimizer._state_dtypes, "int8")
 
     def __init__(
         self,

@@ -9,9 +9,8 @@ import torch
 
 from metaopt.optim.batch import Batch, Entry, batches
 
-StateDtype: TypeAlias = torch.dtype | Literal["float32", "bfloat16", "float16"] | None
+StateDtype: TypeAlias = torch.dtype | Literal["float32", "bfloat16", "float16", "int8"] | None
 
-_STATE_DTYPES = ("float32", "bfloat16", "float16")
 _NOT_NEGATIVE = ("lr", "eps", "weight_decay", "momentum", "alpha", "max_weight_norm", "lars_coeff")
 
 
@@ -22,6 +21,7 @@ class BatchedOptimizer(torch.optim.Optimizer):
     """
 
     _one_at_a_time = False
+    _state_dtypes: tuple[str, ...] = ("float32", "bfloat16", "float16")
 
     def _update(self, batch: Batch) -> None:
         raise NotImplementedError
@@ -54,8 +54,8 @@ class BatchedOptimizer(torch.optim.Optimizer):
         if (dtype := settings.get("state_dtype")) is not None:
             # A checkpoint can hold the name, but not the dtype.
             param_group["state_dtype"] = str(dtype).removeprefix("torch.")
-            if param_group["state_dtype"] not in _STATE_DTYPES:
-                raise ValueError(f"state_dtype must be one of {_STATE_DTYPES}, but got {dtype}.")
+            if param_group["state_dtype"] not in (valid := self._state_dtypes):
+                raise ValueError(f"state_dtype must be one of {valid}, but got {dtype}.")
         super().add_param_group(param_group)
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:

@@ -12,6 +12,7 @@ import torch
 from metaopt.comm.accelerator import is_accelerator
 from metaopt.comm.layout import is_dense
 from metaopt.comm.scratch import Scratch
+from metaopt.optim import eight_bit
 from metaopt.optim.norms import widened
 
 # A CPU does best to finish a tensor while it is in the cache, and a GPU with few launches.
@@ -57,7 +58,10 @@ class Batch:
         """State with a value for each element, to edit in place. A mean square ends in `_sq`."""
         moments = self._moments[key] = []
         for weight, entry in zip(self._wide, self._entries, strict=True):
-            if key in entry.state:
+            if f"{key}_scale" in entry.state:
+                decoded = eight_bit.decode(entry.state[key], entry.state[f"{key}_scale"])
+                moments.append(_like(weight, decoded))
+            elif key in entry.state:
                 moments.append(_like(weight, entry.state[key]))
             elif f"{key}_root" in entry.state:
                 moments.append(_like(weight, entry.state[f"{key}_root"]).square_())
@@ -86,13 +90,11 @@ class Batch:
         name = self.group.get("state_dtype")
         dtype = getattr(torch, name) if name and not self._wide[0].is_complex() else None
         for key, moments in self._moments.items():
-            # The square of a gradient below 2e-4 is 0 in float16, but its root is not.
-            rooted = dtype is torch.float16 and key.endswith("_sq")
-            kept, other = (f"{key}_root", key) if rooted else (key, f"{key}_root")
             for moment, state in zip(moments, self.states, strict=True):
-                value = moment.sqrt() if rooted else moment
-                state[kept] = _dithered(value, dtype, self.step) if dtype else value
-                state.pop(other, None)
+                kept = _narrowed(key, moment, dtype, self.step)
+                for form in {key, f"{key}_root", f"{key}_scale"} - kept.keys():
+                    state.pop(form, None)
+                state.update(kept)
 
 
 def batches(entries: Sequence[Entry], singly: bool = False) -> Iterator[Batch]:
@@ -133,6 +135,19 @@ def _like(weight: torch.Tensor, tensor: torch.Tensor) -> torch.Tensor:
     if tensor.dtype == weight.dtype and tensor.stride() == weight.stride():
         return tensor
     return torch.empty_like(weight).copy_(tensor)
+
+
+def _narrowed(
+    key: str, moment: torch.Tensor, dtype: torch.dtype | None, step: int
+) -> dict[str, torch.Tensor]:
+    """The entries of the state that hold a moment."""
+    is_square = key.endswith("_sq")
+    if dtype is torch.int8:
+        codes, scales = eight_bit.encode(moment, is_square, step * _GOLDEN_RATIO % 1)
+        return {key: codes, f"{key}_scale": scales}
+    if dtype is torch.float16 and is_square:  # The square of 2e-4 is 0 there, but its root is not.
+        return {f"{key}_root": _dithered(moment.sqrt(), dtype, step)}
+    return {key: _dithered(moment, dtype, step) if dtype else moment}
 
 
 def _dithered(value: torch.Tensor, dtype: torch.dtype, step: int) -> torch.Tensor:

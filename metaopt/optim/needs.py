@@ -40,5 +40,7 @@ def declare(optimizer_class: type[torch.optim.Optimizer], needs: Needs) -> None:
     _declared[optimizer_class] = needs
 
 
-def needs_of(optimizer_class: type) -> Needs:
-    return _declared.get(optimizer_class, "global")
+def needs_of(optimizer: torch.optim.Optimizer) -> Needs:
+    needs = _declared.get(type(optimizer), "global")
+    has_blocks = any(group.get("state_dtype") == "int8" for group in optimizer.param_groups)
+    return "per_tensor" if needs == "elementwise" and has_blocks else needs

@@ -172,7 +172,7 @@ class ShardSet:
     def state_placement(self, shard: Shard) -> tuple[Placement, range]:
         """What the optimizer's state covers: the shard, or a tensor that it must see whole."""
         param = shard.param
-        if param.placement.split and needs_of(type(param.optimizer)) != "elementwise":
+        if param.placement.split and needs_of(param.optimizer) != "elementwise":
             return replace(param.placement, split=None, split_axis=None), range(param.shape.numel())
         return param.placement, shard.elements
 

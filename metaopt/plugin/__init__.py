@@ -6,7 +6,7 @@ from metaopt.comm.faults import ending_job_on_error
 from metaopt.comm.group import Group, Transfer
 from metaopt.comm.tensors import average_tensors, broadcast_tensors, gather_tensors, sum_tensors
 from metaopt.model.batch import Batch, is_causal
-from metaopt.model.blocks import find_blocks
+from metaopt.model.blocks import find_blocks, find_layers
 from metaopt.model.forward import (
     WrappedForward,
     entry_points,
@@ -85,6 +85,7 @@ __all__ = [
     "ending_job_on_error",
     "entry_points",
     "find_blocks",
+    "find_layers",
     "gather_tensors",
     "is_causal",
     "labels_of",

@@ -105,8 +105,8 @@ class Context:
             fast_half_dtypes=fast_half_dtypes(device),
             memory=memory,
         )
-        for optimizer_class in context.optimizer_classes:
-            context = context.needing(needs_of(optimizer_class), optimizer_class)
+        for optimizer in optimizers:
+            context = context.needing(needs_of(optimizer), type(optimizer))
         return context
 
     @property

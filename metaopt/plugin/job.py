@@ -9,6 +9,7 @@ from typing import Any
 
 import torch
 
+from metaopt.cluster.replay import Replay
 from metaopt.comm.meter import span
 from metaopt.errors import MetaoptError
 from metaopt.parameters.placement import home_of
@@ -57,6 +58,7 @@ class Job:
     shards: ShardSet
     reducer: Reducer
     window: Window
+    replay: Replay
     updates: int = 0
     outcome: Outcome = field(default_factory=Outcome)
     last_gradient: LastGradient = field(default_factory=LastGradient)
@@ -126,6 +128,11 @@ class JobView:
         return self._job.updates
 
     @property
+    def is_replaying(self) -> bool:
+        """Whether this rank has run out of data, and repeats a batch that must not count."""
+        return self._job.replay.active
+
+    @property
     def param_groups(self) -> list[dict[str, Any]]:
         """Those of all the user's optimizers."""
         return self._job.table.groups
@@ -162,6 +169,13 @@ class JobView:
     ) -> list[torch.Tensor]:
         """Collective. For each parameter, a whole tensor from the ranks' `parts`, or else zeros."""
         return self._job.shards.join(parts, params)
+
+    def cut(self, whole: torch.Tensor, shard: Shard) -> torch.Tensor:
+        """Of a tensor in the parameter's shape, the part that matches `shard.weight`."""
+        placement = shard.param.placement
+        if shard.part is not None:
+            return placement.cut(whole, shard.part)
+        return whole if placement.split is None else placement.split.of(whole)
 
     def fit_state(self) -> None:
         """Cut optimizer state that covers whole tensors down to the shards."""

@@ -192,7 +192,8 @@ def _start(
     )
     is_only_axis = reducer.group.size == grid.size(*AXES[1:])
     replica = reducer.group if is_only_axis else topology.collectives(*AXES[1:])
-    job = Job(topology, table, shards, reducer, Window(reducer, shards, topology, replica))
+    window = Window(reducer, shards, topology, replica)
+    job = Job(topology, table, shards, reducer, window, cluster._replay)
     job.refresh()
     job.window.accept_parameters()
     precise_weights = shards.precise_weights if settings.half_weights else dict

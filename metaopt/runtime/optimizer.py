@@ -18,6 +18,7 @@ from metaopt.comm.meter import span
 from metaopt.comm.tensors import average_tensors, broadcast_tensors
 from metaopt.errors import MetaoptError
 from metaopt.model.batch import Batch, LossFunction, checked_loss
+from metaopt.optim.needs import needs_of
 from metaopt.parameters.drift import require_agreement
 from metaopt.parameters.placement import is_dtensor, is_sharded
 from metaopt.parameters.shard import Shard
@@ -328,7 +329,13 @@ class ComposedOptimizer(Optimizer):
                     raise MetaoptError(
                         "Add the group to the optimizer of the list that should have it."
                     )
+                needs = needs_of(self._optimizers[0])
                 self._optimizers[0].add_param_group(param_group)
+                if self._job.shards.are_partial and needs_of(self._optimizers[0]) != needs:
+                    raise MetaoptError(
+                        "8-bit state needs whole tensors, but compose has cut them already. Give "
+                        "the optimizer a group with that state_dtype before compose."
+                    )
                 added, find = self.param_groups[-1]["params"], self._job.table.find
                 tensors = [p for p in added if not (find(p) or is_dtensor(p) or is_sharded(p))]
                 facts["the new group's parameters"] = str([(*t.shape, t.dtype) for t in tensors])

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import copyreg
 from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
@@ -43,8 +42,7 @@ class _Wrapper(WrappedForward):
     def __reduce_ex__(self, protocol: Any) -> Any:
         """In a copy of a gathered model, it passes calls on."""
         self.require_gathered("be pickled or copied")
-        state = {k: v for k, v in vars(self).items() if k not in ("gatherer", "places")}
-        return copyreg._reconstructor, (WrappedForward, object, None), state  # type: ignore[attr-defined]
+        return self.without("gatherer", "places")
 
 
 class GatheredForward(_Wrapper):

@@ -467,3 +467,19 @@ def test_what_a_paddle_script_leaves_open(write):
     has(converted, type="sgd", momentum=0.9, weight_decay=0)
     assert converted.recipe.strategy.sharding_configs["sharding_degree"] is None
     noted(converted, "is 0", ".b_0 is bias", "dropped, as in fleet", "mp_degree", "degree is 8")
+
+
+def test_paddles_further_toggles_and_its_axes(write):
+    text = """
+    sync_batch_norm: true
+    asp: true
+    qat: true
+    qat_configs: {weight_bits: 4, channel_wise_abs_max: true, not_quant_pattern: [skip_quant]}
+    pipeline: true
+    hybrid_configs: {sep_degree: 2, ep_degree: 4}
+    """
+    converted = convert(write("strategy.yaml", text))
+    expected = Strategy(sync_batch_norm=True, asp=True, **toggle("qat", weight_bits=4))
+    assert converted.recipe.strategy == expected
+    noted(converted, "not_quant_pattern", "linear layers alone", "strategy.pipeline")
+    noted(converted, "context_parallel with degree 2", "expert_parallel with degree 4")

@@ -104,6 +104,12 @@ class Job:
     """The first steps ran under a release that applied the weight after backward."""
 
 
+def reset_compiler():
+    """torch hides a warning of its own from the user, but can't where warnings are errors."""
+    torch.compiler.reset()
+    warnings.filterwarnings("ignore", "The .grad attribute of a Tensor that is not a leaf")
+
+
 def compose(cluster, job):
     """Each rank starts from other weights. The oracle has rank 0's."""
     torch.manual_seed(cluster.rank)

@@ -11,7 +11,7 @@ import struct
 
 import torch
 
-from tests.support import compressors
+from tests.support import compressors, layers
 
 _REPLICAS = {"replica_size": 1, "comm_dtype": None}
 DEFAULTS = {
@@ -32,6 +32,9 @@ DEFAULTS = {
     "gradient_accumulation": {"k_steps": 1, "avg": True},
     "gradient_clip": {"max_norm": 1.0, "max_value": None},
     "sharding": {"stage": 1},
+    "asp": {"n": 2, "m": 4, "mask_algo": "mask_1d"},
+    "qat": {"weight_bits": 8, "activation_bits": 8},
+    "float8": {"recipe": "tensorwise"},
     "ema": {"decay": 0.999},
     "fp16_allreduce": {"dtype": "float16"},
     "powersgd": {"rank": 1, "start_step": 1000},
@@ -103,6 +106,9 @@ class Replica:
             self.half, self.mode = getattr(torch, amp["dtype"]), amp["mode"]
             self.scale = amp["init_loss_scaling"] if amp["dtype"] == "float16" else 1.0
             self._autocast()
+        self.masks = layers.masks_for(self.model, **settings["asp"]) if settings["asp"] else {}
+        self._prune()
+        layers.quantise(self.runner, settings["qat"], settings["float8"])
         if settings["fp16_allreduce"]:
             self.wire = getattr(torch, settings["fp16_allreduce"]["dtype"])
         self.compressor = compressors.chosen_by(settings, self.names)
@@ -123,6 +129,11 @@ class Replica:
             return output.to(full) if output.dtype == self.half else output
 
         self.runner.forward = forward
+
+    @torch.no_grad()
+    def _prune(self):
+        for p, mask in self.masks.items():
+            p.mul_(mask)
 
     def groups(self):
         return [group for each in as_list(self.optimizer) for group in each.param_groups]
@@ -193,6 +204,7 @@ class Replica:
             if compressor:
                 compressor.apply()
             self._rule()
+            self._prune()
             self.store(f"{number} False")
             self.updates += 1
         for p in used:

@@ -72,8 +72,8 @@ def convert(keys: Keys) -> dict[str, Any]:
     )
     if isinstance(keys.raw.get("tensor_parallel"), Section):
         parallel = keys.section("tensor_parallel")
-        parallel.tensor_parallel("autotp_size")
-        parallel.section("tp").tensor_parallel("tp_size")
+        parallel.split("autotp_size")
+        parallel.section("tp").split("tp_size")
     keys.skip(f"optimizer scheduler {_HARMLESS}")
     keys.finish(about=re.compile(r"^[^_]"))  # People write comments as keys that begin with _.
     return recipe

@@ -66,7 +66,7 @@ def convert(keys: Keys) -> dict[str, Any]:
     if len(set(frequencies)) > 1:
         keys.note("update_freq", f"changes with the epoch, but stays at {frequencies[0]} here")
     ranks = keys.ranks("distributed_world_size")
-    keys.tensor_parallel("model_parallel_size")
+    keys.split("model_parallel_size")
     strategy = {
         **window(frequencies[0]),
         **clip(keys.number("clip_norm", 0.0)),

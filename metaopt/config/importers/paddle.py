@@ -19,6 +19,9 @@ _SHARED = {
     "dgc": "rampup_begin_step rampup_step sparsity",
     "fp16_allreduce": "",
     "recompute": "",
+    "sync_batch_norm": "",
+    "asp": "",
+    "qat": "weight_bits activation_bits",
     "amp": """
         init_loss_scaling incr_every_n_steps decr_every_n_nan_or_inf incr_ratio decr_ratio
         use_dynamic_loss_scaling
@@ -27,11 +30,18 @@ _SHARED = {
 }
 """Each toggle, with the configs that have the same name and meaning here."""
 
-_OTHER_TRAINING = "pipeline asp qat heter_ccl_mode is_fl_ps_mode auto auto_search"
+_AXES = {
+    "mp_degree": "tensor_parallel",
+    "pp_degree": "pipeline",
+    "sep_degree": "context_parallel",
+    "cp_degree": "context_parallel",
+    "ep_degree": "expert_parallel",
+}
+_OTHER_TRAINING = "heter_ccl_mode is_fl_ps_mode auto auto_search"
 _TUNING = re.compile(
     r"_?(fuse_|cudnn_|nccl_|sync_nccl|use_hierarch|hierarchical|conv_workspace|last_comm|calc_comm)"
     r"|(build|execution)_strategy|without_graph|find_unused|semi_auto|mode$|elastic|split_data"
-    r"|a_sync|adam_d2sum|(pipeline|tensor_parallel|qat|trainer_desc|downpour_table)_(configs|param)"
+    r"|a_sync|adam_d2sum|(pipeline|tensor_parallel|trainer_desc|downpour_table)_(configs|param)"
 )
 
 
@@ -59,7 +69,9 @@ def convert(keys: Keys) -> dict[str, Any]:
         keys.skip(f"{name}_configs")
     keys.unsupported(_OTHER_TRAINING, "has no counterpart, and is left out")
     keys.unsupported(
-        "sync_batch_norm", "is the model's matter: use SyncBatchNorm.convert_sync_batchnorm"
+        "pipeline",
+        "is not followed: every rank runs the whole model. To split it, turn on strategy.pipeline, "
+        "whose micro_batches are accumulate_steps, and give its ranks the same batch",
     )
     if keys.section("gradient_scale_configs").get("scale_strategy", str, "avg") != "avg":
         keys.note("gradient_scale_configs", "is not followed: the gradient is the mean")
@@ -68,8 +80,9 @@ def convert(keys: Keys) -> dict[str, Any]:
     ):
         keys.note("a_sync", "is for parameter servers. Here all ranks step together")
     if keys.flag("tensor_parallel"):
-        keys.section("tensor_parallel_configs").tensor_parallel("tensor_parallel_degree")
-    keys.section("hybrid_configs").tensor_parallel("mp_degree")
+        keys.section("tensor_parallel_configs").split("tensor_parallel_degree")
+    for degree, name in _AXES.items():
+        keys.section("hybrid_configs").split(degree, name)
     keys.unsupported("hybrid_configs", "is not followed: all ranks are data parallel")
 
     recipe: dict[str, Any] = {}
@@ -123,14 +136,20 @@ def _recompute(name: str, own: Keys, configs: dict[str, Any]) -> dict[str, Any]:
     return toggle(name)
 
 
+def _qat(name: str, own: Keys, configs: dict[str, Any]) -> dict[str, Any]:
+    own.note(None, "covers linear layers alone, with a scale for each output and for each token")
+    own.unsupported("not_quant_pattern", "names Paddle's scopes. Put torch's modules in exclude")
+    own.skip("channel_wise_abs_max algo")
+    return toggle(name, **configs)
+
+
 def _sharding(name: str, own: Keys, configs: dict[str, Any]) -> dict[str, Any]:
     degree, ranks = own.count("sharding_degree|sharding_group_size", 8, least=1), own.job.ranks
     if ranks is not None and (ranks < degree or ranks % degree):
         own.note("sharding_degree", f"is {degree}, but the job shards over its {ranks} ranks")
         degree = None
-    own.tensor_parallel("mp_degree")
-    if own.count("pp_degree", 1) > 1:
-        own.note("pp_degree", "is not followed: every rank runs the whole model")
+    own.split("mp_degree")
+    own.split("pp_degree", "pipeline")
     own.skip("segment_broadcast_mb fuse_broadcast_mb segment_anchors sharding_segment_strategy")
     own.skip("hybrid_dp dp_degree pp_allreduce_in_optimize optimize_cast enable_tuning")
     offload = own.flag("optimize_offload") or None
@@ -143,6 +162,7 @@ _SPECIAL = {
     "lamb": _layerwise,
     "amp": _amp,
     "recompute": _recompute,
+    "qat": _qat,
     "sharding": _sharding,
 }
 

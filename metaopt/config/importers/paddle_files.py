@@ -19,7 +19,7 @@ MAX_SCRIPT_CHARACTERS = 1 << 18
 
 _PAST_THE_LIMITS = f"past the limit of {MAX_DEPTH} levels or {MAX_VALUES:,} values."
 _PROTO_TOKEN = re.compile(r"""\#.*|"(?:\\.|[^"\\\n])*+"?|[^\s:{}\[\],"#]++|[{}\n]""")
-_REPEATED = re.compile(r"exclude_|custom_|checkpoint|sparsity|segment_anchors")
+_REPEATED = re.compile(r"exclude_|custom_|checkpoint|sparsity|segment_anchors|not_quant")
 _ARITHMETIC: dict[type, Callable[[float, float], float]] = {
     ast.Add: operator.add,
     ast.Sub: operator.sub,

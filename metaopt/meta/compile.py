@@ -1,0 +1,90 @@
+"""`torch.compile`, a block at a time."""
+
+import functools
+import importlib.util
+import os
+import shutil
+from dataclasses import dataclass
+from typing import Any, Literal
+
+import torch
+from torch import nn
+
+from metaopt.plugin import (
+    Context,
+    ModelTier,
+    Refusal,
+    Topology,
+    WrappedForward,
+    entry_points,
+    find_blocks,
+    option,
+    register,
+    suggest,
+)
+
+
+@register
+class Compile(ModelTier):
+    """Compiles each repeated block, or the whole of a model that has none.
+
+    Blocks of one class share their code, and each hands over its gradients as soon as it has them,
+    so they travel during backward. Weights are gathered, and activations dropped, outside the
+    compiled code. Layers are split or quantised inside it.
+    """
+
+    name = "compile"
+    order = 50
+    automatic = True
+
+    @dataclass
+    class Config:
+        backend: str = option("inductor", "One of `torch.compiler.list_backends()`.")
+        mode: (
+            Literal["default", "reduce-overhead", "max-autotune", "max-autotune-no-cudagraphs"]
+            | None
+        ) = option(None, "Inductor's mode.")
+
+    config: Config
+
+    @classmethod
+    def can_apply(cls, context: Context) -> bool | Refusal:
+        config, backends = cls.config_in(context), torch.compiler.list_backends(exclude_tags=())
+        if config.backend not in backends:
+            return Refusal(f"{config.backend!r} is no backend. {suggest(config.backend, backends)}")
+        if config.backend != "inductor":
+            return config.mode is None or Refusal("mode is for the backend 'inductor'. Unset it.")
+        if context.device_type == "cpu" and not shutil.which(os.environ.get("CXX", "g++")):
+            return Refusal("inductor needs a C++ compiler. Install g++, or name one in CXX.")
+        if context.device_type == "cuda" and torch.cuda.is_available():
+            has_triton = importlib.util.find_spec("triton") is not None
+            return has_triton or Refusal("inductor needs Triton. Run pip install triton.")
+        return True
+
+    @classmethod
+    def notes(cls, context: Context) -> list[str]:
+        blocks = find_blocks(context.model)
+        return [f"{len(blocks)} blocks" if blocks else "the whole model, which repeats no block"]
+
+    @classmethod
+    def transform_model(cls, model: nn.Module, topology: Topology, context: Context) -> None:
+        for block in find_blocks(model) or entry_points(model):
+            _Compiled(block, cls.config_in(context))
+
+
+class _Compiled(WrappedForward):
+    def __init__(self, block: nn.Module, config: Compile.Config) -> None:
+        super().__init__(block)
+        self.config = config
+
+    @functools.cached_property
+    def compiled(self) -> Any:
+        return torch.compile(self.__wrapped__, backend=self.config.backend, mode=self.config.mode)
+
+    def __getstate__(self) -> dict[str, Any]:
+        """A copy compiles its own block's forward."""
+        return {key: value for key, value in vars(self).items() if key != "compiled"}
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        forward = self.__wrapped__ if torch.compiler.is_compiling() else self.compiled
+        return forward(*args, **kwargs)

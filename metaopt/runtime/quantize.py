@@ -1,0 +1,59 @@
+"""`quantize`: from a model that trained under `qat` to the one that it was trained to be."""
+
+from __future__ import annotations
+
+import copy
+from typing import TypeVar
+
+from torch import nn
+
+from metaopt.errors import MetaoptError
+from metaopt.meta.qat import FakeQuantized
+from metaopt.model.forward import WrappedForward, wrappers_of
+from metaopt.parameters.link import precise_weights
+from metaopt.parameters.placement import gathered
+
+Model = TypeVar("Model", bound=nn.Module)
+
+
+def quantize(model: Model) -> Model:
+    """Collective. After `qat`, a plain copy of the model whose layers have torchao's integers.
+
+    Every rank gets the whole copy, in evaluation mode. `model` stays as it is, and can train on.
+    With replicas, call `optimizer.synchronize()` first.
+    """
+    forms = {
+        name: wrapper.quantized_form()
+        for name, module in model.named_modules()
+        for wrapper in wrappers_of(module)
+        if isinstance(wrapper, FakeQuantized)
+    }
+    if not forms:
+        raise MetaoptError("quantize needs a model that was composed with strategy.qat = True.")
+    from torchao.quantization import quantize_
+
+    plain = _plain_copy(model)
+    for name, form in forms.items():
+        quantize_(plain.get_submodule(name), form)
+    return plain.eval()
+
+
+def _plain_copy(model: Model) -> Model:
+    """Collective. With whole weights in full precision, and nothing that `compose` has added."""
+    precise = precise_weights(model)
+    copies: dict[int, object] = {
+        id(p): nn.Parameter(precise[p].gather() if p in precise else gathered(p), False)
+        for p in model.parameters()
+    }
+    for module in model.modules():
+        for value in vars(module).values():
+            if isinstance(value, WrappedForward):
+                copies[id(value)] = None
+    plain = copy.deepcopy(model, copies)
+    for module, twin in zip(model.modules(), plain.modules(), strict=True):
+        for method in [k for k, v in vars(module).items() if isinstance(v, WrappedForward)]:
+            innermost = wrappers_of(module, method)[-1]
+            del vars(twin)[method]
+            if innermost.was_attribute:
+                vars(twin)[method] = copy.deepcopy(innermost.__wrapped__, copies)
+    return plain

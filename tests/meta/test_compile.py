@@ -1,0 +1,78 @@
+"""How often blocks are compiled, and when their gradients arrive."""
+
+import copy
+from dataclasses import replace
+
+import pytest
+import torch
+
+import metaopt
+from tests.axes import jobs as axes
+from tests.support import jobs
+from tests.support.jobs import ENGINES, Job, accumulate, toggle
+
+graphs = []
+
+
+@torch._dynamo.register_backend
+def counting(graph, inputs):
+    graphs.append(graph)
+    return torch._dynamo.lookup_backend("aot_eager")(graph, inputs)
+
+
+def same_shape(model, step, rank):
+    tokens = torch.randint(20, (2, 8), generator=torch.Generator().manual_seed(10 * step + rank))
+    return model(tokens, use_cache=False).logits.square().mean(), 1 + rank
+
+
+@pytest.mark.ranks(2)
+@pytest.mark.parametrize(
+    "more",
+    [
+        ENGINES["data_parallel"],
+        ENGINES["stage3"] | {"recompute": True},
+        ENGINES["stage3"] | toggle("amp", mode="master"),
+    ],
+    ids=["data_parallel", "stage3-recompute", "stage3-amp"],
+)
+def test_all_blocks_share_one_graph_and_hand_over_gradients_in_turn(cluster, more):
+    jobs.reset_compiler()
+    graphs.clear()
+    fields = toggle("compile", backend="counting") | accumulate(2) | more
+    job = Job(fields, axes.llama, loss=same_shape)
+    model, optimizer = jobs.compose(cluster, job)
+    jobs.train(cluster, job, model, optimizer, range(5))
+    assert len(graphs) == 1
+
+    sent = []
+
+    def note_traffic(block, arguments):
+        arguments[0].register_hook(lambda _: sent.append(optimizer.stats()["bytes_sent_per_window"]))
+
+    for block in model.model.layers:
+        block.register_forward_pre_hook(note_traffic)
+    loss, weight = same_shape(model, 5, cluster.rank)
+    optimizer.stats()
+    optimizer.minimize(loss, weight)
+    assert len(sent) == len(model.model.layers)
+    assert all(sent[1:])
+
+
+@pytest.mark.ranks(4)
+@pytest.mark.parametrize("names", [["tensor"], ["pipeline", "context"]], ids="-".join)
+def test_it_equals_one_process_beside_other_axes(cluster, names):
+    jobs.reset_compiler()
+    fields = axes.axes(axes.llama, *names) | toggle("compile", backend="eager")
+    fields |= {"recompute": True} | (ENGINES["stage3"] if len(names) == 1 else {})
+    axes.check(cluster, replace(axes.job(fields, axes.llama), steps=2))
+
+
+def test_inductor_and_a_copy_that_runs_its_own_weights():
+    jobs.reset_compiler()
+    model, x = torch.nn.Linear(3, 3), torch.ones(2, 3)
+    metaopt.compose(model, jobs.sgd(model), metaopt.DistributedStrategy(compile=True, strict=True))
+    with torch.no_grad():
+        torch.testing.assert_close(model(x), x @ model.weight.T + model.bias)
+        twin = copy.deepcopy(model)
+        twin.bias += 1
+        torch.testing.assert_close(twin(x), model(x) + 1)
