@@ -113,7 +113,7 @@ REFUSED = [forms for forms in SETS if forms not in ACCEPTED]
 def test_every_registered_meta_optimizer_takes_part():
     """The others need models of their own, and meet the rest in tests/axes and tests/meta."""
     axes = {"tensor_parallel", "pipeline", "context_parallel", "expert_parallel"}
-    assert {*FORMS, *axes, "sync_batch_norm", "float8", "compile"} == set(TIER)
+    assert {*FORMS, *axes, "sync_batch_norm", "float8", "compile", "elastic"} == set(TIER)
 
 
 BESIDE_A_TENSOR_AXIS = [

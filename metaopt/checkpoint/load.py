@@ -65,6 +65,9 @@ def load_from(
             require_composed(model, optimizer, "load")
             optimizer._catch_up(admit=weights_only)
         manifest = _shared_manifest(folder, cluster)
+        if optimizer._healing is not None and optimizer._healing.has_just_joined:
+            with together(cluster._everyone):
+                return Reader(folder, manifest).value(0, "extra")
         with together(cluster._everyone, {"the checkpoint that they found": manifest["data"]}):
             restoration = _Restoration(Reader(folder, manifest), model, optimizer, weights_only)
         with together(cluster._everyone):
@@ -189,6 +192,8 @@ class _Restoration:
             self._fill_pieces(member)
         for scheduler, (_, behind) in zip(self._run.schedulers, self._schedulers, strict=True):
             scheduler._resume(behind)
+        if job.membership is not None:
+            job.membership.note_load()
         self._optimizer._resumed()
 
     def _check_optimizer(self) -> None:

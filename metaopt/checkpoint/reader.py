@@ -8,11 +8,11 @@ from typing import Any, NamedTuple
 import torch
 
 from metaopt.checkpoint import files
-from metaopt.checkpoint.codec import decode
 from metaopt.checkpoint.directory import OTHER_STATE, Directory, Piece
 from metaopt.checkpoint.earlier_versions import RecordReader, read_earlier
 from metaopt.checkpoint.location import Location
 from metaopt.checkpoint.storage import BlockCache, TensorReader, bytes_of
+from metaopt.comm.codec import decode
 from metaopt.parameters.placement import Placement
 
 

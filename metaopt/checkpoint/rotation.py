@@ -20,7 +20,14 @@ from metaopt.checkpoint.location import Entries, Local, Location
 from metaopt.checkpoint.ownership import Folder
 from metaopt.checkpoint.paths import label_of, locate
 from metaopt.checkpoint.remote import Unreachable
-from metaopt.checkpoint.save import patience_of, require_composed, save_then, writer_of
+from metaopt.checkpoint.save import (
+    is_writer,
+    nothing_to_save,
+    patience_of,
+    require_composed,
+    save_then,
+    writer_of,
+)
 from metaopt.cluster import Cluster, init
 from metaopt.comm.agreement import together
 from metaopt.errors import CheckpointError, StrategyWarning
@@ -61,12 +68,18 @@ class Checkpoints:
         cluster = init()
         writer = writer_of(cluster)
         writer.finish()
+        if not is_writer(optimizer, cluster):
+            return nothing_to_save(blocking)
         root = locate(self.root, patience_of(cluster))
         with together(cluster._everyone, {"the checkpoint's folder": self._label}):
             require_composed(model, optimizer, "save")
             claim = _keep_alive(claim_on(root), optimizer)
-            name = _reserve(root, claim, writer.job) if cluster.is_main else ""
-        name = cluster._everyone.gather_objects(name)[0]
+            takes_turns = optimizer._job.membership is not None
+            name = _reserve(root, claim, writer.job, takes_turns) if cluster.is_main else ""
+        if not (name := cluster._everyone.gather_objects(name)[0]):
+            message = f"Another replica is saving to {root}, so this checkpoint is left out."
+            warnings.warn(message, StrategyWarning, stacklevel=2)
+            return nothing_to_save(blocking)
         return save_then(
             root / name,
             name,
@@ -75,7 +88,7 @@ class Checkpoints:
             extra,
             blocking,
             self._frozen,
-            lambda: self._prune(claim),
+            lambda: self._prune(claim, takes_turns),
         )
 
     def resume(self, model: nn.Module, optimizer: ComposedOptimizer) -> Any:
@@ -94,7 +107,7 @@ class Checkpoints:
             claim = _keep_alive(claim_on(root), optimizer)
             if cluster.is_main:
                 with reading(root):
-                    in_use = claim.is_held_by_another()
+                    in_use = optimizer._job.membership is None and claim.is_held_by_another()
                     saved = filter(Folder.was_committed, checkpoints_in(root, root.entries()))
                     found = {folder.location.name: folder.has_manifest for folder in saved}
                     claim.newest_seen = max((_number(n) for n in found if found[n]), default=0)
@@ -130,7 +143,7 @@ class Checkpoints:
             )
         return None
 
-    def _prune(self, claim: Claim) -> None:
+    def _prune(self, claim: Claim, takes_turns: bool) -> None:
         folders = _rotating(claim.root, claim.root.entries())
         names = [folder.location.name for folder, manifest in folders.items() if manifest]
         good = [name for name in names if name not in claim.damaged]
@@ -138,6 +151,8 @@ class Checkpoints:
         for folder, manifest in folders.items():
             if manifest is None or _number(folder.location.name) < oldest_kept:
                 folder.remove_checkpoint()
+        if takes_turns:
+            claim.release()
 
 
 def checkpoints_in(root: Location, entries: Entries) -> list[Folder]:
@@ -153,8 +168,11 @@ def _keep_alive(claim: Claim, optimizer: ComposedOptimizer) -> Claim:
     return claim
 
 
-def _reserve(root: Location, claim: Claim, job: str) -> str:
-    """Claim the next folder, unless another job saves here. Returns its name."""
+def _reserve(root: Location, claim: Claim, job: str, takes_turns: bool) -> str:
+    """Claim the next folder, unless another job saves here. Returns its name.
+
+    Elastic replicas take turns, and the name is empty if it is another's turn.
+    """
     with writing(root):
         root.make_folder()
         entries = root.entries()
@@ -167,6 +185,8 @@ def _reserve(root: Location, claim: Claim, job: str) -> str:
             claim.newest_seen = number
             return _name(number)
     claim.release()
+    if takes_turns and not overtaken:
+        return ""
     raise CheckpointError(
         f"Another job saves to {root}, and the two would remove each other's checkpoints. "
         "Give each job a root of its own, or stop the other and start this one again."

@@ -58,6 +58,8 @@ def save(
     cluster = init()
     with together(cluster._everyone):
         location = locate(folder, patience_of(cluster))
+    if not is_writer(optimizer, cluster):
+        return nothing_to_save(blocking)
     return save_then(
         location, label_of(folder), model, optimizer, extra, blocking, frozen, lambda: None
     )
@@ -98,6 +100,20 @@ def save_then(
         _write(folder, snapshot, writer, cleanup)
         return None
     return writer.start(lambda: _write(folder, snapshot, writer, cleanup))
+
+
+def is_writer(optimizer: object, cluster: Cluster) -> bool:
+    """Collective. Under `elastic` the lowest live replica writes, in the name of all."""
+    if not isinstance(optimizer, ComposedOptimizer) or optimizer._job.membership is None:
+        return True
+    writer_of(cluster).job = optimizer._job.membership.job
+    return optimizer._job.membership.is_lowest()
+
+
+def nothing_to_save(blocking: bool) -> Future[None] | None:
+    done: Future[None] = Future()
+    done.set_result(None)
+    return None if blocking else done
 
 
 def patience_of(cluster: Cluster) -> float:

@@ -10,15 +10,15 @@ import torch
 from torch import nn
 
 from metaopt.checkpoint import files
-from metaopt.checkpoint.codec import encode
 from metaopt.checkpoint.contents import QUANTISATION_SETTINGS, Contents
 from metaopt.checkpoint.directory import OTHER_STATE
 from metaopt.checkpoint.frozen import Checksums
 from metaopt.checkpoint.location import Location
 from metaopt.checkpoint.storage import TensorWriter, bytes_of, tensor_of
+from metaopt.comm.codec import encode
 from metaopt.comm.layout import flat_view
 from metaopt.parameters.placement import Placement, owned_by, placement_of, stored_values
-from metaopt.parameters.shard import Shard
+from metaopt.parameters.shard import Shard, SolePiece
 from metaopt.runtime.optimizer_state import take_apart
 from metaopt.runtime.state import RunState, Scope
 
@@ -161,8 +161,9 @@ class Snapshot:
         owned = {shard.name for shard in self._owned_shards()}
         placements = {param.name: param.placement for param in self._run.job.table.params}
         for member in self._run.members:
-            for key, name, part, values, of_replica in member.pieces():
-                if not of_replica or name in owned:
+            for piece in member.pieces():
+                key, name, part, values, of_replica = piece
+                if not of_replica or name in owned or isinstance(piece, SolePiece):
                     self._add_piece(f"{member.name}/{key}", name, placements[name], part, values)
 
     def _owned_shards(self) -> list[Shard]:

@@ -12,8 +12,8 @@ class Sources:
     def __init__(self, reader: Reader, run: RunState) -> None:
         self._reader, self._run = reader, run
         topology, rank = run.job.topology, run.cluster.rank
-        replicas = topology._grid.replicas
-        self.replica = topology.rank("replica") if len(replicas) == len(reader.replicas) else None
+        replicas, own = topology._grid.replicas, topology._grid.coordinate(rank, "replica")
+        self.replica = own if len(replicas) == len(reader.replicas) else None
         """The saved replica that this one continues, if there is one."""
         self.origin = self.replica or 0
         """That replica, or else the first."""
@@ -29,14 +29,14 @@ class Sources:
 
     def of(self, key: str, scope: Scope) -> Sequence[int]:
         """The saved ranks to load an item from. There are none if it does not fit this job."""
-        reader, topology, rank = self._reader, self._run.job.topology, self._run.cluster.rank
+        reader, grid, rank = self._reader, self._run.job.topology._grid, self._run.cluster.rank
         match scope:
             case Scope.PROCESS:
                 return [rank] if rank < reader.world_size else []
             case Scope.ALL_DATA_RANKS:
                 return reader.readers
-            case Scope.DATA_RANK if len(reader.readers) == topology.data_size:
-                return [reader.readers[topology.data_rank]]
+            case Scope.DATA_RANK if len(reader.readers) == len(grid.readers):
+                return [reader.readers[grid.data_rank(rank)]]
             case Scope.DATA_RANK:
                 return reader.readers[:1] if reader.directory.agree(key) else []
             case Scope.SHARDS if not self.same_layout:

@@ -59,6 +59,11 @@ def add_commands(commands: Commands) -> None:
     add("--master-port", type=_number(1, 65535), metavar="PORT")
     add("--signals-from-stdin", action="store_true", help=argparse.SUPPRESS)
 
+    add = parser.add_argument_group("elastic jobs").add_argument
+    add("--replicas", type=_number(1, 1024), metavar="N", help="each of --nodes × --procs-per-node")
+    add("--replica", type=_number(0), metavar="I", help="start only this one")
+    add("--lighthouse", metavar="HOST:PORT", help="one that is running. Default: start one")
+
     add = parser.add_argument_group("Slurm and Kubernetes").add_argument
     add("--cpus-per-proc", type=_number(1), metavar="N", help="default: 1, and 3 with --gpus")
     add("--gpus", action="store_true", default=None, help="ask for a GPU for each rank")
@@ -83,6 +88,8 @@ def _launch(args: argparse.Namespace) -> int:
         ssh.take_signals_from_stdin()
     job = request.job_from(args)
     name = "ssh" if args.via == "torchrun" and job.hosts else args.via
+    if name == "torchrun" and job.replicas and job.nodes == 1:
+        name = "replicas"
     via = importlib.import_module(f"metaopt.launch.{'nesting' if job.is_one_rank else name}")
     if not args.dry_run:
         return int(via.run(job))

@@ -16,6 +16,7 @@ from metaopt.cluster import signals
 from metaopt.cluster.iteration import iterate
 from metaopt.cluster.replay import Replay
 from metaopt.cluster.sampler import Samplers, ShareSampler
+from metaopt.cluster.seat import Seat
 from metaopt.comm import autograd
 from metaopt.comm.process_groups import ProcessGroups
 from metaopt.errors import ClusterError, StrategyWarning
@@ -38,6 +39,7 @@ class Cluster:
         hosts: tuple[str, ...],
         timeout: timedelta,
         group: dist.ProcessGroup,
+        seat: Seat | None = None,
     ) -> None:
         self.rank = rank
         """This process's number in the job, from 0."""
@@ -60,7 +62,9 @@ class Cluster:
         self._readers: Sequence[int] = range(self.world_size)
         self._warned_of_detaching = False
         self._replay = Replay(device)
-        self._samplers = Samplers(rank, self.world_size)
+        self._seat = seat
+        replica, replicas = seat[:2] if seat else (0, 1)
+        self._samplers = Samplers(replica * len(hosts) + rank, replicas * len(hosts), replicas)
         self._handles_signals = False
 
     def __repr__(self) -> str:
@@ -70,6 +74,16 @@ class Cluster:
     def is_main(self) -> bool:
         """Whether this is rank 0."""
         return self.rank == 0
+
+    @property
+    def data_rank(self) -> int:
+        """Which of the job's distinct batches this rank reads, as the latest `compose` has it."""
+        return self._samplers.share[0]
+
+    @property
+    def data_size(self) -> int:
+        """The number of distinct batches. Under `elastic`, of all the replicas that there can be."""
+        return self._samplers.share[1]
 
     @property
     def replaying(self) -> bool:

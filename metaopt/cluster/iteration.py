@@ -25,6 +25,7 @@ def iterate(
     """Collective. See `Cluster.iterate`."""
     # While every rank is known to have a batch, they need not ask each other.
     certain = _start_pass(loader, group)
+    longest = _longest_of_replicas(loader) if samplers.replicas > 1 else 0
     last = _END
     # This loop may run inside another one, while that one repeats a batch.
     with replay.paused(), counted_batches(loader, samplers) as batches:
@@ -32,7 +33,7 @@ def iterate(
             batch = next(batches, _END)
             if index >= certain:
                 ranks = _ranks_where(batch is not _END, group)
-                if not ranks:
+                if not ranks and (index >= longest or last is _END):
                     return
                 if index == 0 and len(ranks) < group.size:
                     # A rank with no data at all needs another rank's batch to repeat.
@@ -58,6 +59,14 @@ def _start_pass(loader: Iterable[Any], group: Group) -> int:
     if sampler is not None:
         sampler.set_epoch(epoch)
     return -shortest
+
+
+def _longest_of_replicas(loader: Iterable[Any]) -> int:
+    """Elastic replicas can't ask each other, but must close the same number of windows."""
+    if (sampler := sampler_of(loader)) is None:
+        return 0
+    with sampler._as_first_rank():
+        return certain_length(loader)
 
 
 def _ranks_where(condition: bool, group: Group) -> list[int]:

@@ -19,6 +19,7 @@ from metaopt.cluster import network, placement, rehearsal, signals
 from metaopt.cluster.cluster import Cluster
 from metaopt.cluster.exit_status import exit_with
 from metaopt.cluster.launchers import Launcher, around_torchrun, detect
+from metaopt.cluster.seat import seat_in
 from metaopt.comm import faults, interrupts, sockets
 from metaopt.comm.deadlock import DeadlockWatch
 from metaopt.comm.faults import communicating
@@ -127,6 +128,7 @@ def _join(backend: str | None, timeout: timedelta) -> Cluster:
         hosts=hosts,
         timeout=collective_timeout(timeout),
         group=group,
+        seat=seat_in(os.environ),
     )
 
 

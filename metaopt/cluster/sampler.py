@@ -88,6 +88,15 @@ class ShareSampler(Sampler[int]):
             if self._pass is own and not self._hold_pass:
                 self._pass = None
 
+    @contextlib.contextmanager
+    def _as_first_rank(self) -> Iterator[None]:
+        """Its share is the longest."""
+        rank, self._rank = self._rank, 0
+        try:
+            yield
+        finally:
+            self._rank = rank
+
     def state_dict(self) -> dict[str, int]:
         """For torchdata's `StatefulDataLoader`, which would otherwise skip a second time."""
         if self._pass is not None:
@@ -154,8 +163,12 @@ class ShareSampler(Sampler[int]):
 class Samplers:
     """A job's samplers, told apart by size, `shuffle` and `seed`, and then by age."""
 
-    def __init__(self, data_rank: int, data_size: int) -> None:
-        self._share = (data_rank, data_size)
+    def __init__(self, data_rank: int, data_size: int, replicas: int = 1) -> None:
+        self.share = (data_rank, data_size)
+        self.replicas = replicas
+        """How many jobs like this one share the data, under `elastic`."""
+        self.saved_replicas = 1
+        """The same for the next `restore`, which takes all of them to have read equally far."""
         self._made: list[weakref.ref[ShareSampler]] = []
         self._unclaimed: dict[_Identity, list[ShareSampler]] = {}
         """Restored samplers that the script has not made again yet, oldest first."""
@@ -167,15 +180,15 @@ class Samplers:
     def add(self, sampler: ShareSampler) -> ShareSampler:
         if self._unclaimed.get(sampler._identity):
             sampler = self._unclaimed[sampler._identity].pop(0)
-        sampler._rank, sampler._world_size = self._share
+        sampler._rank, sampler._world_size = self.share
         self._made = [weakref.ref(each) for each in [*self.live(), sampler]]
         return sampler
 
     def split_over(self, data_rank: int, data_size: int) -> None:
         """Passes that start from now on give each item to one of `data_size` data ranks."""
-        self._share = (data_rank, data_size)
+        self.share = (data_rank, data_size)
         for sampler in self._all():
-            sampler._rank, sampler._world_size = self._share
+            sampler._rank, sampler._world_size = self.share
 
     @contextlib.contextmanager
     def preserved(self) -> Iterator[None]:
@@ -203,6 +216,7 @@ class Samplers:
     def restore(self, saved: Sequence[Mapping[_Identity, Any]]) -> None:
         """From every saved data rank's `positions`. A later sampler gets its own when made."""
         self._unclaimed = {}
+        saved, self.saved_replicas = [*saved] * self.saved_replicas, 1
         for identity in saved[0]:
             # This leaves out samplers that only some ranks had.
             of_samplers = list(
@@ -211,7 +225,7 @@ class Samplers:
             size, shuffle, seed = identity
             live = [sampler for sampler in self.live() if sampler._identity == identity]
             unclaimed = self._unclaimed[identity] = [
-                ShareSampler(size, *self._share, shuffle, seed) for _ in of_samplers[len(live) :]
+                ShareSampler(size, *self.share, shuffle, seed) for _ in of_samplers[len(live) :]
             ]
             newest = [*live, *unclaimed][-len(of_samplers) :]
             for sampler, positions in zip(newest, of_samplers, strict=False):

@@ -56,6 +56,14 @@ def average_buffers(group: Group, buffers: Iterable[torch.Tensor]) -> None:
     _in_bundles(group, list(buffers), average)
 
 
+def mean_of_rows(rows: torch.Tensor) -> torch.Tensor:
+    """What `average_buffers` gives, from a row for each rank."""
+    if not rows.is_floating_point():
+        return rows[0]
+    wide = rows.to(torch.promote_types(rows.dtype, torch.float32))
+    return wide[0] + torch.where(rows == rows[0], 0, wide - wide[0]).mean(0)
+
+
 def _plain_tensors(tensor: torch.Tensor) -> Iterator[torch.Tensor]:
     """A subclass, such as a quantised weight, travels as the tensors of which it is made."""
     if not hasattr(tensor, "__tensor_flatten__"):

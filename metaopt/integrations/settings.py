@@ -17,6 +17,11 @@ def own_copy(strategy: DistributedStrategy | None) -> DistributedStrategy:
             f"strategy must be a DistributedStrategy, but got {strategy!r:.80}. For a file or a "
             "preset, use DistributedStrategy.load."
         )
+    if strategy.elastic:
+        raise StrategyError(
+            "A trainer keeps its own count of steps and its own place in the data, which a replica "
+            "that joins would not get. Under elastic, use a loop of your own."
+        )
     return copy.deepcopy(strategy)
 
 

@@ -7,6 +7,7 @@ import shlex
 import sys
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
+from typing import ClassVar
 
 from metaopt.launch.hostfile import Host
 
@@ -42,6 +43,21 @@ class Job:
     detach: bool = False
     image: str | None = None
     volumes: Sequence[str] = ()
+    replicas: int | None = None
+    """Of an elastic job. The numbers of nodes and ranks are then those of each."""
+    replica: int | None = None
+    """The only one to start."""
+    lighthouse: str | None = None
+    """The address of one that is running."""
+    lighthouse_port: ClassVar[int] = 29510
+
+    def replica_environment(self, replica: int, lighthouse: str) -> dict[str, str]:
+        return {
+            **self.environment,
+            "METAOPT_REPLICA": str(replica),
+            "METAOPT_REPLICAS": str(self.replicas),
+            "METAOPT_LIGHTHOUSE": lighthouse,
+        }
 
     @property
     def cpus(self) -> int:

@@ -6,6 +6,7 @@ import json
 import re
 import signal
 import sys
+from dataclasses import replace
 from typing import Any
 
 import yaml
@@ -24,6 +25,46 @@ _VOLUME = re.compile(r"([a-z0-9][a-z0-9.-]*):(/[^:]*)")
 
 
 def describe(job: Job) -> str:
+    objects = [each for part in _parts(job) for each in _objects(part)]
+    if job.replicas and not job.lighthouse:
+        objects += _lighthouse(job)
+    return yaml.dump_all(objects, Dumper=_Dumper, sort_keys=False, width=1 << 20).rstrip()
+
+
+def _parts(job: Job) -> list[Job]:
+    """Each replica is a Job of its own, so that its pods fail and start again by themselves."""
+    address = job.lighthouse or f"{job.name}:{job.lighthouse_port}"
+    return [
+        replace(job, name=f"{job.name}-{n}", environment=job.replica_environment(n, address))
+        for n in range(job.replicas or 0)
+    ] or [job]
+
+
+def _lighthouse(job: Job) -> list[dict[str, Any]]:
+    labels = {"app.kubernetes.io/name": "metaopt", "app.kubernetes.io/instance": job.name}
+    container = {
+        "name": "lighthouse",
+        "image": job.image,
+        "command": ["metaopt", "lighthouse", f"0.0.0.0:{job.lighthouse_port}"],
+        "resources": {"requests": {"cpu": "1", "memory": "1Gi"}},
+    }
+    deployment = {
+        "replicas": 1,
+        "strategy": {"type": "Recreate"},  # Two at once would make two jobs.
+        "selector": {"matchLabels": dict(labels)},
+        "template": {"metadata": {"labels": dict(labels)}, "spec": {"containers": [container]}},
+    }
+    service = {"selector": labels, "ports": [{"port": job.lighthouse_port}]}
+    return [
+        {"apiVersion": version, "kind": kind, "metadata": {"name": job.name}, "spec": spec}
+        for version, kind, spec in [
+            ("v1", "Service", service),
+            ("apps/v1", "Deployment", deployment),
+        ]
+    ]
+
+
+def _objects(job: Job) -> list[dict[str, Any]]:
     if not _NAME.fullmatch(job.name):
         raise ClusterError(
             f"Kubernetes can't take the name {job.name!r}. Give a --name of up to 56 lower-case "
@@ -61,18 +102,18 @@ def describe(job: Job) -> str:
             "template": {"metadata": {"labels": labels}, "spec": _pod(job)},
         },
     }
-    return yaml.dump_all([service, batch], Dumper=_Dumper, sort_keys=False, width=1 << 20).rstrip()
+    return [service, batch]
 
 
 def run(job: Job) -> int:
     manifest = describe(job)
     kubectl = [find_program("kubectl", "Install it, or save what --dry-run prints."), *job.options]
 
-    def poll() -> int | None:
-        if signals:
-            return 128 + signals[0]
+    names = [part.name for part in _parts(job)]
+
+    def status_of(name: str) -> int | None:
         try:
-            record = json.loads(ask([*kubectl, "get", "job", job.name, "--output=json"]))
+            record = json.loads(ask([*kubectl, "get", "job", name, "--output=json"]))
         except ClusterError as error:
             if "NotFound" in str(error):
                 raise
@@ -81,14 +122,22 @@ def run(job: Job) -> int:
         states = {each["type"] for each in conditions if each["status"] == "True"}
         return 0 if "Complete" in states else 1 if "Failed" in states else None
 
+    def poll() -> int | None:
+        if signals:
+            return 128 + signals[0]
+        statuses = set(map(status_of, names))
+        return None if None in statuses else int(0 not in statuses)
+
     with noting_signals() as signals:
         ask([*kubectl, "create", "--filename=-"], manifest)
-        print(f"Created the Job. To watch it: kubectl logs -f job/{job.name}", file=sys.stderr)
+        print(f"Created the Job. To watch it: kubectl logs -f job/{names[0]}", file=sys.stderr)
         if job.detach:
             return 0
         status = follow(poll, lambda _: None, signals, longest_pause=5)
-        if signals:
-            objects = [f"job/{job.name}", f"service/{job.name}"]
+        objects = [f"{kind}/{name}" for name in names if signals for kind in ("job", "service")]
+        if job.replicas and not job.lighthouse:
+            objects += [f"deployment/{job.name}", f"service/{job.name}"]
+        if objects:
             ask([*kubectl, "delete", "--cascade=foreground", "--ignore-not-found", *objects])
     return status
 

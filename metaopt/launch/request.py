@@ -32,7 +32,9 @@ _ONLY_VIA = {
 
 def job_from(args: argparse.Namespace) -> Job:
     for flag, vias in _ONLY_VIA.items():
-        if getattr(args, flag) is not None and args.via not in vias:
+        is_replicas = flag == "max_restarts" and args.via == "slurm" and args.replicas
+        is_replicas = is_replicas and args.replica is None
+        if getattr(args, flag) is not None and args.via not in vias and not is_replicas:
             raise ClusterError(
                 f"--{flag.replace('_', '-')} is for --via {' or '.join(vias)}, not {args.via}."
             )
@@ -64,7 +66,35 @@ def job_from(args: argparse.Namespace) -> Job:
         image=args.image,
         volumes=args.volume or (),
     )
+    if args.replicas or args.replica is not None or args.lighthouse:
+        return _with_replicas(job, args)
     return as_part_of_outer_job(job, args)
+
+
+def _with_replicas(job: Job, args: argparse.Namespace) -> Job:
+    from metaopt.cluster.seat import checked_address
+
+    lighthouse = args.lighthouse and checked_address("--lighthouse", args.lighthouse)
+    job = replace(job, replicas=args.replicas, replica=args.replica, lighthouse=lighthouse)
+    if args.replicas is None:
+        raise ClusterError("--replica and --lighthouse need --replicas, the most there can be.")
+    if args.replica is not None:
+        if args.replica >= args.replicas or not lighthouse:
+            raise ClusterError(
+                f"--replica must be below --replicas, which is {args.replicas}, and needs the "
+                "--lighthouse at which it meets the others."
+            )
+        job = replace(job, environment=job.replica_environment(args.replica, lighthouse))
+        if args.via in ("slurm", "kubernetes"):  # To them it is a job like any other.
+            return replace(job, replicas=None)
+    elif args.via == "mpirun" or (args.via == "torchrun" and (job.hosts or job.nodes > 1)):
+        raise ClusterError(
+            "Between hosts, start metaopt lighthouse, and then each replica with a command of its "
+            "own that has --replica and --lighthouse. Or use --via slurm or --via kubernetes."
+        )
+    elif args.via == "torchrun" and not args.procs_per_node:
+        job = replace(job, procs_per_node=max(1, job.procs_per_node // args.replicas))
+    return job
 
 
 def _command(args: argparse.Namespace) -> list[str]:

@@ -34,6 +34,36 @@ done
 exit "$status"
 """
 
+# Each replica is a step on nodes of its own. A step that fails starts again where there is room.
+_ELASTIC_BODY = """\
+((${SLURM_CPUS_PER_TASK:-1} > 1)) && export SRUN_CPUS_PER_TASK=$SLURM_CPUS_PER_TASK
+if [[ ! ${METAOPT_LIGHTHOUSE:-} ]]; then
+  "${command[0]}" -m metaopt lighthouse "0.0.0.0:$port" &
+  lighthouse=$!
+  export METAOPT_LIGHTHOUSE=${SLURMD_NODENAME:-$(hostname)}:$port
+fi
+finished=$(mktemp)
+replica() {
+  for ((life = 0; life <= restarts; life++)); do
+    METAOPT_REPLICA=$1 srun --kill-on-bad-exit --nodes="$nodes" --ntasks="$ranks" \\
+      bash -c "exec $(printf '%q ' "${command[@]}")" && echo "$1" >>"$finished"
+    [[ -s $finished ]] && break
+  done
+}
+steps=()
+for ((number = 0; number < METAOPT_REPLICAS; number++)); do
+  replica "$number" &
+  steps+=($!)
+done
+wait "${steps[@]}"
+[[ -s $finished ]]
+status=$?
+rm "$finished"
+[[ ${lighthouse:-} ]] && kill "$lighthouse"
+exit "$status"
+"""
+_ELASTIC_OPTIONS = ("--no-kill", "--requeue", "--open-mode=append")
+
 _ENDINGS = (
     *("BOOT_FAIL", "CANCELLED", "COMPLETED", "DEADLINE", "FAILED"),
     *("NODE_FAIL", "OUT_OF_MEMORY", "PREEMPTED", "TIMEOUT"),
@@ -41,19 +71,26 @@ _ENDINGS = (
 
 
 def describe(job: Job) -> str:
-    options = [f"--job-name={job.name}", f"--nodes={job.nodes}"]
+    options = [f"--job-name={job.name}", f"--nodes={job.nodes * (job.replicas or 1)}"]
     options += [f"--ntasks-per-node={job.procs_per_node}"]
     if job.cpus_per_proc or not any(option.startswith(_CPU_OPTIONS) for option in job.options):
         options += [f"--cpus-per-task={job.cpus}"]
     if job.gpus:
         options += [f"--gpus-per-node={job.procs_per_node}"]
+    options += _ELASTIC_OPTIONS if job.replicas else _REQUEUE_OPTIONS
+    environment = dict(job.environment)
+    if job.replicas:
+        environment = job.replica_environment(0, job.lighthouse or "")
     lines = [
         "#!/usr/bin/env bash",
-        *(_directive(option) for option in (*options, *_REQUEUE_OPTIONS, *job.options)),
-        *(f"export {name}={_quote(value)}" for name, value in job.environment.items()),
+        *(_directive(option) for option in (*options, *job.options)),
+        *(f"export {name}={_quote(value)}" for name, value in environment.items()),
         f"command=({' '.join(map(_quote, job.rank_command))})",
     ]
-    return "\n".join([*lines, _BODY.rstrip()])
+    if job.replicas:
+        sizes = f"nodes={job.nodes} ranks={job.nodes * job.procs_per_node}"
+        lines += [f"{sizes} restarts={job.max_restarts or 0} port={job.lighthouse_port}"]
+    return "\n".join([*lines, (_ELASTIC_BODY if job.replicas else _BODY).rstrip()])
 
 
 def run(job: Job) -> int:

@@ -10,6 +10,7 @@ from metaopt.meta import (  # noqa: F401
     data_parallel,
     dgc,
     diloco,
+    elastic,
     ema,
     expert_parallel,
     float8,

@@ -55,7 +55,9 @@ class Bmuf(AnchoredReplicaTier):
         )
         average_sync: bool = option(False, "Average the optimizer's moments when replicas meet.")
         replica_size: int | Literal["node"] = option(1, option_docs.REPLICA_SIZE, at_least=1)
-        comm_dtype: Literal["float16", "bfloat16"] | None = option(None, option_docs.COMM_DTYPE)
+        comm_dtype: Literal["float16", "bfloat16", "int8", "int4"] | None = option(
+            None, option_docs.COMM_DTYPE
+        )
 
     config: Config
 
@@ -65,6 +67,10 @@ class Bmuf(AnchoredReplicaTier):
         if is_coded and cls.config_in(context).average_sync:
             return Refusal("average_sync can't average 8-bit state. Turn it off.")
         return super().can_apply(context)
+
+    @classmethod
+    def allows_elastic(cls, config: Config) -> bool:
+        return not (config.warmup_iterations or config.average_sync)
 
     @classmethod
     def block_length(cls, config: Config) -> int:

@@ -9,7 +9,9 @@ from metaopt.meta import option_docs
 from metaopt.plugin import (
     AnchoredReplicaTier,
     Context,
+    Refusal,
     Strategy,
+    find_blocks,
     option,
     register,
 )
@@ -21,14 +23,17 @@ class Diloco(AnchoredReplicaTier):
 
         Δ = a − mean over replicas of w
         s ← outer_momentum·s + Δ
-        a ← a − outer_lr·(Δ + outer_momentum·s),  and  w ← a
+        a ← a − outer_lr·(Δ + outer_momentum·s)
+        w ← local_share·w + (1 − local_share)·a
 
-    The optimizer keeps its state.
+    The optimizer keeps its state. Block i of the model belongs to fragment i mod `fragments`. The
+    fragments take turns to send Δ, and its step comes `delay` windows later.
 
         strategy.diloco = True
         strategy.diloco_configs = {"replica_size": "node", "comm_dtype": "bfloat16"}
 
-    Douillard et al., "DiLoCo: Distributed Low-Communication Training of Language Models".
+    Douillard et al., "DiLoCo: Distributed Low-Communication Training of Language Models", and
+    "Streaming DiLoCo with Overlapping Communication".
     """
 
     name = "diloco"
@@ -40,7 +45,21 @@ class Diloco(AnchoredReplicaTier):
         outer_lr: float = option(0.7, "The rate of the outer step.", above=0)
         outer_momentum: float = option(0.9, "Its Nesterov momentum.", at_least=0, below=1)
         replica_size: int | Literal["node"] = option(1, option_docs.REPLICA_SIZE, at_least=1)
-        comm_dtype: Literal["float16", "bfloat16"] | None = option(None, option_docs.COMM_DTYPE)
+        comm_dtype: Literal["float16", "bfloat16", "int8", "int4"] | None = option(
+            None, option_docs.COMM_DTYPE
+        )
+        fragments: int = option(1, "Parts of the model that are sent in turn.", at_least=1)
+        delay: int = option(0, "Windows that run while a part travels.", at_least=0)
+        local_share: float = option(
+            0.0, "The share of its own weights that a replica keeps.", at_least=0, at_most=1
+        )
+
+        def __post_init__(self) -> None:
+            if self.delay >= self.inner_steps or self.fragments > self.inner_steps:
+                raise ValueError(
+                    f"delay must be below inner_steps, and fragments at most that, but they are "
+                    f"{self.delay}, {self.fragments} and {self.inner_steps}."
+                )
 
     config: Config
 
@@ -55,6 +74,21 @@ class Diloco(AnchoredReplicaTier):
         super().enable(strategy, context)
         if len(set(context.hosts)) > 1:
             strategy.diloco_configs = {"replica_size": "node"}
+
+    @classmethod
+    def can_apply(cls, context: Context) -> bool | Refusal:
+        fragments = cls.config_in(context).fragments
+        if fragments > 1 and fragments > (blocks := len(find_blocks(context.model))):
+            return Refusal(f"it has {fragments} fragments, but the model repeats {blocks} blocks.")
+        return super().can_apply(context)
+
+    @classmethod
+    def streaming(cls, config: Config) -> tuple[int, int, float]:
+        return config.fragments, config.delay, config.local_share
+
+    @classmethod
+    def allows_elastic(cls, config: Config) -> bool:
+        return True
 
     @classmethod
     def block_length(cls, config: Config) -> int:

@@ -34,9 +34,15 @@ class LocalSgd(AnchoredReplicaTier):
         k_steps: int = option(1, "Windows between meetings.", at_least=1)
         begin_step: int = option(1, "Up to this window, they meet after every one.", at_least=0)
         replica_size: int | Literal["node"] = option(1, option_docs.REPLICA_SIZE, at_least=1)
-        comm_dtype: Literal["float16", "bfloat16"] | None = option(None, option_docs.COMM_DTYPE)
+        comm_dtype: Literal["float16", "bfloat16", "int8", "int4"] | None = option(
+            None, option_docs.COMM_DTYPE
+        )
 
     config: Config
+
+    @classmethod
+    def allows_elastic(cls, config: Config) -> bool:
+        return True
 
     @classmethod
     def block_length(cls, config: Config) -> int:

@@ -4,4 +4,4 @@ BUCKET_MB = "Gradients travel in buckets of this many MiB. A larger tensor has o
 REPLICA_SIZE = (
     "Ranks that share one model. 1 is as few as the other axes need, and 'node' is each host."
 )
-COMM_DTYPE = "Send the block's change in half precision. Each replica then keeps a whole anchor."
+COMM_DTYPE = "Send the block's change in fewer bits. Each replica then keeps a whole anchor."

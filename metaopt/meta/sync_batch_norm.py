@@ -41,7 +41,9 @@ class SyncBatchNorm(ModelTier):
         if not _layers_in(context.model):
             return Refusal("the model has no BatchNorm layer.")
         if context.axis_size("pipeline", "context") > 1:
-            return Refusal("a layer sees only a part of each rank's batch at a time in this layout.")
+            return Refusal(
+                "a layer sees only a part of each rank's batch at a time in this layout."
+            )
         return True
 
     @classmethod
@@ -131,7 +133,9 @@ class _AcrossRanks(TorchFunctionMode):
     ) -> Any:
         if not training:
             return F.batch_norm(input, running_mean, running_var, weight, bias, eps=eps)
-        count, mean, variance = _statistics(input.detach()[: self._counts * len(input)], self._group)
+        count, mean, variance = _statistics(
+            input.detach()[: self._counts * len(input)], self._group
+        )
         if running_mean is not None and running_var is not None:
             rate = (count > 1).to(running_mean.dtype) * momentum
             unbiased = variance * count / (count - 1).clamp(min=1)
@@ -177,7 +181,10 @@ class _Normalize(torch.autograd.Function):
             scale = inverse_std if weight is None else inverse_std * weight
             centred = gradient - normal.mul_(_by_channel(slope, input)) - _by_channel(shift, input)
             gradients[0] = centred.mul_(_by_channel(scale, input))
-        wanted = [g if needs else None for g, needs in zip(gradients, ctx.needs_input_grad[:3], strict=True)]
+        wanted = [
+            g if needs else None
+            for g, needs in zip(gradients, ctx.needs_input_grad[:3], strict=True)
+        ]
         return *wanted, *[None] * 5
 
 

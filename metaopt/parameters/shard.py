@@ -104,3 +104,7 @@ class Piece(NamedTuple):
     values: torch.Tensor
     of_replica: bool = False
     """Whether each replica has values of its own, which follow its shards."""
+
+
+class SolePiece(Piece):
+    """One that no other rank of the replica has, even if others have the same shard."""

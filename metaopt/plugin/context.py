@@ -65,6 +65,10 @@ class Context:
     """Those in which the device multiplies matrices faster than in float32."""
     memory: int = 0
     """Bytes that a rank has, or 0 if that is unknown."""
+    elastic_replicas: int = 0
+    """How many there can be, if this job was started as one replica of several."""
+    is_elastic: bool = False
+    """Whether a member outside has made this job one replica, whose peers come and go."""
 
     @classmethod
     def of(

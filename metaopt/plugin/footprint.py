@@ -135,6 +135,17 @@ class Footprint:
         self.state += self._precise / size if in_half else 0
         piece = (2 * self._local_elements if in_half else self._precise) / size
         self._send("block steps", self._grid.partition("replica"), 2 * piece / every)
+        self._spread_block_steps(every)
+
+    def add_whole_block_steps(self, every: int, tensors: int, bits: float | None) -> None:
+        """Each replica keeps so many tensors, and sends so many bits of each element to the rest."""
+        size, replicas = self._grid.size(*DATA_AXES), self._grid.partition("replica")
+        self.state += tensors * self._precise / size
+        sent = len(replicas[0]) * self._local_elements * bits / 8 if bits else 2 * self._precise
+        self._send("block steps", replicas, sent / size / every)
+        self._spread_block_steps(every)
+
+    def _spread_block_steps(self, every: int) -> None:
         self._send("block steps", self._copies, self._precise / self._settings.degree / every)
         self._send("block steps", self._sharers, self._published / every)
 

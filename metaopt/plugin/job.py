@@ -10,8 +10,12 @@ from typing import Any
 import torch
 
 from metaopt.cluster.replay import Replay
+from metaopt.comm.exchange import Exchange, Message
 from metaopt.comm.meter import span
+from metaopt.comm.tensors import average_buffers, mean_of_rows
+from metaopt.elastic.membership import Membership
 from metaopt.errors import MetaoptError
+from metaopt.model.names import persistent_buffers
 from metaopt.parameters.placement import home_of
 from metaopt.parameters.shard import Shard
 from metaopt.parameters.shard_set import ShardSet
@@ -59,6 +63,7 @@ class Job:
     reducer: Reducer
     window: Window
     replay: Replay
+    membership: Membership | None = None
     updates: int = 0
     outcome: Outcome = field(default_factory=Outcome)
     last_gradient: LastGradient = field(default_factory=LastGradient)
@@ -99,6 +104,21 @@ class Job:
         if everything:
             self.window.drift.note_versions()
 
+    def meet(self, purpose: str, message: Message, at_once: bool, with_buffers: bool) -> Exchange:
+        """Collective. Under `elastic`, begin the one meeting of this step."""
+        assert self.membership is not None
+        buffers = list(persistent_buffers(self.table.model).values()) if with_buffers else []
+        average_buffers(self.window.group, buffers)
+        message = Message(message.summed, [*message.gathered, *(b.flatten() for b in buffers)])
+        purpose += f" of {sum(param.shape.numel() for param in self.table.params)} values"
+        exchange = self.membership.start(
+            f"{purpose}, {len(buffers)} buffers", self.window.closed, message, at_once
+        )
+        if buffers and (received := exchange()) is not None:
+            for buffer, rows in zip(buffers, received.rows[-len(buffers) :], strict=True):
+                buffer.data.copy_(mean_of_rows(rows).view(buffer.shape))
+        return exchange
+
     @property
     def gradient(self) -> Gradient:
         if self.window.gradient is None:
@@ -126,6 +146,12 @@ class JobView:
     def updates(self) -> int:
         """The number of updates applied so far."""
         return self._job.updates
+
+    @property
+    def live_replicas(self) -> int:
+        """The number that took part in the last meeting."""
+        membership = self._job.membership
+        return self.topology.size("replica") if membership is None else len(membership.counted)
 
     @property
     def is_replaying(self) -> bool:

@@ -8,6 +8,7 @@ whether anything went wrong or drifted apart.
 from __future__ import annotations
 
 import contextlib
+import functools
 import itertools
 import math
 from collections.abc import Callable, Iterator, Mapping
@@ -25,6 +26,7 @@ from metaopt.parameters.drift import DriftCheck, require_agreement, signed_sum
 from metaopt.parameters.shard_set import ShardSet
 from metaopt.parameters.table import Param
 from metaopt.reduce import weighting
+from metaopt.reduce.across_replicas import Meet, mean_of_replicas
 from metaopt.reduce.copies import unify_copies
 from metaopt.reduce.gradient import Gradient
 from metaopt.reduce.guard import GradGuard
@@ -64,6 +66,8 @@ class Window:
         self.unit: float | None = None
         """What the current micro-batch's weight is divided by, once that is settled."""
         self.last_unit: float | None = None
+        self.meet: Meet | None = None
+        """How gradients reach the other replicas, if they must."""
         self._empty()
 
     def _empty(self) -> None:
@@ -197,10 +201,11 @@ class Window:
             self.used = set(totals.used)
             self.items += totals.weight / self._topology.size("context")
             try:
+                run = functools.partial(self._run_with_replicas, update, totals)
                 if totals.weight:
-                    self._reducer.reduce(totals, lambda reduced: self._run(update, reduced))
+                    self._reducer.reduce(totals, run)
                 else:
-                    update(None)
+                    run(None)
             finally:
                 self.drift.note_versions()
         finally:
@@ -255,6 +260,15 @@ class Window:
             self.drift.extend()
         require_agreement(self.group, self.drift.all_facts())
         self.accept_parameters()
+
+    def _run_with_replicas(self, update: Update, totals: Totals, reduced: Reduced | None) -> None:
+        if self.meet is not None:
+            totals, reduced = mean_of_replicas(self.meet, self._shards, totals, reduced)
+            self.used = set(totals.used)
+        if totals.weight:
+            self._run(update, reduced)
+        else:
+            update(None)
 
     def _run(self, update: Update, reduced: Reduced | None) -> None:
         if reduced is None:

@@ -16,6 +16,7 @@ from torch import nn
 from torch.optim import Optimizer
 
 from metaopt.cluster import Cluster, init
+from metaopt.cluster.seat import Seat
 from metaopt.comm.accelerator import is_accelerator
 from metaopt.comm.agreement import together
 from metaopt.comm.tensors import broadcast_tensors
@@ -37,6 +38,7 @@ from metaopt.plugin.job import Job
 from metaopt.reduce.create import create_reducer
 from metaopt.reduce.window import Window
 from metaopt.runtime import preflight
+from metaopt.runtime.healing import new_membership
 from metaopt.runtime.layers import build_stack
 from metaopt.runtime.optimizer import ComposedOptimizer
 from metaopt.runtime.same_batch import SameBatch
@@ -88,7 +90,8 @@ def compose(
     A toggle that can't be applied is left out with a `StrategyWarning`, and `optimizer.plan` says
     why. With `strategy.strict` it is a `StrategyError`.
     """
-    return compose_on(init(), model, optimizer, strategy, weights)
+    cluster = init()
+    return compose_on(cluster, model, optimizer, strategy, weights, cluster._seat)
 
 
 def compose_on(
@@ -97,6 +100,7 @@ def compose_on(
     optimizer: Optimizer | Sequence[Optimizer] | None,
     strategy: DistributedStrategy,
     weights: str | os.PathLike[str] | None = None,
+    seat: Seat | None = None,
 ) -> tuple[Model, Any]:
     """Collective over `cluster`."""
     facts: dict[str, str] = {}
@@ -115,11 +119,18 @@ def compose_on(
         facts["whether weights= is given"] = str(weights is not None)
         files = None if weights is None else WeightFiles(weights, model, optimizers)
         facts |= preflight.describe_training(model, optimizers)
-        plan = make_plan(
-            Context.of(
-                model, optimizers, strategy, hosts=cluster._hosts, device=device, memory=memory
-            )
+        context = Context.of(
+            model, optimizers, strategy, hosts=cluster._hosts, device=device, memory=memory
         )
+        plan = make_plan(
+            dataclasses.replace(context, elastic_replicas=seat.replicas if seat else 0)
+        )
+        if seat and optimizers and not plan._innermost().is_elastic:
+            why = plan.disabled.get("elastic", "it is off. Set strategy.elastic = True.")
+            raise StrategyError(
+                f"This job is one of {seat.replicas} replicas, and would train by itself without "
+                f"elastic. But {why}"
+            )
         plan = dataclasses.replace(plan, initialised=files.new if files else ())
         preflight.check_for_ranks(model, plan._innermost())
         facts["init's handle_signals"] = str(cluster._handles_signals)
@@ -134,13 +145,20 @@ def compose_on(
     unwrap_forwards(model)
     job = _start(cluster, plan, ParameterTable(model, optimizers), device, files)
     cluster._replay.models.add(model)
+    if seat and optimizers:
+        job.membership = new_membership(cluster, facts, plan.strategy.elastic_configs._config)
+        if not any(member.tier == "replica" for member, _ in plan._stack):
+            job.window.meet = lambda message: job.meet("gradients", message, True, False)()
     with torch.no_grad():
         stack = build_stack(plan, job, ["model"] if optimizer is None else registry.TIERS)
         same_batch = SameBatch(model, job.topology.collectives(*MODEL_AXES))
         if optimizer is None:
             return model, None
         composed = ComposedOptimizer(plan, *stack, job, cluster, same_batch)
-    cluster._follow(job.topology)
+        cluster._follow(job.topology)
+        if composed._healing is not None:
+            composed._healing.join()
+            composed._resumed()
     return model, composed
 
 
@@ -163,7 +181,8 @@ def _start(
 ) -> Job:
     """Collective. Give the model its values and its final form, and set up the window."""
     grid, settings = plan._innermost().grid, plan._settings()
-    topology = Topology(grid, cluster._groups, device)
+    seat = cluster._seat if plan._innermost().is_elastic else None
+    topology = Topology(grid, cluster._groups, device, seat and (seat.replica, seat.replicas))
     initial = InitialValues(table, files, topology)
     stays_meta = settings.stage == 3 or grid.size("pipeline", "expert", "tensor") > 1
     tensors = all_tensors(table.model, table.optimizers).values()

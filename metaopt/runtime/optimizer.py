@@ -30,6 +30,7 @@ from metaopt.reduce.micro_batch import Schedule
 from metaopt.reduce.passes import BackwardPasses
 from metaopt.runtime import inner_optimizer
 from metaopt.runtime import state_dict as packing
+from metaopt.runtime.healing import Healing
 from metaopt.runtime.monitor import Monitor, layer_norms
 from metaopt.runtime.same_batch import SameBatch
 from metaopt.runtime.scheduler import WrappedScheduler
@@ -70,6 +71,7 @@ class ComposedOptimizer(Optimizer):
         self._state = RunState(job, members, cluster)
         self._same_batch, self._should_stop = same_batch, False
         self._needs_train_batch = next((m.name for m in members if m.needs_train_batch), None)
+        self._has_replica_tier = any(member.tier == "replica" for member in members)
         self._state_is_fresh = self._holds_averages = False
         self._monitor = Monitor(job, members)
         self._begin_outcome()
@@ -82,6 +84,7 @@ class ComposedOptimizer(Optimizer):
                 inner_optimizer.guard_step(optimizer, job)
             if not job.shards.are_everything or job.shards.masters.half:
                 inner_optimizer.run_methods_on_shards(optimizer, job)
+        self._healing = None if job.membership is None else Healing(self._state, job.membership)
 
     def __getattr__(self, name: str) -> Any:
         """What the user's optimizer adds to torch's. In a list, a method is called on each."""
@@ -241,6 +244,7 @@ class ComposedOptimizer(Optimizer):
         self._catch_up()
         with torch.no_grad(), self._cluster._replay.paused():
             self._stack.synchronize()
+            self._heal()
         self._job.shards.masters.release()
 
     @contextlib.contextmanager
@@ -298,9 +302,11 @@ class ComposedOptimizer(Optimizer):
             )
         if getattr(s, "optimizer", self) not in (self, *self._optimizers):
             raise MetaoptError("This scheduler was built on another optimizer.")
-        job, has_replicas = self._job, self.topology.size("replica") > 1
+        job, has_replicas = self._job, self._has_replica_tier
         wrapped = WrappedScheduler(s, lambda: job.window.closed if has_replicas else job.updates)
         self._state.schedulers.append(wrapped)
+        if self._healing is not None:
+            self._healing.catch_up_scheduler(wrapped)
         return wrapped
 
     def track(self, name: str, thing: Tracked) -> Tracked:
@@ -316,6 +322,8 @@ class ComposedOptimizer(Optimizer):
         if not isinstance(name, str):
             raise MetaoptError(f"track needs a string for a name, but got {name!r:.80}.")
         self._state.tracked[name] = thing
+        if self._healing is not None:
+            self._healing.catch_up_tracked(name, thing)
         return thing
 
     def add_param_group(self, param_group: dict[str, Any]) -> None:
@@ -381,6 +389,11 @@ class ComposedOptimizer(Optimizer):
         self._monitor.restart()
         self._begin_outcome()
 
+    def _heal(self) -> None:
+        """Collective. Under `elastic`, after whatever may have been a meeting."""
+        if self._healing is not None and self._healing.after_step():
+            self._monitor.restart()
+
     def _put_weights(self, weights: dict[Shard, torch.Tensor]) -> None:
         with torch.no_grad():
             for shard, values in weights.items():
@@ -402,6 +415,8 @@ class ComposedOptimizer(Optimizer):
                 with torch.no_grad():
                     for member in self._members:
                         member.weights_loaded({param.name for param in loaded})
+            if self._job.membership is not None:
+                self._job.membership.note_load()
             loaded.clear()
             self._job.shards.masters.release()
 
@@ -423,6 +438,7 @@ class ComposedOptimizer(Optimizer):
         try:
             with torch.no_grad(), self._cluster._replay.paused():
                 call()
+                self._heal()
         finally:
             self._job.shards.masters.release()
             outcome.loss_scale = self._stack.loss_scale() or 1.0

@@ -31,11 +31,14 @@ class WrappedScheduler:
     def _behind(self) -> int:
         return self._clock() - self._seen
 
+    def _fall_behind(self, ticks: int) -> None:
+        self._seen = self._clock() - ticks
+
     def _resume(self, behind: int) -> None:
         """A save may come between the optimizer's step and ours, which the resumed loop skips.
 
         A scheduler that is more than one update behind was abandoned, so it does not advance.
         """
-        self._seen = self._clock() - behind
+        self._fall_behind(behind)
         if behind == 1:
             self.step()

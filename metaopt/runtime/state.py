@@ -81,12 +81,12 @@ class RunState:
     def of_user(self) -> list[Item]:
         """Loading these runs the user's code, which may fail."""
         return [
-            Item("schedulers", Scope.REPLICA, self._save_schedulers, self._load_schedulers),
+            Item("schedulers", Scope.REPLICA, self.save_schedulers, self._load_schedulers),
             *(
                 Item(
                     f"tracked/{name}",
                     Scope.DATA_RANK,
-                    functools.partial(self._save, thing),
+                    functools.partial(self.save_tracked, thing),
                     thing.load_state_dict,
                 )
                 for name, thing in self.tracked.items()
@@ -96,6 +96,12 @@ class RunState:
     def of_process(self) -> list[Item]:
         samplers, device = self.cluster._samplers, self.job.reducer.group.device
         return [
+            Item(
+                "elastic replicas",
+                Scope.REPLICA,
+                lambda: samplers.replicas,
+                functools.partial(setattr, samplers, "saved_replicas"),
+            ),
             Item("samplers", Scope.ALL_DATA_RANKS, samplers.positions, samplers.restore),
             Item(
                 "generators",
@@ -129,11 +135,11 @@ class RunState:
                 return key
         return None
 
-    def _save(self, thing: Stateful) -> Any:
+    def save_tracked(self, thing: Stateful) -> Any:
         with self.cluster._samplers.preserved():  # A loader may start a pass to have a state.
             return thing.state_dict()
 
-    def _save_schedulers(self) -> list[tuple[Any, int]]:
+    def save_schedulers(self) -> list[tuple[Any, int]]:
         return [(scheduler.state_dict(), scheduler._behind()) for scheduler in self.schedulers]
 
     def _load_schedulers(self, saved: Sequence[tuple[Any, int]]) -> None:

@@ -92,7 +92,9 @@ def verify(
                 raise MetaoptError(f"updates must be a whole number above 0, but is {updates!r}.")
             strategy, built = copy.deepcopy(strategy), build()
             for member in registry.members():
-                if member.tier in _NO_TWIN and getattr(strategy, member.name):
+                if (member.tier in _NO_TWIN or member.name == "elastic") and getattr(
+                    strategy, member.name
+                ):
                     member.disable(strategy)
                     unchecked.append(member.name)
         model, optimizer = compose_on(cluster, *built, strategy)

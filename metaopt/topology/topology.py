@@ -20,12 +20,22 @@ class Topology:
     The axis `expert` divides the ranks of `data` × `context`.
     """
 
-    def __init__(self, grid: Grid, groups: ProcessGroups, device: torch.device) -> None:
-        """Collective."""
+    def __init__(
+        self,
+        grid: Grid,
+        groups: ProcessGroups,
+        device: torch.device,
+        replica: tuple[int, int] | None = None,
+    ) -> None:
+        """Collective. With `replica`, the whole grid is the replica of that number, of so many."""
+        self._replica = replica
         self._grid, self._groups, self._device = grid, groups, device
         axes = dict.fromkeys(AXES + EXPERT_AXES)
         self._ranks = {axis: grid.coordinate(groups.everyone.rank, axis) for axis in axes}
         self._data_rank = grid.data_rank(groups.everyone.rank)
+        if replica is not None:
+            self._ranks["replica"] = replica[0]
+            self._data_rank += replica[0] * grid.size("data")
         self._known: dict[tuple[str, ...], Group] = {}
         for each in (*([axis] for axis in axes), DATA_AXES, STAGE_AXES):
             self.collectives(*each)
@@ -46,7 +56,9 @@ class Topology:
         return self.size("replica") * self.size("data")
 
     def size(self, axis: str) -> int:
-        """The number of ranks along the axis."""
+        """The number of ranks along the axis. Under `elastic`, `replica` counts dead ones too."""
+        if axis == "replica" and self._replica is not None:
+            return self._replica[1]
         return self.collectives(axis).size
 
     def rank(self, axis: str) -> int:

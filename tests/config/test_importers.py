@@ -481,5 +481,5 @@ def test_paddles_further_toggles_and_its_axes(write):
     converted = convert(write("strategy.yaml", text))
     expected = Strategy(sync_batch_norm=True, asp=True, **toggle("qat", weight_bits=4))
     assert converted.recipe.strategy == expected
-    noted(converted, "not_quant_pattern", "linear layers alone", "strategy.pipeline")
-    noted(converted, "context_parallel with degree 2", "expert_parallel with degree 4")
+    axes = "strategy.pipeline", "context_parallel with degree 2", "expert_parallel with degree 4"
+    noted(converted, "not_quant_pattern", "linear layers alone", "all ranks are data", *axes)

@@ -1,7 +1,6 @@
 """How often blocks are compiled, and when their gradients arrive."""
 
 import copy
-from dataclasses import replace
 
 import pytest
 import torch
@@ -21,7 +20,9 @@ def counting(graph, inputs):
 
 
 def same_shape(model, step, rank):
-    tokens = torch.randint(20, (2, 8), generator=torch.Generator().manual_seed(10 * step + rank))
+    tokens = torch.randint(
+        axes.VOCABULARY, (2, 8), generator=torch.Generator().manual_seed(10 * step + rank)
+    )
     return model(tokens, use_cache=False).logits.square().mean(), 1 + rank
 
 
@@ -47,7 +48,9 @@ def test_all_blocks_share_one_graph_and_hand_over_gradients_in_turn(cluster, mor
     sent = []
 
     def note_traffic(block, arguments):
-        arguments[0].register_hook(lambda _: sent.append(optimizer.stats()["bytes_sent_per_window"]))
+        arguments[0].register_hook(
+            lambda _: sent.append(optimizer.stats()["bytes_sent_per_window"])
+        )
 
     for block in model.model.layers:
         block.register_forward_pre_hook(note_traffic)
@@ -64,7 +67,7 @@ def test_it_equals_one_process_beside_other_axes(cluster, names):
     jobs.reset_compiler()
     fields = axes.axes(axes.llama, *names) | toggle("compile", backend="eager")
     fields |= {"recompute": True} | (ENGINES["stage3"] if len(names) == 1 else {})
-    axes.check(cluster, replace(axes.job(fields, axes.llama), steps=2))
+    axes.check(cluster, axes.job(fields, axes.llama, steps=2))
 
 
 def test_inductor_and_a_copy_that_runs_its_own_weights():

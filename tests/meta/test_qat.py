@@ -1,7 +1,6 @@
 """Fake quantisation against torchao's own recipe, and the model that comes of it."""
 
 import copy
-import io
 
 import pytest
 import torch
@@ -44,8 +43,7 @@ def test_the_quantised_copy_computes_what_was_trained(cluster, engine, activatio
     jobs.assert_close(quantised(x), model(x), 1e-6)
     assert -8 <= quantised[0].weight.qdata.min() < quantised[0].weight.qdata.max() <= 7
     assert type(quantised[4].weight) is nn.Parameter
-    torch.save(quantised, file := io.BytesIO())
-    assert b"metaopt" not in file.getvalue()
+    assert not any("forward" in vars(module) for module in quantised.modules())
     jobs.train(cluster, job, model, optimizer, range(1))
 
 

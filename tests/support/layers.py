@@ -10,7 +10,9 @@ from torch import nn
 def masks_for(model, **config):
     kinds = nn.Linear | nn.Conv2d
     weights = [layer.weight for layer in model.modules() if isinstance(layer, kinds)]
-    return {w: mask_for(w.detach(), **config) for w in weights if w.shape[1] >= config["m"]}
+    tied = {layer.weight for layer in model.modules() if isinstance(layer, nn.Embedding)}
+    weights = [w for w in weights if w.shape[1] >= config["m"] and w not in tied]
+    return {weight: mask_for(weight.detach(), **config) for weight in weights}
 
 
 def mask_for(weight, n, m, mask_algo):
@@ -35,7 +37,9 @@ def greedy(sizes, n, m):
 def best(sizes, n, m):
     choices = itertools.product(itertools.combinations(range(m), n), repeat=m)
     full = (rows for rows in choices if all(sum(rows, ()).count(j) == n for j in range(m)))
-    masks = ([(i, j) for i, row in enumerate(rows) for j in row if (i, j) in sizes] for rows in full)
+    masks = (
+        [(i, j) for i, row in enumerate(rows) for j in row if (i, j) in sizes] for rows in full
+    )
     return max(masks, key=lambda mask: math.fsum(map(sizes.get, mask)))
 
 
@@ -64,7 +68,9 @@ def fake_quantise(layer, weight_bits, activation_bits):
 
     def rounder(bits, *settings, **more):
         config = bits and IntxFakeQuantizeConfig(getattr(torch, f"int{bits}"), *settings, **more)
-        return lambda x: IntxFakeQuantizer(config)(x.to(at_most_float32(x))).to(x.dtype) if bits else x
+        return lambda x: (
+            IntxFakeQuantizer(config)(x.to(at_most_float32(x))).to(x.dtype) if bits else x
+        )
 
     weights = rounder(weight_bits, "per_channel")
     inputs = rounder(activation_bits, "per_token", is_symmetric=False)

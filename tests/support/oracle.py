@@ -11,7 +11,7 @@ import struct
 
 import torch
 
-from tests.support import compressors, layers
+from tests.support import compressors, layers, streaming
 
 _REPLICAS = {"replica_size": 1, "comm_dtype": None}
 DEFAULTS = {
@@ -304,6 +304,9 @@ class Oracle:
         ]
         self.windows, self.anchors, self.block_velocity = 0, {}, {}
         self.meetings, self.first = [], None
+        config = self.settings.get(self.meeting) or {}
+        streams = config.keys() & {"fragments", "delay"} or "int" in str(config.get("comm_dtype"))
+        self.stream = streaming.Stream(self, config) if streams else None
 
     def replica_of(self, rank):
         return next(replica for replica in self.replicas if rank in replica.ranks)
@@ -323,7 +326,9 @@ class Oracle:
             self.anchors.setdefault(index, copy.deepcopy(p.detach()))
         self.windows += 1
         applied = [replica.close_window(self.windows) for replica in self.replicas]
-        if self.meeting and self._is_due():
+        if self.stream:
+            self.stream.after_window(self._is_due())
+        elif self.meeting and self._is_due():
             self.block_step()
         for replica, updated in zip(self.replicas, applied, strict=True):
             if updated and (ema := self.settings["ema"]):
@@ -349,24 +354,27 @@ class Oracle:
             return True
         return n <= config["begin_step"]
 
+    def outer_step(self, index, drift):
+        config, s = self.settings[self.meeting], self.block_velocity.get(index, 0)
+        if self.meeting == "bmuf":
+            momentum = config["block_momentum"]
+            momentum = 1 - 1 / len(self.replicas) if momentum is None else momentum
+            s = self.block_velocity[index] = momentum * s + config["block_lr"] * drift
+            return s + (momentum * s if config["use_nbm"] else 0)
+        if self.meeting == "diloco":
+            s = self.block_velocity[index] = config["outer_momentum"] * s + drift
+            return config["outer_lr"] * (drift + config["outer_momentum"] * s)
+        return drift
+
     @torch.no_grad()
     def block_step(self):
         config = self.settings[self.meeting]
         wire = config["comm_dtype"] and getattr(torch, config["comm_dtype"])
         for index, copies in enumerate(zip(*(r.parameters() for r in self.replicas), strict=True)):
-            a, s = self.anchors[index], self.block_velocity.get(index, 0)
-            drifts = [a - w for w in copies]
-            step = drift = (half_sum(drifts, wire) if wire else sum(drifts)) / len(copies)
-            if self.meeting == "bmuf":
-                momentum = config["block_momentum"]
-                momentum = 1 - 1 / len(self.replicas) if momentum is None else momentum
-                s = momentum * s + config["block_lr"] * drift
-                step = s + (momentum * s if config["use_nbm"] else 0)
-            elif self.meeting == "diloco":
-                s = config["outer_momentum"] * s + drift
-                step = config["outer_lr"] * (drift + config["outer_momentum"] * s)
-            self.anchors[index] = a - (step.to(wire) if wire else step)
-            self.block_velocity[index] = s
+            drifts = [self.anchors[index] - w for w in copies]
+            drift = (half_sum(drifts, wire) if wire else sum(drifts)) / len(copies)
+            step = self.outer_step(index, drift)
+            self.anchors[index] = self.anchors[index] - (step.to(wire) if wire else step)
             for p in copies:
                 p.copy_(self.anchors[index])
         for replica in self.replicas:

@@ -27,6 +27,7 @@ _PRELOAD = [
     "metaopt.launch.handover",
     "metaopt.runtime.compose",
     "sklearn.datasets",
+    "torchft.coordination",
     "sklearn.model_selection",
 ]
 _SIGNALS = (signal.SIGTERM, signal.SIGINT, signal.SIGHUP, signal.SIGUSR1)
@@ -41,7 +42,7 @@ def warm(*words):
         path = os.path.join(folder.name, "socket")
         server = subprocess.Popen(
             [sys.executable, "-P", __file__, path],
-            env=os.environ | {"CUDA_VISIBLE_DEVICES": ""},
+            env=os.environ | {"CUDA_VISIBLE_DEVICES": "", "RUST_LOG": "off"},
             stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,
         )

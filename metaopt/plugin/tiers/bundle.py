@@ -15,11 +15,11 @@ from metaopt.parameters.shard import Piece, Shard
 from metaopt.plugin.job import Job
 
 
-def make_bundles(shards: Sequence[Shard], job: Job) -> list[Bundle]:
+def make_bundles(shards: Sequence[Shard], job: Job, replicas: Group) -> list[Bundle]:
     by_copies = collections.defaultdict(list)
     for shard in shards:
         by_copies[job.reducer.peers_of(shard.param.placement).copies].append(shard)
-    bundles, replicas = [], job.topology.collectives("replica")
+    bundles = []
     for copies, own in by_copies.items():
         weights = [shard.stored for shard in own]
         runs = pack([w.nbytes for w in weights], [w.dtype for w in weights], BUNDLE_BYTES)

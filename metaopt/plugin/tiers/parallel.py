@@ -7,6 +7,7 @@ import math
 
 from metaopt.comm.accelerator import is_accelerator
 from metaopt.comm.agreement import agree
+from metaopt.comm.exchange import Message
 from metaopt.comm.meter import span
 from metaopt.comm.tensors import average_buffers, broadcast_tensors
 from metaopt.model.names import describe_buffers, persistent_buffers
@@ -80,5 +81,7 @@ class ParallelTier(MetaOptimizer):
         for turn, group in sorted(holders, key=lambda key: key[0]):
             broadcast_tensors(group, holders[turn, group])
         average_buffers(job.window.group, persistent_buffers(self.model).values())
+        if job.window.meet is not None and persistent_buffers(self.model):
+            job.meet("nothing", Message(), at_once=True, with_buffers=True)
         job.window.drift.note_versions()
         self.inner.synchronize()

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import warnings
 from dataclasses import replace
+from typing import Any
 
 from metaopt.comm.agreement import agree
 from metaopt.comm.faults import LostContact
@@ -41,7 +42,14 @@ class ReplicaTier(MetaOptimizer):
         average_tensors(self.job.topology.collectives("replica"), weights)
 
     @classmethod
+    def allows_elastic(cls, config: Any) -> bool:
+        """Whether it reaches the other replicas only through `AnchoredReplicaTier.meet`."""
+        return False
+
+    @classmethod
     def can_apply(cls, context: Context) -> bool | Refusal:
+        if context.is_elastic:
+            return True
         if not (reducer := context.reducer).subgroups:
             return Refusal(
                 f"{reducer.name} averages every gradient over all ranks. {reducer.remedy}"
@@ -66,12 +74,15 @@ class ReplicaTier(MetaOptimizer):
 
     @classmethod
     def narrow(cls, context: Context) -> Context:
+        if context.is_elastic:  # The whole job is one replica.
+            return context
         return replace(context, grid=context.grid.with_replicas(cls._replicas(context)))
 
     @classmethod
     def notes(cls, context: Context) -> list[str]:
         inside = cls.narrow(context)
-        return [f"{inside.axis_size('replica')} replicas of size {inside.replica_size}"]
+        count = context.elastic_replicas if context.is_elastic else inside.axis_size("replica")
+        return [f"{count} replicas of size {inside.replica_size}"]
 
     @classmethod
     def _size(cls, context: Context) -> int | str:
@@ -94,6 +105,8 @@ class ReplicaTier(MetaOptimizer):
         except LostContact:
             raise
         except MetaoptError as error:  # It is raised when the other replicas can raise it too.
+            if self.context.is_elastic:
+                raise
             if self._failure is None:
                 self._failure = error
                 message = f"When the replicas next meet, all ranks will raise {error!r}"
