@@ -26,6 +26,8 @@ TOGGLES = {
     "powersgd": {"start_step": 10},
     "dgc": {"min_numel": 1000, "sparsity": [0.75, 0.9375, 0.984, 0.999], "rampup_step": 44},
     "ema": {"decay": 0.99},
+    "asp": {},
+    "qat": {},
 }
 
 

@@ -169,6 +169,13 @@ def ddp(model: nn.Module) -> Contender:
     return plain(DistributedDataParallel(model, **DDP))
 
 
+def compiled(model: nn.Sequential) -> nn.Sequential:
+    """A layer at a time, as torchtitan has it, so that gradients travel during backward."""
+    for layer in model[1:-1]:
+        layer.forward = torch.compile(layer.forward)
+    return model
+
+
 def accumulating_ddp(model: nn.Module) -> DistributedDataParallel:
     """`static_graph` fails if the first backward pass is under `no_sync`."""
     return DistributedDataParallel(model, **DDP | {"static_graph": False})

@@ -77,11 +77,11 @@ def accumulating_ddp(model: nn.Module) -> Contender:
     return contenders.plain(contenders.accumulating_ddp(model), adamw(model))
 
 
-def post_local_sgd(model: nn.Module) -> Contender:
+def post_local_sgd(model: nn.Module, period: int = BLOCK) -> Contender:
     """With replicas of one rank its DDP hook would do nothing, so there is no DDP to pay for."""
     from torch.distributed.optim import PostLocalSGDOptimizer
 
-    averager = PeriodicModelAverager(BLOCK, warmup_steps=BLOCK - 1)
+    averager = PeriodicModelAverager(period, warmup_steps=period - 1)
     return contenders.plain(model, PostLocalSGDOptimizer(adamw(model), averager))
 
 
@@ -96,10 +96,10 @@ FIELD = {
 }
 
 
-def curve(name: str, seed: int, target: float) -> Iterator[tuple[int, float, float]]:
+def curve(entry: tuple, seed: int, target: float) -> Iterator[tuple[int, float, float]]:
     """Updates, seconds and held-out loss, until that is down to `target`."""
     cluster, (train, held_out) = metaopt.init(), corpus()
-    build, micro_batches, stride = FIELD[name]
+    build, micro_batches, stride = entry
     torch.manual_seed(seed)
     model = ByteModel().to(cluster.device)
     contender, seconds = build(model), 0.0
@@ -120,10 +120,10 @@ def curve(name: str, seed: int, target: float) -> Iterator[tuple[int, float, flo
             return
 
 
-def race(seed: int, target: float) -> dict[str, list]:
+def race(field: dict[str, tuple], seed: int, target: float) -> dict[str, list]:
     """All who have not arrived take a stride in turn."""
-    running = {name: curve(name, seed, target) for name in FIELD}
-    points = {name: [] for name in FIELD}
+    running = {name: curve(entry, seed, target) for name, entry in field.items()}
+    points = {name: [] for name in field}
     while running:
         for name in list(running):
             if (point := next(running[name], None)) is None:
@@ -139,7 +139,7 @@ def main() -> None:
     parser.add_argument("--seeds", type=int, default=3)
     args = parser.parse_args()
     torch.set_num_threads(1)
-    runs = [race(seed, args.target) for seed in range(args.seeds)]
+    runs = [race(FIELD, seed, args.target) for seed in range(args.seeds)]
     instruments.publish(args, {"target": args.target, "runs": runs}, tables.convergence)
 
 

@@ -131,6 +131,34 @@ def goals(results: dict) -> Iterator[Goal]:
             names = (f"metaopt {toggle}", "DDP")
             seconds = [tables.arrivals(results["convergence"], name) for name in names]
             yield f"`{toggle}` at 100 Mbit/s, time to a held-out loss", "DDP", *seconds, 0.2
+    yield from goals_of_replicas(results)
+    yield from goals_of_layers(results)
+
+
+def goals_of_replicas(results: dict) -> Iterator[Goal]:
+    with contextlib.suppress(KeyError):
+        figures = results["tuned_replicas"]
+        seconds = (tables.arrivals(figures, name) for name in figures["runs"][0])
+        yield "Streaming DiLoCo, time to a held-out loss", "post-local SGD", *seconds, 1.0
+    with contextlib.suppress(KeyError):
+        times, sent = results["streaming"]["ms"].values(), results["streaming"]["bytes"]
+        yield "Streaming DiLoCo at 10 Mbit/s, step", "no communication", *times, 1.05
+        yield "Streaming DiLoCo, bytes", "1/750 of DDP's", [sent["ours"]], [sent["DDP"] / 750], 1.0
+    with contextlib.suppress(KeyError):
+        fixed, calm, killed = ([1 / each["rate"]] for each in results["survivors"].values())
+        yield "`elastic` with no fault, step", "replicas in one job", calm, fixed, 1.02
+        yield "`elastic` with a kill each minute, a survivor's step", "no fault", killed, calm, 1.11
+
+
+def goals_of_layers(results: dict) -> Iterator[Goal]:
+    with contextlib.suppress(KeyError):
+        whole, sharded, ddp, fsdp = results["compiled"]["ms"]["loopback"].values()
+        yield "`compile`, step over TCP", "compiled DDP", whole, ddp, 1.0
+        yield "`compile` at stage 3, step over TCP", "compiled FSDP2", sharded, fsdp, 1.0
+    with contextlib.suppress(KeyError):
+        for key, what, limit in [("bytes", "memory", 0.27), ("loss", "held-out loss", 1.01)]:
+            pair = ([run[key] for run in runs] for runs in results["eight_bit"].values())
+            yield f"8-bit state, {what}", "float32", *pair, limit
 
 
 def goals_table(results: dict) -> str:

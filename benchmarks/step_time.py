@@ -109,6 +109,19 @@ RACES = {
         same_batch=2,
         model="llama_8_rows",
     ),
+    "compiled": Race(
+        {
+            **{
+                f"{our_name(stage)} over TCP": partial(
+                    contenders.ours, stage=stage, compile=True, over_tcp=True
+                )
+                for stage in (0, 3)
+            },
+            "DDP": lambda model: contenders.ddp(contenders.compiled(model)),
+            "FSDP2 stage 3": lambda model: contenders.fsdp2(contenders.compiled(model), stage=3),
+        },
+        "DDP",
+    ),
     "alone": Race(
         {
             "metaopt, no toggle": partial(contenders.ours, clip=False),

@@ -227,6 +227,50 @@ def convergence(figures: dict) -> str:
     return table(["Contender", goal, "Seconds", "Of DDP's"], rows)
 
 
+def tuned_replicas(figures: dict) -> str:
+    rows = [
+        [
+            name,
+            number(trial),
+            ", ".join(map(number, arrivals(figures, name))) if name in figures["runs"][0] else "",
+        ]
+        for name, trial in figures["trials"].items()
+    ]
+    return table(["Settings", "Seconds in its trial", "In the race, for each seed"], rows)
+
+
+def phases(figures: dict) -> str:
+    rows = [[name, *each.values()] for name, each in figures.items()]
+    return table(["Contender", "Forward", "Backward", "The rest", "In the kernel", "Idle"], rows)
+
+
+phases_apart = phases
+
+
+def streaming(figures: dict) -> str:
+    ours, alone = (", ".join(map(number, each)) for each in figures["ms"].values())
+    sent, waits = figures["bytes"], ", ".join(map(number, figures["waits"]))
+    row = [ours, waits, alone, f"{sent['ours'] / 1e6:.3f}", f"{sent['DDP'] / sent['ours']:.0f}"]
+    header = ["Our ms", "Of which waiting", "With no communication", "MB", "Times fewer than DDP"]
+    return table(header, [row], 0)
+
+
+def survivors(figures: dict) -> str:
+    rows = [
+        [name, number(each["seconds"]), f"{each['rate']:.3f}", f"{each['replicas']:.2f}"]
+        for name, each in figures.items()
+    ]
+    return table(["Run", "Seconds", "Updates a second", "Replicas in a mean"], rows)
+
+
+def eight_bit(figures: dict) -> str:
+    rows = [
+        [name, f"{runs[0]['bytes'] / 1e6:.2f}", ", ".join(f"{run['loss']:.4f}" for run in runs)]
+        for name, runs in figures.items()
+    ]
+    return table(["`state_dtype`", "MB of state", "Held-out loss, for each seed"], rows)
+
+
 def planning(figures: dict) -> str:
     return (
         f"A plan for {figures['parameters'] / 1e9:.0f} billion parameters on {figures['ranks']:,} "

@@ -107,7 +107,7 @@ def fit(strategy: metaopt.DistributedStrategy, args: argparse.Namespace) -> floa
 
     x, y = (t.to(cluster.device) for t in held_out[list(cluster.sampler(held_out, shuffle=False))])
     with torch.no_grad(), optimizer.averaged_weights() if strategy.ema else nullcontext():
-        hits = model(x).argmax(dim=1) == y
+        hits = (metaopt.quantize(model) if strategy.qat else model)(x).argmax(dim=1) == y
     return float(cluster.mean(hits.float().mean(), weight=len(y)))
 
 

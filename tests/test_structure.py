@@ -86,7 +86,7 @@ def test_a_built_in_member_uses_only_what_a_plugin_can(module):
     attributes = [node for node in nodes if isinstance(node, ast.Attribute)]
     defined |= {node.attr for node in attributes if isinstance(node.ctx, ast.Store)}
     private = {node.attr for node in attributes if node.attr[0] == "_" and node.attr[-1] != "_"}
-    assert private <= defined
+    assert private <= defined | {"_replace"}  # A named tuple's own.
 
 
 @pytest.mark.parametrize("module", MEMBERS)

@@ -82,7 +82,7 @@ class Cluster:
 
     @property
     def data_size(self) -> int:
-        """The number of distinct batches. Under `elastic`, of all the replicas that there can be."""
+        """The number of distinct batches. Under `elastic`, dead replicas count too."""
         return self._samplers.share[1]
 
     @property

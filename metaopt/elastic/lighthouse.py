@@ -90,7 +90,7 @@ class Client:
 def _coordination() -> Any:
     try:
         # By default it logs every request.
-        with overridden({"RUST_LOG": os.environ.get("RUST_LOG", "off")}):
+        with overridden({"RUST_LOG": os.environ.get("RUST_LOG", "error")}):
             from torchft import coordination
     except ImportError as error:
         raise ClusterError(

@@ -74,7 +74,7 @@ class Membership:
         self.job, self.counted = self.report.lineage, [report.number for report in self._live]
 
     def start(self, purpose: str, windows: int, message: Message, at_once: bool) -> Exchange:
-        """Collective. Begin the one meeting of a step. Replicas with another `purpose` are behind."""
+        """Collective. Begin the one meeting of a step. All replicas must have one `purpose`."""
         self._wait()
         self._in_flight, error, self._error = None, self._error, None
         if error is not None:

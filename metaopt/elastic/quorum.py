@@ -1,4 +1,4 @@
-"""What follows from one answer of the lighthouse. Every replica in it draws the same conclusions."""
+"""What follows from one answer of the lighthouse. All replicas in it conclude the same."""
 
 from __future__ import annotations
 

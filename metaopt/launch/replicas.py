@@ -1,4 +1,4 @@
-"""An elastic job on this machine: its lighthouse, and replicas that are started again if they die."""
+"""An elastic job on this machine: its lighthouse, and replicas that start again if they die."""
 
 from __future__ import annotations
 

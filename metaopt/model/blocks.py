@@ -66,7 +66,7 @@ def find_blocks(model: nn.Module, labels: Collection[str] = ()) -> list[nn.Modul
 def find_layers(
     model: nn.Module, kinds: type | tuple[type, ...], exclude: Collection[str] = ()
 ) -> list[nn.Module]:
-    """The modules of these classes that have a plain `weight`, outside those that `exclude` names."""
+    """Those of these classes that have a plain `weight`, outside what `exclude` names."""
     left_out = {
         inner
         for name, module in model.named_modules()

@@ -138,7 +138,7 @@ class Footprint:
         self._spread_block_steps(every)
 
     def add_whole_block_steps(self, every: int, tensors: int, bits: float | None) -> None:
-        """Each replica keeps so many tensors, and sends so many bits of each element to the rest."""
+        """Each replica keeps so many tensors, and sends the others `bits` for each element."""
         size, replicas = self._grid.size(*DATA_AXES), self._grid.partition("replica")
         self.state += tensors * self._precise / size
         sent = len(replicas[0]) * self._local_elements * bits / 8 if bits else 2 * self._precise

@@ -18,12 +18,13 @@ from tests.support.warm import warm
 
 needs_hosts = pytest.mark.skipif(bool(hosts.why_unavailable()), reason=str(hosts.why_unavailable()))
 
-# The loop of the manual. The replica in VICTIM dies once, and the others slow down until it is back.
+# The loop of the manual. The replica in VICTIM dies once, and the others slow down for it.
 TRAIN = """
 import json, os, pathlib, signal, sys, time, torch, metaopt
 
 cluster, folder = metaopt.init(), pathlib.Path(sys.argv[1])
 torch.manual_seed(os.getpid())
+(folder / "pid").write_text(str(os.getpid()))
 model, data = torch.nn.Linear(1, 4), torch.arange(49.0)[:, None]
 sampler = cluster.sampler(data, shuffle=False)
 loader = torch.utils.data.DataLoader(data, 2, sampler=sampler)
@@ -109,8 +110,8 @@ def test_with_the_lighthouse_gone_a_checkpoint_can_still_be_saved(tmp_path):
     options = ["--replicas=1", "--replica=0", f"--lighthouse=127.0.0.1:{port}", *DILOCO]
     job = start(*launch(tmp_path, 10**6, *options, "--set=elastic.timeout=2"))
     wait_until(lambda: list(tmp_path.glob("run/checkpoint-*/*.json")))
-    ours = [p for p in psutil.process_iter(["environ"]) if is_replica_at(p, port)]
-    ports = [c.laddr for p in ours for c in p.net_connections() if c.status == "LISTEN"]
+    replica = psutil.Process(int((tmp_path / "pid").read_text()))
+    ports = [each.laddr for each in replica.net_connections() if each.status == "LISTEN"]
     assert {address.ip for address in ports} == {"127.0.0.1"}
     lighthouse.send_signal(signal.SIGTERM)
     assert finish(lighthouse).returncode == 0
@@ -119,10 +120,6 @@ def test_with_the_lighthouse_gone_a_checkpoint_can_still_be_saved(tmp_path):
     assert f"The lighthouse at 127.0.0.1:{port} has not answered for 2 seconds" in result.stderr
     assert run(*launch(tmp_path, 0, "--replicas=1", *DILOCO)).returncode == 0
     assert endings_in(tmp_path)[0][1] == {"by": "the error"}
-
-
-def is_replica_at(process, port):
-    return (process.info["environ"] or {}).get("METAOPT_LIGHTHOUSE") == f"127.0.0.1:{port}"
 
 
 def test_replicas_without_the_toggle_do_not_train_apart(tmp_path):

@@ -134,6 +134,7 @@ def test_too_few_wait_and_then_raise(cluster, delay):
     job = Job(toggle("diloco", inner_steps=2, delay=delay))
     with replicas(cluster) as compose:
         model, optimizer = compose(job, min_replicas=2, timeout=1.5)
+        cluster.barrier()
         if cluster.rank == 0:
             optimizer._job.membership.close()
         else:
@@ -148,7 +149,7 @@ def test_what_elastic_cannot_do_is_an_error(cluster):
     with replicas(cluster) as compose:
         for fields in ({"adaptive_localsgd": True}, toggle("bmuf", average_sync=True)):
             with pytest.raises(metaopt.StrategyError, match="needs all replicas to be there"):
-                compose(Job(fields))
+                compose(Job(fields | {"strict": True}))
         with pytest.raises(metaopt.StrategyError, match="min_replicas is 3, but there can be only"):
             compose(Job(), min_replicas=3)
     with pytest.warns(metaopt.StrategyWarning, match="Start it with metaopt launch --replicas"):

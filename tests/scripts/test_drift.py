@@ -207,7 +207,7 @@ def test_the_inner_optimizers_step_is_an_error_and_moves_nothing(cluster, engine
     torch.manual_seed(0)
     inner = jobs.sgd(model := jobs.mlp())
     before = {name: value.clone() for name, value in model.state_dict().items()}
-    metaopt.compose(model, inner, metaopt.DistributedStrategy(**engine))
+    model, _composed = metaopt.compose(model, inner, metaopt.DistributedStrategy(**engine))
     jobs.regression(model, 0, cluster.rank)[0].backward()
     with pytest.raises(MetaoptError, match="compose"):
         inner.step()

@@ -24,6 +24,9 @@ _context.set_forkserver_preload(
         "metaopt.checkpoint",
         "metaopt.runtime.compose",
         "pytest",
+        "torchao.quantization.qat",
+        "transformers.models.llama.modeling_llama",
+        "transformers.models.mixtral.modeling_mixtral",
     ]
 )
 

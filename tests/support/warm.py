@@ -42,7 +42,7 @@ def warm(*words):
         path = os.path.join(folder.name, "socket")
         server = subprocess.Popen(
             [sys.executable, "-P", __file__, path],
-            env=os.environ | {"CUDA_VISIBLE_DEVICES": "", "RUST_LOG": "off"},
+            env=os.environ | {"CUDA_VISIBLE_DEVICES": "", "RUST_LOG": "error"},
             stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,
         )

@@ -35,8 +35,7 @@ class ContextParallel(ModelTier):
         strategy.context_parallel = True
         loss = optimizer.train_batch(inputs)
 
-    Jacobs et al., "DeepSpeed Ulysses: System Optimizations for Enabling Training of Extreme Long
-    Sequence Transformer Models".
+    The exchange is that of Ulysses: Jacobs et al., arXiv 2309.14509.
     """
 
     name = "context_parallel"

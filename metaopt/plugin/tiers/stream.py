@@ -89,7 +89,7 @@ class Stream:
     def apply(
         self, outer_step: OuterStep, everything: bool, may_keep: bool
     ) -> tuple[bool, set[str]]:
-        """Collective. Returns whether anything was due, and which weights now equal their anchor."""
+        """Collective. Returns whether any was due, and which weights now equal their anchor."""
         now, share = self._job.window.closed, self._streaming.local_share * may_keep
         due = sorted(n for n, sent in self._sent.items() if everything or sent.due <= now)
         if self._travelling is not None and set(due) & set(self._travelling[1]):
