@@ -55,7 +55,7 @@ class ProcessGroups:
             hosts = [self._hosts[rank] for rank in group.ranks]
             if len(set(hosts)) == 1:
                 group = with_shared_memory(group)
-            elif len(set(hosts)) < len(hosts):
+            else:
                 group = RelayGroup(group, hosts)
         self._private.append((weakref.ref(group), group.handle))
         return group

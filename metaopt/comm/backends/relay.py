@@ -24,6 +24,9 @@ from metaopt.comm.group import Group, Transfer
 class RelayGroup(GlooGroup):
     """A thread runs its collectives in turn, so a relay does its part while its rank computes.
 
+    It serves hosts of one rank too. gloo sends only once the receiver has said that it is ready,
+    and here a rank says so before its own data fills the link. So both directions are busy at once.
+
     Args:
         group: One in which all pairs of ranks are connected already.
         hosts: That of each of the group's ranks.
