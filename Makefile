@@ -30,7 +30,7 @@ lint: .venv/has-dev
 	"$(BIN)/shellcheck" launch/*.sh docker/*.sh .ci/run
 
 docs: .venv/has-dev
-	"$(PYTHON)" docs/generate.py
+	"$(PYTHON)" -m docs.generate
 
 # timm's own requirements would bring torchvision, and with it another torch.
 bench: .venv/has-bench

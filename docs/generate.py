@@ -11,9 +11,10 @@ from pathlib import Path
 import torch
 
 import metaopt
-from metaopt import Context, DistributedStrategy, plugin
+from docs import pairs
+from metaopt import DistributedStrategy, plugin
 from metaopt.planning.catalogue import catalogue
-from metaopt.planning.plan import Plan, make_plan
+from metaopt.planning.plan import Plan
 from metaopt.plugin import registry
 from metaopt.runtime.verify import Report
 
@@ -28,13 +29,10 @@ def options_page() -> str:
         "They are listed from the outside of a stack to the inside. The formulas are in",
         "[Mathematics](mathematics.md). `metaopt list` prints the same, plugins included.",
     ]
-    entries = catalogue()
-    lines += ["", "| Name | Tier | Never stacks with |", "|---|---|---|"]
-    for entry in entries:
-        clashes = ", ".join(f"`{name}`" for name in entry["clashes_with"])
-        lines.append(f"| `{entry['name']}` | `{entry['tier']}` | {clashes} |")
+    lines += ["", "A tick means that both toggles apply, with their default options.", ""]
+    lines += pairs.table()
     lines += ["", "[Engines](engines.md) has the limits that depend on the stage or the optimizer."]
-    for entry in entries:
+    for entry in catalogue():
         facts = [entry["summary"], *["On by default."] * entry["on_by_default"]]
         facts += [f"Also answers to `{alias}`." for alias in entry["aliases"]]
         lines += ["", f"## `{entry['name']}`", "", *facts, ""]
@@ -46,17 +44,12 @@ def options_page() -> str:
 
 
 SGD = torch.optim.SGD
-PAIR = {"0": "colwise", "1": "rowwise"}
 FEATURES = {
     **{
-        f"`{member.name}`": ({member.name: True}, SGD)
+        f"`{member.name}`": (pairs.fields_of(member.name), SGD)
         for member in registry.members()
         if member.tier not in ("parallel", "replica")
     },
-    "`tensor_parallel`": (
-        {"tensor_parallel": True, "tensor_parallel_configs": {"plan": PAIR}},
-        SGD,
-    ),
     "`lamb`": ({"lamb": True}, torch.optim.AdamW),
     "`amp` with half-precision weights": ({"amp": True, "amp_configs": {"mode": "master"}}, SGD),
     "The `replica` tier": ({"bmuf": True, "bmuf_configs": {"replica_size": 2}}, SGD),
@@ -72,11 +65,8 @@ def verdict(engine: str, stage: int, fields: dict, optimizer_class: type) -> tup
     """The word for a cell, and the planner's reasons."""
     strategy = DistributedStrategy(engine=engine, sharding=stage > 0, **fields)
     strategy.sharding_configs = {"stage": max(stage, 1)}
-    model = torch.nn.Sequential(*(torch.nn.Linear(2, 2, False, "meta") for _ in range(2)))
-    optimizers = [optimizer_class(model.parameters())]
-    context = Context.of(model, optimizers, strategy, hosts="aaaa", device=torch.device("cpu"))
     try:
-        plan = make_plan(context)
+        plan = pairs.plan_for(strategy, optimizer_class, ranks=4)
     except metaopt.StrategyError as error:
         return "error", [str(error)]
     if plan.disabled:
@@ -125,14 +115,15 @@ MEMBERS = {
     "Context": "strategy model optimizer_class optimizer_classes groups parameter_shapes members "
     "needs needed_by skips_nonfinite scatters_gradients micro_batches has_blocks device_type "
     "has_bfloat16 fast_half_dtypes hosts data_hosts world_size replica_size axis_size reducer "
-    "is_tight unknown_module why_one_rank more_ranks",
+    "is_tight unknown_module why_one_rank more_ranks data_ranks elastic_replicas is_elastic",
     "Footprint": "elements state optimizer_state precise_share compress",
-    "Group": "rank size device all_reduce broadcast gather_objects",
+    "Group": "rank size device all_reduce broadcast gather_objects largest gather_rows start_send "
+    "start_receive",
     "HalfWeights": "dtype keep_fp32 masters spared_modules parameters",
     "Param": "name tensor optimizer shape numel group trainable",
     "Piece": "",
     "Shard": "name shape param group weight gradient state piece",
-    "WrappedForward": "module",
+    "WrappedForward": "module without",
 }
 """The public members of a class. `...`, the default, is all its own that have a docstring."""
 

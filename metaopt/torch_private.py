@@ -42,7 +42,7 @@ def outside_transforms() -> AbstractContextManager[Any]:
 
 def never_compiled(function: Callable[..., Any]) -> Callable[..., Any]:
     """`torch.compiler.disable`, without importing the compiler before the first call."""
-    return torch._disable_dynamo(function)
+    return torch._compile._disable_dynamo(function)
 
 
 def call_before_compiling(callback: Callable[[Any], None], enabled: bool = True) -> None:

@@ -11,6 +11,7 @@ import metaopt
 from metaopt.planning.plan import make_plan
 from metaopt.plugin import registry
 from tests.support import jobs
+from tests.support.commands import ROOT
 from tests.support.jobs import CLIP, ENGINES, LARS, Job, accumulate, toggle
 from tests.tensor_parallel import models
 
@@ -147,6 +148,15 @@ def equals_the_oracle(cluster, job):
     _, optimizer = jobs.check(cluster, job)
     assert {name for name in FORMS if job.strategy.get(name)} <= set(optimizer.plan.applied)
     assert optimizer.updates >= 2
+
+
+def test_the_manuals_table_has_these_pairs_as_they_run():
+    page = (ROOT / "docs/options.md").read_text(encoding="utf-8")
+    rows = re.findall(r"(?m)^\| \d+ \[`(\w+)`\]\S+ \| \S+ \|(.*)\|$", page)
+    table = {name: dict(zip(TIER, cells.split("|"), strict=True)) for name, cells in rows}
+    assert list(table) == list(TIER)
+    for one, other in itertools.permutations(FORMS, 2):
+        assert ("✓" in table[one][other]) == (not refusal_for({one: True, other: True}))
 
 
 def plan_of(job):

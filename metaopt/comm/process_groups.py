@@ -53,10 +53,7 @@ class ProcessGroups:
         group = self._make(partition, device, all_pairs=bulky and device.type == "cpu")
         if bulky and isinstance(group, GlooGroup):
             hosts = [self._hosts[rank] for rank in group.ranks]
-            if len(set(hosts)) == 1:
-                group = with_shared_memory(group)
-            else:
-                group = RelayGroup(group, hosts)
+            group = with_shared_memory(group) if len(set(hosts)) == 1 else RelayGroup(group, hosts)
         self._private.append((weakref.ref(group), group.handle))
         return group
 

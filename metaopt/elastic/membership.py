@@ -52,7 +52,7 @@ class Membership:
         )
         addresses, digest = group.gather_objects(server.address), hashlib.sha256(text).hexdigest()
         self.report = Report(name, seat.replica, addresses, digest, lineage="")
-        self.job = ""
+        self.job = hashlib.sha256(seat.lighthouse.encode() + text).hexdigest()[:16]
         """Tells this job's checkpoints from another's."""
         self.counted: list[int] = []
         """The replicas in the last exchange. Before the first, those in the first quorum."""
@@ -71,7 +71,7 @@ class Membership:
         lineage = str(hash(tuple(self._meetings.group.gather_objects(checksum))))
         self.report = replace(self.report, lineage=lineage)
         self.start(START, 0, Message(), at_once=True)
-        self.job, self.counted = self.report.lineage, [report.number for report in self._live]
+        self.counted = [report.number for report in self._live]
 
     def start(self, purpose: str, windows: int, message: Message, at_once: bool) -> Exchange:
         """Collective. Begin the one meeting of a step. All replicas must have one `purpose`."""

@@ -133,7 +133,7 @@ class _Handler(BaseHTTPRequestHandler):
             while part:  # `sendall` would have one time limit for all of it.
                 part = part[self.connection.send(part) :]
 
-    def log_message(self, *_: object) -> None:  # type: ignore[override]
+    def log_message(self, *_: object) -> None:
         pass
 
 

@@ -43,9 +43,10 @@ def run(job: Job) -> int:
             for replica in replicas:
                 replica.process.send_signal(number)
 
-        return follow(
+        status = follow(
             lambda: _poll(replicas, 0 if signals else job.max_restarts or 0), relay, signals
         )
+    return 128 + signals[0] if signals else status  # Even if they saved, it is not finished.
 
 
 @dataclass

@@ -151,7 +151,7 @@ class Asp(GradientTier):
             torch_private.multiply_all([shard.weight for shard in masks], list(masks.values()))
 
 
-def _prunable(model: nn.Module, config: Asp.Config) -> set[str]:
+def _prunable(model: nn.Module, config: Any) -> set[str]:
     layers = set(find_layers(model, (nn.Linear, nn.Conv2d), config.exclude))
     holders = collections.defaultdict(list)
     for name, module in modules_in(model).items():

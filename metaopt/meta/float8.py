@@ -54,8 +54,8 @@ class Float8(ModelTier):
             return Refusal("it needs torchao. Run pip install 'torch-metaopt[torchao]'.")
         if problem := context.unknown_module("exclude", cls.config_in(context).exclude):
             return Refusal(problem)
-        if context.axis_size("tensor") > 1:
-            return Refusal("a scale must see a whole weight, but the tensor axis splits them.")
+        if context.axis_size("context", "tensor") > 1:
+            return Refusal("a scale must see whole weights and sequences, but these are split.")
         if not cls._layers(context):
             return Refusal("the model has no linear layer whose sizes are multiples of 16.")
         return True

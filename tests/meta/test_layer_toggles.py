@@ -1,5 +1,6 @@
 """What `asp`, `qat`, `float8`, `compile` and 8-bit state share: one process's result in any mix."""
 
+import itertools
 import sys
 from dataclasses import replace
 
@@ -8,6 +9,8 @@ import torch
 from torch import nn
 
 import metaopt
+from tests.axes import jobs as axes
+from tests.reduce.test_deepspeed import zero
 from tests.support import jobs
 from tests.support.jobs import ENGINES, LARS, Job, accumulate, toggle
 from tests.test_pairs import FORMS
@@ -94,6 +97,33 @@ def load_and_check(cluster, job, folder):
     metaopt.load(folder, model, optimizer)
     jobs.train(cluster, job, model, optimizer, range(4, job.steps))
     jobs.assert_ends_as(optimizer, jobs.oracle_ending(cluster, job), 1e-9)
+
+
+def wide_llama():
+    return axes.llama(hidden_size=48, intermediate_size=16, num_hidden_layers=2)
+
+
+@pytest.mark.ranks(2)
+@pytest.mark.parametrize(
+    ("name", "axis"),
+    [
+        *itertools.product(["asp", "qat"], ["pipeline", "context", "expert"]),
+        *[("float8", "pipeline"), ("compile", "expert")],
+    ],
+)
+def test_it_equals_one_process_on_another_axis(cluster, name, axis):
+    jobs.reset_compiler()
+    model = axes.mixtral if axis == "expert" else wide_llama
+    own = toggle(name, backend="eager") if name == "compile" else toggle(name)
+    axes.check(cluster, axes.job(axes.axes(model, axis) | own, model, 1, optimizer=axes.gentle_sgd))
+
+
+@pytest.mark.ranks(2)
+@pytest.mark.parametrize(("name", "stage"), [("asp", 2), ("qat", 3), ("float8", 3), ("compile", 1)])
+def test_it_runs_with_deepspeed_as_the_engine(cluster, name, stage):
+    jobs.reset_compiler()
+    job = replace(JOBS[name], model=lambda: wide().float(), steps=2)
+    jobs.check(cluster, replace(job, strategy=job.strategy | zero(stage)), tolerance=1e-6)
 
 
 OTHERS = [name for name in FORMS if name not in ("sharding", "data_parallel", "skip_nonfinite")]

@@ -25,7 +25,7 @@ def encode(shares: torch.Tensor, bits: int) -> torch.Tensor:
     sizes = shares.new_tensor(_SIZES)
     codes = torch.bucketize(shares.abs(), (sizes[1:] + sizes[:-1]) / 2, out_int32=True)
     low, high = F.pad(codes.add_(shares < 0, alpha=8).byte(), (0, len(codes) % 2)).view(2, -1)
-    return low | high << 4
+    return torch.add(low, high, alpha=16)
 
 
 def decode(codes: torch.Tensor, bits: int, like: torch.Tensor) -> torch.Tensor:

@@ -41,7 +41,7 @@ class Stream:
     ) -> None:
         self._job, self._streaming = job, streaming
         self._settings = (keeps_velocity, comm_dtype, streaming.delay > 0)
-        self._fragments = {
+        self._fragments: dict[torch.Tensor, int] = {
             parameter: index % streaming.fragments
             for index, block in reversed(list(enumerate(find_blocks(job.table.model))))
             for parameter in block.parameters()
