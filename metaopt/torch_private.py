@@ -5,12 +5,14 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
 from datetime import timedelta
-from typing import Any, ClassVar, Self
+from typing import Any, ClassVar, Self, TypeVar, cast
 
 import torch
 import torch.distributed as dist
 from torch.optim.optimizer import _global_optimizer_post_hooks, _global_optimizer_pre_hooks
 from torch.utils import _python_dispatch, _pytree
+
+Function = TypeVar("Function", bound=Callable[..., Any])
 
 
 def version(tensor: torch.Tensor) -> int:
@@ -40,9 +42,9 @@ def outside_transforms() -> AbstractContextManager[Any]:
     return torch._C._DisableFuncTorch()
 
 
-def never_compiled(function: Callable[..., Any]) -> Callable[..., Any]:
+def never_compiled(function: Function) -> Function:
     """`torch.compiler.disable`, without importing the compiler before the first call."""
-    return torch._compile._disable_dynamo(function)
+    return cast(Function, torch._compile._disable_dynamo(function))
 
 
 def call_before_compiling(callback: Callable[[Any], None], enabled: bool = True) -> None:

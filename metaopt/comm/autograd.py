@@ -12,6 +12,7 @@ from typing import Any
 import torch
 
 from metaopt.comm.group import Group
+from metaopt.torch_private import never_compiled
 
 _Operation = Callable[[torch.Tensor], torch.Tensor]
 
@@ -78,6 +79,7 @@ class _Linear(torch.autograd.Function):
         return ctx.transpose(gradient), None, None
 
 
+@never_compiled
 def _apply(tensor: torch.Tensor, forward: _Operation, backward: _Operation) -> torch.Tensor:
     apply: Callable[..., torch.Tensor] = _Linear.apply
     return apply(tensor, forward, backward)

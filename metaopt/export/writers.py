@@ -146,7 +146,7 @@ def _flattener(model: Any) -> Callable[[Tensors], tuple[Tensors, dict[str, str]]
     if (quantizer := getattr(model, "hf_quantizer", None)) is None:
         return _as_they_are
     if (method := quantizer.quantization_config.quant_method) == "torchao":
-        from torchao.prototype.safetensors import (  # type: ignore[import-untyped]
+        from torchao.prototype.safetensors import (
             safetensors_support,
         )
 

@@ -4,7 +4,7 @@ import functools
 import importlib.util
 import os
 import shutil
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass
 from typing import Any, Literal
 
 import torch
@@ -19,9 +19,13 @@ from metaopt.plugin import (
     entry_points,
     find_blocks,
     option,
+    prepare_to_compile,
     register,
     suggest,
 )
+
+_GRAPHS_FOR_A_BLOCK = 8
+"""torch's own limit, which it would apply to all the blocks of a class together."""
 
 
 @register
@@ -68,18 +72,26 @@ class Compile(ModelTier):
 
     @classmethod
     def transform_model(cls, model: nn.Module, topology: Topology, context: Context) -> None:
-        for block in find_blocks(model) or entry_points(model):
-            _Compiled(block, cls.config_in(context))
+        for block in (blocks := _blocks_of(model)):
+            _Compiled(block, cls.config_in(context), _GRAPHS_FOR_A_BLOCK * len(blocks))
+
+    def setup(self) -> None:
+        for block in _blocks_of(self.model):
+            prepare_to_compile(block)
+
+
+def _blocks_of(model: nn.Module) -> list[nn.Module]:
+    return find_blocks(model) or entry_points(model)
 
 
 class _Compiled(WrappedForward):
-    def __init__(self, block: nn.Module, config: Compile.Config) -> None:
+    def __init__(self, block: nn.Module, config: Compile.Config, most_graphs: int) -> None:
         super().__init__(block)
-        self.config = config
+        self.options = {**asdict(config), "recompile_limit": most_graphs}
 
     @functools.cached_property
     def compiled(self) -> Any:
-        return torch.compile(self.__wrapped__, backend=self.config.backend, mode=self.config.mode)
+        return torch.compile(self.__wrapped__, **self.options)
 
     def __getstate__(self) -> dict[str, Any]:
         """A copy compiles its own block's forward."""

@@ -46,9 +46,9 @@ class WrappedForward:
 
 
 def wrappers_of(module: nn.Module, method: str = "forward") -> list[WrappedForward]:
-    """From the outside in."""
+    """Those that have taken the place of a module's method, from the outside in."""
     wrappers, inner = [], vars(module).get(method)
-    while isinstance(inner, WrappedForward):
+    while isinstance(inner := inner.__self__ if inspect.ismethod(inner) else inner, WrappedForward):
         wrappers.append(inner)
         inner = inner.__wrapped__
     return wrappers
@@ -56,12 +56,22 @@ def wrappers_of(module: nn.Module, method: str = "forward") -> list[WrappedForwa
 
 def unwrap_forwards(model: nn.Module) -> None:
     """Take off what an earlier `compose` put on."""
-    for attributes in map(vars, model.modules()):
-        for name in list(attributes):
-            while isinstance(wrapper := attributes.get(name), WrappedForward):
-                attributes[name] = wrapper.__wrapped__
-                if not wrapper.was_attribute:
-                    del attributes[name]
+    for module in model.modules():
+        for method in list(attributes := vars(module)):
+            for innermost in wrappers_of(module, method)[-1:]:
+                attributes[method] = innermost.__wrapped__
+                if not innermost.was_attribute:
+                    del attributes[method]
+
+
+def prepare_to_compile(block: nn.Module) -> None:
+    """Let blocks that are alike share compiled code, though layers inside them are wrapped.
+
+    `torch.compile` tells one callable object from another, but takes their methods for the same.
+    """
+    for layer in list(block.modules())[1:]:
+        if isinstance(wrapper := vars(layer).get("forward"), WrappedForward):
+            vars(layer)["forward"] = wrapper.__call__
 
 
 def own_methods(module: nn.Module) -> list[str]:

@@ -12,8 +12,10 @@ from metaopt.model.forward import (
     entry_points,
     map_tensors,
     own_methods,
+    prepare_to_compile,
     substituted,
     tensors_in,
+    wrappers_of,
 )
 from metaopt.model.names import labels_of, modules_in, persistent_buffers
 from metaopt.model.placeholder import Placeholder
@@ -94,6 +96,7 @@ __all__ = [
     "option",
     "own_methods",
     "persistent_buffers",
+    "prepare_to_compile",
     "recorded_outputs",
     "register",
     "substituted",
@@ -101,4 +104,5 @@ __all__ = [
     "sum_tensors",
     "tensors_in",
     "unsharded",
+    "wrappers_of",
 ]

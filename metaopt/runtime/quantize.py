@@ -9,7 +9,7 @@ from torch import nn
 
 from metaopt.errors import MetaoptError
 from metaopt.meta.qat import FakeQuantized
-from metaopt.model.forward import WrappedForward, wrappers_of
+from metaopt.model.forward import wrappers_of
 from metaopt.parameters.link import precise_weights
 from metaopt.parameters.placement import gathered
 
@@ -45,15 +45,16 @@ def _plain_copy(model: Model) -> Model:
         id(p): nn.Parameter(precise[p].gather() if p in precise else gathered(p), False)
         for p in model.parameters()
     }
-    for module in model.modules():
-        for value in vars(module).values():
-            if isinstance(value, WrappedForward):
-                copies[id(value)] = None
+    wrapped = [
+        (name, method, wrappers[-1])
+        for name, module in model.named_modules()
+        for method in vars(module)
+        if (wrappers := wrappers_of(module, method))
+    ]
+    copies |= {id(vars(innermost.module)[method]): None for _, method, innermost in wrapped}
     plain = copy.deepcopy(model, copies)
-    for module, twin in zip(model.modules(), plain.modules(), strict=True):
-        for method in [k for k, v in vars(module).items() if isinstance(v, WrappedForward)]:
-            innermost = wrappers_of(module, method)[-1]
-            del vars(twin)[method]
-            if innermost.was_attribute:
-                vars(twin)[method] = copy.deepcopy(innermost.__wrapped__, copies)
+    for name, method, innermost in wrapped:
+        delattr(twin := plain.get_submodule(name), method)
+        if innermost.was_attribute:
+            setattr(twin, method, copy.deepcopy(innermost.__wrapped__, copies))
     return plain

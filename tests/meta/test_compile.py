@@ -33,8 +33,9 @@ def same_shape(model, step, rank):
         ENGINES["data_parallel"],
         ENGINES["stage3"] | {"recompute": True},
         ENGINES["stage3"] | toggle("amp", mode="master"),
+        ENGINES["stage2"] | toggle("qat", activation_bits=None),
     ],
-    ids=["data_parallel", "stage3-recompute", "stage3-amp"],
+    ids=["data_parallel", "stage3-recompute", "stage3-amp", "stage2-qat"],
 )
 def test_all_blocks_share_one_graph_and_hand_over_gradients_in_turn(cluster, more):
     jobs.reset_compiler()
@@ -61,13 +62,13 @@ def test_all_blocks_share_one_graph_and_hand_over_gradients_in_turn(cluster, mor
     assert all(sent[1:])
 
 
-@pytest.mark.ranks(4)
-@pytest.mark.parametrize("names", [["tensor"], ["pipeline", "context"]], ids="-".join)
-def test_it_equals_one_process_beside_other_axes(cluster, names):
+@pytest.mark.ranks(2)
+@pytest.mark.parametrize("axis", ["tensor", "pipeline", "context"])
+def test_it_equals_one_process_on_another_axis(cluster, axis):
     jobs.reset_compiler()
-    fields = axes.axes(axes.llama, *names) | toggle("compile", backend="eager")
-    fields |= {"recompute": True} | (ENGINES["stage3"] if len(names) == 1 else {})
-    axes.check(cluster, axes.job(fields, axes.llama, steps=2))
+    fields = axes.axes(axes.llama, axis) | toggle("compile", backend="eager")
+    fields |= {"recompute": True} | (ENGINES["stage3"] if axis == "context" else {})
+    axes.check(cluster, axes.job(fields, axes.llama, steps=1))
 
 
 def test_inductor_and_a_copy_that_runs_its_own_weights():

@@ -115,7 +115,10 @@ def test_it_equals_one_process_on_another_axis(cluster, name, axis):
     jobs.reset_compiler()
     model = axes.mixtral if axis == "expert" else wide_llama
     own = toggle(name, backend="eager") if name == "compile" else toggle(name)
-    axes.check(cluster, axes.job(axes.axes(model, axis) | own, model, 1, optimizer=axes.gentle_sgd))
+    job = axes.job(axes.axes(model, axis) | own, model, 1, optimizer=axes.gentle_sgd)
+    model, optimizer = jobs.compose(cluster, job)
+    axes.train(job, model, optimizer, range(1))
+    jobs.assert_ends_as(optimizer, jobs.oracle_ending(cluster, job), axes.tolerance_of(model))
 
 
 @pytest.mark.ranks(2)

@@ -11,6 +11,8 @@ from tests.axes import jobs as axes
 from tests.support import jobs
 from tests.support.jobs import ENGINES, Job, toggle
 
+COMPILE = toggle("compile", backend="eager")
+
 
 def mlp():
     return jobs.mlp().float()
@@ -35,8 +37,9 @@ def test_it_computes_what_torchaos_layers_do():
 @pytest.mark.parametrize("engine", ["stage1", "stage3"])
 @pytest.mark.parametrize("activation_bits", [8, None])
 def test_the_quantised_copy_computes_what_was_trained(cluster, engine, activation_bits):
+    jobs.reset_compiler()
     fields = toggle("qat", weight_bits=4, activation_bits=activation_bits, exclude=["4"])
-    job = Job(fields | ENGINES[engine] | {"recompute": True}, mlp)
+    job = Job(fields | ENGINES[engine] | {"recompute": True} | COMPILE, mlp)
     model, optimizer = jobs.compose(cluster, job)
     jobs.train(cluster, job, model, optimizer, range(2))
     quantised, x = metaopt.quantize(model), jobs.batch(0, 0)[0].float()

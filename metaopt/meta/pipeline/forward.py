@@ -27,6 +27,7 @@ from metaopt.plugin import (
     recorded_outputs,
     substituted,
     tensors_in,
+    wrappers_of,
 )
 
 Key = int | str
@@ -235,7 +236,7 @@ class BlockForward(WrappedForward):
     def guess_output(self, args: Any, kwargs: Any) -> Any:
         """For a rehearsal, where no other stage says. Blocks tend to return their input's form."""
         first = tensors_in((args, kwargs))[0]
-        if any(isinstance(m.forward, WrappedForward) for m in list(self.module.modules())[1:]):
+        if any(map(wrappers_of, list(self.module.modules())[1:])):
             return first
         with contextlib.suppress(MetaoptError), torch.no_grad():
             args, kwargs = map_tensors(

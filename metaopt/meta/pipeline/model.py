@@ -38,6 +38,7 @@ from metaopt.plugin import (
     modules_in,
     persistent_buffers,
     tensors_in,
+    wrappers_of,
 )
 
 
@@ -106,7 +107,7 @@ class StagedModel:
                 _Entry(module, self)
                 if hasattr(module, "generate"):
                     _Generate(module, "generate")
-            elif isinstance(module.forward, WrappedForward):
+            elif wrappers_of(module):
                 OutsideForward(module, self._current)
 
     def __reduce__(self) -> NoReturn:
