@@ -9,8 +9,6 @@ from typing import Any
 import numpy as np
 import torch
 
-from metaopt.torch_private import never_compiled
-
 
 def generator_states(device: torch.device) -> dict[str, Any]:
     version, words, gauss = random.getstate()
@@ -47,7 +45,6 @@ class ForkedGenerators:
     Ranks whose generators are alike draw the same numbers under the same key.
     """
 
-    @never_compiled
     def __init__(self, device: torch.device) -> None:
         self._generators = [torch.default_generator]
         if device.type == "cuda":
@@ -58,7 +55,6 @@ class ForkedGenerators:
         self.has_drawn = False
         """Whether anything drew from one of the streams."""
 
-    @never_compiled
     def seed(self, *key: int) -> None:
         """Start the stream of this key."""
         self._note_draws()

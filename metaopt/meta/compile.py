@@ -38,7 +38,7 @@ class Compile(ModelTier):
     """
 
     name = "compile"
-    order = 50
+    order = 0  # It takes a block's own forward, before the context axis wraps that.
     automatic = True
 
     @dataclass

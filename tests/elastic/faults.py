@@ -124,10 +124,11 @@ class Rig:
             _ip(namespace, "link set lo up")
         _ip(
             self._hub,
-            "link add hub type bridge",
+            "link add hub address 02:00:00:00:00:01 type bridge",
             "address add 10.78.0.1/24 dev hub",
             "link set hub up",
         )
+        # With no address of its own, the bridge would change it as a link is cut.
         for number, host in enumerate(self._hosts):
             _ip(self._hub, f"link add to{number} type veth peer name own netns {host}")
             _ip(self._hub, f"link set to{number} master hub up")
@@ -138,7 +139,7 @@ class Rig:
 
     def _run(self, namespace, *words, **variables):
         command = [sys.executable, *warm("-m", "tests.elastic.faults", *words)]
-        variables = os.environ | {"OMP_NUM_THREADS": "1"} | variables
+        variables = os.environ | {"OMP_NUM_THREADS": "1", "TORCH_CPP_LOG_LEVEL": "ERROR"} | variables
         return subprocess.Popen(
             ["ip", "netns", "exec", namespace, *command], env=variables, cwd=ROOT
         )

@@ -28,6 +28,10 @@ torch.manual_seed(os.getpid())
 model, data = torch.nn.Linear(1, 4), torch.arange(49.0)[:, None]
 sampler = cluster.sampler(data, shuffle=False)
 loader = torch.utils.data.DataLoader(data, 2, sampler=sampler)
+while (folder / "died").exists() and not (folder / "back").exists():
+    if list(folder.glob("run/checkpoint-000002/*.json")):  # Another replica has written one.
+        break
+    time.sleep(0.1)
 strategy = metaopt.DistributedStrategy.from_env()
 model, optimizer = metaopt.compose(model, torch.optim.Adam(model.parameters()), strategy)
 scheduler = optimizer.wrap_scheduler(torch.optim.lr_scheduler.ExponentialLR(optimizer, 0.9))

@@ -106,7 +106,6 @@ class CutBlock(WrappedForward):
 
         return map_tensors(cut, argument)
 
-    @torch.compiler.disable  # type: ignore[untyped-decorator]
     def _check(self, hidden: torch.Tensor, args: Any, kwargs: Any) -> None:
         """Collective."""
         self.is_checked = True
