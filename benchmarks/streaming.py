@@ -18,7 +18,7 @@ CONFIGS = {"inner_steps": 100, "fragments": 6, "delay": 12, "comm_dtype": "int4"
 def main() -> None:
     parser = instruments.parser_for(__doc__)
     parser.add_argument("--link", default="10mbit")
-    parser.add_argument("--blocks", type=int, default=2)
+    parser.add_argument("--blocks", type=int, default=4)
     args = parser.parse_args()
     torch.set_num_threads(1)
     device, steps = metaopt.init().device, CONFIGS["inner_steps"]
@@ -33,6 +33,7 @@ def main() -> None:
         ours.optimizer.windows < 2 * steps - 1
     ):  # Empty ones, until every fragment has had a turn.
         ours.optimizer.step()
+    ours.optimizer.state_dict()  # It waits for what those have sent.
     step_time.wait_for_link(args.link)
 
     def block(contender: contenders.Contender, times: list[float]) -> None:

@@ -115,10 +115,10 @@ MEMBERS = {
     "Context": "strategy model optimizer_class optimizer_classes groups parameter_shapes members "
     "needs needed_by skips_nonfinite scatters_gradients micro_batches has_blocks device_type "
     "has_bfloat16 fast_half_dtypes hosts data_hosts world_size replica_size axis_size reducer "
-    "is_tight unknown_module why_one_rank more_ranks data_ranks elastic_replicas is_elastic",
+    "is_tight unknown_module why_one_rank more_ranks data_ranks passes elastic_replicas is_elastic",
     "Footprint": "elements state optimizer_state precise_share compress",
     "Group": "rank size device all_reduce broadcast gather_objects largest gather_rows start_send "
-    "start_receive",
+    "start_receive has_real_peers",
     "HalfWeights": "dtype keep_fp32 masters spared_modules parameters",
     "Param": "name tensor optimizer shape numel group trainable",
     "Piece": "",

@@ -45,7 +45,7 @@ def test_what_the_package_imports_is_required_or_an_extra():
         if isinstance(node, ast.Import | ast.ImportFrom)
         for name in ([node.module] if hasattr(node, "module") else [a.name for a in node.names])
     }
-    extras = {"deepspeed", "mpi4py", "transformers", "accelerate", "lightning"}
+    extras = {"deepspeed", "mpi4py", "transformers", "accelerate", "lightning", "torchft"}
     extras |= {"huggingface_hub", "peft", "torchao"}  # For a model that comes from those.
     foreign = imported - {"metaopt", *sys.stdlib_module_names} - extras
     assert foreign == required - {"pyyaml"} | {"yaml"}

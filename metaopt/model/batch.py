@@ -24,10 +24,13 @@ class Batch:
     """The arguments of `train_batch`."""
 
     args: tuple[Any, ...]
+    """For the model."""
     kwargs: Mapping[str, Any]
     """With no `loss_fn`, they hold a Hugging Face model's `labels`."""
     targets: Any
+    """For `loss_fn`."""
     loss_fn: LossFunction | None
+    """Returns the mean loss and its weight."""
     forward: Callable[..., Any] | None = None
     """Is called in the place of the model, which it must call once."""
 

@@ -139,7 +139,9 @@ class Rig:
 
     def _run(self, namespace, *words, **variables):
         command = [sys.executable, *warm("-m", "tests.elastic.faults", *words)]
-        variables = os.environ | {"OMP_NUM_THREADS": "1", "TORCH_CPP_LOG_LEVEL": "ERROR"} | variables
+        variables = (
+            os.environ | {"OMP_NUM_THREADS": "1", "TORCH_CPP_LOG_LEVEL": "ERROR"} | variables
+        )
         return subprocess.Popen(
             ["ip", "netns", "exec", namespace, *command], env=variables, cwd=ROOT
         )
