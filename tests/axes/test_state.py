@@ -235,3 +235,10 @@ def test_a_rehearsal_reports_each_stage(tmp_path):
     assert first["activations"] == pytest.approx(1.5 * middle["activations"], rel=0.1)
     assert first["peak"] > last["peak"] > 4 * last["weights"]
     assert middle["sent"] > 2 * 8 * 256 * 256 * 4
+
+
+@pytest.mark.ranks(2)
+def test_a_rank_holds_half_of_the_experts(cluster):
+    model, _ = jobs.compose(cluster, job(expert(mixtral), mixtral))
+    experts = [p for name, p in model.named_parameters() if ".experts." in name]
+    assert 2 * sum(len(stored_values(p)) for p in experts) == sum(p.numel() for p in experts) > 0

@@ -140,7 +140,7 @@ class Rig:
     def _run(self, namespace, *words, **variables):
         command = [sys.executable, *warm("-m", "tests.elastic.faults", *words)]
         variables = (
-            os.environ | {"OMP_NUM_THREADS": "1", "TORCH_CPP_LOG_LEVEL": "ERROR"} | variables
+            os.environ | {"OMP_NUM_THREADS": "1"} | variables
         )
         return subprocess.Popen(
             ["ip", "netns", "exec", namespace, *command], env=variables, cwd=ROOT
