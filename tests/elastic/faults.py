@@ -139,9 +139,7 @@ class Rig:
 
     def _run(self, namespace, *words, **variables):
         command = [sys.executable, *warm("-m", "tests.elastic.faults", *words)]
-        variables = (
-            os.environ | {"OMP_NUM_THREADS": "1"} | variables
-        )
+        variables = os.environ | {"OMP_NUM_THREADS": "1"} | variables
         return subprocess.Popen(
             ["ip", "netns", "exec", namespace, *command], env=variables, cwd=ROOT
         )
