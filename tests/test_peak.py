@@ -90,6 +90,8 @@ def measure(cluster, fields, expected):
 def test_the_peak_is_within_a_tenth_of_what_is_measured(on_ranks, tmp_path, size, fields):
     batch = ["--batch-size", BATCH[0], "--sequence-length", BATCH[1]]
     facts = plan(tmp_path, fields, "--procs-per-node", size, "--device", "cpu", *batch, "--json")
+    # New processes. One that has run other tests puts tensors in its heap's holes, and keeps those.
+    on_ranks(size, lambda cluster: None, keep=False)
     on_ranks(size, measure, keep=False, fields=fields, expected=facts["peak_memory_per_rank"])
 
 

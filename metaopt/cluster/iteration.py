@@ -25,17 +25,16 @@ def iterate(
     """Collective. See `Cluster.iterate`."""
     # While every rank is known to have a batch, they need not ask each other.
     certain = _start_pass(loader, group)
-    longest = _longest_of_replicas(loader) if samplers.replicas > 1 else 0
-    last = _END
+    longest, last = _longest_of_replicas(loader, samplers, needs_batch=not certain)
     # This loop may run inside another one, while that one repeats a batch.
     with replay.paused(), counted_batches(loader, samplers) as batches:
         for index in itertools.count():
             batch = next(batches, _END)
             if index >= certain:
                 ranks = _ranks_where(batch is not _END, group)
-                if not ranks and (index >= longest or last is _END):
+                if not ranks and index >= longest:
                     return
-                if index == 0 and len(ranks) < group.size:
+                if index == 0 and 0 < len(ranks) < group.size:
                     # A rank with no data at all needs another rank's batch to repeat.
                     last = group.gather_objects(batch if group.rank == ranks[0] else None)[ranks[0]]
             if batch is not _END:
@@ -61,12 +60,18 @@ def _start_pass(loader: Iterable[Any], group: Group) -> int:
     return -shortest
 
 
-def _longest_of_replicas(loader: Iterable[Any]) -> int:
-    """Elastic replicas can't ask each other, but must close the same number of windows."""
-    if (sampler := sampler_of(loader)) is None:
-        return 0
-    with sampler._as_first_rank():
-        return certain_length(loader)
+def _longest_of_replicas(
+    loader: Iterable[Any], samplers: Samplers, needs_batch: bool
+) -> tuple[int, Any]:
+    """Elastic replicas can't ask each other, but must close the same number of windows.
+
+    Returns the length of the longest share, and for a replica whose own is used up, a batch of it.
+    """
+    if samplers.replicas == 1 or (sampler := sampler_of(loader)) is None:
+        return 0, _END
+    with samplers.preserved(), sampler._as_first_rank():
+        length = certain_length(loader)
+        return length, next(iter(loader)) if length and needs_batch else _END
 
 
 def _ranks_where(condition: bool, group: Group) -> list[int]:

@@ -18,10 +18,11 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import metaopt
-from metaopt.checkpoint import codec, files
+from metaopt.checkpoint import files
 from metaopt.checkpoint.earlier_versions import RecordReader
 from metaopt.checkpoint.location import Local
 from metaopt.cli import main
+from metaopt.comm import codec
 from tests.reduce.test_awkward_parameters import Tied
 from tests.support import jobs
 from tests.support.commands import ROOT

@@ -73,7 +73,7 @@ def endings_in(folder):
     endings = [json.loads(path.read_text()) for path in sorted(folder.glob("rank-*"))]
     for path in folder.glob("rank-*"):
         path.unlink()
-    assert all(each[0] == endings[0][0] for each in endings)
+    assert all(each[0] == endings[0][0] for each in endings), endings
     return endings
 
 

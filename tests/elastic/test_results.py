@@ -1,6 +1,7 @@
 """Elastic replicas that stay alive. Each rank of the pool plays a job of its own."""
 
 import contextlib
+import itertools
 from dataclasses import replace
 
 import pytest
@@ -8,6 +9,7 @@ import torch
 from torch import nn
 
 import metaopt
+from metaopt.cluster.sampler import Samplers
 from metaopt.cluster.seat import Seat, seat_in
 from metaopt.elastic import lighthouse
 from metaopt.runtime import healing
@@ -154,6 +156,24 @@ def test_what_elastic_cannot_do_is_an_error(cluster):
             compose(Job(), min_replicas=3)
     with pytest.warns(metaopt.StrategyWarning, match="Start it with metaopt launch --replicas"):
         jobs.compose(cluster, Job({"elastic": True}))
+
+
+@pytest.mark.ranks(1)
+@pytest.mark.parametrize("done", range(4))
+def test_a_replica_that_joins_has_as_many_windows_left_as_its_donor(cluster, done):
+    """The donor's share of 7 items has a batch more."""
+    data, passes = torch.arange(7), []
+    donor, joiner = cluster._alone(), cluster._alone()
+    for number, replica in enumerate((donor, joiner)):
+        replica._samplers = Samplers(number, 2, replicas=2)
+        loader = torch.utils.data.DataLoader(data, sampler=replica.sampler(data, shuffle=False))
+        passes.append(replica.iterate(loader))
+    list(itertools.islice(passes[0], done))
+    joiner._samplers.saved_replicas = 2
+    joiner._samplers.restore([donor._samplers.positions()])
+    items = [None if joiner.replaying else x.item() for x in passes[1]]
+    assert items == [1, 3, 5, None][done:]
+    assert len(items) == len(list(passes[0]))
 
 
 @pytest.mark.parametrize(
