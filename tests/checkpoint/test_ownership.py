@@ -153,6 +153,7 @@ def test_a_damaged_checkpoint_does_not_push_out_a_good_one(cluster, tmp_path):
         assert checkpoints.resume(*run) == 1
     checkpoints.save(*run)
     assert numbers(tmp_path) == [1, 2, 3]
+    cluster.barrier()  # Or rank 0 may have made the next folder before another has looked.
     checkpoints.save(*run)
     assert numbers(tmp_path) == [3, 4]
 
