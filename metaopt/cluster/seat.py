@@ -7,6 +7,7 @@ from collections.abc import Mapping
 from typing import NamedTuple
 
 from metaopt.errors import ClusterError
+from metaopt.options.environment import whole_number
 
 REPLICA, REPLICAS, LIGHTHOUSE = "METAOPT_REPLICA", "METAOPT_REPLICAS", "METAOPT_LIGHTHOUSE"
 JOINED = "METAOPT_JOINED"
@@ -29,8 +30,8 @@ def seat_in(environment: Mapping[str, str]) -> Seat | None:
         return None
     if missing := [name for name, value in values.items() if not value]:
         raise ClusterError(f"{missing[0]} is not set. A replica needs all of {', '.join(values)}.")
-    replicas = _number(REPLICAS, values[REPLICAS], 1, MOST_REPLICAS)
-    replica = _number(REPLICA, values[REPLICA], 0, replicas - 1)
+    replicas = whole_number(REPLICAS, values[REPLICAS], 1, MOST_REPLICAS)
+    replica = whole_number(REPLICA, values[REPLICA], 0, replicas - 1)
     return Seat(replica, replicas, checked_address(LIGHTHOUSE, values[LIGHTHOUSE]))
 
 
@@ -38,9 +39,3 @@ def checked_address(name: str, text: str) -> str:
     if not ((parts := _ADDRESS.fullmatch(text)) and int(parts[2]) < 2**16):
         raise ClusterError(f"{name} must be HOST:PORT, but is {text!r:.80}.")
     return f"{parts[1]}:{parts[2]}"
-
-
-def _number(name: str, text: str, low: int, high: int) -> int:
-    if not (text.isdecimal() and len(text) < 12 and low <= int(text) <= high):
-        raise ClusterError(f"{name} must be a whole number from {low} to {high}, but is {text!r}.")
-    return int(text)

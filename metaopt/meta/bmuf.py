@@ -8,6 +8,7 @@ from typing import Any, Literal
 import torch
 
 from metaopt.meta import option_docs
+from metaopt.optim.eight_bit import has_eight_bit_state
 from metaopt.optim.norms import widened
 from metaopt.plugin import (
     AnchoredReplicaTier,
@@ -63,8 +64,7 @@ class Bmuf(AnchoredReplicaTier):
 
     @classmethod
     def can_apply(cls, context: Context) -> bool | Refusal:
-        is_coded = any(group.get("state_dtype") == "int8" for group in context.groups)
-        if is_coded and cls.config_in(context).average_sync:
+        if has_eight_bit_state(context.groups) and cls.config_in(context).average_sync:
             return Refusal("average_sync can't average 8-bit state. Turn it off.")
         return super().can_apply(context)
 

@@ -9,6 +9,7 @@ import torch
 from metaopt.errors import StrategyError
 from metaopt.optim.adam import Adam, AdamW
 from metaopt.optim.batch import Entry
+from metaopt.optim.eight_bit import has_eight_bit_state
 from metaopt.optim.lamb import lamb_step
 from metaopt.optim.on_device import DeviceUpdate
 from metaopt.plugin import (
@@ -70,7 +71,7 @@ class Lamb(RuleTier):
                     "Use one of those, or for SGD use strategy.lars."
                 )
         is_split = context.axis_size("tensor") * context.axis_size("expert") > 1
-        if is_split and any(group.get("state_dtype") == "int8" for group in context.groups):
+        if is_split and has_eight_bit_state(context.groups):
             return Refusal("8-bit state needs whole tensors, but this rule updates split ones.")
         return Refusal(problem) if (problem := _unsupported(context.groups)) else True
 

@@ -90,9 +90,10 @@ class Batch:
         name = self.group.get("state_dtype")
         dtype = getattr(torch, name) if name and not self._wide[0].is_complex() else None
         for key, moments in self._moments.items():
+            forms = {key, f"{key}_root", f"{key}_scale"}
             for moment, state in zip(moments, self.states, strict=True):
                 kept = _narrowed(key, moment, dtype, self.step)
-                for form in {key, f"{key}_root", f"{key}_scale"} - kept.keys():
+                for form in forms - kept.keys():
                     state.pop(form, None)
                 state.update(kept)
 

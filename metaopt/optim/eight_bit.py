@@ -7,10 +7,17 @@ million times smaller than its neighbour still has a code.
 
 from __future__ import annotations
 
+from collections.abc import Iterable, Mapping
+from typing import Any
+
 import torch
 import torch.nn.functional as F
 
 BLOCK = 256
+
+
+def has_eight_bit_state(groups: Iterable[Mapping[str, Any]]) -> bool:
+    return any(group.get("state_dtype") == "int8" for group in groups)
 
 
 def encode(moment: torch.Tensor, is_square: bool, threshold: float) -> tuple[torch.Tensor, ...]:

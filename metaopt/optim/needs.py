@@ -5,6 +5,7 @@ from typing import Literal, get_args
 import torch
 
 from metaopt.errors import StrategyError
+from metaopt.optim.eight_bit import has_eight_bit_state
 from metaopt.options.typed import suggest
 
 Needs = Literal["elementwise", "per_tensor", "global"]
@@ -42,5 +43,5 @@ def declare(optimizer_class: type[torch.optim.Optimizer], needs: Needs) -> None:
 
 def needs_of(optimizer: torch.optim.Optimizer) -> Needs:
     needs = _declared.get(type(optimizer), "global")
-    has_blocks = any(group.get("state_dtype") == "int8" for group in optimizer.param_groups)
+    has_blocks = has_eight_bit_state(optimizer.param_groups)
     return "per_tensor" if needs == "elementwise" and has_blocks else needs

@@ -118,7 +118,6 @@ class Healing:
                 tensor.copy_(values)
             packing.unpack(state["optimizer"], run)
             run.job.window.accept_parameters()
-        run.job.shards.masters.release()
         return state
 
     def _tensors(self) -> Iterator[torch.Tensor]:

@@ -11,6 +11,7 @@ import torch.distributed as dist
 
 from metaopt.cluster.network import LOOPBACK, loopback_store
 from metaopt.errors import ClusterError
+from metaopt.options.environment import whole_number
 
 Environment = Mapping[str, str]
 
@@ -76,12 +77,7 @@ class Launcher(abc.ABC):
         return value
 
     def _number(self, variable: str, low: int, high: int = 2**31 - 1) -> int:
-        text = self._text(variable)
-        if not (text.isdecimal() and len(text) < 12 and low <= int(text) <= high):
-            raise ClusterError(
-                f"{variable} must be a whole number from {low} to {high}, but is {text!r}."
-            )
-        return int(text)
+        return whole_number(variable, self._text(variable), low, high)
 
     def _read_ranks(self, rank: str, world_size: str, local_rank: str, local_size: str) -> None:
         """Take the four numbers from the variables with these names. The last two may be absent."""

@@ -90,9 +90,10 @@ class AnchoredReplicaTier(ReplicaTier):
         self._current_anchors()
         self._trained.update(param.name for param in self.job.params if param.trainable)
         super().step()
-        with span("block_step"):
-            if self._apply_arrivals():
-                self.publish()
+        if self._stream is not None:
+            with span("block_step"):
+                if self._apply_arrivals(self._stream):
+                    self.publish()
 
     def synchronize(self) -> None:
         self._is_synchronizing = True
@@ -121,19 +122,19 @@ class AnchoredReplicaTier(ReplicaTier):
     def _meet_at_whole_anchors(self, stream: Stream) -> None:
         fragments = list(range(self.streaming(self.config)[0]))
         if self._is_synchronizing:
-            self._apply_arrivals(everything=True)
+            self._apply_arrivals(stream, everything=True)
             fragments = [n for n in fragments if stream.names_in([n]) & self._trained]
         elif len(fragments) > 1:
             fragments = self._due_fragments()
         if fragments and self._trained:
             self.restart(stream.names_in(fragments) - self._trained)
             stream.send(fragments, self._trained, at_once=self._is_synchronizing)
-            self._apply_arrivals(may_keep=not self._is_synchronizing)
+            self._apply_arrivals(stream, may_keep=not self._is_synchronizing)
 
-    def _apply_arrivals(self, everything: bool = False, may_keep: bool = True) -> bool:
-        if self._stream is None:
-            return False
-        were_any, at_anchor = self._stream.apply(self.outer_step, everything, may_keep)
+    def _apply_arrivals(
+        self, stream: Stream, everything: bool = False, may_keep: bool = True
+    ) -> bool:
+        were_any, at_anchor = stream.apply(self.outer_step, everything, may_keep)
         self._trained -= at_anchor
         return were_any
 

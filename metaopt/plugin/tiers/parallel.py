@@ -80,8 +80,9 @@ class ParallelTier(MetaOptimizer):
                 holders[2, job.topology.collectives("pipeline")].append(values)
         for turn, group in sorted(holders, key=lambda key: key[0]):
             broadcast_tensors(group, holders[turn, group])
-        average_buffers(job.window.group, persistent_buffers(self.model).values())
-        if job.window.meet is not None and persistent_buffers(self.model):
+        if (buffers := persistent_buffers(self.model)) and job.window.meet is not None:
             job.meet("nothing", Message(), at_once=True, with_buffers=True)
+        else:
+            average_buffers(job.window.group, buffers.values())
         job.window.drift.note_versions()
         self.inner.synchronize()

@@ -40,7 +40,7 @@ class Stream:
         self, job: Job, streaming: Streaming, keeps_velocity: bool, comm_dtype: str | None
     ) -> None:
         self._job, self._streaming = job, streaming
-        self._settings = (keeps_velocity, comm_dtype, streaming.delay > 0)
+        self._keeps_velocity, self._comm_dtype = keeps_velocity, comm_dtype
         self._fragments: dict[torch.Tensor, int] = {
             parameter: index % streaming.fragments
             for index, block in reversed(list(enumerate(find_blocks(job.table.model))))
@@ -63,7 +63,11 @@ class Stream:
                 shard for shard in shards if self._fragments.get(shard.param.tensor, 0) == number
             ]
             for bundle in make_bundles(own, self._job, self._group.alone()):
-                self._anchors[number].append(WholeAnchor(bundle, *self._settings))
+                self._anchors[number].append(
+                    WholeAnchor(
+                        bundle, self._keeps_velocity, self._comm_dtype, self._streaming.delay > 0
+                    )
+                )
 
     def names_in(self, fragments: Collection[int]) -> set[str]:
         params = self._job.table.params
@@ -146,7 +150,7 @@ class Stream:
     ) -> torch.Tensor:
         """Collective over the replica, since its ranks may share a block."""
         group, params = self._job.topology.collectives(*AXES[1:]), self._job.table.params
-        if self._settings[1] not in codes.BITS:
+        if self._comm_dtype not in codes.BITS:
             return torch.zeros(0)
         places, length = codes.first_blocks(params)
         placements = {param.name: param.placement for param in params}
