@@ -18,9 +18,14 @@ from tests.support.warm import warm
 
 needs_hosts = pytest.mark.skipif(bool(hosts.why_unavailable()), reason=str(hosts.why_unavailable()))
 
-# The loop of the manual. The replica in VICTIM dies once, and the others slow down for it.
+# The loop of the manual. The replica in VICTIM dies once. The others go on to their next
+# checkpoint, and then let it come back before they finish, however slowly it starts.
 TRAIN = """
 import json, os, pathlib, signal, sys, time, torch, metaopt
+
+def wait_for(name):
+    while not (folder / name).exists():
+        time.sleep(0.05)
 
 cluster, folder = metaopt.init(), pathlib.Path(sys.argv[1])
 torch.manual_seed(os.getpid())
@@ -28,10 +33,9 @@ torch.manual_seed(os.getpid())
 model, data = torch.nn.Linear(1, 4), torch.arange(49.0)[:, None]
 sampler = cluster.sampler(data, shuffle=False)
 loader = torch.utils.data.DataLoader(data, 2, sampler=sampler)
-while (folder / "died").exists() and not (folder / "back").exists():
-    if list(folder.glob("run/checkpoint-000002/*.json")):  # Another replica has written one.
-        break
-    time.sleep(0.1)
+if (folder / "died").exists():
+    wait_for("went on")
+    (folder / "ready").touch()
 strategy = metaopt.DistributedStrategy.from_env()
 model, optimizer = metaopt.compose(model, torch.optim.Adam(model.parameters()), strategy)
 scheduler = optimizer.wrap_scheduler(torch.optim.lr_scheduler.ExponentialLR(optimizer, 0.9))
@@ -51,8 +55,10 @@ try:
             if is_victim and optimizer.windows == 5:
                 (folder / "died").touch()
                 os.kill(os.getpid(), signal.SIGKILL)
-            is_awaited = "VICTIM" in os.environ and not (folder / "back").exists()
-            time.sleep(0.5 * (is_awaited and optimizer.windows > 8))
+            if "VICTIM" in os.environ and optimizer.windows >= 8 and not (folder / "back").exists():
+                (folder / "went on").touch()
+                wait_for("ready")
+                time.sleep(0.5)
     optimizer.synchronize()
 except metaopt.ClusterError:
     checkpoints.save(model, optimizer, {"by": "the error"})
