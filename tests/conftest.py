@@ -1,5 +1,6 @@
 """A test marked `ranks(2, 3)` runs on every rank of a live job, with `cluster` as an argument."""
 
+import gc
 import inspect
 import os
 import signal
@@ -20,7 +21,16 @@ os.environ["LOCAL_KERNELS"] = "kernels-community/quantization-bitsandbytes=/none
 # A shell has a background job ignore Ctrl-C, and the processes of the tests would inherit that.
 signal.signal(signal.SIGINT, signal.default_int_handler)
 
+# gloo's thread spins while the thread that it has pre-empted holds a lock. With more ranks than
+# cores that takes a tenth of all time. Under this policy, a thread that wakes pre-empts none.
+if hasattr(os, "SCHED_BATCH"):
+    os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
+
 _pools = {}
+
+
+def pytest_collection_finish():
+    gc.freeze()  # Or each full collection would walk all that the tests have imported.
 
 
 def pytest_generate_tests(metafunc):

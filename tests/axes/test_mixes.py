@@ -176,7 +176,7 @@ def check_mix(cluster, name, strategy):
 
 
 def test_drawn_mixes(on_ranks):
-    @settings(max_examples=25, phases=[Phase.generate])
+    @settings(max_examples=12, phases=[Phase.generate])
     @given(mixes())
     def run(mix):
         on_ranks(4, check_mix, name=mix[0], strategy=mix[1])

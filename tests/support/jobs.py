@@ -1,5 +1,6 @@
 """A training job, described once, then run by metaopt on the ranks and by the oracle."""
 
+import pickle
 import warnings
 from collections.abc import Callable
 from dataclasses import dataclass, field
@@ -149,8 +150,10 @@ def oracle_ending(cluster, job):
     endings, degree = None, ranks_per_batch(job.strategy)
     if cluster.is_main:
         oracle = Oracle(job, cluster.world_size // degree).run()
-        endings = [ending_of(oracle, rank // degree) for rank in range(cluster.world_size)]
-    return cluster._everyone.gather_objects(endings)[0][cluster.rank]
+        # As bytes, since it is slow to unpickle the other ranks' tensors too.
+        ranks = range(0, cluster.world_size, degree)
+        endings = [pickle.dumps(ending_of(oracle, rank // degree)) for rank in ranks]
+    return pickle.loads(cluster._everyone.gather_objects(endings)[0][cluster.rank // degree])
 
 
 def ending_of(oracle, rank):

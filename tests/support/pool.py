@@ -17,18 +17,7 @@ import torch.nn.functional as F
 TIME_LIMIT = 180
 
 _context = multiprocessing.get_context("forkserver")
-_context.set_forkserver_preload(
-    [
-        "torch._dynamo",
-        "torch.distributed.tensor",
-        "metaopt.checkpoint",
-        "metaopt.runtime.compose",
-        "pytest",
-        "torchao.quantization.qat",
-        "transformers.models.llama.modeling_llama",
-        "transformers.models.mixtral.modeling_mixtral",
-    ]
-)
+_context.set_forkserver_preload(["tests.support.preload"])
 
 
 class Pool:
@@ -94,7 +83,7 @@ def _serve(rank, size, port, backend, timeout, pipe):
         TORCHELASTIC_USE_AGENT_STORE="True",
     )
     cluster = metaopt.init(backend, timeout)
-    modules, linear = 0, F.linear
+    modules, linear = len(sys.modules), F.linear
     while True:
         gc.collect()  # The last test's process groups have threads that poll.
         if len(sys.modules) > modules + 100:  # Or each collection would walk all that they define.
