@@ -6,6 +6,7 @@ import pytest
 import torch
 
 import metaopt
+from metaopt.integrations.settings import own_copy
 from tests.support import jobs
 from tests.support.jobs import CLIP, ENGINES, LARS, Job, accumulate, each_engine, regression, toggle
 from tests.support.oracle import Oracle
@@ -179,3 +180,16 @@ def test_an_installed_package_adds_members_and_a_broken_one_only_warns(tmp_path,
 def test_a_plugin_keeps_its_name_when_a_built_in_member_takes_it_later():
     with registered(mine := plugin("ema")):
         assert metaopt.plugin.registry.names()["ema"] is mine
+
+
+def test_a_plugin_is_not_taken_for_the_built_in_member_whose_name_it_has():
+    def build():
+        return (model := torch.nn.Linear(2, 1)), torch.optim.SGD(model.parameters(), 0.1)
+
+    with registered(plugin("elastic"), plugin("pipeline")):
+        strategy = metaopt.DistributedStrategy(elastic=True, pipeline=True)
+        assert own_copy(strategy).elastic
+        report = metaopt.verify(
+            build, strategy, [torch.ones(2)], lambda m, x: m(x).sum(), updates=1
+        )
+    assert (bool(report), report.unchecked) == (True, [])

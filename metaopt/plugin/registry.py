@@ -77,6 +77,11 @@ def names() -> dict[str, type[Any]]:
     return _by_name()
 
 
+def is_on(strategy: object, name: str) -> bool:
+    """Whether the built-in member of that name is. A plugin that has taken its name is not it."""
+    return _is_built_in(names()[name]) and bool(getattr(strategy, name))
+
+
 def _by_name() -> dict[str, type[Any]]:
     return {name: cls for cls in _members.values() for name in (cls.name, *cls.aliases)}
 

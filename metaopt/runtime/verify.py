@@ -91,10 +91,10 @@ def verify(
             if not (isinstance(updates, int) and updates > 0):
                 raise MetaoptError(f"updates must be a whole number above 0, but is {updates!r}.")
             strategy, built = copy.deepcopy(strategy), build()
+            elastic = ["elastic"] * registry.is_on(strategy, "elastic")
             for member in registry.members():
-                if (member.tier in _NO_TWIN or member.name == "elastic") and getattr(
-                    strategy, member.name
-                ):
+                lacks_twin = member.tier in _NO_TWIN or member.name in elastic
+                if lacks_twin and getattr(strategy, member.name):
                     member.disable(strategy)
                     unchecked.append(member.name)
         model, optimizer = compose_on(cluster, *built, strategy)
@@ -150,7 +150,7 @@ def _run_alone(
     with warnings.catch_warnings(action="ignore", category=StrategyWarning):
         model, optimizer = compose_on(cluster._alone(), *build(), strategy)
     getattr(model, "_orig_mod", model).load_state_dict(start)
-    if "pipeline" in plan.applied:
+    if plan._innermost().axis_size("pipeline") > 1:
         loss = _in_parts(loss, plan.strategy.pipeline_configs["micro_batches"])
     run = _Run(model, optimizer, loss, None)
     run.watch_gradients()
