@@ -175,7 +175,7 @@ class _Restoration:
             return
         if self._generations:
             if not self._kept:
-                job.clear()
+                job.clear(self._run.packing_for(self._sources.place))
             for tensors in self._generations:
                 job.admit(tensors)
             self._read_sharded_state()
@@ -225,7 +225,7 @@ class _Restoration:
         """Whether the parameters that are being trained stay as they are, and those to admit.
 
         Buckets and shards follow the order in which parameters were unfrozen, so a run goes on bit
-        for bit only if that order is the saved one.
+        for bit only if that order and the packing are the saved ones.
         """
         saved: dict[int, list[torch.Tensor]] = {}
         for name, (tensor, *_) in self._contents.held.items():
@@ -235,6 +235,7 @@ class _Restoration:
         generations, table = [saved[number] for number in sorted(saved)], self._job.table
         numbers = {t: number for number, tensors in enumerate(generations) for t in tensors}
         differs = any(numbers.get(param.tensor) != param.generation for param in table.params)
+        differs |= self._run.packing_for(self._sources.place) != self._job.reducer.packing
         regroups = differs and all(param.tensor in numbers for param in table.params)
         if regroups and self._sources.same_ranks and self._job.reducer.can_admit_later:
             return False, generations

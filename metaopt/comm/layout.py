@@ -13,6 +13,11 @@ from dataclasses import dataclass
 
 import torch
 
+ALIGNMENT = 8
+"""A GPU's fused kernels use vector loads only on tensors that start at a multiple of this many."""
+
+_WORTH_PADDING = 512 * ALIGNMENT
+
 
 @dataclass(frozen=True)
 class Layout:
@@ -46,17 +51,24 @@ def lay_out(
     ranks: int,
     owners: Sequence[int] | None = None,
     first_bytes: int | None = None,
+    aligned: bool = True,
 ) -> list[Layout]:
     """Pack tensors, in order, into buckets of one dtype, and split each bucket among `ranks`.
 
     A bucket is split evenly, through tensors where need be. With `owners`, each tensor goes whole
-    to its owner instead. With `first_bytes`, buckets start at that size and double.
+    to its owner instead. With `first_bytes`, buckets start at that size and double. With
+    `aligned`, tensors of an odd size go last, and large chunks are padded to `ALIGNMENT`.
     """
     layouts = []
     costs = [size * dtype.itemsize for size, dtype in zip(sizes, dtypes, strict=True)]
     for members in pack(costs, dtypes, bucket_bytes, first_bytes):
+        if aligned:
+            members.sort(key=lambda i: is_odd(sizes[i]))
         if owners is None:
-            bounds = even_bounds(-(-sum(sizes[i] for i in members) // ranks), ranks)
+            share = -(-sum(sizes[i] for i in members) // ranks)
+            if aligned and share >= _WORTH_PADDING:
+                share += -share % ALIGNMENT
+            bounds = even_bounds(share, ranks)
         else:
             members.sort(key=owners.__getitem__)
             shares = [0] * ranks
@@ -89,10 +101,17 @@ def lay_out_rows(
     ]
     indices, layouts = list(runs.values()), []
     for packed in pack(costs, [dtype for _, dtype in runs], bucket_bytes):
-        members = tuple(index for run in packed for index in indices[run])
+        members = tuple(
+            sorted((i for r in packed for i in indices[r]), key=lambda i: is_odd(sizes[i]))
+        )
         spans = _end_to_end([sizes[index] for index in members])
         layouts.append(Layout(members, spans, even_bounds(spans[-1].stop, ranks)))
     return layouts
+
+
+def is_odd(size: int) -> bool:
+    """Whether what follows so many elements in a buffer is off `ALIGNMENT`."""
+    return size % ALIGNMENT > 0
 
 
 def _end_to_end(sizes: Sequence[int]) -> tuple[range, ...]:

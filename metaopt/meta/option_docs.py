@@ -1,6 +1,9 @@
 """The meanings of options that several members have."""
 
-BUCKET_MB = "Gradients travel in buckets of this many MiB. A larger tensor has one to itself."
+BUCKET_MB = (
+    "Gradients travel in buckets of up to this many MiB. Above 2 MiB, a bucket also holds at most "
+    "a sixteenth of the trained weights. A larger tensor has one to itself."
+)
 REPLICA_SIZE = (
     "Ranks that share one model. 1 is as few as the other axes need, and 'node' is each host."
 )

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from metaopt.comm.layout import flat_view, pack
+from metaopt.comm.layout import flat_view, is_odd, pack
 from metaopt.model.blocks import is_ordinary
 from metaopt.model.names import labels_of, modules_in, names_in
 from metaopt.optim.batch import batch_elements
@@ -102,7 +102,7 @@ class MasterWeights:
         dtypes = [self.sum_dtype(shard.param) for shard in shards]
         limit = batch_elements(shards[0].stored.device) if shards else 0
         for run in pack([len(shard.elements) for shard in shards], dtypes, limit):
-            members = [shards[index] for index in run]
+            members = sorted((shards[i] for i in run), key=lambda s: is_odd(len(s.elements)))
             twins = [Shard(shard.param, shard.part) for shard in members]  # They make no cycle.
             block = MasterBlock(twins, dtypes[run[0]], self.keeps(members[0].name), offload)
             self.blocks.append(block)

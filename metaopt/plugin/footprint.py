@@ -16,7 +16,7 @@ from metaopt.optim.norms import widened
 from metaopt.parameters.master_weights import MasterWeights
 from metaopt.parameters.placement import inner_tensors
 from metaopt.parameters.table import held
-from metaopt.reduce.settings import ReducerSettings
+from metaopt.reduce.settings import ReducerSettings, bucket_bytes_for
 from metaopt.topology import DATA_AXES, Grid
 
 
@@ -91,7 +91,8 @@ class Footprint:
         self.gradients = self.precise_share if settings.stage > 1 else self._precise
         if settings.stage < 2 and micro_batches == 1 and sent < self._precise and not alone:
             self.gradients = sent + self.precise_share
-        self.buffers = 0.0 if alone else min(2 * settings.bucket_mb * 2**20, 2 * self._precise)
+        bucket = bucket_bytes_for(int(self._stored(trained)), int(settings.bucket_mb * 2**20))
+        self.buffers = 0.0 if alone else 2.0 * min(bucket, self._precise)
 
         # Backward finds the last two units still there, and reads no embedding's values.
         layers = [module for module in model.modules() if not isinstance(module, nn.Embedding)]

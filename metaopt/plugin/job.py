@@ -89,9 +89,10 @@ class Job:
         params = self.table.add(tensors)
         self.shards.add(params, self.reducer.admit(params))
 
-    def clear(self) -> None:
-        """Forget all parameters and their shards, so that they can be admitted in another order."""
+    def clear(self, packing: int) -> None:
+        """Forget all parameters and their shards, so that they can be admitted in another way."""
         self.reducer.clear()
+        self.reducer.packing = packing
         self.shards.clear()
         self.table.clear()
         self.last_gradient = LastGradient()

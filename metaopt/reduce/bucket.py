@@ -45,6 +45,7 @@ class Bucket:
         self.layout = layout
         self.params = params
         self.reduce_dtype = reduce_dtype
+        self.nbytes = layout.size * dtype.itemsize
         self.widening = Widening()
         """If it is one that waits, `total` is complete only after its `finish`."""
         self.pending: torch.Tensor | None = None
@@ -278,6 +279,10 @@ class Bucket:
     def _received_total(self) -> torch.Tensor:
         assert self.total is not None
         return self.total if self._stage else self.total[self._received]
+
+
+def names_in(buckets: Sequence[Bucket]) -> list[list[str]]:
+    return [[param.name for param in bucket.params] for bucket in buckets]
 
 
 def own_sums(

@@ -23,11 +23,11 @@ from metaopt.comm.meter import span
 from metaopt.parameters.master_weights import MasterWeights
 from metaopt.parameters.shard import Shard
 from metaopt.parameters.table import Param, ParameterTable
-from metaopt.reduce.bucket import Bucket, own_sums
+from metaopt.reduce.bucket import Bucket, names_in, own_sums
 from metaopt.reduce.launch_order import LaunchOrder
 from metaopt.reduce.micro_batch import Codec, MicroBatch
 from metaopt.reduce.reducer import Consumer, Names, Peers, Reduced, Reducer, Totals
-from metaopt.reduce.settings import ReducerSettings
+from metaopt.reduce.settings import ReducerSettings, bucket_bytes_for
 from metaopt.reduce.widening import Widening
 
 FIRST_BUCKET_BYTES = 2**20
@@ -37,6 +37,8 @@ FIRST_BUCKET_BYTES = 2**20
 class DataParallelReducer(Reducer):
     kind = "data parallel"
     stage = 0
+    packing = 2
+    """Version 1 has neither smaller buckets for small models nor alignment."""
 
     def __init__(
         self,
@@ -49,12 +51,9 @@ class DataParallelReducer(Reducer):
         super().__init__(table, masters, group := peers.group)
         self._settings, self.peers, self.expert_peers = settings, peers, expert_peers
         self._bucket_bytes = int(settings.bucket_mb * 2**20)
-        # An accelerator's allocator keeps free buffers by itself, and a CPU pays for no launches.
-        spare, on_accelerator = 2 * self._bucket_bytes, is_accelerator(group.device)
-        groups = dict.fromkeys([*peers, *(expert_peers or ())])
-        for each in groups:
-            each.scratch.budget = 0 if on_accelerator else spare
-        self._widening = Widening(spare if on_accelerator else 0)
+        self._groups = list(dict.fromkeys([*peers, *(expert_peers or ())]))
+        # A CPU pays for no launches.
+        self._widening = Widening(2 * self._bucket_bytes * is_accelerator(group.device))
         self._buckets: list[Bucket] = []
         self._bucket_of: dict[Param, Bucket] = {}
         self._agreed: list[Bucket] = []
@@ -65,9 +64,10 @@ class DataParallelReducer(Reducer):
         """The gradients that each of them still lacks."""
         self._divisor = 1.0
         self._transfers: collections.deque[Transfer] = collections.deque()
-        # From stage 2 on, there may be no room for all of the gradient.
-        self._launch_order = LaunchOrder(group, holds_first=self.stage < 2)
-        self._adopt(*groups)
+        self._launch_order = LaunchOrder(group)
+        if self.stage == 2:
+            self._launch_order.judge_by_forward(table.model)
+        self._adopt(*self._groups)
 
     def _adopt(self, *groups: Group) -> None:
         """Collective. NCCL connects at a group's first collective, and makes the host wait for it.
@@ -85,11 +85,11 @@ class DataParallelReducer(Reducer):
         self._agreed = list(self._buckets)
 
     def layout(self) -> Names:
-        return [[param.name for param in bucket.params] for bucket in self._buckets]
+        return names_in(self._buckets)
 
-    def accepts(self, layout: Names) -> bool:
+    def accepts(self, layout: Names, packing: int) -> bool:
         if self.stage:
-            return super().accepts(layout)
+            return layout == names_in(self._buckets_under(packing))
         return sorted(itertools.chain(*layout)) == sorted(itertools.chain(*self.layout()))
 
     def clear(self) -> None:
@@ -97,28 +97,54 @@ class DataParallelReducer(Reducer):
         self._buckets, self._bucket_of, self._agreed = [], {}, []
 
     def _lay_out(self, params: Sequence[Param]) -> list[Shard]:
-        by_peers = collections.defaultdict(list)
-        for param in reversed(params):  # Backward meets them in roughly this order.
-            by_peers[self.peers_of(param.placement)].append(param)
-        buckets = [b for peers, own in by_peers.items() for b in self._make_buckets(own, peers)]
-        if len(by_peers) > 1:
-            buckets.sort(key=lambda bucket: -min(param.index for param in bucket.params))
+        buckets = self._pack(params, self.packing)
         for bucket in buckets:
             bucket.widening = self._widening
         self._buckets += buckets
         self._bucket_of |= {param: bucket for bucket in buckets for param in bucket.params}
+        if not is_accelerator(self.group.device):  # Its allocator keeps free buffers by itself.
+            largest = max((bucket.nbytes for bucket in self._buckets), default=0)
+            for group in self._groups:
+                group.scratch.budget = 2 * min(largest, self._bucket_bytes)
         shards = (shard for bucket in buckets for shard in bucket.shards)
         return sorted(shards, key=lambda shard: shard.param.index)
 
-    def _make_buckets(self, params: Sequence[Param], peers: Peers) -> list[Bucket]:
+    def _buckets_under(self, packing: int) -> list[Bucket]:
+        """Those that it would have."""
+        if packing == self.packing:
+            return self._buckets
+        generations = itertools.groupby(self.params, lambda param: param.generation)
+        return [bucket for _, params in generations for bucket in self._pack([*params], packing)]
+
+    def _pack(self, params: Sequence[Param], packing: int) -> list[Bucket]:
+        size = self._bucket_bytes
+        if is_current := packing > 1:
+            total = sum(param.numel * param.tensor.dtype.itemsize for param in params)
+            size = bucket_bytes_for(total, size)
+        by_peers = collections.defaultdict(list)
+        for param in reversed(params):  # Backward meets them in roughly this order.
+            by_peers[self.peers_of(param.placement)].append(param)
+        buckets = [
+            bucket
+            for peers, own in by_peers.items()
+            for bucket in self._make_buckets(own, peers, size, aligned=is_current)
+        ]
+        if len(by_peers) > 1:
+            buckets.sort(key=lambda bucket: -min(param.index for param in bucket.params))
+        return buckets
+
+    def _make_buckets(
+        self, params: Sequence[Param], peers: Peers, size: int, aligned: bool
+    ) -> list[Bucket]:
         sizes, ranks = [param.numel for param in params], _rounds(peers)[0].size
         layouts = lay_out(
             sizes,
             [param.tensor.dtype for param in params],
-            bucket_bytes=self._bucket_bytes,
+            bucket_bytes=size,
             ranks=ranks,
             owners=balance(sizes, ranks) if self._settings.keep_whole else None,
             first_bytes=FIRST_BUCKET_BYTES if self.group.overlaps and not self.stage else None,
+            aligned=aligned,
         )
         return [self._make_bucket(Bucket, layout, params) for layout in layouts]
 

@@ -22,7 +22,7 @@ from metaopt.errors import MetaoptError
 from metaopt.parameters.initial_values import InitialValues
 from metaopt.parameters.placement import SHARD_DIM, is_sharded, placement_of, share_of
 from metaopt.parameters.table import Param, held
-from metaopt.reduce.bucket import Bucket
+from metaopt.reduce.bucket import Bucket, names_in
 from metaopt.reduce.micro_batch import MicroBatch
 from metaopt.reduce.reducer import Names, Peers
 from metaopt.reduce.row_bucket import OwnerBucket, RowBucket, regroup
@@ -98,22 +98,27 @@ class Stage3Reducer(Stage2Reducer):
 
     # Parameters
 
-    def _make_buckets(self, params: Sequence[Param], peers: Peers) -> list[Bucket]:
+    def _make_buckets(
+        self, params: Sequence[Param], peers: Peers, size: int, aligned: bool
+    ) -> list[Bucket]:
         sharded, ranks = [p for p in params if is_sharded(p.tensor)], peers.sharers.size
-        dtypes, size = [param.tensor.dtype for param in sharded], self._bucket_bytes
+        dtypes = [param.tensor.dtype for param in sharded]
         if self._settings.keep_whole:
             sizes, owners = [p.numel for p in sharded], [share_of(p.tensor).owner for p in sharded]
-            layouts = lay_out(sizes, dtypes, bucket_bytes=size, ranks=ranks, owners=owners)
+            layouts = lay_out(
+                sizes, dtypes, bucket_bytes=size, ranks=ranks, owners=owners, aligned=aligned
+            )
             buckets = [self._make_bucket(OwnerBucket, layout, sharded) for layout in layouts]
         else:
             shapes = [param.placement.local_shape for param in sharded]
             units = [self._gatherer.unit_of(share_of(param.tensor)) for param in sharded]
             layouts = lay_out_rows(shapes, dtypes, units, bucket_bytes=size, ranks=ranks)
             buckets = [self._make_bucket(RowBucket, layout, sharded) for layout in layouts]
-        buckets += super()._make_buckets([p for p in params if not is_sharded(p.tensor)], peers)
+        whole = [param for param in params if not is_sharded(param.tensor)]
+        buckets += super()._make_buckets(whole, peers, size, aligned)
         return sorted(buckets, key=lambda bucket: -min(param.index for param in bucket.params))
 
-    def accepts(self, layout: Names) -> bool:
+    def accepts(self, layout: Names, packing: int) -> bool:
         """Rows fit whichever buckets they were saved in."""
 
         def essence(layout: Names) -> tuple[set[str], list[list[str]]]:
@@ -121,7 +126,7 @@ class Stage3Reducer(Stage2Reducer):
             others = sorted(names for names in layout if not rows.issuperset(names))
             return set(itertools.chain(*layout)), others
 
-        return essence(layout) == essence(self.layout())
+        return essence(layout) == essence(names_in(self._buckets_under(packing)))
 
     def load_state_dict(self, state: list[Any], layout: Names) -> None:
         if layout != self.layout():

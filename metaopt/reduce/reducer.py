@@ -78,6 +78,8 @@ class Reducer(abc.ABC):
     expert_peers: Peers | None = None
     can_admit_later = True
     """Whether parameters may join after the first generation."""
+    packing = 1
+    """The version of the rule that puts parameters in buckets, and so decides a rank's shards."""
     batch: MicroBatch
 
     def __init__(self, table: ParameterTable, masters: MasterWeights, group: Group) -> None:
@@ -123,8 +125,8 @@ class Reducer(abc.ABC):
         """The names of the parameters, grouped as they are stored."""
         return [[param.name for param in self.params]]
 
-    def accepts(self, layout: Names) -> bool:
-        """Whether a rank's own state fits, if it was saved with that `layout`."""
+    def accepts(self, layout: Names, packing: int) -> bool:
+        """Whether a rank's own state, saved with that `layout`, fits under that `packing`."""
         return layout == self.layout()
 
     # A micro-batch

@@ -12,6 +12,15 @@ from metaopt.parameters.master_weights import HalfWeights
 BUCKET_MB = 16.0
 
 
+def bucket_bytes_for(total: int, limit: int) -> int:
+    """The size of the buckets for `total` bytes of parameters: a sixteenth, but at least 2 MiB.
+
+    The few in transit then take little memory beside the model, and the last one, which no compute
+    hides, takes little time.
+    """
+    return min(max(total // 16, 2 * 2**20), limit)
+
+
 @dataclass(frozen=True, kw_only=True)
 class ReducerSettings:
     """How gradients and weights are stored and sent. Each member of a stack may change it."""
@@ -21,7 +30,7 @@ class ReducerSettings:
     degree: int = 1
     """The number of ranks that divide one copy."""
     bucket_mb: float = BUCKET_MB
-    """The size of a bucket of gradients."""
+    """The most that a bucket of gradients holds."""
     keep_whole: bool = False
     """Whether each tensor has one owner, and is never cut."""
     offload: bool = False

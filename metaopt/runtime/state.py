@@ -124,16 +124,27 @@ class RunState:
             "engine": job.reducer.kind,
             "number of shards": job.shards.count,
             "split": [[p.name, *split] for p in job.table.params if (split := p.placement.split)],
+            "packing": job.reducer.packing,
             "layout": job.reducer.layout(),
         }
 
     def misfit(self, place: Mapping[str, Any]) -> str | None:
-        """The first entry of a saved `place` that keeps its state from being loaded here."""
-        here = self.place()
+        """The first entry of a saved `place` that keeps its state from being loaded here.
+
+        Another packing does not, since a load takes it over.
+        """
+        packing, accepts = self.packing_for(place), self.job.reducer.accepts
+        here = self.place() | {"packing": packing}
         for key, value in ({"split": [], **place} if place else {}).items():
-            if not (self.job.reducer.accepts(value) if key == "layout" else value == here[key]):
+            if not (accepts(value, packing) if key == "layout" else value == here[key]):
                 return key
         return None
+
+    def packing_for(self, place: Mapping[str, Any]) -> int:
+        """The one that gives this rank the shards of a saved `place`."""
+        reducer = self.job.reducer
+        is_same_engine = place.get("engine") == reducer.kind
+        return place.get("packing", 1) if is_same_engine else reducer.packing
 
     def save_tracked(self, thing: Stateful) -> Any:
         with self.cluster._samplers.preserved():  # A loader may start a pass to have a state.

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import copy
+import itertools
 from collections.abc import Mapping
 from typing import Any
 
@@ -123,6 +124,9 @@ def unpack(packed: Mapping[str, Any], run: RunState) -> None:
     """Load what `pack` made, or a plain optimizer's state dict."""
     job = run.job
     _check(packed, run)
+    place = packed.get("metaopt", {}).get("place") or {}
+    if (packing := run.packing_for(place)) != job.reducer.packing:
+        _repack(run, packing)
     for optimizer, own in zip(job.table.optimizers, _separate(packed, run), strict=True):
         # torch would keep the very tensors, and so change the caller's copy as training goes on.
         load_into(optimizer, copy.deepcopy(own), job, is_ours="metaopt" in packed)
@@ -130,7 +134,7 @@ def unpack(packed: Mapping[str, Any], run: RunState) -> None:
         return
     for item in run.counters():
         item.load(ours[item.key])
-    job.window.load_state_dict(ours["window"], (ours["place"] or {}).get("layout", []))
+    job.window.load_state_dict(ours["window"], place.get("layout", []))
     for shard in job.shards.all:
         if shard.name in ours.get("masters", ()):
             shard.load_master(ours["masters"][shard.name])
@@ -139,6 +143,16 @@ def unpack(packed: Mapping[str, Any], run: RunState) -> None:
             for piece, values in zip(member.pieces(), ours["pieces"][member.name], strict=True):
                 piece.values.copy_(values)
             item.load(ours["members"][member.name])
+
+
+def _repack(run: RunState, packing: int) -> None:
+    job, params = run.job, run.job.table.params
+    job.clear(packing)
+    for _, generation in itertools.groupby(params, lambda param: param.generation):
+        job.admit([param.tensor for param in generation])
+    job.window.accept_parameters()
+    for member in run.members:
+        member.weights_loaded({param.name for param in params})
 
 
 def _separate(packed: Mapping[str, Any], run: RunState) -> list[dict[str, Any]]:

@@ -13,7 +13,7 @@ from torch.distributed.tensor import DTensor, Shard
 
 from metaopt import torch_private
 from metaopt.comm.group import Group
-from metaopt.comm.layout import flat_view
+from metaopt.comm.layout import flat_view, is_odd
 from metaopt.model.blocks import Region, find_regions, is_ordinary
 from metaopt.model.forward import own_methods
 from metaopt.model.names import names_in
@@ -117,7 +117,7 @@ def _shard_unit(
     owner_of: Callable[[torch.Tensor], int | None],
 ) -> dict[torch.Tensor, LazyTensor]:
     by_group: dict[Group, dict[torch.Tensor, Share]] = {}
-    for tensor in sorted(names, key=lambda tensor: -masters.dtype_of(tensor).itemsize):
+    for tensor in names:
         placement, owner, group = placement_of(tensor), owner_of(tensor), sharers_of(tensor).group
         if placement.is_remote:
             continue
@@ -129,6 +129,7 @@ def _shard_unit(
         share = Share(names[tensor], tensor, masters.dtype_of(tensor), placement, group, owner)
         by_group.setdefault(group, {})[tensor] = share
     for group, own in by_group.items():
+        by_group[group] = own = dict(sorted(own.items(), key=lambda pair: _order_of(pair[1])))
         allocate(list(own.values()), group.device)
     if shares := {tensor: share for own in by_group.values() for tensor, share in own.items()}:
         gatherer.add(list(shares.values()))
@@ -148,6 +149,12 @@ def _shard_unit(
         sharded[tensor]._metaopt_share, sharded[tensor]._gatherer = share, gatherer
         setattr(sharded[tensor], HOME, share.placement.home)
     return sharded
+
+
+def _order_of(share: Share) -> tuple[int, bool]:
+    """In this order, the most slots are aligned. It is the same on all ranks."""
+    size = share.slot_bytes // share.dtype.itemsize
+    return -share.dtype.itemsize, share.owner is None and is_odd(size)
 
 
 def _stand_in(share: Share, submesh: Callable[[tuple[str, ...]], DeviceMesh]) -> LazyTensor:

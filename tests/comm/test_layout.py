@@ -2,7 +2,7 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-from metaopt.comm.layout import balance, flat_view, is_dense, lay_out, pack
+from metaopt.comm.layout import ALIGNMENT, balance, flat_view, is_dense, lay_out, pack
 
 tensors = st.lists(st.tuples(st.integers(0, 60), st.sampled_from([torch.float32, torch.float64])))
 cases = given(tensors, st.integers(1, 400), st.integers(1, 7), st.booleans())
@@ -45,6 +45,15 @@ def test_a_bucket_has_one_dtype_and_keeps_to_its_size(tensors, bucket_bytes, ran
         (dtype,) = {tensors[index][1] for index in layout.members}
         assert len(layout.members) == 1 or layout.spans[-1].stop * dtype.itemsize <= bucket_bytes
         assert 0 <= layout.size - layout.spans[-1].stop < ranks
+
+
+@given(st.lists(st.integers(1, 10**4), min_size=1), st.integers(1, 99), st.integers(1, 7))
+def test_one_odd_tensor_leaves_all_shards_and_their_gradients_aligned(sizes, odd, ranks):
+    sizes = [odd, 2**15, *(ALIGNMENT * size for size in sizes)]
+    (layout,), parts = parts_of([(size, torch.half) for size in sizes], 2**30, ranks, False)
+    starts = [span.start for span in layout.spans] + [part.start for *_, part in parts]
+    assert {start % ALIGNMENT for start in (*starts, *layout.bounds)} == {0}
+    assert layout.size - sum(sizes) < ranks * ALIGNMENT
 
 
 @given(st.permutations(range(3)))

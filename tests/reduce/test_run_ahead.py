@@ -145,27 +145,62 @@ def test_drift_is_found_within_100_windows_though_its_checksum_is_read_late(clus
             jobs.train(cluster, job, net, optimizer, range(100))
 
 
-@on_sizes(["stage"], [(2, "data_parallel", "data_parallel"), (3, "stage2", "stage2")])
-def test_all_ranks_launch_buckets_and_the_models_collectives_in_one_order(cluster, stage):
-    def loss(net, step, rank):
-        hidden = net[:2](jobs.batch(step, rank)[0])
-        hidden.register_hook(exchange)
-        return net[2 : 3 if rank else 5](hidden).square().mean(), 1
+class Exchanging(nn.Module):
+    """It calls a collective between its layers, and only rank 0 uses the last ones."""
 
-    def exchange(gradient):
-        launches.append("model")
+    def __init__(self, launches, in_forward):
+        super().__init__()
+        self.layers, self.launches, self.in_forward = jobs.mlp(), launches, in_forward
+
+    def exchange(self, _):
+        self.launches.append("model")
         dist.all_reduce(torch.ones(1))
+
+    def forward(self, x):
+        (hidden := self.layers[:2](x)).register_hook(self.exchange)
+        if self.in_forward:
+            self.exchange(hidden)
+        return self.layers[2 : 3 if dist.get_rank() else 5](hidden)
+
+
+@on_sizes(
+    ["stage", "in_forward", "first"],
+    [
+        (2, "data_parallel", "data_parallel", False, 0),
+        (2, "stage2", "stage2", True, 0),
+        (3, "stage2", "stage2", True, 0),
+        (3, "stage2-in_backward_only", "stage2", False, 1),  # Nothing warns its first pass.
+    ],
+)
+def test_all_ranks_launch_buckets_and_the_models_collectives_in_one_order(
+    cluster, stage, in_forward, first
+):
+    def loss(net, step, rank):
+        return net(jobs.batch(step, rank)[0]).square().mean(), 1
 
     def start(group, collective, *arguments):
         launches.append(collective.__name__)
         return original(group, collective, *arguments)
 
     launches, original = [], Group._start
+    job = Job(ENGINES[stage], lambda: Exchanging(launches, in_forward), loss=loss)
     with on_accelerator_path(), pytest.MonkeyPatch.context() as patch:
-        net, optimizer = jobs.compose(cluster, job := Job(ENGINES[stage], loss=loss))
-        first = int(stage == "stage2")  # Stage 2 can't hold the first pass's gradients back.
+        net, optimizer = jobs.compose(cluster, job)
         jobs.train(cluster, job, net, optimizer, range(first))
         launches.clear()
         patch.setattr(Group, "_start", start)
         jobs.train(cluster, job, net, optimizer, range(first, 3))
     assert all(theirs == launches for theirs in cluster._everyone.gather_objects(launches))
+
+
+@pytest.mark.ranks(2)
+def test_stage_2_holds_no_first_gradient_back_for_a_collective_of_the_script(cluster):
+    with on_accelerator_path(), pytest.MonkeyPatch.context() as patch:
+        net, optimizer = jobs.compose(cluster, job := Job(ENGINES["stage2"]))
+        dist.all_reduce(torch.ones(1))
+        launches, original, seen = [], Group._start, []
+        patch.setattr(Group, "_start", lambda *args: launches.append(args) or original(*args))
+        net[0].weight.register_hook(lambda _: seen.append(len(launches)))
+        jobs.train(cluster, job, net, optimizer, range(2))
+    assert seen[0] > 0
+    assert net._forward_hooks == net._forward_pre_hooks == {}
