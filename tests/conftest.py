@@ -4,6 +4,7 @@ import gc
 import inspect
 import os
 import signal
+from unittest import mock
 
 import pytest
 from hypothesis import settings
@@ -46,6 +47,13 @@ def pytest_pyfunc_call(pyfuncitem):
     arguments = {name: pyfuncitem.funcargs[name] for name in inspect.signature(test).parameters}
     _run(arguments.pop("cluster"), test, **arguments)
     return True
+
+
+@pytest.fixture(autouse=True)
+def _own_environment():
+    """`init` names an interface there, which a later test's jobs on two hosts must not inherit."""
+    with mock.patch.dict(os.environ):
+        yield
 
 
 @pytest.fixture

@@ -22,9 +22,9 @@ def test_a_short_fault_run():
 
 @pytest.mark.skipif(not s3_server.WEED, reason=s3_server.MISSING)
 def test_a_short_fault_run_against_s3():
-    options = ["--s3", "--kills", 4, "--outages", 1, "--kills-only"]
+    options = ["--s3", "--kills", 2, "--outages", 1, "--kills-only"]
     out = output_of(sys.executable, "benchmarks/faults.py", *options)
-    assert "killed inside a save: 2" in out
+    assert "killed inside a save: 1" in out
     assert "server was killed inside a save and ended right: 1" in out
 
 

@@ -28,7 +28,7 @@ from tests.axes.jobs import (
 )
 from tests.support import jobs
 from tests.support.jobs import CLIP, LARS, accumulate, toggle
-from tests.support.spread import on_sizes
+from tests.support.spread import half, on_sizes
 
 NEW_AXES = ("pipeline", "context", "expert")
 each_axis = pytest.mark.parametrize("axis", NEW_AXES)
@@ -88,9 +88,7 @@ TOGGLES = {
 
 
 @pytest.mark.ranks(4)
-@each_axis
-@pytest.mark.parametrize("stage", STAGES)
-@pytest.mark.parametrize("name", TOGGLES)
+@half(name=list(TOGGLES), stage=list(STAGES), axis=NEW_AXES)
 def test_each_axis_at_each_stage_with_each_toggle(cluster, axis, stage, name):
     toggles, optimizer = TOGGLES[name]
     check(cluster, job(axes(plain, axis) | STAGES[stage] | toggles, optimizer=optimizer))

@@ -26,6 +26,7 @@ from tests.axes.jobs import (
 )
 from tests.support import jobs
 from tests.support.jobs import accumulate, toggle
+from tests.support.spread import half
 from tests.test_peak import plan
 
 LAYOUTS = {
@@ -68,8 +69,7 @@ def test_every_rank_gets_whole_outputs_and_generates(cluster, layout):
 
 
 @pytest.mark.ranks(4)
-@each_layout
-@pytest.mark.parametrize("amp", [{}, toggle("amp", mode="master")], ids=["full", "master"])
+@half(amp={"full": {}, "master": toggle("amp", mode="master")}, layout=list(LAYOUTS))
 def test_from_the_meta_device_to_an_export(cluster, tmp_path, layout, amp):
     start = whole(lambda: mixtral(tie_word_embeddings=True).float())
     metaopt.save_pretrained(start, tmp_path / "start")

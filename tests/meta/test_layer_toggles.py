@@ -13,6 +13,7 @@ from tests.axes import jobs as axes
 from tests.reduce.test_deepspeed import zero
 from tests.support import jobs
 from tests.support.jobs import ENGINES, LARS, Job, accumulate, toggle
+from tests.support.spread import half, spread
 from tests.test_pairs import FORMS
 
 
@@ -35,7 +36,6 @@ JOBS = {
     "compile": Job(toggle("compile", backend="aot_eager") | RULE, wide),
     "int8": Job(accumulate(2), wide, eight_bit),
 }
-each_job = pytest.mark.parametrize("name", JOBS)
 
 
 def check(cluster, job, fields, **changes):
@@ -44,29 +44,19 @@ def check(cluster, job, fields, **changes):
     return jobs.check(cluster, job)
 
 
-@pytest.mark.ranks(2, 3)
-@jobs.each_engine
-@each_job
+@spread(name=list(JOBS), engine=ENGINES)
 def test_it_equals_one_process(cluster, name, engine):
     check(cluster, JOBS[name], engine, steps=5)
 
 
-@pytest.mark.ranks(2, 3)
-@jobs.each_engine
-@each_job
+@spread(name=list(JOBS), engine=dict(reversed(ENGINES.items())))  # Each on the other size.
 def test_it_equals_one_process_in_mixed_precision(cluster, name, engine):
     check(cluster, JOBS[name], engine | toggle("amp", mode="master"), steps=4)
 
 
-@pytest.mark.parametrize(
-    ("name", "before", "after"),
-    [
-        (name, *stages)
-        for name in JOBS
-        for stages in [("stage3", "stage1"), ("stage2", "stage3"), ("stage1", "data_parallel")]
-    ],
-)
-def test_it_goes_on_from_a_checkpoint_at_another_size(on_ranks, tmp_path, name, before, after):
+@half(name=list(JOBS), stages=["stage3-stage1", "stage2-stage3", "stage1-data_parallel"])
+def test_it_goes_on_from_a_checkpoint_at_another_size(on_ranks, tmp_path, name, stages):
+    before, after = stages.split("-")
     on_ranks(3, train_and_save, job=same_on_all_ranks(name, before), folder=tmp_path)
     on_ranks(2, load_and_check, job=same_on_all_ranks(name, after), folder=tmp_path)
 

@@ -4,6 +4,7 @@ import gc
 import multiprocessing
 import multiprocessing.connection
 import os
+import signal
 import sys
 import time
 import traceback
@@ -37,13 +38,20 @@ class Pool:
     def run(self, test, arguments):
         """Call `test` on every rank. If it fails on any, close the pool and return the report."""
         try:
+            self._signal(signal.SIGCONT)
             failure = self._run(cloudpickle.dumps((test, arguments)))
         except BaseException:
             self.close()
             raise
         if failure:
             self.close()
+        else:
+            self._signal(signal.SIGSTOP)  # Each process group has a thread that polls.
         return failure
+
+    def _signal(self, number):
+        for process in self._processes:
+            os.kill(process.pid, number)
 
     def _run(self, task):
         for pipe in self._pipes:

@@ -1,6 +1,10 @@
-"""Cases that are spread over sizes and settings, where their full product would take too long."""
+"""Cases that are spread over sizes and settings, where their full product would take too long.
+
+With `FULL=1` all of it runs.
+"""
 
 import itertools
+import os
 
 import pytest
 
@@ -16,15 +20,27 @@ def on_sizes(names, cases):
 
 
 def spread(**axes):
-    """Half of the product of the axes and of 2 or 3 ranks, taken like a chessboard's black squares.
+    """Half of the product of the axes and of 2 or 3 ranks. See `half`.
 
     Every combination of the axes runs, and every value of each axis runs at both sizes if there is
-    another axis. An axis is a list, or a dict from ids to values.
+    another axis.
     """
-    named = [a if isinstance(a, dict) else {str(v): v for v in a} for a in axes.values()]
-    cases = []
+    cases = _black_squares([*axes.values(), [3, 2]])
+    return on_sizes(axes, [(size, "-".join(ids[:-1]), *rest) for ids, (*rest, size) in cases])
+
+
+def half(**axes):
+    """Like `parametrize`, for half of the product of the axes, taken like a chessboard's squares.
+
+    Of three axes, any two values still meet. An axis is a list, or a dict from ids to values.
+    """
+    cases = [pytest.param(*each, id="-".join(ids)) for ids, each in _black_squares(axes.values())]
+    return pytest.mark.parametrize(list(axes), cases)
+
+
+def _black_squares(axes):
+    named = [a if isinstance(a, dict) else {str(v): v for v in a} for a in axes]
     for choice in itertools.product(*(enumerate(axis.items()) for axis in named)):
         indices, items = zip(*choice, strict=True)
-        labels, values = zip(*items, strict=True)
-        cases.append((3 - sum(indices) % 2, "-".join(labels), *values))
-    return on_sizes(axes, cases)
+        if sum(indices) % 2 == 0 or os.environ.get("FULL"):
+            yield tuple(zip(*items, strict=True))
