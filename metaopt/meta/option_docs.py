@@ -2,7 +2,7 @@
 
 BUCKET_MB = (
     "Gradients travel in buckets of up to this many MiB. Above 2 MiB, a bucket also holds at most "
-    "a sixteenth of the trained weights. A larger tensor has one to itself."
+    "an eighth of the trained weights. A larger tensor has one to itself."
 )
 REPLICA_SIZE = (
     "Ranks that share one model. 1 is as few as the other axes need, and 'node' is each host."

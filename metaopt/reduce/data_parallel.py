@@ -104,8 +104,9 @@ class DataParallelReducer(Reducer):
         self._bucket_of |= {param: bucket for bucket in buckets for param in bucket.params}
         if not is_accelerator(self.group.device):  # Its allocator keeps free buffers by itself.
             largest = max((bucket.nbytes for bucket in self._buckets), default=0)
+            count = 2 if self.stage > 1 else 1  # Below stage 2, only what is received needs one.
             for group in self._groups:
-                group.scratch.budget = 2 * min(largest, self._bucket_bytes)
+                group.scratch.budget = count * min(largest, self._bucket_bytes)
         shards = (shard for bucket in buckets for shard in bucket.shards)
         return sorted(shards, key=lambda shard: shard.param.index)
 

@@ -13,12 +13,12 @@ BUCKET_MB = 16.0
 
 
 def bucket_bytes_for(total: int, limit: int) -> int:
-    """The size of the buckets for `total` bytes of parameters: a sixteenth, but at least 2 MiB.
+    """The size of the buckets for `total` bytes of parameters: an eighth, but at least 2 MiB.
 
     The few in transit then take little memory beside the model, and the last one, which no compute
     hides, takes little time.
     """
-    return min(max(total // 16, 2 * 2**20), limit)
+    return min(max(total // 8, 2 * 2**20), limit)
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -63,7 +63,7 @@ class Stage1Reducer(DataParallelReducer):
                 flights.add(self._start_gather(bucket, [t.data for t in tensors]), tensors)
                 continue
             if not flights:  # With them, all start at once, so that the link never idles.
-                self._wait(leave=1)
+                self._wait(leave=int(self.group.overlaps))
             self._transfers.append(self._start_gather(bucket, tensors))
         self._wait()
 

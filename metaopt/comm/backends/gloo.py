@@ -24,21 +24,28 @@ class GlooGroup(Group):
 
     OWN_MESSAGE_BYTES = 128 * 1024
     """From this size on, a message of its own is cheaper for a tensor than two copies."""
+    MOST_PAIRED_RANKS = 8
+    """Among more, a ring is cheaper for a few numbers than a message to each rank."""
 
     def reduces_in_two_phases(self, dtype: torch.dtype) -> bool:
         return dtype.itemsize == 2  # gloo would round at every hop.
 
     def largest(self, numbers: Sequence[int]) -> list[int]:
-        if not 1 < self.size <= 8:
+        if not 1 < self.size <= self.MOST_PAIRED_RANKS:
             return super().largest(numbers)
-        # Paired sends take one hop, and no turn of a worker thread that a transfer may be holding.
         rows = torch.tensor([numbers] * self.size, dtype=torch.long, device="cpu")
         self._count(rows.nbytes)
-        with communicating("exchanging a few numbers"):
-            works = [self._irecv(rows[peer], peer) for peer in self._peers()]
-            works += [self._isend(rows[self.rank], peer) for peer in self._peers()]
-        Transfer(works).wait()
+        Transfer(self._swap_rows(rows)).wait()
         return rows.amax(0).tolist()
+
+    def _swap_rows(self, rows: torch.Tensor, tag: int = 0) -> list[Any]:
+        """Start to copy `rows[r]`, a few numbers, from rank r to the others.
+
+        Paired sends take one hop, and no turn of a worker thread that a transfer may be holding.
+        """
+        with communicating("exchanging a few numbers"):
+            works = [self._irecv(rows[peer], peer, tag) for peer in self._peers()]
+            return works + [self._isend(rows[self.rank], peer, tag) for peer in self._peers()]
 
     def start_reduce_scatter(
         self, flat: torch.Tensor, bounds: Sequence[int], out: torch.Tensor | None = None

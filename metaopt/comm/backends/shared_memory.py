@@ -11,6 +11,7 @@ import contextlib
 import itertools
 import os
 from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
 
 import torch
 
@@ -116,10 +117,11 @@ class SharedGroup(GlooGroup):
 
     def _announce(self, start: int, read: Read) -> Transfer:
         """Collective."""
-        own = [start if rank == self.rank else 0 for rank in range(self.size)]
-        starts, finish = torch.tensor(own, dtype=torch.long, device="cpu"), self._open_round(read)
-        work = self._start(torch.distributed.all_reduce, starts)
-        return Transfer([work]).then(lambda: finish(starts.tolist()))
+        starts = torch.full((self.size, 1), start, dtype=torch.long, device="cpu")
+        finish, works = self._open_round(read), self._swap_rows(starts, tag=1)
+        self._buffers[self.rank].announced[0] = self._rounds
+        announcement = _Announcement(works, self._buffers, self._rounds)
+        return Transfer([announcement]).then(lambda: finish(starts.view(-1).tolist()))
 
     def _open_round(self, read: Read) -> Read:
         """What is returned reads, and then tells the others that they may reuse the memory."""
@@ -132,3 +134,18 @@ class SharedGroup(GlooGroup):
             self._buffers[self.rank].first_unread[0] = min(self._unread, default=self._rounds)
 
         return finish
+
+
+class _Announcement(NamedTuple):
+    """Answers as torch's `Work` does. Paired sends can't say whether they have arrived."""
+
+    works: Sequence[Any]
+    buffers: Sequence[SharedBuffer]
+    rounds: int
+
+    def is_completed(self) -> bool:
+        return all(buffer.announced[0] >= self.rounds for buffer in self.buffers)
+
+    def wait(self) -> None:
+        for work in self.works:
+            work.wait()

@@ -43,6 +43,8 @@ class SharedBuffer:
         self.bytes = np.frombuffer(memory, dtype=np.uint8)
         self.first_unread = self.bytes[:8].view(np.int64)
         """The first round in which its owner has yet to read the others' messages."""
+        self.announced = self.bytes[8:16].view(np.int64)
+        """The number of rounds in which its owner has sent the start of its message."""
 
     def read(self, start: int, size: int, dtype: torch.dtype) -> torch.Tensor:
         """`size` elements, from byte `start` on."""
