@@ -11,17 +11,8 @@ from tests.support.commands import ROOT
 LAYERS = [
     *("__main__", "cli", "launch", "integrations", "__init__", "config", "checkpoint", "export"),
     *("runtime", "planning", "strategy", "meta", "plugin", "reduce", "stage3", "parameters"),
-    *(
-        "model",
-        "optim",
-        "elastic",
-        "cluster",
-        "topology",
-        "comm",
-        "options",
-        "torch_private",
-        "errors",
-    ),
+    *("model", "optim", "elastic", "cluster", "topology", "comm", "options", "torch_private"),
+    "errors",
 ]
 """Each may import only from those after it."""
 

@@ -4,6 +4,7 @@ import pytest
 import torch
 from torch import nn
 
+import metaopt
 from tests.support import jobs
 from tests.support.jobs import Job, accumulate, toggle
 from tests.support.measure import bytes_written, needs_proc, over_sockets, tensor_bytes
@@ -58,3 +59,12 @@ def test_master_mode_sends_half_the_bytes(cluster):
         train(*run)
         sent.append(cluster.mean(bytes_written() - before))
     assert sent[1] / sent[0] == pytest.approx(0.5, abs=0.01)
+
+
+@pytest.mark.ranks(2)
+@pytest.mark.parametrize(("layers", "bucket_mb", "mib"), [(8, 16, 2), (32, 16, 4), (32, 3, 3)])
+def test_a_bucket_holds_at_most_an_eighth_of_a_small_model(cluster, layers, bucket_mb, mib):
+    model = nn.Sequential(*(nn.Linear(512, 512, bias=False) for _ in range(layers)))  # 1 MiB each
+    strategy = metaopt.DistributedStrategy(sharding=True, sharding_configs={"bucket_mb": bucket_mb})
+    _, optimizer = metaopt.compose(model, torch.optim.SGD(model.parameters()), strategy)
+    assert max(map(len, optimizer._job.reducer.layout())) == mib
