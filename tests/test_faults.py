@@ -124,6 +124,24 @@ def test_a_later_timeout_holds_for_groups_that_exist(tmp_path, composed):
     assert "Lost contact" in error
 
 
+@pytest.mark.skipif(sys.platform != "linux", reason="needs Linux")
+@pytest.mark.parametrize("fault", ["SIGKILL", "SIGSTOP"])
+def test_a_rank_that_stops_in_backward_is_named_through_shared_memory(tmp_path, fault):
+    text = COMPOSED.replace(
+        "Linear(2, 2)", "Sequential(*(torch.nn.Linear(n, 1024) for n in (2, 1024, 1024)))"
+    )
+    text += f"""
+assert type(optimizer._job.reducer.group).__name__ == "SharedGroup"
+metaopt.init(timeout=4)
+if cluster.rank == 2:
+    model[0].weight.register_hook(lambda _: os.kill(os.getpid(), signal.{fault}))
+step()
+"""
+    for seconds, error in outcomes(start_by_hand(3, script(tmp_path, text), 60)):
+        assert seconds <= 5
+        assert "Dead or frozen: rank 2." in error
+
+
 def test_a_later_timeout_can_be_longer(tmp_path):
     text = "time.sleep(4 * cluster.rank)\nstep()\nprint(optimizer.updates)"
     text = f"{COMPOSED}metaopt.init(timeout=4)\nmetaopt.init(timeout=60)\n{text}"
