@@ -281,10 +281,6 @@ class Bucket:
         return self.total if self._stage else self.total[self._received]
 
 
-def names_in(buckets: Sequence[Bucket]) -> list[list[str]]:
-    return [[param.name for param in bucket.params] for bucket in buckets]
-
-
 def own_sums(
     state: Mapping[str, Any], params: Sequence[Param], group: Group
 ) -> dict[Param, torch.Tensor]:

@@ -23,7 +23,7 @@ from metaopt.comm.meter import span
 from metaopt.parameters.master_weights import MasterWeights
 from metaopt.parameters.shard import Shard
 from metaopt.parameters.table import Param, ParameterTable
-from metaopt.reduce.bucket import Bucket, names_in, own_sums
+from metaopt.reduce.bucket import Bucket, own_sums
 from metaopt.reduce.launch_order import LaunchOrder
 from metaopt.reduce.micro_batch import Codec, MicroBatch
 from metaopt.reduce.reducer import Consumer, Names, Peers, Reduced, Reducer, Totals
@@ -85,11 +85,11 @@ class DataParallelReducer(Reducer):
         self._agreed = list(self._buckets)
 
     def layout(self) -> Names:
-        return names_in(self._buckets)
+        return self._layout_under(self.packing)
 
     def accepts(self, layout: Names, packing: int) -> bool:
         if self.stage:
-            return layout == names_in(self._buckets_under(packing))
+            return layout == self._layout_under(packing)
         return sorted(itertools.chain(*layout)) == sorted(itertools.chain(*self.layout()))
 
     def clear(self) -> None:
@@ -110,12 +110,13 @@ class DataParallelReducer(Reducer):
         shards = (shard for bucket in buckets for shard in bucket.shards)
         return sorted(shards, key=lambda shard: shard.param.index)
 
-    def _buckets_under(self, packing: int) -> list[Bucket]:
-        """Those that it would have."""
-        if packing == self.packing:
-            return self._buckets
-        generations = itertools.groupby(self.params, lambda param: param.generation)
-        return [bucket for _, params in generations for bucket in self._pack([*params], packing)]
+    def _layout_under(self, packing: int) -> Names:
+        """The `layout` that it would have."""
+        buckets = self._buckets
+        if packing != self.packing:
+            generations = itertools.groupby(self.params, lambda param: param.generation)
+            buckets = [b for _, params in generations for b in self._pack([*params], packing)]
+        return [[param.name for param in bucket.params] for bucket in buckets]
 
     def _pack(self, params: Sequence[Param], packing: int) -> list[Bucket]:
         size = self._bucket_bytes

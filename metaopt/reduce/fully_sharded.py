@@ -22,7 +22,7 @@ from metaopt.errors import MetaoptError
 from metaopt.parameters.initial_values import InitialValues
 from metaopt.parameters.placement import SHARD_DIM, is_sharded, placement_of, share_of
 from metaopt.parameters.table import Param, held
-from metaopt.reduce.bucket import Bucket, names_in
+from metaopt.reduce.bucket import Bucket
 from metaopt.reduce.micro_batch import MicroBatch
 from metaopt.reduce.reducer import Names, Peers
 from metaopt.reduce.row_bucket import OwnerBucket, RowBucket, regroup
@@ -126,7 +126,7 @@ class Stage3Reducer(Stage2Reducer):
             others = sorted(names for names in layout if not rows.issuperset(names))
             return set(itertools.chain(*layout)), others
 
-        return essence(layout) == essence(names_in(self._buckets_under(packing)))
+        return essence(layout) == essence(self._layout_under(packing))
 
     def load_state_dict(self, state: list[Any], layout: Names) -> None:
         if layout != self.layout():

@@ -91,9 +91,9 @@ def verify(
             if not (isinstance(updates, int) and updates > 0):
                 raise MetaoptError(f"updates must be a whole number above 0, but is {updates!r}.")
             strategy, built = copy.deepcopy(strategy), build()
-            elastic = ["elastic"] * registry.is_on(strategy, "elastic")
+            is_elastic = registry.is_on(strategy, "elastic")
             for member in registry.members():
-                lacks_twin = member.tier in _NO_TWIN or member.name in elastic
+                lacks_twin = member.tier in _NO_TWIN or (is_elastic and member.name == "elastic")
                 if lacks_twin and getattr(strategy, member.name):
                     member.disable(strategy)
                     unchecked.append(member.name)

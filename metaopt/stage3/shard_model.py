@@ -128,10 +128,12 @@ def _shard_unit(
         placement = dataclasses.replace(placement, shards=group.size, shard=part)
         share = Share(names[tensor], tensor, masters.dtype_of(tensor), placement, group, owner)
         by_group.setdefault(group, {})[tensor] = share
+    shares: dict[torch.Tensor, Share] = {}
     for group, own in by_group.items():
-        by_group[group] = own = dict(sorted(own.items(), key=lambda pair: _order_of(pair[1])))
-        allocate(list(own.values()), group.device)
-    if shares := {tensor: share for own in by_group.values() for tensor, share in own.items()}:
+        ordered = dict(sorted(own.items(), key=lambda pair: _order_of(pair[1])))
+        allocate(list(ordered.values()), group.device)
+        shares |= ordered
+    if shares:
         gatherer.add(list(shares.values()))
 
     blank = {t: shares[t].placement if t in shares else placement_of(t) for t in names if t.is_meta}

@@ -1,15 +1,14 @@
 """The release packed buckets in another way, and so gave a rank other shards."""
 
 import copy
-from dataclasses import replace
 from unittest import mock
 
 import pytest
-import torch
 from torch import nn
 
 import metaopt
 from metaopt.reduce.data_parallel import DataParallelReducer
+from tests.axes.jobs import muon
 from tests.support import jobs
 from tests.support.jobs import Job, accumulate, toggle
 from tests.support.spread import on_sizes
@@ -27,8 +26,8 @@ def unfreeze(model, optimizer, step):
     model[0].requires_grad_(step > 1)
 
 
-def job_with(fields, **more):
-    return Job(fields | accumulate(2), model, jobs.adamw, before=unfreeze, **more)
+def job_with(fields, optimizer=jobs.adamw):
+    return Job(fields | accumulate(2), model, optimizer, before=unfreeze)
 
 
 def as_released(cluster, job):
@@ -40,17 +39,12 @@ def as_released(cluster, job):
     return run
 
 
-def muon(model):
-    matrices, rest = ([p for p in model.parameters() if p.ndim == n] for n in (2, 1))
-    return [torch.optim.Muon(matrices), torch.optim.SGD(rest)]
-
-
 JOBS = {
     "stage0": job_with(toggle("ema")),
     "stage1": job_with(toggle("sharding") | toggle("ema") | toggle("amp", mode="master")),
     "stage2": job_with(toggle("sharding", stage=2)),
     "stage3": job_with(toggle("sharding", stage=3)),
-    "whole": replace(job_with(toggle("sharding", stage=3)), optimizer=muon),
+    "whole": job_with(toggle("sharding", stage=3), muon),
 }
 
 
