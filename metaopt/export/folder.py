@@ -21,7 +21,11 @@ _ENTRY_POINTS = (SINGLE, INDEX, "adapter_model.safetensors")
 
 
 class StagedFolder:
-    """A context in which files are written to `staging`, from where `commit` moves them."""
+    """A context in which files are written to `staging`, from where `commit` moves them.
+
+    A commit or a failure removes `staging` at once. Other ranks return as soon as they hear of
+    either, and may then list or copy the folder.
+    """
 
     def __init__(self, path: Path) -> None:
         self.path = path
@@ -34,14 +38,17 @@ class StagedFolder:
         self.staging.mkdir()
 
     def __exit__(self, *_: object) -> None:
-        shutil.rmtree(self.staging, ignore_errors=True)
+        self._remove_staging()
 
     @contextlib.contextmanager
     def writing(self) -> Iterator[None]:
         """A failure to write becomes an error that names the folder."""
         try:
             yield
-        except (OSError, SafetensorError) as error:
+        except Exception as error:
+            self._remove_staging()
+            if not isinstance(error, OSError | SafetensorError):
+                raise
             raise CheckpointError(f"The model can't be exported to {self.path}: {error}") from error
 
     def commit(self) -> None:
@@ -68,6 +75,10 @@ class StagedFolder:
                 (self.staging / name).replace(self.path / name)
         for folder in folders:
             _sync(folder)
+        self._remove_staging()
+
+    def _remove_staging(self) -> None:
+        shutil.rmtree(self.staging, ignore_errors=True)
 
 
 def _sync(path: Path) -> None:

@@ -5,6 +5,8 @@ import io
 import json
 import os
 import resource
+import shutil
+import time
 import weakref
 from unittest import mock
 
@@ -193,6 +195,24 @@ def test_a_failure_to_write_is_raised_on_all_ranks_and_keeps_the_old_export(clus
         metaopt.save_pretrained(model, tmp_path / "model.safetensors" / "below")
     assert [path.name for path in tmp_path.iterdir()] == ["model.safetensors"]
     assert_equal(read(tmp_path), dict(network(1).state_dict()))
+
+
+@pytest.mark.ranks(2)
+@pytest.mark.parametrize("failure", [None, OSError("No space left"), ValueError("A bug")], ids=repr)
+def test_no_rank_returns_before_a_slow_writer_has_cleaned_up(cluster, tmp_path, failure):
+    remove_tree = shutil.rmtree
+
+    def slowly(*args, **kwargs):
+        time.sleep(0.1)
+        remove_tree(*args, **kwargs)
+
+    with contextlib.ExitStack() as stack:
+        stack.enter_context(mock.patch.object(shutil, "rmtree", slowly))
+        if failure:
+            stack.enter_context(mock.patch.object(ShardFiles, "write", side_effect=failure))
+            stack.enter_context(pytest.raises(Exception, match=str(failure)))
+        metaopt.save_pretrained(network(), tmp_path)
+    assert os.listdir(tmp_path) == ([] if failure else ["model.safetensors"])
 
 
 @pytest.mark.ranks(2)
