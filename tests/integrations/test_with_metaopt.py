@@ -55,9 +55,9 @@ def t5():
     return transformers.T5ForConditionalGeneration(config)
 
 
-def with_adapter(model):
+def with_adapter(model, targets=("q_proj", "up_proj")):
     """It starts from the same values however the model was made, and they are not zeros."""
-    config = peft.LoraConfig(r=2, target_modules=["q_proj", "up_proj"], init_lora_weights=False)
+    config = peft.LoraConfig(r=2, target_modules=list(targets), init_lora_weights=False)
     return peft.get_peft_model(model, config)
 
 
@@ -83,6 +83,23 @@ def dpo_with_peft(load):
 
 def dpo_from_an_adapter(load):
     return dpo(load, model=load(llama, with_adapter))
+
+
+def dpo_from_an_adapter_of_embeddings(load):
+    pytest.importorskip("trl", "1.21", "Earlier ones leave these out of the reference's copy.")
+    warnings.filterwarnings("ignore", "Setting `save_embedding_layers`")
+    return dpo(load, model=load(llama, lambda model: with_adapter(model, ["embed_tokens"])))
+
+
+def dpo_from_a_blank_adapter(load):
+    """Until `weights=` is loaded, the adapter has real values that say it was never trained."""
+    model = load(llama, with_adapter)
+    if next(model.parameters()).is_meta:
+        model = with_adapter(llama())
+        for name, parameter in model.named_parameters():
+            if "lora_B" in name:
+                parameter.data.zero_()
+    return dpo(load, model=model)
 
 
 def seq2seq(load):
@@ -201,6 +218,8 @@ def stock(tmp_path_factory):
         (dpo_with_a_moving_reference, 2, 3, False),
         (dpo_with_peft, 2, 3, False),
         (dpo_from_an_adapter, 2, 3, True),
+        (dpo_from_an_adapter_of_embeddings, 2, 3, True),
+        (dpo_from_a_blank_adapter, 2, 1, True),
         (seq2seq, 2, 0, False),
         (seq2seq, 2, 1, False),
         (seq2seq, 2, 2, True),

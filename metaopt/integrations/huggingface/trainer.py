@@ -27,7 +27,7 @@ from metaopt.integrations.huggingface.arguments import (
     require_loss_by_rows,
 )
 from metaopt.integrations.huggingface.meta_device import (
-    adding_adapters_on_meta,
+    building_without_values,
     copy_to_reference_adapter,
     is_on_meta,
 )
@@ -344,7 +344,8 @@ def with_metaopt(cls: type[transformers.Trainer]) -> type[Any]:
             **kwargs: Any,
         ):
             self._take(strategy, weights)
-            with adding_adapters_on_meta(args[0] if args else kwargs.get("model")):
+            model = args[0] if args else kwargs.get("model")
+            with building_without_values(cls, model, has_weights=weights is not None):
                 super().__init__(*args, **kwargs)
 
     Subclass.__name__ = Subclass.__qualname__ = cls.__name__
