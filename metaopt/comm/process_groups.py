@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import os
 import weakref
 from collections.abc import Callable, Sequence
@@ -12,7 +13,7 @@ import torch.distributed as dist
 
 from metaopt.comm import sockets
 from metaopt.comm.accelerator import is_accelerator
-from metaopt.comm.backends.gloo import GlooGroup
+from metaopt.comm.backends.gloo import GlooGroup, threads_without_preemption
 from metaopt.comm.backends.relay import RelayGroup
 from metaopt.comm.backends.shared_memory import with_shared_memory
 from metaopt.comm.faults import communicating
@@ -86,7 +87,8 @@ class ProcessGroups:
             own, _ = dist.new_subgroups_by_enumeration(parts, self._timeout, backend)
             return own  # type: ignore[no-any-return]
 
-        with communicating("making process groups"), sockets.tracking():
+        threads = threads_without_preemption() if device.type == "cpu" else contextlib.nullcontext()
+        with communicating("making process groups"), sockets.tracking(), threads:
             handle = make() if all_pairs else connect_sparsely(make, len(ranks))
         return _kind_of_group(device)(ranks, ranks.index(self._rank), device, handle)
 

@@ -1,4 +1,7 @@
 import itertools
+import os
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 from unittest import mock
 
 import pytest
@@ -51,3 +54,28 @@ def test_nccl_is_given_no_complex_numbers(cluster):
     with mock.patch.object(group, "_start") as start:
         group.start_reduce_scatter(flat, bounds)
     assert [tensor.dtype for tensor in start.call_args.args[1:]] == [torch.float32] * 2
+
+
+@pytest.mark.skipif(not hasattr(os, "SCHED_BATCH"), reason="needs Linux")
+@pytest.mark.parametrize(
+    ("own", "is_allowed", "expected"),
+    [
+        ("SCHED_OTHER", True, "SCHED_BATCH"),
+        ("SCHED_OTHER", False, "SCHED_OTHER"),
+        ("SCHED_BATCH", True, "SCHED_BATCH"),
+    ],
+)
+def test_only_the_threads_of_gloo_stop_preempting(cluster, own, is_allowed, expected):
+    def make_and_look():
+        os.sched_setscheduler(0, getattr(os, own), os.sched_param(0))
+        before = set(Path("/proc/self/task").iterdir())
+        allowed = os.sched_setscheduler if is_allowed else mock.Mock(side_effect=PermissionError)
+        with mock.patch.object(os, "sched_setscheduler", allowed):
+            group, _ = make(cluster, GlooGroup, [])
+        assert group.all_reduce(torch.ones(1)) == group.size
+        new = set(Path("/proc/self/task").iterdir()) - before
+        assert {os.sched_getscheduler(int(task.name)) for task in new} == {getattr(os, expected)}
+        assert os.sched_getscheduler(0) == getattr(os, own)
+
+    with ThreadPoolExecutor(1) as thread:  # The rank's own policy stays for later tests.
+        thread.submit(make_and_look).result()

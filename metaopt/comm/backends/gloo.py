@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import contextlib
 import itertools
-from collections.abc import Sequence
+import os
+from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -98,8 +100,9 @@ class GlooGroup(Group):
             return Transfer()
         large = [[p for p in own if p.nbytes >= self.OWN_MESSAGE_BYTES] for own in parts]
         small = [[p for p in own if 0 < p.nbytes < self.OWN_MESSAGE_BYTES] for own in parts]
+        sizes = [sum(map(torch.numel, own)) for own in small]
         bundles = {
-            rank: torch.cat(own) if rank == self.rank else own[0].new_empty(sum(map(len, own)))
+            rank: torch.cat(own) if rank == self.rank else own[0].new_empty(sizes[rank])
             for rank, own in enumerate(small)
             if own
         }
@@ -142,6 +145,21 @@ class _PairedWork(NamedTuple):
 
     def wait(self) -> None:
         self.work.wait(torch_private.gloo_timeout(self.handle))
+
+
+@contextlib.contextmanager
+def threads_without_preemption() -> Iterator[None]:
+    """Threads that start inside inherit Linux's batch policy, so they pre-empt none as they wake.
+
+    gloo's socket thread spins on a lock that a sender holds. Where ranks fill the cores, it has
+    often just taken that sender's core.
+    """
+    with contextlib.ExitStack() as undo:
+        with contextlib.suppress(OSError):  # A sandbox may forbid it.
+            if hasattr(os, "SCHED_BATCH") and os.sched_getscheduler(0) == os.SCHED_OTHER:
+                os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
+                undo.callback(os.sched_setscheduler, 0, os.SCHED_OTHER, os.sched_param(0))
+        yield
 
 
 def add_up(first: torch.Tensor, others: Sequence[torch.Tensor], out: torch.Tensor) -> None:
