@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from contextlib import AbstractContextManager
 from datetime import timedelta
 from typing import Any, ClassVar, Self, TypeVar, cast
@@ -18,6 +18,10 @@ Function = TypeVar("Function", bound=Callable[..., Any])
 def version(tensor: torch.Tensor) -> int:
     """Counts in-place edits. Nothing public tells that a gradient was changed after backward."""
     return tensor._version
+
+
+def versions(tensors: Iterable[torch.Tensor]) -> list[int]:
+    return [tensor._version for tensor in tensors]
 
 
 def storage_identity(tensor: torch.Tensor) -> int:
@@ -42,9 +46,14 @@ def outside_transforms() -> AbstractContextManager[Any]:
     return torch._C._DisableFuncTorch()
 
 
-def never_compiled(function: Function) -> Function:
+def never_compiled(function: Function, recursive: bool = True) -> Function:
     """`torch.compiler.disable`, without importing the compiler before the first call."""
-    return cast(Function, torch._compile._disable_dynamo(function))
+    return cast(Function, torch._compile._disable_dynamo(function, recursive))
+
+
+def not_compiled_itself(function: Function) -> Function:
+    """Like `never_compiled`, but what it calls may be compiled."""
+    return never_compiled(function, recursive=False)
 
 
 def call_before_compiling(callback: Callable[[Any], None], enabled: bool = True) -> None:
@@ -55,6 +64,16 @@ def call_before_compiling(callback: Callable[[Any], None], enabled: bool = True)
         callback_handler.register_start_callback(callback)
     elif not enabled and callback in callback_handler.start_callbacks:
         callback_handler.remove_start_callback(callback)
+
+
+def set_active_ddp_module(module: Any) -> None:
+    """Nothing public has Dynamo split graphs. Of `module` it reads only `bucket_bytes_cap`."""
+    torch.nn.parallel.DistributedDataParallel._active_ddp_module = module
+
+
+def is_profiling() -> bool:
+    """`record_function` costs two operator calls even if no profiler listens."""
+    return torch._C._autograd._profiler_enabled()
 
 
 def base_of(tensor: torch.Tensor) -> torch.Tensor:

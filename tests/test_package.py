@@ -35,6 +35,11 @@ def test_the_wheel_trains_outside_the_checkout_without_the_extras(tmp_path):
     assert output_of(sys.executable, "-c", TRAIN, cwd=tmp_path, PYTHONPATH="site") == "lars True\n"
 
 
+def test_a_strategy_needs_no_compiler_whose_import_takes_seconds():
+    script = "import sys, metaopt.strategy; sys.exit('torch._dynamo' in sys.modules)"
+    assert subprocess.run([sys.executable, "-c", script]).returncode == 0
+
+
 def test_what_the_package_imports_is_required_or_an_extra():
     project = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]
     required = {re.match(r"\w+", each)[0] for each in project["dependencies"]}

@@ -224,5 +224,5 @@ def _real(flat: torch.Tensor) -> torch.Tensor:
 
 def places(buffer: torch.Tensor, parts: Sequence[torch.Tensor]) -> Sequence[torch.Tensor]:
     """Room for each of `parts`, one after the other, from the start of `buffer`."""
-    sizes = [len(part) for part in parts]
+    sizes = [part.numel() for part in parts]
     return buffer[: sum(sizes)].split(sizes) if sizes else []

@@ -1,8 +1,11 @@
 """Counts what this process sends through its groups, and names its work for the profiler."""
 
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
 
 from torch.profiler import record_function
+
+from metaopt import torch_private
 
 
 @dataclass
@@ -20,5 +23,5 @@ class Meter:
 meter = Meter()
 
 
-def span(name: str) -> record_function:
-    return record_function(f"metaopt::{name}")
+def span(name: str) -> AbstractContextManager[object]:
+    return record_function(f"metaopt::{name}") if torch_private.is_profiling() else nullcontext()

@@ -78,7 +78,7 @@ class _Recomputed(WrappedForward):
             return self.__wrapped__(*args, **kwargs)
         cached: list[torch.Tensor] = []
         given, earlier = [(args, kwargs)], _copy_containers((args, kwargs), cached)
-        versions = list(map(torch_private.version, cached))
+        versions = torch_private.versions(cached)
 
         def run(*_: torch.Tensor) -> Any:
             args, kwargs = given.pop() if given else _copy_containers(earlier, [])
@@ -90,7 +90,7 @@ class _Recomputed(WrappedForward):
         )
         # torch finds the generators to restore from the devices of positional tensors.
         output = checkpoint(run, *tensors_in((args, kwargs)), use_reentrant=False, **options)
-        if versions != list(map(torch_private.version, cached)):
+        if versions != torch_private.versions(cached):
             raise MetaoptError(
                 f"{type(self.module).__name__} wrote into its cache in place, so recompute can't "
                 "run it again. Train with use_cache=False, or with a DynamicCache."

@@ -153,7 +153,7 @@ class DriftCheck:
 
     def note_versions(self) -> None:
         """What has changed the weights so far has changed them alike on all ranks."""
-        self._versions = [torch_private.version(tensor) for _, tensor, _ in self._watched]
+        self._versions = self._current_versions()
 
     def facts_of_window(self, window: int) -> list[Fact]:
         """The settings, the weights that were edited, and this window's share of all weights."""
@@ -187,8 +187,13 @@ class DriftCheck:
         ]
 
     def _edited(self) -> list[int]:
-        pairs = enumerate(zip(self._watched, self._versions, strict=True))
-        return [i for i, ((_, tensor, _), seen) in pairs if torch_private.version(tensor) != seen]
+        if (current := self._current_versions()) == self._versions:
+            return []
+        pairs = enumerate(zip(current, self._versions, strict=True))
+        return [index for index, (now, seen) in pairs if now != seen]
+
+    def _current_versions(self) -> list[int]:
+        return torch_private.versions([tensor for _, tensor, _ in self._watched])
 
     def _facts_of(self, index: int, edited: bool) -> list[Fact]:
         name, tensor, placement = self._watched[index]

@@ -45,6 +45,8 @@ class Param:
     numel: int = field(init=False)
     """Of the local tensor."""
     form: tuple[Any, ...] = field(init=False)
+    _is_whole: bool = field(init=False, repr=False)
+    """Whether it is a plain tensor that is all here. Asking at each use slows a large table."""
 
     def __post_init__(self) -> None:
         self.note_form()
@@ -62,20 +64,21 @@ class Param:
     @property
     def local(self) -> torch.Tensor:
         # Looked up afresh, since the user may have given it other memory through `.data`.
-        return local_tensor(self.tensor)
+        return self.tensor if self._is_whole else local_tensor(self.tensor)
 
     def note_form(self) -> None:
-        self.placement = placement_of(self.tensor)
+        self.placement, self._is_whole = placement_of(self.tensor), not is_partial(self.tensor)
         self.numel, self.form = self.placement.local_shape.numel(), self.current_form()
 
     def current_form(self) -> tuple[Any, ...]:
         tensor = self.tensor
-        if share_of(tensor) is not None or self.placement.is_remote:  # It has no memory to change.
-            return ()
-        if is_dtensor(tensor):  # It ignores an assignment to `.data`.
-            return (torch_private.storage_identity(tensor),)
-        if self.placement.shard is not None:  # DeepSpeed changes the rest as it gathers and frees.
-            return (tensor.dtype,)
+        if not self._is_whole:
+            if share_of(tensor) is not None or self.placement.is_remote:  # No memory can change.
+                return ()
+            if is_dtensor(tensor):  # It ignores an assignment to `.data`.
+                return (torch_private.storage_identity(tensor),)
+            if self.placement.shard is not None:  # DeepSpeed changes the rest as it gathers.
+                return (tensor.dtype,)
         return tensor.dtype, tensor.device, tensor.shape, tensor.stride()
 
 

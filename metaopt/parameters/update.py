@@ -39,7 +39,8 @@ def weights_for(
 ) -> Iterator[dict[Shard, torch.Tensor]]:
     """Collective. The tensors that the optimizer is to see. Changes to them reach the shards."""
     weights = {shard: shard.weight for shard in shards}
-    joined = [s for s in shards if s.param.placement.split != shard_set.state_placement(s)[0].split]
+    split = (shard for shard in shards if shard.param.placement.split)
+    joined = [shard for shard in split if not shard_set.state_placement(shard)[0].split]
     for shard in joined:
         local = weights[shard]
         weights[shard] = shard_set.unsplit(shard.param, local.to(shard.stored.device)).to(local)

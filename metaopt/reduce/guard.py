@@ -53,7 +53,7 @@ class GradGuard:
 
     def __init__(self, table: ParameterTable) -> None:
         self._table = table
-        self._stand_ins: dict[torch.Tensor, MovedGradient] = {}
+        self._stand_ins: dict[Param, MovedGradient] = {}
         self._moved: Set[Param] = set()
 
     def present(self, may_be_edited: bool) -> list[torch.Tensor]:
@@ -77,19 +77,19 @@ class GradGuard:
     def place_stand_ins(self, moved: Set[Param]) -> None:
         self._moved = moved
         for param in moved:
-            tensor, stand_in = param.tensor, self._stand_ins.get(param.tensor)
+            tensor, stand_in = param.tensor, self._stand_ins.get(param)
             if stand_in is None or (param.placement.shards > 1 and stand_in.shape != tensor.shape):
-                stand_in = self._stand_ins[tensor] = MovedGradient(tensor)
+                stand_in = self._stand_ins[param] = MovedGradient(tensor)
             stand_in.added_to = stand_in.zeroed = False
             tensor.grad = stand_in
 
     def remove_stand_ins(self) -> MetaoptError | None:
         """Empty `.grad`. Returns an error if the user meant to leave some gradients out."""
-        params = self._table.params
-        if any(param.trainable and holds_values(param.tensor.grad) for param in params):
+        left = {p: grad for p in self._table.params if (grad := p.tensor.grad) is not None}
+        if any(holds_values(gradient) for param, gradient in left.items() if param.trainable):
             raise self.further_gradient()
-        kept = {p for p in self._moved if not getattr(p.tensor.grad, "zeroed", True)}
-        for param in params:
+        kept = {p for p in self._moved if not getattr(left.get(p), "zeroed", True)}
+        for param in left:
             param.tensor.grad = None
         # `zero_grad` of the optimizer or of the whole model is harmless.
         if len(kept) == len(self._moved) or set(self._table.model.parameters()).isdisjoint(

@@ -96,16 +96,17 @@ class SharedGroup(GlooGroup):
     def _offer(self, parts: Parts) -> tuple[int, Read]:
         """For an all-gather: the start of this rank's message, and how to read the others'."""
         own, dtype = parts[self.rank], next(itertools.chain(*parts)).dtype
+        sizes = [sum(map(torch.numel, each)) for each in parts]
         if len(own) != 1 or (start := self._expose(own[0])) is None:
-            copy, start = self._new_message(sum(map(len, own)), dtype)
+            copy, start = self._new_message(sizes[self.rank], dtype)
             torch_private.copy_all(places(copy, own), own)
 
         def read(starts: Sequence[int]) -> None:
             for peer in self._peers():
-                message = self._buffers[peer].read(starts[peer], sum(map(len, parts[peer])), dtype)
+                message = self._buffers[peer].read(starts[peer], sizes[peer], dtype)
                 torch_private.copy_all(parts[peer], places(message, parts[peer]))
 
-        meter.count(sum(part.nbytes for part in own) * (self.size - 1))
+        meter.count(sizes[self.rank] * dtype.itemsize * (self.size - 1))
         return start, read
 
     def _expose(self, message: torch.Tensor) -> int | None:

@@ -13,6 +13,7 @@ from typing import Any, NoReturn
 import torch
 from torch import nn
 
+from metaopt import torch_private
 from metaopt.errors import MetaoptError
 from metaopt.meta.context_parallel.attention import adapt_attention
 from metaopt.meta.context_parallel.sequence import Sequence, Unjoined
@@ -42,7 +43,7 @@ class CutBlock(WrappedForward):
     def __reduce__(self) -> NoReturn:
         raise MetaoptError("A split model can't be pickled or copied. Use metaopt.full_state_dict.")
 
-    @torch.compiler.disable(recursive=False)  # type: ignore[untyped-decorator]
+    @torch_private.not_compiled_itself
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         hidden = tensors_in((args, kwargs))[0]
         if hidden.ndim != 3:

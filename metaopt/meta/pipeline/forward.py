@@ -220,7 +220,7 @@ class BlockForward(WrappedForward):
         super().__init__(module)
         self.name, self.stage, self.device, self.current = name, stage, device, current
 
-    @torch.compiler.disable(recursive=False)  # type: ignore[untyped-decorator]
+    @torch_private.not_compiled_itself
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         if (run := self.current()) is None:  # As when backward computes the block again.
             return self.compute(args, kwargs)
