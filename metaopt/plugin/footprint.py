@@ -91,7 +91,8 @@ class Footprint:
         self.gradients = self.precise_share if settings.stage > 1 else self._precise
         if settings.stage < 2 and micro_batches == 1 and sent < self._precise and not alone:
             self.gradients = sent + self.precise_share
-        bucket = bucket_bytes_for(int(self._stored(trained)), int(settings.bucket_mb * 2**20))
+        limit = int(settings.bucket_mb * 2**20)
+        bucket = bucket_bytes_for(int(self._stored(trained)), limit, settings.stage)
         self.buffers = 0.0 if alone else 2.0 * min(bucket, self._precise)
 
         # Backward finds the last two units still there, and reads no embedding's values.

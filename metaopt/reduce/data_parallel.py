@@ -122,7 +122,7 @@ class DataParallelReducer(Reducer):
         size = self._bucket_bytes
         if is_current := packing > 1:
             total = sum(param.numel * param.tensor.dtype.itemsize for param in params)
-            size = bucket_bytes_for(total, size)
+            size = bucket_bytes_for(total, size, self.stage)
         by_peers = collections.defaultdict(list)
         for param in reversed(params):  # Backward meets them in roughly this order.
             by_peers[self.peers_of(param.placement)].append(param)

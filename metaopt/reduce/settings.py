@@ -12,13 +12,13 @@ from metaopt.parameters.master_weights import HalfWeights
 BUCKET_MB = 16.0
 
 
-def bucket_bytes_for(total: int, limit: int) -> int:
-    """The size of the buckets for `total` bytes of parameters: an eighth, but at least 2 MiB.
+def bucket_bytes_for(total: int, limit: int, stage: int) -> int:
+    """The size of the buckets for `total` bytes of parameters.
 
-    The few in transit then take little memory beside the model, and the last one, which no compute
-    hides, takes little time.
+    Under sharding it is an eighth, but at least 2 MiB, so that the few in transit take little
+    memory beside the model. Without, all are kept anyway, and fewer messages are faster.
     """
-    return min(max(total // 8, 2 * 2**20), limit)
+    return min(max(total // 8, 2 * 2**20), limit) if stage else limit
 
 
 @dataclass(frozen=True, kw_only=True)
