@@ -72,6 +72,10 @@ def adamw(model: nn.Module) -> torch.optim.Optimizer:
     return torch.optim.AdamW(model.parameters(), fused=True)
 
 
+def foreach_adamw(model: nn.Module) -> torch.optim.Optimizer:
+    return torch.optim.AdamW(model.parameters(), foreach=True)
+
+
 def sgd(model: nn.Module) -> torch.optim.Optimizer:
     return torch.optim.SGD(model.parameters(), 0.1, momentum=0.9)
 
@@ -139,6 +143,9 @@ CONTENDERS = BASIC | {
         for stage, name in enumerate(STAGES)
     },
     "metaopt stage 1, clipping": partial(ours, stage=1, gradient_clip=True),
+    "metaopt stage 1, foreach AdamW, clipping, no check": partial(
+        ours, stage=1, inner=foreach_adamw, gradient_clip=True, skip_nonfinite=False
+    ),
     "metaopt stage 1, LARS": partial(ours, stage=1, inner=sgd, lars=True),
     "metaopt stage 1, LAMB": partial(ours, stage=1, lamb=True),
     "metaopt stage 1, offload": partial(ours, stage=1, offload=True, **MASTERS),
@@ -179,7 +186,7 @@ class Counter(TorchDispatchMode):
         if self.is_on_device((args, kwargs)):
             written = args[:1] if name.endswith("_") else kwargs or {}
             self._on_device |= {id(s): s for s in _storages((result, written))}
-        if name.startswith("_fused_"):
+        if name.startswith(("_fused_", "_foreach_addcdiv_")):
             self.counts.early_reads = self.reads
         return result
 

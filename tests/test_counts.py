@@ -83,6 +83,10 @@ def test_a_further_tensor_costs_less_than_two_operations(name, reads):
     assert early_reads == reads
 
 
+def test_with_no_check_any_optimizer_updates_before_the_norm_is_read():
+    assert elsewhere(extra, "metaopt stage 1, foreach AdamW, clipping, no check")[1] == 0
+
+
 def calls_in_a_step(stage, ranks, keeps_whole):
     (counts,) = benchmark_modules("counts")
     inner = torch.optim.Adafactor if keeps_whole else torch.optim.AdamW

@@ -59,8 +59,8 @@ class GradientClip(GradientTier):
             self._seen, self._clipped = self._seen + 1, self._clipped + (factor < 1)
         self.inner.step()
 
-    def _can_queue(self) -> bool:
-        return self.config.max_value is None and self.inner._can_queue()
+    def _can_queue(self, may_skip: bool) -> bool:
+        return self.config.max_value is None and self.inner._can_queue(may_skip)
 
     def _queue(self, update: DeviceUpdate) -> None:
         factor = self.config.max_norm / (update.norm * update.factor + 1e-6)

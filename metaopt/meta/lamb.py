@@ -91,7 +91,7 @@ class Lamb(RuleTier):
     def step(self) -> None:
         self._update(skip=None)
 
-    def _can_queue(self) -> bool:
+    def _can_queue(self, may_skip: bool) -> bool:
         return not any(group.get("state_dtype") for group in self.job.param_groups)
 
     def _queue(self, update: DeviceUpdate) -> None:

@@ -88,7 +88,7 @@ class Lars(RuleTier):
     def step(self) -> None:
         self._update(skip=None)
 
-    def _can_queue(self) -> bool:
+    def _can_queue(self, may_skip: bool) -> bool:
         groups = self.job.param_groups
         return all(group["momentum"] > 0 and not group.get("state_dtype") for group in groups)
 

@@ -63,8 +63,8 @@ class SkipNonFinite(GradientTier):
                 "limit is skip_nonfinite_configs['max_in_a_row']."
             )
 
-    def _can_queue(self) -> bool:
-        return self.inner._can_queue()
+    def _can_queue(self, may_skip: bool) -> bool:
+        return self.inner._can_queue(may_skip=True)
 
     def _queue(self, update: DeviceUpdate) -> None:
         update.skip = update.norm.isfinite().logical_not().float()

@@ -67,6 +67,8 @@ class ShardSet:
         """Of the ranks that have a shard, one owns it: it counts it in norms, and saves it."""
         self.count = 1 if group is None else group.size
         """Into how many shares the data axis divides an update."""
+        self.are_float32 = True
+        """Whether every rank's shards have their `weight` and `gradient` in float32."""
         self._topology, self._group, self._expert_group = topology, group, expert_group
         self._is_split = topology.size("tensor") * topology.size("expert") > 1
         self._slices = group is not None and not keep_whole
@@ -87,18 +89,15 @@ class ShardSet:
         self.masters.attach(shards, self.offload)
         parts = {shard: (shard.param.placement, shard.elements) for shard in shards}
         self.owned.update(owned_by(self._topology, parts, self.count))
+        dtype_of = self.masters.original_dtypes.get
+        self.are_float32 = all(
+            param.tensor.dtype is torch.float32 or dtype_of(param.name) in _AT_MOST_FLOAT32
+            for param in self.table.params
+        )
         self.fit_state(params)
 
     def clear(self) -> None:
         self.all, self.owned, self.masters.shards, self.masters.blocks = [], set(), [], []
-
-    def are_float32(self) -> bool:
-        """Whether every rank's shards have their `weight` and `gradient` in float32."""
-        dtype_of = self.masters.original_dtypes.get
-        return all(
-            param.tensor.dtype is torch.float32 or dtype_of(param.name) in _AT_MOST_FLOAT32
-            for param in self.table.params
-        )
 
     def sum_per_tensor(self, shards: Sequence[Shard], values: torch.Tensor) -> torch.Tensor:
         """Collective. Row i, a sum over `shards[i]`, becomes the sum over its whole tensor."""

@@ -77,9 +77,12 @@ class Layer:
     def _compression(self) -> Compression:
         return self.inner._compression()
 
-    def _can_queue(self) -> bool:
-        """Whether `_queue` does all that `step` would do to the weights. All ranks answer alike."""
-        return self.inner._can_queue()
+    def _can_queue(self, may_skip: bool) -> bool:
+        """Whether `_queue` does all that `step` would do to the weights. All ranks answer alike.
+
+        `may_skip` says whether a layer further out will set `update.skip`.
+        """
+        return self.inner._can_queue(may_skip)
 
     def _queue(self, update: DeviceUpdate) -> None:
         """Collective. Inside the `parallel` tier, make the update with no look at the device.
@@ -279,8 +282,8 @@ class MetaOptimizer(Layer):
         else:
             self.step()
 
-    def _can_queue(self) -> bool:
-        return type(self).step is Layer.step and self.inner._can_queue()
+    def _can_queue(self, may_skip: bool) -> bool:
+        return type(self).step is Layer.step and self.inner._can_queue(may_skip)
 
     def __init_subclass__(cls, **kwargs: Any) -> None:
         super().__init_subclass__(**kwargs)

@@ -52,16 +52,17 @@ class UserOptimizer(Layer):
     def step(self) -> None:
         self._step(skip=None)
 
-    def _can_queue(self) -> bool:
-        """Whether torch's fused kernels, and nothing else, will see the gradient."""
+    def _can_queue(self, may_skip: bool) -> bool:
+        """Whether only the user's optimizers see the gradient. To skip, they must be fused."""
         job = self._job
         if job.shards.offload or job.window.has_step_hooks:
             return False
-        return (
-            all(type(m).update_shards is MetaOptimizer.update_shards for m in self._members)
-            and all(type(optimizer) in _FUSED for optimizer in job.table.optimizers)
+        if any(type(m).update_shards is not MetaOptimizer.update_shards for m in self._members):
+            return False
+        return not may_skip or (
+            all(type(optimizer) in _FUSED for optimizer in job.table.optimizers)
             and all(group.get("fused") for group in job.table.groups)
-            and job.shards.are_float32()
+            and job.shards.are_float32
         )
 
     def _queue(self, update: DeviceUpdate) -> None:
@@ -69,7 +70,7 @@ class UserOptimizer(Layer):
 
     def _step(self, skip: torch.Tensor | None) -> None:
         gradient, handed = self._job.gradient, {}
-        if self._can_queue():  # The kernels divide as they go, which spares a pass over memory.
+        if self._can_queue(may_skip=True):  # Fused kernels divide too, which spares a pass.
             shards = list(gradient.shards)
             handed = {"grad_scale": gradient.take_divisor(), "found_inf": skip}
         else:
@@ -117,8 +118,8 @@ class CountUpdates(Layer):
             job.outcome.applied = True
             job.updates += 1
 
-    def _can_queue(self) -> bool:
-        return not self._job.shards.offload and self.inner._can_queue()
+    def _can_queue(self, may_skip: bool) -> bool:
+        return not self._job.shards.offload and self.inner._can_queue(may_skip)
 
     def _queue(self, update: DeviceUpdate) -> None:
         gradient = self._job.gradient

@@ -2,6 +2,7 @@
 
 import copy
 import math
+from unittest import mock
 
 import pytest
 import torch
@@ -110,6 +111,36 @@ def test_without_the_check_a_nonfinite_gradient_is_applied(cluster):
         jobs.train(cluster, job, net, optimizer, [0])
     assert optimizer.last_step.applied
     assert net[0].weight.isnan().all()
+
+
+class LazySGD(torch.optim.Optimizer):
+    """It knows its first step by a parameter's having no entry in the state."""
+
+    def __init__(self, model):
+        super().__init__(model.parameters(), {"lr": 0.1})
+
+    def step(self):
+        for p in (p for p in self.param_groups[0]["params"] if p.grad is not None):
+            if p not in self.state:
+                self.state[p] = {"sum": torch.zeros_like(p)}
+            p.data.sub_(self.state[p]["sum"].add_(p.grad), alpha=0.1)
+
+
+@spread(
+    update={
+        "lazy": (ENGINES["data_parallel"], LazySGD),
+        "stage 1": (ENGINES["stage1"] | CLIP, jobs.adamw),
+        "stage 3": (ENGINES["stage3"] | CLIP | accumulate(2), jobs.sgd),
+    }
+)
+def test_without_the_check_any_optimizer_is_queued_and_equals_the_oracle(cluster, update):
+    job = Job(update[0] | {"skip_nonfinite": False}, model, update[1])
+    spy = mock.patch.object(
+        Gradient, "scale_on_device", autospec=True, side_effect=Gradient.scale_on_device
+    )
+    with on_accelerator_path(), spy as queued:
+        _, optimizer = jobs.check(cluster, job, tolerance=TOLERANCE)
+    assert queued.call_count == optimizer.updates > 0
 
 
 @spread(engine=ENGINES)

@@ -186,8 +186,8 @@ class Amp(PrecisionTier):
                 )
         self.inner.step()
 
-    def _can_queue(self) -> bool:
-        return self.inner._can_queue()  # Its `step` only keeps the scale.
+    def _can_queue(self, may_skip: bool) -> bool:
+        return self.inner._can_queue(may_skip)  # Its `step` only keeps the scale.
 
     def state_dict(self) -> dict[str, Any]:
         return {} if self._scale is None else asdict(self._scale)

@@ -43,7 +43,8 @@ class ParallelTier(MetaOptimizer):
         last = job.last_gradient = LastGradient(
             math.nan, *gradient.owned_squares(), gradient.shards
         )
-        if is_accelerator(self.job.device) and job.shards.are_float32() and self.inner._can_queue():
+        gains = is_accelerator(self.job.device) and job.shards.are_float32
+        if gains and self.inner._can_queue(may_skip=False):
             self._run_ahead(gradient, DeviceUpdate(norm))
         else:
             gradient.finish_measuring()
@@ -54,7 +55,8 @@ class ParallelTier(MetaOptimizer):
 
     def _run_ahead(self, gradient: Gradient, update: DeviceUpdate) -> None:
         """Queue the update first, so that the device has work while the host waits for the norm."""
-        states = [(shard, dict(shard.state)) for shard in gradient.shards]
+        skippable = gradient.shards if self.inner._can_queue(may_skip=True) else ()
+        states = [(shard, dict(shard.state)) for shard in skippable]
         self.inner._queue(update)
         gradient.finish_measuring(may_overflow=False)
         if update.skip is not None and not gradient.is_finite:
