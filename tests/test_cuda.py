@@ -73,6 +73,23 @@ def test_ranks_that_share_a_gpu_equal_the_oracle(name):
     run(size, "gloo", equals_the_oracle, job=job, tolerance=tolerance)
 
 
+def first_backward_at_stage_2(cluster):
+    with sharing_one_gpu(cluster):
+        model = nn.Sequential(*(nn.Linear(1024, 1024, bias=False) for _ in range(32))).cuda()
+        strategy = metaopt.DistributedStrategy(**toggle("sharding", stage=2, bucket_mb=4))
+        _, optimizer = metaopt.compose(model, jobs.sgd(model), strategy)
+        loss, held = model(torch.ones(1, 1024, device=GPU)).sum(), []
+        model[0].weight.register_hook(lambda _: held.append(torch.cuda.memory_allocated()))
+        before = torch.cuda.memory_allocated()
+        optimizer.minimize(loss)
+    assert held[0] - before < sum(p.nbytes for p in model.parameters()) / 2
+
+
+@needs_gpu
+def test_stage_2_never_has_all_of_the_first_gradient_on_the_gpu():
+    run(2, "gloo", first_backward_at_stage_2)
+
+
 def collectives_of_one_rank(cluster):
     group = Group([0], 0, cluster.device, dist.group.WORLD)
     for dtype in (torch.float64, torch.float32, torch.float16, torch.bfloat16, torch.complex64):

@@ -126,6 +126,11 @@ class Bucket:
                     yield pending[span.start : span.stop]
         yield pending[self.layout.spans[-1].stop :]
 
+    def move_to_host(self) -> None:
+        """Keep what is pending in host memory until it is next needed."""
+        if self.pending is not None and self.pending is not self._buffer:
+            self.pending = self.pending.cpu()
+
     def send(self, divisor: float) -> Transfer:
         """Collective. Wait for a bucket's transfers in the order in which they began."""
         scratch, is_first = self._group.scratch, self.total is None
@@ -244,6 +249,8 @@ class Bucket:
                 self.pending = self._buffer_in(dtype)
             else:
                 self.pending = self._group.scratch.take(self.layout.size, dtype, self._group.device)
+        elif self.pending.is_cpu:
+            self.pending = self.pending.to(self._group.device)
         return self.pending
 
     def _buffer_in(self, dtype: torch.dtype) -> torch.Tensor:

@@ -65,8 +65,6 @@ class DataParallelReducer(Reducer):
         self._divisor = 1.0
         self._transfers: collections.deque[Transfer] = collections.deque()
         self._launch_order = LaunchOrder(group)
-        if self.stage == 2:
-            self._launch_order.judge_by_forward(table.model)
         self._adopt(*self._groups)
 
     def _adopt(self, *groups: Group) -> None:

@@ -10,15 +10,11 @@ from __future__ import annotations
 import math
 from collections.abc import Collection
 
-import torch
 import torch.distributed as dist
-from torch import nn
-from torch.utils.hooks import RemovableHandle
 
 from metaopt import torch_private
 from metaopt.comm.accelerator import is_accelerator
 from metaopt.comm.group import Group
-from metaopt.model.forward import entry_points
 
 
 class LaunchOrder:
@@ -36,33 +32,17 @@ class LaunchOrder:
         self._counted: dict[str, bool] = {}
         self._most = self._at_start = 0
         self._expected = math.inf if self._matters else 0
-        self._hooks: list[RemovableHandle] = []
 
-    def judge_by_forward(self, model: nn.Module) -> None:
-        """Have the first pass's buckets wait only if the model calls a collective in forward.
-
-        It suits a rank that may have no room for all of the gradient.
-        """
-        self._expected = 0
-        for module in entry_points(model) if self._matters else ():
-            self._hooks.append(module.register_forward_pre_hook(self._before_forward))
-            self._hooks.append(module.register_forward_hook(self._after_forward))
-
-    def _before_forward(self, *_: object) -> None:
-        if not torch.compiler.is_compiling():
-            self._at_start = self._launched()
-
-    def _after_forward(self, *_: object) -> None:
-        if not torch.compiler.is_compiling() and self._launched() > self._at_start:
-            self._expected = math.inf
+    @property
+    def is_unknown(self) -> bool:
+        """Whether buckets wait for the end of backward, for want of a count."""
+        return self._expected == math.inf
 
     def leave_out(self, groups: Collection[Group]) -> None:
         """These are the reducer's own."""
         self._counted |= {group.handle.group_name: False for group in groups if group.size > 1}
 
     def begin(self) -> None:
-        while self._hooks:
-            self._hooks.pop().remove()
         self._at_start = self._launched()
 
     def may_send(self) -> bool:

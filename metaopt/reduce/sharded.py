@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 import weakref
 from collections.abc import Sequence, Set
 
@@ -82,6 +83,12 @@ class Stage2Reducer(Stage1Reducer):
 
     kind = "stage 2"
     stage = 2
+
+    def _send_ready(self) -> None:
+        if self._launch_order.is_unknown:  # The device may have no room for all of the gradient.
+            for bucket in itertools.islice(self._due, self._count_ready()):
+                bucket.move_to_host()
+        super()._send_ready()
 
     def _count_ready(self) -> int:
         # One unused parameter must not keep all other gradients in memory: once two buckets

@@ -11,11 +11,12 @@ from torch import nn
 
 import metaopt
 from metaopt.comm.group import Group
+from metaopt.reduce.bucket import Bucket
 from metaopt.reduce.gradient import Gradient
 from tests.support import jobs
 from tests.support.jobs import CLIP, ENGINES, LARS, Job, accumulate, toggle
 from tests.support.measure import on_accelerator_path
-from tests.support.spread import on_sizes, spread
+from tests.support.spread import spread
 
 TOLERANCE = 2e-6  # float32's
 
@@ -177,11 +178,11 @@ def test_drift_is_found_within_100_windows_though_its_checksum_is_read_late(clus
 
 
 class Exchanging(nn.Module):
-    """It calls a collective between its layers, and only rank 0 uses the last ones."""
+    """Its backward calls a collective between its layers, and only rank 0 uses the last ones."""
 
-    def __init__(self, launches, in_forward):
+    def __init__(self, launches):
         super().__init__()
-        self.layers, self.launches, self.in_forward = jobs.mlp(), launches, in_forward
+        self.layers, self.launches = jobs.mlp(), launches
 
     def exchange(self, _):
         self.launches.append("model")
@@ -189,23 +190,11 @@ class Exchanging(nn.Module):
 
     def forward(self, x):
         (hidden := self.layers[:2](x)).register_hook(self.exchange)
-        if self.in_forward:
-            self.exchange(hidden)
         return self.layers[2 : 3 if dist.get_rank() else 5](hidden)
 
 
-@on_sizes(
-    ["stage", "in_forward", "first"],
-    [
-        (2, "data_parallel", "data_parallel", False, 0),
-        (2, "stage2", "stage2", True, 0),
-        (3, "stage2", "stage2", True, 0),
-        (3, "stage2-in_backward_only", "stage2", False, 1),  # Nothing warns its first pass.
-    ],
-)
-def test_all_ranks_launch_buckets_and_the_models_collectives_in_one_order(
-    cluster, stage, in_forward, first
-):
+@spread(engine=jobs.WHOLE_WEIGHTS)
+def test_all_ranks_launch_buckets_and_the_models_collectives_in_one_order(cluster, engine):
     def loss(net, step, rank):
         return net(jobs.batch(step, rank)[0]).square().mean(), 1
 
@@ -214,24 +203,30 @@ def test_all_ranks_launch_buckets_and_the_models_collectives_in_one_order(
         return original(group, collective, *arguments)
 
     launches, original = [], Group._start
-    job = Job(ENGINES[stage], lambda: Exchanging(launches, in_forward), loss=loss)
+    job = Job(engine, lambda: Exchanging(launches), loss=loss)
     with on_accelerator_path(), pytest.MonkeyPatch.context() as patch:
         net, optimizer = jobs.compose(cluster, job)
-        jobs.train(cluster, job, net, optimizer, range(first))
-        launches.clear()
         patch.setattr(Group, "_start", start)
-        jobs.train(cluster, job, net, optimizer, range(first, 3))
+        jobs.train(cluster, job, net, optimizer, range(3))
     assert all(theirs == launches for theirs in cluster._everyone.gather_objects(launches))
 
 
 @pytest.mark.ranks(2)
-def test_stage_2_holds_no_first_gradient_back_for_a_collective_of_the_script(cluster):
-    with on_accelerator_path(), pytest.MonkeyPatch.context() as patch:
+def test_at_stage_2_the_first_gradient_waits_in_host_memory_and_later_ones_leave(cluster):
+    def note(_):
+        seen.append((bool(moves.call_count), bool(sends.call_count)))
+
+    with (
+        on_accelerator_path(),
+        mock.patch.object(Bucket, "move_to_host", autospec=True) as moves,
+        mock.patch.object(Bucket, "send", autospec=True, side_effect=Bucket.send) as sends,
+    ):
         net, optimizer = jobs.compose(cluster, job := Job(ENGINES["stage2"]))
-        dist.all_reduce(torch.ones(1))
-        launches, original, seen = [], Group._start, []
-        patch.setattr(Group, "_start", lambda *args: launches.append(args) or original(*args))
-        net[0].weight.register_hook(lambda _: seen.append(len(launches)))
-        jobs.train(cluster, job, net, optimizer, range(2))
-    assert seen[0] > 0
-    assert net._forward_hooks == net._forward_pre_hooks == {}
+        seen = []
+        net[0].weight.register_hook(note)
+        for step in range(2):
+            moves.reset_mock()
+            sends.reset_mock()
+            dist.all_reduce(torch.ones(1))  # The script's own is none of the model's.
+            jobs.train(cluster, job, net, optimizer, [step])
+    assert seen == [(True, False), (False, True)]
