@@ -21,6 +21,7 @@ from metaopt.comm.accelerator import is_accelerator
 from metaopt.comm.agreement import together
 from metaopt.comm.tensors import broadcast_tensors
 from metaopt.errors import MetaoptError, StrategyError, StrategyWarning
+from metaopt.model.blocks import find_blocks
 from metaopt.model.forward import unwrap_forwards
 from metaopt.model.names import names_in, shared_buffers
 from metaopt.parameters.initial_values import InitialValues
@@ -36,6 +37,8 @@ from metaopt.plugin.context import Context
 from metaopt.plugin.hardware import memory_of
 from metaopt.plugin.job import Job
 from metaopt.reduce.create import create_reducer
+from metaopt.reduce.graph_splitting import split_compiled_graphs
+from metaopt.reduce.reducer import Reducer
 from metaopt.reduce.window import Window
 from metaopt.runtime import preflight
 from metaopt.runtime.healing import new_membership
@@ -197,6 +200,8 @@ def _start(
     reducer = create_reducer(
         plan.strategy.engine, settings, table, initial, cluster=cluster, grid=grid, device=device
     )
+    if _gains_from_split_graphs(plan, reducer):
+        split_compiled_graphs(table.model, owner=reducer)
     drop_remote(table, reducer.masters, device)
     table.watch_model()
     table.on_load = reducer.masters.note_load
@@ -218,6 +223,17 @@ def _start(
     precise_weights = shards.precise_weights if settings.half_weights else dict
     Link(topology, precise_weights, is_transformed).attach(table.model)
     return job
+
+
+def _gains_from_split_graphs(plan: Plan, reducer: Reducer) -> bool:
+    """Whether buckets travel during backward, and nothing else parts the model's graph."""
+    grid, group = plan._innermost().grid, reducer.group
+    is_parted = (
+        plan._settings().stage == 3
+        or grid.size(*MODEL_AXES) * grid.size("expert") > 1
+        or ("compile" in plan.applied and find_blocks(reducer.table.model))
+    )
+    return plan.strategy.engine == "native" and group.size > 1 and group.overlaps and not is_parted
 
 
 def _transform(plan: Plan, table: ParameterTable, topology: Topology) -> None:
