@@ -48,6 +48,7 @@ CASES = {
     "whole tensors, stage 2": (2, Job(ENGINES["stage2"] | accumulate(2), optimizer=adafactor)),
     "complex": (3, Job(ENGINES["stage2"], complex_model, loss=complex_loss)),
     "float16": (2, Job(ENGINES["stage1"] | FLOAT16, jobs.casting_mlp)),
+    "casts": (3, Job(ENGINES["stage3"], jobs.casting_mlp)),
     "masters": (2, Job(ENGINES["data_parallel"] | MASTER | LARS)),
     "masters, stage 1": (2, Job(ENGINES["stage1"] | MASTER | accumulate(2))),
     "masters, stage 2": (2, Job(ENGINES["stage2"] | MASTER | accumulate(2) | CLIP)),

@@ -44,6 +44,7 @@ def stage(number, **more):
         (3, stage(1) | MASTER | accumulate(2)),
         (3, stage(2) | accumulate(2)),
         (3, stage(3)),
+        (2, stage(3) | toggle("amp", dtype="bfloat16")),
         (4, stage(3, sharding_degree=2) | MASTER),
         (4, stage(1) | toggle("bmuf", replica_size=2, global_sync_iter=1)),
         (3, toggle("diloco", inner_steps=1, comm_dtype="bfloat16")),

@@ -178,6 +178,7 @@ def forecast(
         device_type=device_type,
         micro_batches=inside.micro_batches,
         passes=inside.passes,
+        autocasts="amp" in plan.applied and "compile" not in plan.applied,
     )
     for member, context in reversed(plan._stack):
         member.estimate(footprint, context)

@@ -49,6 +49,7 @@ class Footprint:
         device_type: str,
         micro_batches: int,
         passes: int,
+        autocasts: bool = False,
     ) -> None:
         self._hosts, self._grid, self._on_cpu = hosts, grid, device_type == "cpu"
         self._data = data = grid.partition(*DATA_AXES)
@@ -100,6 +101,10 @@ class Footprint:
         read = {parameter for layer in layers for parameter in layer.parameters(recurse=False)}
         again = [unit for unit in units[:-2] if not read.isdisjoint(unit)]
         gathers = [p for unit in units + again * settings.reshard_after_forward for p in unit]
+        # Under autocast, trained matrices travel in half precision, unless an embedding has them.
+        tables = {m.weight for m in model.modules() if isinstance(m, nn.Embedding)}
+        matrices = {p for p in trained if p.ndim > 1 and p.dtype is torch.float32}
+        casts = matrices - {*tables, *local_sizes} if autocasts and not halved else set()
         for is_expert, axes, degree in (
             (False, DATA_AXES, settings.degree),
             (True, ("expert_data",), self._expert_degree),
@@ -114,7 +119,8 @@ class Footprint:
             self._send("gradients", sharers, rounds * size)
             self._send("gradients", copies, 2 * size / degree, ring=True)
             self._send("weights", sharers, self._stored([*(own & {*trained}) - sharded]))
-            self._send("weights", sharers, rounds * self._stored([p for p in gathers if p in own]))
+            gathered = sum(self._stored([p]) / (1 + (p in casts)) for p in gathers if p in own)
+            self._send("weights", sharers, rounds * gathered)
 
     @property
     def traffic(self) -> Mapping[str, Sequence[float]]:

@@ -171,6 +171,7 @@ class Stage3Reducer(Stage2Reducer):
     def end(self) -> None:
         self._gatherer.drop()
         self._collect(self.params)
+        self._gatherer.agree_on_casts()
         self._order.close(Request.END_OF_BACKWARD)
         super().end()
 

@@ -100,17 +100,18 @@ class GuardedExport(_Wrapper):
 
 @contextlib.contextmanager
 def _gathered(places: Sequence[Place], gatherer: Gatherer) -> Iterator[None]:
-    wholes = {p.parameter: gatherer.whole(p.parameter._metaopt_share, True) for p in places}
-    stand_ins = _stand_ins(wholes)
+    trains, parameters = torch.is_grad_enabled(), [place.parameter for place in places]
+    copies = {p: gatherer.whole(p._metaopt_share, True, casts=trains) for p in parameters}
+    stand_ins = _stand_ins(copies)
+    wholes = {p: whole for p, whole in copies.items() if whole.dtype == p.dtype}
     pinned = [parameter for parameter in wholes if parameter._metaopt_share.pinned is None]
-    versions = [torch_private.version(wholes[parameter]) for parameter in pinned]
+    versions = torch_private.versions(wholes[parameter] for parameter in pinned)
     for parameter in pinned:
         parameter._metaopt_share.pinned = wholes[parameter]
     for table, key, parameter in places:
         table[key] = stand_ins[parameter]
         vars(table[key]).update(parameter._metaopt_share.attributes)
     try:
-        trains = torch.is_grad_enabled()
         with saving_no_weights(wholes, stand_ins) if trains else contextlib.nullcontext():
             yield
     finally:
@@ -135,8 +136,11 @@ def _gathered(places: Sequence[Place], gatherer: Gatherer) -> Iterator[None]:
 
 
 def _stand_ins(wholes: dict[LazyTensor, torch.Tensor]) -> dict[LazyTensor, torch.Tensor]:
-    """The values, as tensors whose gradients go to the parameters."""
-    stand_ins = {p: p._metaopt_share.dressed(whole) for p, whole in wholes.items()}
+    """The values, as tensors whose gradients go to the parameters. For a cast, a lazy one."""
+    stand_ins = {
+        p: p._metaopt_share.dressed(whole) if whole.dtype == p.dtype else p._alias_in_forward()
+        for p, whole in wholes.items()
+    }
     trained = [p for p in wholes if p.requires_grad] if torch.is_grad_enabled() else []
     # One node serves them all, but it would hand `None` to the hook of one that is not used.
     hooked = [[p] for p in trained if torch_private.gradient_hooks(p)]

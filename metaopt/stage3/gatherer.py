@@ -12,8 +12,18 @@ import torch
 from metaopt.comm.group import Group
 from metaopt.comm.meter import span
 from metaopt.errors import ClusterError
+from metaopt.stage3.casts import Casts
 from metaopt.stage3.order import CollectiveOrder, Request
 from metaopt.stage3.share import Share, start_gather
+
+_AGREE_ON_CASTS = 0
+"""It takes its turn as a gather does, and brings nothing."""
+
+
+class _Gather(NamedTuple):
+    shares: Sequence[Share]
+    casts: bool = False
+    """Whether a share that has a `cast` comes in that."""
 
 
 class _Copy(NamedTuple):
@@ -32,11 +42,15 @@ class Gatherer:
 
     def __init__(self, voters: Group, prefetches: bool, reshards: bool) -> None:
         self.order = CollectiveOrder(voters, self._start, prefetches)
+        self.casts = Casts(voters)
         self._reshards = reshards
-        self._gathers: list[Sequence[Share]] = []
+        self._gathers = [_Gather(())]
         """What each gather brings, by its number."""
         self._numbers: dict[Share, tuple[int, int]] = {}
-        """The gather that brings a share alone, and the one that brings its unit."""
+        """The gather that brings a share alone, and the one that brings its unit, with casts.
+
+        The one after that brings the unit without.
+        """
         self._kept: dict[Share, _Copy] = {}
         self._room = 0
         self._last_unit = self._unit_in_use = -1
@@ -45,32 +59,42 @@ class Gatherer:
     def add(self, unit: Sequence[Share]) -> None:
         """In the model's order."""
         self._last_unit = first = len(self._gathers)
-        self._gathers += [unit, *([share] for share in unit)]
-        self._numbers |= {share: (first + 1 + i, first) for i, share in enumerate(unit)}
+        self._gathers += [_Gather(unit, casts=True), _Gather(unit), *(_Gather([s]) for s in unit)]
+        self._numbers |= {share: (first + 2 + i, first) for i, share in enumerate(unit)}
         self._room = max(self._room, sum(share.whole_bytes for share in unit))
+        for share in unit:
+            self.casts.add(share)
 
     def unit_of(self, share: Share) -> int:
         return self._numbers[share][1]
 
-    def whole(self, share: Share, with_unit: bool) -> torch.Tensor:
-        """Collective, unless it is at hand."""
+    def whole(self, share: Share, with_unit: bool, casts: bool = False) -> torch.Tensor:
+        """Collective, unless it is at hand. With `casts`, it may come in the share's `cast`."""
         if share.pinned is not None:
             return share.pinned
         if share not in self._numbers:  # These are the values that `.data = ...` has replaced.
             return start_gather([share])()[0]
         alone, unit = self._numbers[share]
-        if with_unit and unit != self._unit_in_use and self.is_at_hand(share):
+        if with_unit and unit != self._unit_in_use and self._is_at_hand(share, casts):
             self.order.send_ready()
-        while not self.is_at_hand(share):
+        while not self._is_at_hand(share, casts):
+            is_plain = not casts and any(each.cast for each in self._gathers[unit].shares)
             self._make_room(unit if with_unit else None)
             with span("gather"):
-                self._kept |= self.order.gather(unit if with_unit else alone)
+                self._kept |= self.order.gather(unit + is_plain if with_unit else alone)
         if with_unit:
             self._unit_in_use = unit
         return self._kept[share].whole
 
-    def is_at_hand(self, share: Share) -> bool:
-        return share in self._kept and self._kept[share].stamp == share.stamp
+    def _is_at_hand(self, share: Share, casts: bool) -> bool:
+        if (copy := self._kept.get(share)) is None or copy.stamp != share.stamp:
+            return False
+        return copy.whole.dtype in (share.dtype, casts and share.cast)
+
+    def agree_on_casts(self) -> None:
+        """Inside a pass. It is collective only if this rank has seen a reason to."""
+        if self.casts.have_changed:
+            self.order.gather(_AGREE_ON_CASTS)
 
     def note_edit(self, share: Share, whole: torch.Tensor | None = None, fact: int = 0) -> None:
         """A share has changed. If `whole` is given, it has the change too."""
@@ -144,10 +168,17 @@ class Gatherer:
                 del self._kept[share]
 
     def _start(self, number: int) -> Callable[[], dict[Share, _Copy]]:
-        shares = self._gathers[number]
+        if number == _AGREE_ON_CASTS:
+            self.casts.agree()
+        shares: list[Share] = []
+        finishes, (wanted, may_cast) = [], self._gathers[number]
+        for _, alike in itertools.groupby(wanted, key=lambda share: share.group):
+            run = list(alike)
+            if casts := may_cast and any(share.cast for share in run):
+                run.sort(key=lambda share: -(share.cast or share.dtype).itemsize)
+            shares += run
+            finishes.append(start_gather(run, casts))
         stamps = [share.stamp for share in shares]
-        runs = itertools.groupby(shares, key=lambda share: share.group)
-        finishes = [start_gather(list(run)) for _, run in runs]
 
         def finish() -> dict[Share, _Copy]:
             wholes = (whole for each in finishes for whole in each())

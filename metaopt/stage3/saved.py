@@ -40,6 +40,7 @@ def saving_no_weights(wholes: Wholes, stand_ins: Wholes) -> Any:
 
     def pack(tensor: torch.Tensor) -> Callable[[], torch.Tensor]:
         if (parameter := weight_behind(tensor)) is not None:
+            parameter._gatherer.casts.note_use(parameter._metaopt_share, tensor.dtype)
             return _SavedWeight(parameter, tensor)
         packed = outer_pack(tensor)
         return lambda: outer_unpack(packed)
@@ -54,10 +55,10 @@ def _is_cast(copy: torch.Tensor, parameter: LazyTensor) -> bool:
     """
     share = parameter._metaopt_share
     is_alike = copy.is_contiguous() and copy.device == parameter.device
-    if share.pinned is None or not is_alike or torch_private.version(copy):
+    if not is_alike or torch_private.version(copy):
         return False
     if share.are_casts_plain is None:
-        share.are_casts_plain = checksum(copy) == checksum(share.pinned.to(copy.dtype))
+        share.are_casts_plain = checksum(copy) == checksum(_values(parameter, copy.dtype))
     return share.are_casts_plain
 
 
@@ -71,9 +72,14 @@ class _SavedWeight:
         parameter, share = self._parameter, self._parameter._metaopt_share
         if _versions(parameter) != self._versions:
             raise _modified(share.name)
-        whole = parameter._gatherer.whole(share, with_unit=True)
-        view = whole.to(self._dtype).as_strided(*self._geometry)
+        view = _values(parameter, self._dtype).as_strided(*self._geometry)
         return view.conj() if self._is_conjugate else view
+
+
+def _values(parameter: LazyTensor, dtype: torch.dtype) -> torch.Tensor:
+    share = parameter._metaopt_share
+    casts = share.cast in (None, dtype)
+    return parameter._gatherer.whole(share, with_unit=True, casts=casts).to(dtype)
 
 
 def _versions(parameter: LazyTensor) -> tuple[int, int]:

@@ -50,6 +50,8 @@ class Share:
         """The whole values, while the user's code holds them and may edit them."""
         self.are_casts_plain: bool | None = None
         """Whether forward leaves a cast of it as it is, once that has been seen."""
+        self.cast: torch.dtype | None = None
+        """The narrower dtype in which alone training uses it, if there is one."""
 
     def place(self, slot: torch.Tensor) -> None:
         """Keep the values in these bytes."""
@@ -93,26 +95,33 @@ def allocate(shares: Sequence[Share], device: torch.device) -> None:
         share.place(slot)
 
 
-def start_gather(shares: Sequence[Share]) -> Callable[[], list[torch.Tensor]]:
-    """Collective, for shares that lie side by side. The result waits for the whole tensors."""
+def start_gather(shares: Sequence[Share], casts: bool = False) -> Callable[[], list[torch.Tensor]]:
+    """Collective. The result waits for the whole tensors.
+
+    The shares lie side by side, or else `casts` has each sent in its `cast`, wider dtypes first.
+    """
     group, by_rows = shares[0].group, shares[0].owner is None
+    dtypes = [(casts and share.cast) or share.dtype for share in shares]
+    shapes = [share.placement.local_shape for share in shares]
+    sizes = [shape.numel() * dtype.itemsize for shape, dtype in zip(shapes, dtypes, strict=True)]
     with torch.inference_mode(False), torch.no_grad():
-        sizes = [s.slot_bytes * group.size if by_rows else s.whole_bytes for s in shares]
-        buffers = [shares[0].slot.new_empty(size) for size in sizes]
+        slots = _cast_slots(shares, dtypes) if casts else [share.slot for share in shares]
+        padded = [slot.numel() * group.size for slot in slots] if by_rows else sizes
+        buffers = [slots[0].new_empty(size) for size in padded]
         wholes = [
-            buffer[: share.whole_bytes].view(share.dtype).view(share.placement.local_shape)
-            for share, buffer in zip(shares, buffers, strict=True)
+            buffer[:size].view(dtype).view(shape)
+            for buffer, size, dtype, shape in zip(buffers, sizes, dtypes, shapes, strict=True)
         ]
         if by_rows:
-            message = shares[0].slot.as_strided([sum(s.slot_bytes for s in shares)], [1])
+            message = slots[0].as_strided([sum(padded) // group.size], [1])
             columns = [buffer.view(group.size, -1) for buffer in buffers]
             transfer = group.start_gather_columns(message, columns)
         else:
             sent = [0] * group.size
-            for share in shares:
-                sent[share.owner or 0] += share.whole_bytes
+            for share, size in zip(shares, sizes, strict=True):
+                sent[share.owner or 0] += size
             pairs = sorted(zip(shares, buffers, strict=True), key=lambda pair: pair[0].owner or 0)
-            own = [(buffer, share.slot) for share, buffer in pairs if share.slot_bytes]
+            own = [pair for pair in zip(buffers, slots, strict=True) if pair[1].numel()]
             torch_private.copy_all([buffer for buffer, _ in own], [slot for _, slot in own])
             bounds = list(itertools.accumulate(sent, initial=0))
             transfer = group.start_all_gather([buffer for _, buffer in pairs], bounds)
@@ -122,3 +131,14 @@ def start_gather(shares: Sequence[Share]) -> Callable[[], list[torch.Tensor]]:
         return wholes
 
     return finish
+
+
+def _cast_slots(shares: Sequence[Share], dtypes: Sequence[torch.dtype]) -> Sequence[torch.Tensor]:
+    """Copies of the shares' slots in these dtypes, side by side."""
+    sources = [share.slot.view(share.dtype) for share in shares]
+    sizes = [each.numel() * dtype.itemsize for each, dtype in zip(sources, dtypes, strict=True)]
+    slots = list(shares[0].slot.new_empty(sum(sizes)).split(sizes))
+    for dtype in dict.fromkeys(dtypes):  # With mixed dtypes, each copy is a launch of its own.
+        own = [index for index, each in enumerate(dtypes) if each == dtype]
+        torch_private.copy_all([slots[i].view(dtype) for i in own], [sources[i] for i in own])
+    return slots

@@ -56,6 +56,11 @@ class LazyTensor(torch_private.HollowTensor):
     def _alias(self) -> LazyTensor:
         return self._like(LazyTensor(self), self._view)
 
+    def _alias_in_forward(self) -> LazyTensor:
+        alias = self._like(LazyTensor(self), None)
+        alias._with_unit = True
+        return alias
+
     def _values_in(self, whole: torch.Tensor) -> torch.Tensor:
         values = self._metaopt_share.dressed(whole)
         return values if self._view is None else self._view(values)
@@ -120,6 +125,10 @@ class LazyTensor(torch_private.HollowTensor):
     @classmethod
     def __torch_dispatch__(cls, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
         kwargs, first, packet = kwargs or {}, args[0] if args else None, op.overloadpacket
+        if op is aten._to_copy.default and args[0]._with_unit and args[0]._view is None:
+            share = args[0]._metaopt_share
+            if share.cast and share.cast == kwargs.get("dtype"):
+                return op(args[0]._gatherer.whole(share, with_unit=True, casts=True), **kwargs)
         if (result := op.decompose(*args, **kwargs)) is not NotImplemented:
             return result  # Inference mode leaves this to us.
         if packet.__name__.startswith("_foreach_") and len(args[0]) > 1:
@@ -133,11 +142,15 @@ class LazyTensor(torch_private.HollowTensor):
             if packet in torch_private.READ_NO_VALUES:
                 kwargs = kwargs | {"device": kwargs.get("device") or first.device}
                 return op(_on_meta(first), *args[1:], **kwargs)
+        tensors = torch_private.tensor_leaves((args, kwargs))
+        for tensor in tensors:
+            if isinstance(tensor, LazyTensor) and tensor._with_unit:
+                tensor._gatherer.casts.note_use(tensor._metaopt_share, tensor._metaopt_share.dtype)
         targets = torch_private.written_by(op, args, kwargs)
         written = [tensor for tensor in targets if isinstance(tensor, LazyTensor)]
-        if len(written) == 1 and _edit_share(op, written[0], args, kwargs):
+        if len(written) == 1 and _edit_share(op, written[0], tensors, args, kwargs):
             return None if isinstance(first, list) else written[0]
-        return _run_on_wholes(op, written, args, kwargs)
+        return _run_on_wholes(op, written, tensors, args, kwargs)
 
 
 class ShardedTensor(LazyTensor, DTensor):
@@ -207,14 +220,16 @@ def _views(op: Any, base: LazyTensor, args: Any, kwargs: Any) -> Any:
     return [lazy(index, like) for index, like in enumerate(shapes)]
 
 
-def _edit_share(op: Any, target: LazyTensor, args: Any, kwargs: Any) -> bool:
+def _edit_share(
+    op: Any, target: LazyTensor, tensors: list[torch.Tensor], args: Any, kwargs: Any
+) -> bool:
     """Make an edit that needs no other rank's elements, if this is one."""
     share, name = target._metaopt_share, op.overloadpacket.__name__
     is_pointwise = torch.Tag.pointwise in op.tags or op.overloadpacket in _POINTWISE_TOO
     if target._view or share.pinned is not None or not (is_pointwise or "_foreach_" in name):
         return False
     parts: dict[int, torch.Tensor] = {}
-    for tensor in torch_private.tensor_leaves((args, kwargs)):
+    for tensor in tensors:
         if isinstance(tensor, LazyTensor):
             other = tensor._metaopt_share
             is_alike = (other.placement, other.owner is None) == (share.placement, True)
@@ -234,8 +249,9 @@ def _edit_share(op: Any, target: LazyTensor, args: Any, kwargs: Any) -> bool:
     return True
 
 
-def _run_on_wholes(op: Any, written: list[LazyTensor], args: Any, kwargs: Any) -> Any:
-    tensors = torch_private.tensor_leaves((args, kwargs))
+def _run_on_wholes(
+    op: Any, written: list[LazyTensor], tensors: list[torch.Tensor], args: Any, kwargs: Any
+) -> Any:
     lazy = [tensor for tensor in tensors if isinstance(tensor, LazyTensor)]
     wholes: dict[Share, torch.Tensor] = {}
     for tensor in lazy:
