@@ -176,6 +176,25 @@ def compiled(model: nn.Sequential) -> nn.Sequential:
     return model
 
 
+def compiled_whole(build: Builder, in_parts: bool = True) -> Builder:
+    """`torch.compile` on the model, which Dynamo cuts into parts unless it is told not to."""
+
+    def compile_and_build(model: nn.Module) -> Contender:
+        # Each contender needs code of its own, since compiled code is cached with that.
+        code = _forward.__code__.replace(co_name=f"forward_{id(model)}")
+        forward = torch.compile(types.FunctionType(code, globals()), fullgraph=True)
+        model.forward = torch._dynamo.config.patch(optimize_ddp=in_parts)(partial(forward, model))
+        return build(model)
+
+    return compile_and_build
+
+
+def _forward(model: nn.Sequential, x: torch.Tensor) -> torch.Tensor:
+    for layer in model:
+        x = layer(x)
+    return x
+
+
 def accumulating_ddp(model: nn.Module) -> DistributedDataParallel:
     """`static_graph` fails if the first backward pass is under `no_sync`."""
     return DistributedDataParallel(model, **DDP | {"static_graph": False})
@@ -193,12 +212,12 @@ def zero_redundancy(model: nn.Module) -> Contender:
     return contender
 
 
-def fsdp2(model: nn.Sequential, stage: int) -> Contender:
+def fsdp2(model: nn.Sequential, stage: int, **options: bool) -> Contender:
     cluster = metaopt.init()
     mesh = init_device_mesh(cluster.device.type, (cluster.world_size,))
     for module in [*model[1:-1], model]:
         fully_shard(module, mesh=mesh, reshard_after_forward=stage == 3)
-    return plain(model)
+    return plain(model, **options)
 
 
 def accelerate(model: nn.Module) -> Contender:

@@ -41,7 +41,7 @@ class Part:
 
 
 PARTS = {
-    "peers": Part("step_time.py --rounds 30 --seconds 200"),
+    "peers": Part("step_time.py --rounds 80 --seconds 660"),
     "tensor": Part("step_time.py --race tensor --rounds 40 --seconds 30"),
     "tensor_sharded": Part("step_time.py --race tensor --rounds 30 --seconds 50", ranks=4),
     **{race: Part(f"step_time.py --race {race} --rounds 60 --seconds 60") for race in goals.AXES},
@@ -61,6 +61,10 @@ PARTS = {
         ]
     },
     "hosts": Part("step_time.py --race hosts --rounds 10 --seconds 150 --links 1gbit", apart=True),
+    **{
+        race: Part(f"step_time.py --race {race} --rounds 20 --links 1gbit", apart=True)
+        for race in ("compiled_whole", "autocast")
+    },
     "crossing": Part("crossing.py", ranks=8, apart=True),
     "counts": Part("counts.py", ranks=1),
     "updates": Part("updates.py", ranks=1),

@@ -122,6 +122,23 @@ RACES = {
         },
         "DDP",
     ),
+    "compiled_whole": Race(
+        {
+            our_name(0): contenders.compiled_whole(contenders.ours),
+            f"{our_name(0)}, one graph": contenders.compiled_whole(contenders.ours, in_parts=False),
+            "DDP": contenders.compiled_whole(contenders.ddp),
+        },
+        "DDP",
+    ),
+    "autocast": Race(
+        {
+            our_name(3): partial(
+                contenders.ours, stage=3, clip=False, amp=True, amp_configs={"dtype": "bfloat16"}
+            ),
+            "FSDP2 stage 3": partial(contenders.fsdp2, stage=3, clip=False, autocast=True),
+        },
+        "FSDP2 stage 3",
+    ),
     "alone": Race(
         {
             "metaopt, no toggle": partial(contenders.ours, clip=False),
