@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import contextvars
+import functools
 from collections.abc import Callable, Iterable, Sequence
 from contextlib import AbstractContextManager
 from datetime import timedelta
@@ -9,10 +11,13 @@ from typing import Any, ClassVar, Self, TypeVar, cast
 
 import torch
 import torch.distributed as dist
+from torch._C._dynamo import eval_frame as _eval_frame
 from torch.optim.optimizer import _global_optimizer_post_hooks, _global_optimizer_pre_hooks
 from torch.utils import _python_dispatch, _pytree
 
 Function = TypeVar("Function", bound=Callable[..., Any])
+
+_paused_compiler = contextvars.ContextVar[Any]("paused_compiler", default=None)
 
 
 def version(tensor: torch.Tensor) -> int:
@@ -46,14 +51,61 @@ def outside_transforms() -> AbstractContextManager[Any]:
     return torch._C._DisableFuncTorch()
 
 
+def starts_no_graph(function: Function, recursive: bool = True) -> Function:
+    """Dynamo traces it only as a part of a caller's graph. Put it below any other decorator."""
+    action = _eval_frame._FrameAction
+    inside = action.SKIP if recursive else action.DEFAULT
+    strategy = _eval_frame._FrameExecStrategy(action.SKIP, inside)
+    _eval_frame.set_code_exec_strategy(function.__code__, strategy)
+    return function
+
+
 def never_compiled(function: Function, recursive: bool = True) -> Function:
-    """`torch.compiler.disable`, without importing the compiler before the first call."""
-    return cast(Function, torch._compile._disable_dynamo(function, recursive))
+    """`torch.compiler.disable`, with no import of the compiler and no cost for a call."""
+    vars(function)["_torchdynamo_disable"] = True
+    return starts_no_graph(function, recursive)
 
 
-def not_compiled_itself(function: Function) -> Function:
-    """Like `never_compiled`, but what it calls may be compiled."""
-    return never_compiled(function, recursive=False)
+def pausing_compiler(function: Function) -> Function:
+    """Like `never_compiled`, but inside, `resuming_compiler` can undo that for the user's code."""
+
+    @functools.wraps(function)
+    def paused(*args: Any, **kwargs: Any) -> Any:
+        compiler = _eval_frame.set_eval_frame(None)
+        token = _paused_compiler.set(compiler)
+        try:
+            return function(*args, **kwargs)
+        finally:
+            _paused_compiler.reset(token)
+            _eval_frame.set_eval_frame(compiler)
+
+    return cast(Function, never_compiled(paused, recursive=False))
+
+
+def resuming_compiler(function: Callable[..., Any], args: Any, kwargs: Any) -> Any:
+    """Call it under the `torch.compile`, if any, that the nearest `pausing_compiler` has paused."""
+    if (compiler := _paused_compiler.get()) is None:
+        return function(*args, **kwargs)
+    if getattr(function, "__module__", "").startswith("torch.nn."):  # Dynamo would pass it over.
+        function = torch._dynamo.external_utils.wrap_inline(function)
+    earlier = _eval_frame.set_eval_frame(compiler)
+    try:
+        return function(*args, **kwargs)
+    finally:
+        _eval_frame.set_eval_frame(earlier)
+
+
+def keep_out_of_graphs(subclass: type[torch.Tensor]) -> None:
+    """Dynamo then breaks the graph at each use of such a tensor."""
+    torch._dynamo.config.nontraceable_tensor_subclasses.add(subclass)
+
+
+def prefer_oldest_graph() -> None:
+    """Of the compiled graphs that fit a call, Dynamo would take the one that it used last.
+
+    So a checkpoint's second run could get another than its first, and save other tensors.
+    """
+    _eval_frame._set_lru_cache(False)  # type: ignore[attr-defined]
 
 
 def call_before_compiling(callback: Callable[[Any], None], enabled: bool = True) -> None:

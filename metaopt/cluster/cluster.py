@@ -21,6 +21,7 @@ from metaopt.comm import autograd
 from metaopt.comm.process_groups import ProcessGroups
 from metaopt.errors import ClusterError, StrategyWarning
 from metaopt.topology import Topology
+from metaopt.torch_private import never_compiled
 
 Batch = TypeVar("Batch")
 
@@ -95,6 +96,7 @@ class Cluster:
         if self.is_main:
             builtins.print(*args, **{"flush": True, **kwargs})
 
+    @never_compiled
     def barrier(self) -> None:
         """Collective. Wait for all ranks."""
         self._everyone.all_reduce(torch.zeros(1, device="cpu"))
@@ -103,6 +105,7 @@ class Cluster:
     def mean(self, value: float, weight: float | torch.Tensor = 1.0) -> float: ...
     @overload
     def mean(self, value: torch.Tensor, weight: float | torch.Tensor = 1.0) -> torch.Tensor: ...
+    @never_compiled
     def mean(self, value: Any, weight: Any = 1.0) -> Any:
         """Collective. The weighted mean over data ranks of a number, or of a tensor's elements.
 
@@ -128,6 +131,7 @@ class Cluster:
             return mean.item()
         return mean.to(value.device, value.dtype if value.is_floating_point() else torch.float64)
 
+    @never_compiled
     def gather(self, tensor: torch.Tensor, grad: bool | None = None) -> torch.Tensor:
         """Collective. The tensors of all data ranks in order, joined along their first dimension.
 

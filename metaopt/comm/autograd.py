@@ -75,6 +75,7 @@ class _Linear(torch.autograd.Function):
 
     @staticmethod
     @torch.autograd.function.once_differentiable
+    @never_compiled
     def backward(ctx: Any, gradient: torch.Tensor) -> Any:
         return ctx.transpose(gradient), None, None
 

@@ -10,6 +10,7 @@ from typing import Any, Literal
 import torch
 from torch import nn
 
+from metaopt import torch_private
 from metaopt.plugin import (
     Context,
     ModelTier,
@@ -76,6 +77,7 @@ class Compile(ModelTier):
             _Compiled(block, cls.config_in(context), _GRAPHS_FOR_A_BLOCK * len(blocks))
 
     def setup(self) -> None:
+        torch_private.prefer_oldest_graph()
         for block in _blocks_of(self.model):
             prepare_to_compile(block)
 

@@ -2,6 +2,7 @@
 
 import contextlib
 import copy
+import functools
 from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
@@ -63,6 +64,7 @@ class Recompute(ModelTier):
         return None
 
     def setup(self) -> None:
+        torch_private.prefer_oldest_graph()
         for block in find_blocks(self.model, self.config_in(self.context).checkpoints):
             _Recomputed(block)
 
@@ -76,6 +78,18 @@ class _Recomputed(WrappedForward):
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         if not torch.is_grad_enabled():
             return self.__wrapped__(*args, **kwargs)
+        return self._checkpoint(args, kwargs)
+
+    @torch_private.starts_no_graph
+    def _checkpoint(self, args: Any, kwargs: Any) -> Any:
+        """Dynamo traces a checkpoint only if it has no side effect. Else this runs uncompiled."""
+        if torch.compiler.is_compiling() and not list(self.module.buffers()):
+            forward = functools.partial(self.__wrapped__, **kwargs)
+            return checkpoint(forward, *args, use_reentrant=False)
+        return self._checkpoint_with_effects(args, kwargs)
+
+    @torch_private.never_compiled
+    def _checkpoint_with_effects(self, args: Any, kwargs: Any) -> Any:
         cached: list[torch.Tensor] = []
         given, earlier = [(args, kwargs)], _copy_containers((args, kwargs), cached)
         versions = torch_private.versions(cached)

@@ -24,6 +24,7 @@ def split_parameter(parameter: torch.Tensor, mesh: DeviceMesh, dim: int) -> nn.P
     return split
 
 
+@torch_private.never_compiled
 def _on_whole_gradient(hook: Callable[[torch.Tensor], Any], gradient: DTensor) -> DTensor:
     """Collective. The user wrote the hook for the whole parameter."""
     whole = gradient.full_tensor()

@@ -170,6 +170,7 @@ class _Normalize(torch.autograd.Function):
 
     @staticmethod
     @torch.autograd.function.once_differentiable
+    @never_compiled
     def backward(ctx: Any, gradient: torch.Tensor) -> Any:
         input, weight, count, mean, inverse_std = ctx.saved_tensors
         normal = (input - _by_channel(mean, input)).mul_(_by_channel(inverse_std, input))

@@ -13,6 +13,7 @@ from torch import nn
 
 from metaopt.errors import MetaoptError
 from metaopt.model.forward import map_tensors, tensors_in
+from metaopt.torch_private import resuming_compiler
 
 IGNORED_LABEL = -100
 
@@ -75,7 +76,7 @@ class Batch:
 
     def loss(self, model: nn.Module) -> tuple[torch.Tensor, float]:
         """Run forward. Returns the mean loss and its weight."""
-        output = (self.forward or model)(*self.args, **self.kwargs)
+        output = resuming_compiler(self.forward or model, self.args, self.kwargs)
         if self.loss_fn is None:
             count = count_labels(model, self.kwargs)
             loss = output["loss"] if isinstance(output, Mapping) else output[0]

@@ -68,6 +68,7 @@ class Placeholder(torch_private.HollowTensor):
         self.refuse("Copying")
 
     @classmethod
+    @torch_private.never_compiled
     def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         name, kwargs = getattr(func, "__name__", ""), kwargs or {}
         if name not in _METADATA or (name == "__get__" and _attribute_of(func) in _VIEWS):
@@ -84,6 +85,7 @@ class Placeholder(torch_private.HollowTensor):
             return func(*args, **kwargs)
 
     @classmethod
+    @torch_private.never_compiled
     def __torch_dispatch__(cls, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
         kwargs, given = kwargs or {}, torch_private.tensor_leaves((args, kwargs))
         first = next(tensor for tensor in given if isinstance(tensor, Placeholder))

@@ -33,6 +33,7 @@ class MovedGradient(torch_private.HollowTensor):
         return "<a gradient that optimizer.backward has moved into the window's sum>"
 
     @classmethod
+    @torch_private.never_compiled
     def __torch_dispatch__(cls, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
         aten = torch.ops.aten
         if op in (aten.zero_.default, aten.add_.Tensor) and isinstance(args[0], cls):

@@ -12,6 +12,7 @@ from typing import Any, NamedTuple
 import torch
 from torch.utils.hooks import RemovableHandle
 
+from metaopt import torch_private
 from metaopt.comm.group import Group
 from metaopt.parameters.master_weights import MasterWeights
 from metaopt.parameters.placement import Placement
@@ -203,6 +204,7 @@ class GradientHook:
     def __init__(self, reducer: Reducer, param: Param) -> None:
         self._reducer, self._index = weakref.ref(reducer), param.index
 
+    @torch_private.never_compiled
     def __call__(self, _: torch.Tensor) -> None:
         if (reducer := self._reducer()) is not None:
             reducer.on_gradient(reducer.table.params[self._index])

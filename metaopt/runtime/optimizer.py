@@ -148,6 +148,7 @@ class ComposedOptimizer(Optimizer):
         """
         return self._should_stop
 
+    @torch_private.never_compiled
     def backward(self, loss: torch.Tensor, weight: float | torch.Tensor = 1.0) -> None:
         """Add one micro-batch to the window. `loss` is a mean over `weight` items.
 
@@ -172,6 +173,7 @@ class ComposedOptimizer(Optimizer):
             self._catch_up()
             self._window.backward(loss, self._counted(weight), self._schedule())
 
+    @torch_private.never_compiled
     def step(self, closure: Callable[[], Any] | None = None) -> Any:
         """Collective. End a micro-batch, empty `.grad`, and update if the window is full.
 
@@ -187,6 +189,7 @@ class ComposedOptimizer(Optimizer):
             self._descend(self._stack.step)
         return loss
 
+    @torch_private.never_compiled
     def minimize(self, loss: torch.Tensor, weight: float | torch.Tensor = 1.0) -> Outcome:
         """Collective. `zero_grad`, `backward` and `step` in one. Returns `last_step`."""
         self.zero_grad()
@@ -194,6 +197,7 @@ class ComposedOptimizer(Optimizer):
         self.step()
         return self.last_step
 
+    @torch_private.pausing_compiler
     def train_batch(
         self, inputs: Any, targets: Any = None, loss_fn: LossFunction | None = None
     ) -> torch.Tensor:
@@ -228,6 +232,7 @@ class ComposedOptimizer(Optimizer):
             self._backward(loss, weight)
         return loss.detach()
 
+    @torch_private.never_compiled
     def flush(self) -> None:
         """Collective. Apply a short last window, and advance wrapped schedulers for it."""
         self._window.require_between_micro_batches("flush")
@@ -238,6 +243,7 @@ class ComposedOptimizer(Optimizer):
             for scheduler in in_use:
                 scheduler.step()
 
+    @torch_private.never_compiled
     def synchronize(self) -> None:
         """Collective. Make weights and buffers agree on all ranks. An open window stays open."""
         self._window.require_between_micro_batches("synchronize")
@@ -271,10 +277,12 @@ class ComposedOptimizer(Optimizer):
             self._holds_averages = False
             self._put_weights(own)
 
+    @torch_private.never_compiled
     def stats(self) -> dict[str, float]:
         """Figures for a log, as this rank sees them. Rates cover the time since the last call."""
         return self._monitor.read()
 
+    @torch_private.never_compiled
     def layer_norms(self) -> dict[str, dict[str, float]]:
         """Collective. Each trained parameter's `weight_norm`, `grad_norm` and `trust_ratio`.
 
@@ -352,6 +360,7 @@ class ComposedOptimizer(Optimizer):
             raise
         broadcast_tensors(group, tensors)
 
+    @torch_private.never_compiled
     def zero_grad(self, set_to_none: bool = True) -> None:
         """Clear `.grad`. The window's sum stays."""
         for optimizer in self._optimizers:

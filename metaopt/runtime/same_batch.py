@@ -15,6 +15,7 @@ from metaopt.comm.group import Group
 from metaopt.errors import ClusterError, MetaoptError
 from metaopt.model.forward import WrappedForward, entry_points, tensors_in
 from metaopt.parameters.drift import checksum
+from metaopt.torch_private import pausing_compiler, resuming_compiler
 
 
 class SameBatch:
@@ -37,7 +38,6 @@ class SameBatch:
         finally:
             self._is_checked = was_checked
 
-    @torch.compiler.disable  # type: ignore[untyped-decorator]
     def _compare(self, module: nn.Module, args: Any, kwargs: Any) -> None:
         """Collective. Generators that differ all take the state of the first rank's."""
         group, tensors = self.group, tensors_in((args, dict(sorted(kwargs.items()))))
@@ -66,9 +66,10 @@ class _CheckedForward(WrappedForward):
     def __reduce__(self) -> NoReturn:
         raise MetaoptError("A split model can't be pickled or copied. Use metaopt.full_state_dict.")
 
+    @pausing_compiler
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         with self.same_batch.checked(self.module, args, kwargs):
-            return self.__wrapped__(*args, **kwargs)
+            return resuming_compiler(self.__wrapped__, args, kwargs)
 
 
 def _is_ordinary(tensor: torch.Tensor) -> bool:

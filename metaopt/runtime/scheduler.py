@@ -5,6 +5,8 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import Any
 
+from metaopt.torch_private import never_compiled
+
 
 class WrappedScheduler:
     """Call `step` after every `optimizer.step()`. Other attributes are the scheduler's own."""
@@ -19,6 +21,7 @@ class WrappedScheduler:
             raise AttributeError(name)
         return getattr(self.scheduler, name)
 
+    @never_compiled
     def step(self) -> None:
         """Advance once for each tick of the clock since the last call."""
         while self._seen < self._clock():

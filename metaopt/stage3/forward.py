@@ -52,33 +52,13 @@ class GatheredForward(_Wrapper):
         super().__init__(module, gatherer)
         self.places = places
 
-    @torch.compiler.disable(recursive=False)  # type: ignore[untyped-decorator]
+    @torch_private.pausing_compiler
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        undo = self._enter()
-        try:
-            output = self.__wrapped__(*args, **kwargs)
-        except BaseException as error:
-            _exit(undo, error)
-            raise
-        _exit(undo, None)
-        return output
-
-    @torch.compiler.disable  # type: ignore[untyped-decorator]
-    def _enter(self) -> contextlib.ExitStack:
-        with contextlib.ExitStack() as undo:
-            undo.enter_context(self.gatherer.forward_pass())
-            # A parameter is not in its place if the user has replaced it, or it is whole already.
-            if places := [p for p in self.places if p.table.get(p.key) is p.parameter]:
-                undo.enter_context(_gathered(places, self.gatherer))
-            return undo.pop_all()
-
-
-@torch.compiler.disable  # type: ignore[untyped-decorator]
-def _exit(undo: contextlib.ExitStack, error: BaseException | None) -> None:
-    if error is None:
-        undo.close()
-    else:
-        undo.__exit__(type(error), error, error.__traceback__)
+        # A parameter is not in its place if the user has replaced it, or it is whole already.
+        places = [place for place in self.places if place.table.get(place.key) is place.parameter]
+        gathered = _gathered(places, self.gatherer) if places else contextlib.nullcontext()
+        with self.gatherer.forward_pass(), gathered:
+            return torch_private.resuming_compiler(self.__wrapped__, args, kwargs)
 
 
 class ServedMethod(_Wrapper):
@@ -158,5 +138,6 @@ class _StandFor(torch.autograd.Function):
         return tuple(values)
 
     @staticmethod
+    @torch_private.never_compiled
     def backward(ctx: Any, *gradients: torch.Tensor | None) -> Any:
         return None, *gradients

@@ -38,6 +38,7 @@ def saving_no_weights(wholes: Wholes, stand_ins: Wholes) -> Any:
         is_cast = parameter is not None and base.dtype == tensor.dtype and _is_cast(base, parameter)
         return parameter if is_cast else None
 
+    @torch_private.never_compiled
     def pack(tensor: torch.Tensor) -> Callable[[], torch.Tensor]:
         if (parameter := weight_behind(tensor)) is not None:
             parameter._gatherer.casts.note_use(parameter._metaopt_share, tensor.dtype)
@@ -45,7 +46,12 @@ def saving_no_weights(wholes: Wholes, stand_ins: Wholes) -> Any:
         packed = outer_pack(tensor)
         return lambda: outer_unpack(packed)
 
-    return torch.autograd.graph.saved_tensors_hooks(pack, lambda saved: saved())
+    return torch.autograd.graph.saved_tensors_hooks(pack, _restore)
+
+
+@torch_private.never_compiled
+def _restore(saved: Callable[[], torch.Tensor]) -> torch.Tensor:
+    return saved()
 
 
 def _is_cast(copy: torch.Tensor, parameter: LazyTensor) -> bool:

@@ -73,11 +73,13 @@ class LazyTensor(torch_private.HollowTensor):
         )
 
     @property
+    @torch_private.never_compiled
     def data(self) -> torch.Tensor:
         with torch.inference_mode(False):
             return self._alias()
 
     @data.setter
+    @torch_private.never_compiled
     def data(self, value: torch.Tensor) -> None:
         share = self._metaopt_share
         if getattr(value, "_metaopt_share", None) is share and value._view is self._view:  # type: ignore[attr-defined]
@@ -123,6 +125,7 @@ class LazyTensor(torch_private.HollowTensor):
         )
 
     @classmethod
+    @torch_private.never_compiled
     def __torch_dispatch__(cls, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
         kwargs, first, packet = kwargs or {}, args[0] if args else None, op.overloadpacket
         if op is aten._to_copy.default and args[0]._with_unit and args[0]._view is None:

@@ -33,6 +33,7 @@ class WholeTensor(torch.Tensor):
         return self.detach().as_subclass(torch.Tensor).__reduce_ex__(protocol)
 
     @classmethod
+    @torch_private.never_compiled
     def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if any(kind not in (cls, torch.Tensor) for kind in types):
             return NotImplemented

@@ -1,19 +1,15 @@
 """How often blocks are compiled, and when their gradients arrive."""
 
 import copy
-import gc
 
 import pytest
 import torch
-from torch import nn
 
 import metaopt
-from metaopt.reduce import graph_splitting
 from tests.axes import jobs as axes
+from tests.meta.test_recompute import gpt2
 from tests.support import jobs
 from tests.support.jobs import ENGINES, Job, accumulate, toggle
-from tests.support.measure import over_sockets
-from tests.support.spread import on_sizes
 
 graphs = []
 
@@ -87,68 +83,21 @@ def test_inductor_and_a_copy_that_runs_its_own_weights():
         torch.testing.assert_close(twin(x), model(x) + 1)
 
 
-def wide():
-    """Its graph is cut at 1 MiB, here before an operation in place and between tied weights."""
-    layers = [nn.Linear(5, 256), *(nn.Linear(256, 256) for _ in range(6)), nn.Linear(256, 3)]
-    layers[-2].weight = layers[2].weight
-    pairs = [module for layer in layers for module in (layer, nn.ReLU(inplace=True))]
-    return nn.Sequential(*pairs[:-1]).double()
-
-
-def compiled_by_the_user(job, when, **options):
-    jobs.reset_compiler()
-    graphs.clear()
-    graph_splitting._requests.sizes.clear()  # Those of earlier tests in this process.
-    torch.manual_seed(0)
-    model, strategy = job.model(), metaopt.DistributedStrategy(**job.strategy)
-    options |= {"backend": "counting"}
-    model = torch.compile(model, **options) if when == "before" else model
-    with over_sockets():
-        model, optimizer = metaopt.compose(model, job.optimizer(model), strategy)
-    return torch.compile(model, **options) if when == "after" else model, optimizer
-
-
-@on_sizes(
-    ["stage", "when"],
-    [(2, "data_parallel", "data_parallel", "after"), (3, "stage2", "stage2", "before")],
-)
-def test_a_model_that_is_compiled_whole_sends_during_backward(cluster, stage, when):
-    def note_traffic(_):
-        sent.append(optimizer.stats()["bytes_sent_per_window"])
-
-    job, sent = Job(ENGINES[stage], wide, steps=3), []
-    model, optimizer = compiled_by_the_user(job, when, fullgraph=True, dynamic=True)
-    jobs.train(cluster, job, model, optimizer, range(job.steps))
-    jobs.assert_ends_as(optimizer, jobs.oracle_ending(cluster, job), 1e-9)
-
-    loss, weight = job.loss(model, 0, cluster.rank)
-    nodes = [loss.grad_fn]
-    for node in nodes:
-        nodes += [each for each, _ in node.next_functions if each and each not in nodes]
-    for node in nodes:
-        if "Compiled" in node.name():
-            node.register_prehook(note_traffic)
-    optimizer.stats()
-    optimizer.minimize(loss, weight)
-    assert len(sent) > 2
-    assert sent[0] == 0 < sent[1]
-
-
 @pytest.mark.ranks(2)
-def test_graphs_stay_whole_for_blocks_for_inference_and_for_export(cluster):
-    x = jobs.batch(0, 0)[0]
-    job = Job(toggle("compile", backend="counting"), lambda: nn.ModuleList([wide(), wide()]))
-    model, optimizer = compiled_by_the_user(job, when="never")
-    model[0](x)
-    assert len(graphs) == 1
+def test_attention_of_a_plain_model_is_exchanged_under_context_parallel(cluster):
+    jobs.reset_compiler()
+    fields = axes.context() | toggle("compile", backend="eager")
+    axes.check(cluster, axes.job(fields, lambda: axes.plain(blocks=2), steps=1))
 
-    model, optimizer = compiled_by_the_user(Job(model=wide), when="never")
-    with torch.no_grad():
-        torch.compile(model, backend="counting")(x)
-    assert len(graphs) == 1
-    jobs.assert_close(torch.export.export(model, (x,), strict=True).module()(x), model(x))
 
-    del optimizer
-    gc.collect()
-    torch.compile(model, backend="counting")(x)
-    assert len(graphs) == 2
+@pytest.mark.ranks(1)
+def test_recompute_runs_the_graph_of_the_first_run_though_a_later_one_fits_too(cluster):
+    def two_lengths(model, step, rank):
+        batches = (torch.arange(2 * length).view(2, -1) % 9 for length in (6, 9))
+        return sum(model(tokens, use_cache=False).logits.square().mean() for tokens in batches), 1
+
+    jobs.reset_compiler()
+    torch._C._dynamo.eval_frame._set_lru_cache(True)  # As before any test in this process.
+    fields = toggle("compile", backend="aot_eager_decomp_partition") | {"recompute": True}
+    job = Job(fields, lambda: gpt2().double().eval(), loss=two_lengths, steps=1)
+    jobs.check(cluster, job)

@@ -19,6 +19,7 @@ from torch.overrides import TorchFunctionMode
 from metaopt.errors import MetaoptError
 from metaopt.meta.context_parallel.sequence import Sequence
 from metaopt.plugin import WrappedForward, substituted
+from metaopt.torch_private import never_compiled, starts_no_graph
 
 _NAME = "metaopt_ulysses"
 """Among Hugging Face's implementations of attention."""
@@ -126,6 +127,7 @@ class _ThroughUlysses(WrappedForward):
             attributes["config"] = config
 
 
+@never_compiled
 def _attend(
     module: Any, query: Any, key: Any, value: Any, attention_mask: Any, **kwargs: Any
 ) -> Any:
@@ -160,26 +162,28 @@ def _attend(
 
 
 class _Intercept(TorchFunctionMode):
+    @starts_no_graph
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if func is not F.scaled_dot_product_attention or (sequence := _current.get()) is None:
             return func(*args, **kwargs or {})
-        return self._attend(sequence, *args, **kwargs or {})
+        return _scaled_dot_product_attention(sequence, *args, **kwargs or {})
 
-    @staticmethod
-    def _attend(
-        sequence: Sequence,
-        query: Any,
-        key: Any,
-        value: Any,
-        attn_mask: Any = None,
-        *args: Any,
-        **kwargs: Any,
-    ) -> torch.Tensor:
-        query, key, value = _exchange(sequence, query, key, value)
-        kwargs["enable_gqa"] = query.shape[1] != key.shape[1]
-        mask = _own_heads(attn_mask, -3, sequence)
-        output = F.scaled_dot_product_attention(query, key, value, mask, *args, **kwargs)
-        return sequence.to_positions(output.transpose(1, 2)).transpose(1, 2)
+
+@never_compiled
+def _scaled_dot_product_attention(
+    sequence: Sequence,
+    query: Any,
+    key: Any,
+    value: Any,
+    attn_mask: Any = None,
+    *args: Any,
+    **kwargs: Any,
+) -> torch.Tensor:
+    query, key, value = _exchange(sequence, query, key, value)
+    kwargs["enable_gqa"] = query.shape[1] != key.shape[1]
+    mask = _own_heads(attn_mask, -3, sequence)
+    output = F.scaled_dot_product_attention(query, key, value, mask, *args, **kwargs)
+    return sequence.to_positions(output.transpose(1, 2)).transpose(1, 2)
 
 
 class _OnWholeSequence(WrappedForward):

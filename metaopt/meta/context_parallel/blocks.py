@@ -43,7 +43,7 @@ class CutBlock(WrappedForward):
     def __reduce__(self) -> NoReturn:
         raise MetaoptError("A split model can't be pickled or copied. Use metaopt.full_state_dict.")
 
-    @torch_private.not_compiled_itself
+    @torch_private.pausing_compiler
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         hidden = tensors_in((args, kwargs))[0]
         if hidden.ndim != 3:
@@ -77,7 +77,7 @@ class CutBlock(WrappedForward):
         logits = recorded_outputs().get("router_logits", [])
         earlier = len(logits)
         with self.cut_attention(sequence), generators.stream(self.group.rank):
-            output = self.__wrapped__(*args, **kwargs)
+            output = torch_private.resuming_compiler(self.__wrapped__, args, kwargs)
         if generators.has_drawn:
             generators.advance()
         for index in range(earlier, len(logits)):  # The auxiliary loss couples all tokens.

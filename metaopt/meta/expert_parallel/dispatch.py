@@ -15,6 +15,7 @@ from torch.distributed.tensor import DTensor
 from metaopt.errors import MetaoptError
 from metaopt.meta.splitting import split_parameter
 from metaopt.plugin import Group, Topology, WrappedForward, autograd, substituted, unsharded
+from metaopt.torch_private import never_compiled
 
 
 def split_experts(model: nn.Module, modules: Sequence[nn.Module], topology: Topology) -> None:
@@ -40,7 +41,7 @@ class _Dispatch(WrappedForward):
     def __reduce__(self) -> NoReturn:
         raise MetaoptError("A split model can't be pickled or copied. Use metaopt.full_state_dict.")
 
-    @torch.compiler.disable  # type: ignore[untyped-decorator]
+    @never_compiled
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         given = self.signature.bind(*args, **kwargs)
         tokens, indices, weights, *rest = given.args

@@ -220,7 +220,7 @@ class BlockForward(WrappedForward):
         super().__init__(module)
         self.name, self.stage, self.device, self.current = name, stage, device, current
 
-    @torch_private.not_compiled_itself
+    @torch_private.pausing_compiler
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         if (run := self.current()) is None:  # As when backward computes the block again.
             return self.compute(args, kwargs)
@@ -231,7 +231,7 @@ class BlockForward(WrappedForward):
             type(tensor) is Placeholder for tensor in torch_private.tensor_leaves((args, kwargs))
         ):
             args, kwargs = map_tensors(self._values_of, (args, kwargs))
-        return self.__wrapped__(*args, **kwargs)
+        return torch_private.resuming_compiler(self.__wrapped__, args, kwargs)
 
     def guess_output(self, args: Any, kwargs: Any) -> Any:
         """For a rehearsal, where no other stage says. Blocks tend to return their input's form."""

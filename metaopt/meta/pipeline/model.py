@@ -12,6 +12,7 @@ from typing import Any, NoReturn
 import torch
 from torch import nn
 
+from metaopt import torch_private
 from metaopt.errors import MetaoptError
 from metaopt.meta.pipeline.channel import FORWARD, Channel, bytes_of
 from metaopt.meta.pipeline.forward import (
@@ -305,9 +306,11 @@ class _Entry(WrappedForward):
         super().__init__(module)
         self.staged = staged
 
+    @torch_private.pausing_compiler
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        call = functools.partial(torch_private.resuming_compiler, self.__wrapped__, args, kwargs)
         if self.staged.is_running:
-            return self.__wrapped__(*args, **kwargs)
+            return call()
         tensors = (*tensors_in((args, kwargs)), *self.module.parameters())
         if torch.is_grad_enabled() and any(tensor.requires_grad for tensor in tensors):
             raise MetaoptError(
@@ -317,7 +320,7 @@ class _Entry(WrappedForward):
         if any(map(is_cache, (*args, *kwargs.values()))):
             raise MetaoptError(NO_CACHE)
         with ending_job_on_error():
-            return self.staged.evaluate(self.module, lambda: self.__wrapped__(*args, **kwargs))
+            return self.staged.evaluate(self.module, call)
 
 
 class _Generate(WrappedForward):

@@ -12,6 +12,7 @@ from metaopt.meta.tensor_parallel import layers, sequence
 from metaopt.meta.tensor_parallel.axis import TensorAxis
 from metaopt.meta.tensor_parallel.plan import SplitPlan, packed_parts
 from metaopt.plugin import Topology, WrappedForward, entry_points, map_tensors, modules_in
+from metaopt.torch_private import pausing_compiler, resuming_compiler
 
 
 def split_model(model: nn.Module, plan: SplitPlan, topology: Topology) -> None:
@@ -60,10 +61,11 @@ class _Root(WrappedForward):
         super().__init__(module)
         self.axis = axis
 
+    @pausing_compiler
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         axis = self.axis
         try:
-            output = self.__wrapped__(*args, **kwargs)
+            output = resuming_compiler(self.__wrapped__, args, kwargs)
             if axis.opened_by is not None:
                 raise MetaoptError(
                     f"{axis.opened_by} is 'colwise', but no 'rowwise' layer took its output, of "

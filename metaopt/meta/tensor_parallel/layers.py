@@ -13,6 +13,7 @@ from metaopt.meta.tensor_parallel.axis import TensorAxis
 from metaopt.meta.tensor_parallel.logits import SplitLogits
 from metaopt.meta.tensor_parallel.plan import Style
 from metaopt.plugin import WrappedForward, autograd, substituted, unsharded
+from metaopt.torch_private import never_compiled
 
 
 class SplitForward(WrappedForward):
@@ -25,7 +26,7 @@ class SplitForward(WrappedForward):
         # torch's transformer layers read their children's weights directly, unless one has a hook.
         module.register_forward_pre_hook(_do_nothing)
 
-    @torch.compiler.disable  # type: ignore[untyped-decorator]
+    @never_compiled
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         return self.forward(*args, **kwargs)
 

@@ -12,6 +12,7 @@ import torch
 import torch.distributed as dist
 import torch.nn.functional as F
 
+from metaopt import torch_private
 from metaopt.plugin import Group, autograd, map_tensors
 
 _OF_THE_LOCAL_TENSOR = {
@@ -30,11 +31,13 @@ class SplitLogits(torch.Tensor):
 
     @classmethod
     def of(cls, local: torch.Tensor, group: Group) -> SplitLogits:
+        torch_private.keep_out_of_graphs(cls)  # Its shape is not that of its memory.
         logits = local.as_subclass(cls)
         logits._local, logits._group, logits._whole = local, group, None
         return logits
 
     @classmethod
+    @torch_private.never_compiled
     def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs, first = kwargs or {}, args[0] if args else None
         if isinstance(first, cls) and first._whole is None:
