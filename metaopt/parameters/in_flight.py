@@ -88,6 +88,7 @@ class Flights:
             with contextlib.suppress(LostContact):
                 self.wait()
 
+    @torch_private.never_compiled
     def _stop(self, _: object) -> None:
         self.wait()
         if not self._has_seen_compiler:
