@@ -18,6 +18,8 @@ _URL = re.compile(r"([A-Za-z][\w+.:-]*)://(.*)", re.DOTALL)
 
 def locate(given: str | os.PathLike[str], patience: float = float("inf")) -> Local | Remote:
     """It contacts no store. `patience` is the seconds for which other ranks wait for this one."""
+    if not isinstance(given, str | os.PathLike):
+        raise CheckpointError(f"A folder is a path or a URL, but got a {type(given).__name__}.")
     url = _URL.fullmatch(text := os.fspath(given))
     if url is None or url[1] in ("file", "local"):
         return Local(_local_path(text if url is None else url[2]))

@@ -121,9 +121,8 @@ def patience_of(cluster: Cluster) -> float:
 
 
 def require_composed(model: nn.Module, optimizer: object, call: str) -> None:
-    if not (
-        isinstance(optimizer, ComposedOptimizer) and optimizer._job.table.model in model.modules()
-    ):
+    modules = model.modules() if isinstance(model, nn.Module) else ()
+    if not (isinstance(optimizer, ComposedOptimizer) and optimizer._job.table.model in modules):
         raise CheckpointError(f"{call} needs a model and an optimizer that came from one compose.")
     optimizer._window.require_between_micro_batches(call)
 

@@ -13,6 +13,7 @@ from torch import nn
 from metaopt import torch_private
 from metaopt.comm.agreement import together
 from metaopt.errors import MetaoptError
+from metaopt.model.checks import require_module
 from metaopt.model.names import names_in
 from metaopt.parameters import placement
 from metaopt.parameters.drift import checksum
@@ -31,8 +32,7 @@ def gathered(module: nn.Module) -> Iterator[None]:
     Edits of their values hold, and must be the same on all ranks. Every rank needs the memory for
     all of `module`. Sharded or split parameters can't be trained inside.
     """
-    if not isinstance(module, nn.Module):
-        raise MetaoptError(f"gathered needs a torch.nn.Module, but got {module!r:.80}.")
+    require_module(module, "gathered")
     names = {p: name for p, name in names_in(module).items() if placement.is_partial(p)}
     if not (names and (links := links_of(module))):
         yield

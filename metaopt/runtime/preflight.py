@@ -12,6 +12,7 @@ from torch.optim import Optimizer
 from metaopt import torch_private
 from metaopt.comm.layout import is_dense
 from metaopt.errors import MetaoptError, StrategyError
+from metaopt.model.checks import require_module
 from metaopt.parameters.drift import stable_repr
 from metaopt.parameters.link import links_of
 from metaopt.parameters.placement import inner_tensors, is_dtensor, is_sharded, local_tensor
@@ -49,8 +50,7 @@ def checked_device(
     model: object, optimizers: Sequence[Optimizer], default: torch.device
 ) -> torch.device:
     """The one device on which this rank trains. A model on the meta device goes to `default`."""
-    if not isinstance(model, nn.Module):
-        raise MetaoptError(f"compose needs a torch.nn.Module, but got {model!r:.80}.")
+    model = require_module(model, "compose")
     parameters = {name: entry[0] for name, entry in held(model, optimizers).items()}
     trained = {id(parameter) for parameter in parameters.values() if parameter.requires_grad}
     if optimizers and not trained:

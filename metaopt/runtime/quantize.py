@@ -9,6 +9,7 @@ from torch import nn
 
 from metaopt.errors import MetaoptError
 from metaopt.meta.qat import FakeQuantized
+from metaopt.model.checks import require_module
 from metaopt.model.forward import wrappers_of
 from metaopt.parameters.link import precise_weights
 from metaopt.parameters.placement import gathered
@@ -22,6 +23,7 @@ def quantize(model: Model) -> Model:
     Every rank gets the whole copy, in evaluation mode. `model` stays as it is, and can train on.
     With replicas, call `optimizer.synchronize()` first.
     """
+    require_module(model, "quantize")
     forms = {
         name: wrapper.quantized_form()
         for name, module in model.named_modules()

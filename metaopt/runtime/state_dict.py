@@ -14,6 +14,7 @@ from metaopt.cluster import init
 from metaopt.comm.agreement import together
 from metaopt.comm.layout import flat_view
 from metaopt.errors import CheckpointError
+from metaopt.model.checks import require_module
 from metaopt.model.names import names_in, plain_name
 from metaopt.parameters.drift import require_agreement, weight_facts
 from metaopt.parameters.link import links_of, precise_weights
@@ -76,6 +77,7 @@ def full_state_dict(model: nn.Module, main_only: bool = False) -> dict[str, Any]
         main_only: Give rank 0 the tensors, on the CPU, and the other ranks an empty dict. Those
             then hold one whole tensor at a time.
     """
+    require_module(model, "full_state_dict")
     state, keeps = WholeState(model), not main_only or init().is_main
     copies: dict[int, Any] = {}  # By identity, so that tied weights stay one tensor.
     for name, value in state.entries.items():

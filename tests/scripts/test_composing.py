@@ -7,7 +7,8 @@ import psutil
 import pytest
 from torch import nn
 
-from metaopt import StrategyError, StrategyWarning
+import metaopt
+from metaopt import CheckpointError, MetaoptError, StrategyError, StrategyWarning
 from tests.support import jobs
 from tests.support.jobs import ENGINES, Job, toggle
 
@@ -80,3 +81,17 @@ def test_under_strict_a_lower_stage_is_an_error(cluster, fields, asked, highest)
     job = Job(fields | ENGINES[f"stage{asked}"] | {"strict": True}, matrices)
     with pytest.raises(StrategyError, match=f"[Ss]tage {highest}"):
         jobs.compose(cluster, job)
+
+
+@pytest.mark.ranks(2)
+def test_arguments_in_the_wrong_order_are_named_on_all_ranks(cluster, tmp_path):
+    model, optimizer = jobs.compose(cluster, Job())
+    metaopt.save(tmp_path, model, optimizer)
+    for call in (metaopt.full_state_dict, metaopt.quantize):
+        with pytest.raises(MetaoptError, match=f"{call.__name__} needs .* got a ComposedOptimizer"):
+            call(optimizer)
+    for call in (metaopt.save, metaopt.load):
+        with pytest.raises(CheckpointError, match="a path or a URL, but got a Sequential"):
+            call(model, optimizer, tmp_path)
+        with pytest.raises(CheckpointError, match="needs a model and an optimizer"):
+            call(tmp_path, optimizer, optimizer)
