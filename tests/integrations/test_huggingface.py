@@ -1,3 +1,4 @@
+import os
 import warnings
 import weakref
 from unittest import mock
@@ -9,6 +10,7 @@ import metaopt
 from metaopt.runtime.state_dict import WholeState
 from tests.integrations import plain
 from tests.integrations.plain import RATE, assert_close, assert_equal, strategy
+from tests.support.jobs import reset_compiler
 from tests.support.spread import spread
 
 transformers = pytest.importorskip("transformers")
@@ -108,6 +110,24 @@ def test_it_follows_the_plain_loop(cluster, tmp_path, stage):
     loaded = GPT2LMHeadModel.from_pretrained(tmp_path)
     assert loaded.config.architectures == ["GPT2LMHeadModel"]
     assert_equal(loaded.state_dict(), weights(trainer))
+
+
+@pytest.mark.ranks(2)
+def test_with_torch_compile_it_follows_the_plain_loop_through_a_resume(cluster, tmp_path):
+    def build():
+        options = {"torch_compile_backend": "aot_eager", "save_strategy": "epoch"}
+        return trainer_of(tmp_path, strategy(3, lamb=True), data, **options)
+
+    data, model = plain.rows(2 * cluster.world_size), gpt2()
+    batches = plain.windows(data, len(data), epochs=2)
+    plain.follow(model, loss_of, batches, lambda n: RATE * (1 - n / 2), max_norm=1.0)
+    reset_compiler()
+    with mock.patch.dict(os.environ):  # The arguments leave their backend there.
+        build().train()
+        (trainer := build()).train(str(tmp_path / "checkpoint-1"))
+        trainer.evaluate()
+    assert torch._dynamo.convert_frame.output_codes.seen
+    assert_close(weights(trainer), model.state_dict())
 
 
 @pytest.mark.ranks(2)

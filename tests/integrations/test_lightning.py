@@ -13,6 +13,7 @@ import metaopt
 from tests.integrations import plain
 from tests.integrations.plain import RATE, assert_close, assert_equal, strategy
 from tests.support.commands import ROOT
+from tests.support.jobs import reset_compiler
 from tests.support.spread import spread
 
 pl = pytest.importorskip("lightning.pytorch")
@@ -398,3 +399,15 @@ def test_saving_and_removing_a_checkpoint_delete_only_our_own_folders(cluster, t
         trainer.strategy.remove_checkpoint(path)
     cluster.barrier()
     assert list(tmp_path.rglob("*")) == [beside, beside / "notes"]
+
+
+@pytest.mark.ranks(2)
+def test_a_compiled_module_follows_the_plain_loop(cluster):
+    data, model = plain.rows(4 * cluster.world_size), Net()
+    plain.follow(model, Net.loss, plain.windows(data, 2 * cluster.world_size, epochs=2), rate_at)
+    reset_compiler()
+    with trainer_of(cluster, strategy(3, lamb=True)) as trainer:
+        module = torch.compile(Net(), backend="aot_eager")
+        trainer.fit(module, in_order(cluster, data), loader(data))
+    assert torch._dynamo.convert_frame.output_codes.seen
+    assert_close(weights(trainer), model.state_dict())
