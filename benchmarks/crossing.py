@@ -15,6 +15,9 @@ import metaopt
 
 WIDTH, DEPTH = 512, 8
 NAMES = ["DDP", *map(contenders.our_name, range(4)), "FSDP2 stage 3"]
+BUILDERS = {name: contenders.EVERYONE[name] for name in NAMES} | {
+    "metaopt localsgd, a meeting": partial(contenders.ours, localsgd=True)
+}
 
 
 def megabytes(build: contenders.Builder) -> float:
@@ -29,7 +32,7 @@ def megabytes(build: contenders.Builder) -> float:
 
 def main() -> None:
     args = instruments.parser_for(__doc__).parse_args()
-    figures = {name: megabytes(contenders.EVERYONE[name]) for name in NAMES}
+    figures = {name: megabytes(build) for name, build in BUILDERS.items()}
     instruments.publish(args, figures, tables.crossing)
 
 

@@ -114,7 +114,8 @@ def goals(results: dict) -> Iterator[Goal]:
         sizes = [growth[OURS[3]]], [growth["FSDP2"]]
         yield "Stage 3, growth of host time to 1,024 ranks", "FSDP2's growth", *sizes, 1.5
     with contextlib.suppress(KeyError):
-        sizes = [max(results["crossing"][name] for name in OURS)], [results["crossing"]["DDP"]]
+        ours = [size for name, size in results["crossing"].items() if name.startswith("metaopt")]
+        sizes = [max(ours)], [results["crossing"]["DDP"]]
         yield "Bytes between two hosts of four ranks, at their worst", "DDP's ring", *sizes, 1.1
     with contextlib.suppress(KeyError):
         runs = [results[name] for name in LARGE_PARTS]

@@ -71,6 +71,9 @@ class ProcessGroups:
             self._shared[key] = (self._make if is_whole_job else self.private)(partition, device)
         return self._shared[key]
 
+    def spans_hosts(self, partition: Partition) -> bool:
+        return any(self._hosts[rank] != self._hosts[part[0]] for part in partition for rank in part)
+
     def set_timeout(self, timeout: timedelta) -> None:
         """For the groups that exist, and for those to come."""
         self._timeout = timeout

@@ -79,8 +79,12 @@ class Topology:
         return self._known[axes]
 
     def new_collectives(self, axis: str) -> Group:
-        """Collective. Like `collectives`, but its messages wait behind those of no other group."""
-        return self._groups.private(self._grid.partition(axis), self._device)
+        """Collective. Like `collectives`, but its messages wait behind those of no other group.
+
+        It suits large ones, since between hosts a gather or a scatter crosses each link once.
+        """
+        partition = self._grid.partition(axis)
+        return self._groups.private(partition, self._device, self._groups.spans_hosts(partition))
 
     def mesh_of(self, axis: str) -> DeviceMesh:
         """A torch `DeviceMesh` of one axis, which may be `expert`."""

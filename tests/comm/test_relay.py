@@ -9,7 +9,7 @@ import torch.distributed as dist
 
 from metaopt.comm.backends.relay import RelayGroup
 from tests.support import jobs
-from tests.support.jobs import CLIP, ENGINES, Job, accumulate
+from tests.support.jobs import BMUF, CLIP, ENGINES, Job, accumulate, toggle
 
 SHARE = 40_000
 
@@ -21,7 +21,7 @@ def placed_on(cluster, hosts):
 def bytes_between_hosts(cluster, hosts, transfer):
     """The most that a host sends to the others, by the sends that reach torch."""
     with mock.patch.object(dist, "isend", wraps=dist.isend) as send:
-        transfer().wait()
+        transfer()
     calls = [c for c in send.call_args_list if hosts[c.kwargs["group_dst"]] != hosts[cluster.rank]]
     own, totals = sum(call.args[0].nbytes for call in calls), collections.Counter()
     for host, size in zip(hosts, cluster._everyone.gather_objects(own), strict=True):
@@ -41,9 +41,9 @@ def check_collectives(cluster, hosts, sizes):
     sent = [
         bytes_between_hosts(cluster, hosts, transfer)
         for transfer in (
-            lambda: group.start_reduce_scatter(terms, bounds),
-            lambda: group.start_all_gather(gathered.tensor_split([3, 5]), bounds),
-            lambda: group.start_gather_rows(rows),
+            lambda: group.start_reduce_scatter(terms, bounds).wait(),
+            lambda: group.start_all_gather(gathered.tensor_split([3, 5]), bounds).wait(),
+            lambda: group.gather_rows(rows),
         )
     ]
     assert torch.equal(terms[own], values[own] * (2**group.size - 1))
@@ -73,3 +73,34 @@ def test_training_equals_the_oracle(on_ranks, hosts, stage):
         assert isinstance(optimizer._job.reducer.group, RelayGroup)
 
     on_ranks(len(hosts), train)
+
+
+@pytest.mark.parametrize(
+    ("hosts", "fields"),
+    [
+        ("abb", BMUF),
+        ("aabb", toggle("localsgd", k_steps=3, replica_size=2) | ENGINES["stage2"]),
+        ("aba", toggle("diloco", inner_steps=2, comm_dtype="int8")),
+    ],
+)
+def test_replicas_equal_the_oracle(on_ranks, hosts, fields):
+    def train(cluster):
+        spy = mock.patch.object(
+            RelayGroup, "_exchange", autospec=True, side_effect=RelayGroup._exchange
+        )
+        with placed_on(cluster, hosts), spy as relayed:
+            jobs.check(cluster, Job(fields))
+        assert relayed.called
+
+    on_ranks(len(hosts), train)
+
+
+@pytest.mark.ranks(4)
+def test_as_replicas_meet_the_weights_cross_the_link_once_each_way(cluster):
+    def model():
+        return torch.nn.Linear(400, 100, bias=False)
+
+    with placed_on(cluster, "aabb"):
+        net, optimizer = jobs.compose(cluster, Job(toggle("localsgd"), model))
+    sent = bytes_between_hosts(cluster, "aabb", lambda: optimizer.minimize(net.weight.sum()))
+    assert sent == pytest.approx(net.weight.nbytes, rel=0.01)

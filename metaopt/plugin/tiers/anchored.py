@@ -84,6 +84,8 @@ class AnchoredReplicaTier(ReplicaTier):
         if self._has_whole_anchors(self.context):
             streaming = Streaming(*self.streaming(self.config))
             self._stream = Stream(self._job, streaming, self.keeps_velocity, self._comm_dtype)
+        else:
+            self._replica_group = self.job.topology.new_collectives("replica")
         self._current_anchors()
 
     def step(self) -> None:
@@ -156,7 +158,7 @@ class AnchoredReplicaTier(ReplicaTier):
                 self._stream.add(new)
             else:
                 dtype = getattr(torch, self._comm_dtype or "", None)
-                bundles = make_bundles(new, self._job, self.job.topology.collectives("replica"))
+                bundles = make_bundles(new, self._job, self._replica_group)
                 self._anchors += [Anchor(each, self.keeps_velocity, dtype) for each in bundles]
         return self._anchors
 
