@@ -86,13 +86,18 @@ def resuming_compiler(function: Callable[..., Any], args: Any, kwargs: Any) -> A
     """Call it under the `torch.compile`, if any, that the nearest `pausing_compiler` has paused."""
     if (compiler := _paused_compiler.get()) is None:
         return function(*args, **kwargs)
-    if getattr(function, "__module__", "").startswith("torch.nn."):  # Dynamo would pass it over.
-        function = torch._dynamo.external_utils.wrap_inline(function)
+    is_torchs = getattr(function, "__module__", "").startswith("torch.nn.")
+    needs_frame = is_torchs and getattr(getattr(function, "__self__", function), "_modules", None)
     earlier = _eval_frame.set_eval_frame(compiler)
     try:
-        return function(*args, **kwargs)
+        return _own_frame(function, args, kwargs) if needs_frame else function(*args, **kwargs)
     finally:
         _eval_frame.set_eval_frame(earlier)
+
+
+def _own_frame(function: Callable[..., Any], args: Any, kwargs: Any) -> Any:
+    """Dynamo starts no graph in torch's own modules. One of several layers is worth it."""
+    return function(*args, **kwargs)
 
 
 def keep_out_of_graphs(subclass: type[torch.Tensor]) -> None:

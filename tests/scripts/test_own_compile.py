@@ -19,6 +19,7 @@ from tests.support.spread import on_sizes
 
 PACKAGE = Path(metaopt.__file__).parent
 MAY_START_A_GRAPH = {
+    "torch_private.py:_own_frame",
     "meta/recompute.py:__call__",
     "meta/context_parallel/attention.py:__call__",
     "meta/tensor_parallel/layers.py:_do_nothing",
@@ -108,6 +109,18 @@ def test_a_step_that_is_compiled_whole_equals_one_process(cluster, loop, stage):
     jobs.assert_ends_as(optimizer, jobs.oracle_ending(cluster, job), 1e-9)
     jobs.assert_same_on_all_ranks(cluster, losses)
     assert any("tanh" in graph.code for graph in graphs)
+    assert_no_bookkeeping_was_traced()
+
+
+@pytest.mark.ranks(2)
+@pytest.mark.parametrize("options", [{}, {"isolate_recompiles": True}], ids=str)
+def test_the_optimizers_step_may_be_compiled_by_itself(cluster, options):
+    def loop(model, optimizer, loss, weight):
+        optimizer.backward(loss, weight)
+        torch.compile(optimizer.step, backend="counting", **options)()
+
+    jobs.reset_compiler()
+    jobs.check(cluster, Job(ENGINES["stage1"], optimizer=jobs.adamw, steps=2), loop)
     assert_no_bookkeeping_was_traced()
 
 
