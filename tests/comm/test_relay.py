@@ -1,6 +1,7 @@
 """Collectives among CPU ranks that share hosts."""
 
 import collections
+import threading
 from unittest import mock
 
 import pytest
@@ -61,6 +62,22 @@ def on_eight_ranks(cluster):
 
 def test_two_hosts_of_four_ranks_send_each_other_less_than_a_ring_would(on_ranks):
     on_ranks(8, on_eight_ranks, keep=False)
+
+
+@pytest.mark.ranks(2)
+def test_a_gather_leaves_while_an_earlier_transfer_holds_the_thread(cluster):
+    with placed_on(cluster, "ab"):
+        group = cluster._groups.private([range(2)], torch.device("cpu"), bulky=True)
+    rows, has_arrived = torch.full((2, SHARE), cluster.rank), threading.Event()
+    if cluster.is_main:
+        group._queue(has_arrived.wait)
+    transfer = group.start_gather_rows(rows)
+    if not cluster.is_main:
+        transfer.wait()
+    cluster.barrier()
+    has_arrived.set()
+    transfer.wait()
+    assert rows.sum(1).tolist() == [0, SHARE]
 
 
 @pytest.mark.parametrize(

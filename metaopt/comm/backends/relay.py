@@ -18,11 +18,12 @@ from typing import Any
 import torch
 
 from metaopt.comm.backends.gloo import GlooGroup, Parts, add_up
+from metaopt.comm.faults import communicating
 from metaopt.comm.group import Group, Transfer
 
 
 class RelayGroup(GlooGroup):
-    """A thread runs its collectives in turn, so a relay does its part while its rank computes.
+    """A thread takes its collectives in turn, so a relay does its part while its rank computes.
 
     It serves hosts of one rank too. gloo sends only once the receiver has said that it is ready,
     and here a rank says so before its own data fills the link. So both directions are busy at once.
@@ -81,27 +82,34 @@ class RelayGroup(GlooGroup):
         return Transfer([self._queue(run)])
 
     def _exchange(self, messages: Parts) -> list[Any]:
-        def run() -> None:
+        """Only what is handed on waits its turn, so the link never idles between two gathers."""
+        tags = range(self.size, 2 * self.size)
+        with communicating("exchanging tensors"):
             arrivals = {
-                owner: self._receive(messages[owner], owner if relay == self.rank else relay, owner)
+                owner: self._receive(
+                    messages[owner], owner if relay == self.rank else relay, tags[owner]
+                )
                 for owner, relay in enumerate(self._relay_of)
                 if owner != self.rank
             }
-            works = self._send(messages[self.rank], self._own_relays + self._neighbours, self.rank)
+            receivers = self._own_relays + self._neighbours
+            works = self._send(messages[self.rank], receivers, tags[self.rank])
+
+        def run() -> None:
             for owner in self._served:
                 _wait(arrivals.pop(owner))
-                works += self._send(messages[owner], self._neighbours, owner)
+                works.extend(self._send(messages[owner], self._neighbours, tags[owner]))
             _wait(itertools.chain(works, *arrivals.values()))
 
         return [self._queue(run)]
 
-    # A message's tag names its chunk's owner. Tag 0 is for those of the main thread.
+    # A tag names a chunk's owner, in a reduce-scatter or in a gather. Other sends have tag 0.
 
-    def _send(self, parts: Sequence[torch.Tensor], peers: Sequence[int], owner: int) -> list[Any]:
-        return [self._isend(part, peer, 1 + owner) for peer in peers for part in parts if len(part)]
+    def _send(self, parts: Sequence[torch.Tensor], peers: Sequence[int], tag: int) -> list[Any]:
+        return [self._isend(part, peer, 1 + tag) for peer in peers for part in parts if len(part)]
 
-    def _receive(self, parts: Sequence[torch.Tensor], peer: int, owner: int) -> list[Any]:
-        return [self._irecv(part, peer, 1 + owner) for part in parts if len(part)]
+    def _receive(self, parts: Sequence[torch.Tensor], peer: int, tag: int) -> list[Any]:
+        return [self._irecv(part, peer, 1 + tag) for part in parts if len(part)]
 
     def _queue(self, run: Callable[[], None]) -> _Task:
         self._tasks.put(task := _Task(run))
