@@ -20,6 +20,7 @@ from pathlib import Path
 from metaopt.checkpoint.location import Local, Location
 from metaopt.checkpoint.ownership import LOCK
 from metaopt.checkpoint.remote import Remote, Unreachable
+from metaopt.torch_private import never_compiled
 
 GRACE_SECONDS = 2.0
 """A process that was just killed holds its lock until the system has torn it down."""
@@ -199,6 +200,7 @@ def _renew(lease: Remote, period: float, stop: threading.Event) -> None:
             return
 
 
+@never_compiled
 def _end(renewal: threading.Thread, stop: threading.Event) -> None:
     """A lease that is not removed in time expires. In a forked child, the thread is not alive."""
     if renewal.is_alive():

@@ -21,6 +21,7 @@ import psutil
 from torch.utils.data import get_worker_info
 
 from metaopt.errors import ClusterError
+from metaopt.torch_private import never_compiled
 
 STOP_SIGNALS = (signal.SIGTERM, signal.SIGUSR1)
 
@@ -50,6 +51,7 @@ def handle() -> None:
     handling = True
 
 
+@never_compiled
 def _note(*_: object) -> None:
     global received
     received = True

@@ -14,6 +14,7 @@ import time
 from types import FrameType
 
 from metaopt.comm import sockets
+from metaopt.torch_private import never_compiled
 
 PATIENCE_SECONDS = 3.0
 """A collective that ends within this time of a Ctrl-C leaves the ranks able to go on together."""
@@ -42,6 +43,7 @@ def watch() -> None:
     threading.Thread(target=_watch, args=[reader], name="metaopt-interrupts", daemon=True).start()
 
 
+@never_compiled
 def _interrupt(number: int, frame: FrameType | None) -> None:
     global _last_handled
     _last_handled = time.monotonic()

@@ -81,6 +81,7 @@ class Flights:
         while self._arrivals:
             self._arrivals.pop(0).wait()
 
+    @torch_private.never_compiled
     def close(self) -> None:
         atexit.unregister(self.close)
         torch_private.call_before_compiling(self._stop, enabled=False)

@@ -210,6 +210,7 @@ class GradientHook:
             reducer.on_gradient(reducer.table.params[self._index])
 
 
+@torch_private.never_compiled
 def _remove(hooks: list[RemovableHandle]) -> None:
     while hooks:
         hooks.pop().remove()

@@ -253,3 +253,17 @@ def test_graphs_stay_whole_for_blocks_for_inference_and_for_export(cluster):
     gc.collect()
     torch.compile(model, backend="counting")(x)
     assert len(graphs) == 2
+
+
+@pytest.mark.ranks(2)
+def test_an_earlier_optimizer_may_be_collected_inside_a_compiled_call(cluster):
+    earlier = [start(cluster, Job())]
+
+    @torch.compile(backend="counting")
+    def discard():
+        earlier.clear()
+        gc.collect()
+
+    warnings.filterwarnings("ignore", "Dynamo does not know how to trace the builtin")
+    discard()
+    assert_no_bookkeeping_was_traced()
