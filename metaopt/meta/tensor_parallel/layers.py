@@ -13,7 +13,7 @@ from metaopt.meta.tensor_parallel.axis import TensorAxis
 from metaopt.meta.tensor_parallel.logits import SplitLogits
 from metaopt.meta.tensor_parallel.plan import Style
 from metaopt.plugin import WrappedForward, autograd, substituted, unsharded
-from metaopt.torch_private import never_compiled
+from metaopt.torch_private import keep_out_of_graphs, never_compiled
 
 
 class SplitForward(WrappedForward):
@@ -55,6 +55,8 @@ class Colwise(SplitForward):
     ) -> None:
         super().__init__(module, axis)
         self.name, self.style, self.parts, self.is_head = name, style, parts, is_head
+        if is_head:  # The shape of its logits is not that of their memory.
+            keep_out_of_graphs(SplitLogits)
         if hasattr(module, "nf"):  # Conv1D shapes its output by it.
             module.nf //= self.group.size
 

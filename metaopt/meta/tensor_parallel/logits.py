@@ -31,7 +31,6 @@ class SplitLogits(torch.Tensor):
 
     @classmethod
     def of(cls, local: torch.Tensor, group: Group) -> SplitLogits:
-        torch_private.keep_out_of_graphs(cls)  # Its shape is not that of its memory.
         logits = local.as_subclass(cls)
         logits._local, logits._group, logits._whole = local, group, None
         return logits
