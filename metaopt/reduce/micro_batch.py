@@ -85,7 +85,7 @@ class MicroBatch:
 
 
 def _local(param: Param, gradient: Any) -> torch.Tensor:
-    if type(gradient) is torch.Tensor or not is_dtensor(gradient):
+    if not is_dtensor(gradient):
         return gradient.to_dense() if gradient.is_sparse else gradient  # type: ignore[no-any-return]
     # torch's own parallel styles leave the gradient of a replicated parameter as partial sums.
     share, tensor = share_of(param.tensor), cast(Any, param.tensor)
