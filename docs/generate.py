@@ -118,7 +118,7 @@ MEMBERS = {
     "is_tight unknown_module why_one_rank more_ranks data_ranks passes elastic_replicas is_elastic",
     "Footprint": "elements state optimizer_state precise_share compress",
     "Group": "rank size device all_reduce broadcast gather_objects largest gather_rows start_send "
-    "start_receive has_real_peers",
+    "start_receive exchange has_real_peers",
     "HalfWeights": "dtype keep_fp32 masters spared_modules parameters",
     "Param": "name tensor optimizer shape numel group trainable",
     "Piece": "",

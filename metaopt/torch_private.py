@@ -113,6 +113,11 @@ def prefer_oldest_graph() -> None:
     _eval_frame._set_lru_cache(False)  # type: ignore[attr-defined]
 
 
+def with_recompile_limit(function: Function, limit: int) -> Function:
+    """During its calls, Dynamo makes up to so many graphs of one piece of code."""
+    return cast(Function, torch._dynamo.config.patch(recompile_limit=limit)(function))
+
+
 def call_before_compiling(callback: Callable[[Any], None], enabled: bool = True) -> None:
     """Dynamo forgets its callbacks at `torch.compiler.reset`, so this may be called again."""
     from torch._dynamo.callback import callback_handler
@@ -146,6 +151,19 @@ def local_tensor(dtensor: Any) -> torch.Tensor:
 def as_dtensor(kind: Any, like: Any, local: torch.Tensor) -> Any:
     """A DTensor of that class, placed as `like` is. `from_local` makes no subclass."""
     return kind(local, like._spec, requires_grad=False)
+
+
+def dtensor_lookalike() -> type[torch.Tensor]:
+    """A class with DTensor's constructor, accessors and protocol for checkpoints, and no kin."""
+    from torch.distributed.tensor import DTensor
+
+    names = (
+        *("__new__", "device_mesh", "placements", "to_local", "redistribute"),
+        *("__create_write_items__", "__create_chunk_list__", "__get_tensor_shard__"),
+        "_raise_if_contains_partial_placements",
+    )
+    members = {name: getattr(DTensor, name) for name in names}
+    return type("DTensorLookalike", (torch.Tensor,), members)
 
 
 def set_local_tensor(dtensor: Any, local: torch.Tensor) -> None:

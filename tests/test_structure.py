@@ -11,8 +11,8 @@ from tests.support.commands import ROOT
 LAYERS = [
     *("__main__", "cli", "launch", "integrations", "__init__", "config", "checkpoint", "export"),
     *("runtime", "planning", "strategy", "meta", "plugin", "reduce", "stage3", "parameters"),
-    *("model", "optim", "elastic", "cluster", "topology", "comm", "options", "torch_private"),
-    "errors",
+    *("model", "optim", "elastic", "cluster", "topology", "comm", "options", "compat"),
+    *("torch_private", "errors"),
 ]
 """Each may import only from those after it."""
 
@@ -65,8 +65,9 @@ def test_no_modules_import_each_other_in_a_circle():
 
 @pytest.mark.parametrize("module", MEMBERS)
 def test_a_built_in_member_uses_only_what_a_plugin_can(module):
-    """`optim` and `torch_private` hold arithmetic on tensors, and know nothing of a job."""
-    open_to_all = ("metaopt.meta", "metaopt.optim.", "metaopt.errors", "metaopt.torch_private")
+    """`optim`, `compat` and `torch_private` only build on torch, and know nothing of a job."""
+    open_to_all = ("metaopt.meta", "metaopt.optim.", "metaopt.errors")
+    open_to_all += ("metaopt.compat", "metaopt.torch_private")
     for source, name in own_imports_of(module):
         is_public = source == "metaopt.plugin" and name in metaopt.plugin.__all__
         assert is_public or source.startswith(open_to_all), f"{source}.{name}"

@@ -9,11 +9,14 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
-from metaopt import torch_private
+from metaopt import compat, torch_private
 from metaopt.comm.faults import communicating
 from metaopt.comm.layout import chunks, cut, is_even
 from metaopt.comm.meter import meter, span
 from metaopt.comm.scratch import Scratch
+
+Addressed = tuple[torch.Tensor, int]
+"""A tensor, and the rank of the group that it goes to or comes from."""
 
 
 class Transfer:
@@ -95,7 +98,10 @@ class Group:
             Transfer([self._start(dist.broadcast, tensor, self.ranks[source])]).wait()
 
     def start_send(self, tensor: torch.Tensor, peer: int) -> Transfer:
-        """Only `peer` takes part, with `start_receive`. Messages arrive in the order of sending."""
+        """Only `peer` takes part, with `start_receive`. Messages arrive in the order of sending.
+
+        On NCCL it can hold up all that this rank starts later, until it is received.
+        """
         meter.count(tensor.nbytes)
         with communicating("sending a tensor"):
             return Transfer([self._isend(tensor, peer)])
@@ -103,6 +109,28 @@ class Group:
     def start_receive(self, tensor: torch.Tensor, peer: int) -> Transfer:
         with communicating("receiving a tensor"):
             return Transfer([self._irecv(tensor, peer)])
+
+    def exchange(self, sends: Sequence[Addressed], receives: Sequence[Addressed]) -> None:
+        """Send and receive these `(tensor, peer)` pairs at once. Only the peers take part.
+
+        Two ranks that send to each other must use this, since a send may block until it is
+        received. The tensors are on one device, and each pair of ranks lists its own in one order.
+        """
+        meter.count(sum(tensor.nbytes for tensor, _ in sends))
+        if sends or receives:
+            with communicating("exchanging tensors"):
+                works = self._start_exchange(sends, receives)
+            Transfer(works).wait()
+
+    def _start_exchange(
+        self, sends: Sequence[Addressed], receives: Sequence[Addressed]
+    ) -> list[Any]:
+        operations = [
+            dist.P2POp(operation, tensor, group=self.handle, group_peer=peer)
+            for operation, pairs in ((dist.irecv, receives), (dist.isend, sends))
+            for tensor, peer in pairs
+        ]
+        return dist.batch_isend_irecv(operations)
 
     def gather_objects(self, value: Any) -> list[Any]:
         """Each rank's Python object, in rank order."""
@@ -146,7 +174,7 @@ class Group:
         own = flat[bounds[self.rank] : bounds[self.rank + 1]]
         out = own if out is None else out
         if is_even(bounds):
-            scatter = dist.reduce_scatter_single
+            scatter = compat.reduce_scatter_single
             return Transfer([self._start(scatter, _real(out), _real(flat))])
         works = [
             self._start(dist.reduce, _real(flat[chunk]), self.ranks[owner])
@@ -189,14 +217,14 @@ class Group:
         """Fill matrices with a row for each rank. `own` holds this rank's rows, end to end."""
         rows, widths = own.new_empty(self.size, len(own)), [each.shape[1] for each in columns]
         self._count(rows.nbytes)
-        transfer = Transfer([self._start(dist.all_gather_single, rows.view(-1), own)])
+        transfer = Transfer([self._start(compat.all_gather_single, rows.view(-1), own)])
         return transfer.then(lambda: torch.split_with_sizes_copy(rows, widths, 1, out=[*columns]))
 
     def start_gather_rows(self, rows: torch.Tensor) -> Transfer:
         if self.size == 1:
             return Transfer()
         self._count(rows.nbytes)
-        gather = dist.all_gather_single
+        gather = compat.all_gather_single
         return Transfer([self._start(gather, _real(rows.view(-1)), _real(rows[self.rank]))])
 
     def _count(self, size: int) -> None:

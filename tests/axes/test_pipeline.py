@@ -1,18 +1,15 @@
 """What is particular to a pipeline: its schedules, its stages, and the model's own code."""
 
-import collections
 import itertools
 
 import pytest
 import torch
 import torch.nn.functional as F
-from hypothesis import given
-from hypothesis import strategies as st
 from torch import nn
 
 import metaopt
 from metaopt.meta.pipeline.backward import backward_for_inputs
-from metaopt.meta.pipeline.schedule import INTERLEAVED, actions_of
+from metaopt.meta.pipeline.schedule import INTERLEAVED
 from metaopt.parameters.placement import stored_values
 from tests.axes.jobs import (
     STAGES,
@@ -33,33 +30,6 @@ from tests.support.spread import on_sizes, spread
 from tests.tensor_parallel import models
 
 MODES = ["1F1B", "GPipe", *INTERLEAVED]
-
-
-@given(st.sampled_from(MODES), st.integers(2, 6), st.integers(1, 3), st.integers(1, 20))
-def test_every_schedule_ends_and_keeps_messages_in_order(mode, degree, virtual, parts):
-    count = degree * (virtual if mode in INTERLEAVED else 1)
-    todo = [collections.deque(actions_of(mode, r, degree, count, parts)) for r in range(degree)]
-    queues, done = collections.defaultdict(collections.deque), set()
-
-    def advance(rank):
-        kind, stage, part = action = todo[rank][0]
-        step = 1 if kind == "forward" else -1
-        if kind != "weights":
-            if 0 <= stage - step < count:
-                if not (queue := queues[rank, step]):
-                    return False
-                assert queue.popleft() == (stage, part)
-            if 0 <= stage + step < count:
-                queues[(rank + step) % degree, step].append((stage + step, part))
-        earlier = {"weights": "inputs"}.get(kind, "forward")
-        assert action not in done
-        assert kind == "forward" or (earlier, stage, part) in done
-        done.add(todo[rank].popleft())
-        return True
-
-    while any(todo):
-        assert [rank for rank in range(degree) if todo[rank] and advance(rank)]
-    assert len(done) == count * parts * (3 if mode == "ZeroBubble" else 2)
 
 
 @spread(mode=MODES, micro_batches=[1, 4])

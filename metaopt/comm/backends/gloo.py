@@ -13,7 +13,7 @@ import torch.distributed as dist
 
 from metaopt import torch_private
 from metaopt.comm.faults import communicating
-from metaopt.comm.group import Group, Transfer, places
+from metaopt.comm.group import Addressed, Group, Transfer, places
 from metaopt.comm.layout import cut
 from metaopt.comm.meter import meter
 
@@ -119,13 +119,16 @@ class GlooGroup(Group):
 
     def _exchange(self, messages: Parts) -> list[Any]:
         """Start to copy `messages[r]` from rank r to the others."""
-        works, own = [], messages[self.rank]
+        sends = [(message, peer) for peer in self._peers() for message in messages[self.rank]]
+        receives = [(message, peer) for peer in self._peers() for message in messages[peer]]
         with communicating("exchanging tensors"):
-            for peer in self._peers():
-                works += [self._irecv(m, peer) for m in messages[peer]]
-            for peer in self._peers():
-                works += [self._isend(m, peer) for m in own]
-        return works
+            return self._start_exchange(sends, receives)
+
+    def _start_exchange(
+        self, sends: Sequence[Addressed], receives: Sequence[Addressed]
+    ) -> list[Any]:
+        works = [self._irecv(tensor, peer) for tensor, peer in receives]
+        return works + [self._isend(tensor, peer) for tensor, peer in sends]
 
     def _isend(self, tensor: torch.Tensor, peer: int, tag: int = 0) -> _PairedWork:
         return _PairedWork(super()._isend(tensor, peer, tag), self.handle)

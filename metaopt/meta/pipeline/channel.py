@@ -2,21 +2,21 @@
 
 from __future__ import annotations
 
-import collections
 import struct
+from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 import torch
 
 from metaopt.meta.pipeline.packing import Form, pack, unpack
-from metaopt.plugin import Group, Topology, Transfer
+from metaopt.meta.pipeline.timetable import Exchange, Message
+from metaopt.plugin import Group
 
-FORWARD, BACKWARD = 1, -1
-
-_PREFIX = struct.Struct("qq")
-"""A header's length, and how many messages its sender has had from its receiver."""
+_LENGTH = struct.Struct("q")
 _FIRST_BYTES = 4096
-"""A longer header takes a second message."""
+"""Of a header. The rest of a longer one follows when the receiver knows its length."""
+
+Tensors = Mapping[Message, Sequence[torch.Tensor]]
 
 
 class Received(NamedTuple):
@@ -26,90 +26,69 @@ class Received(NamedTuple):
 
 
 class Channel:
-    """Sends never block. What was sent is freed once a message from the receiver says it came."""
+    """A stage `put`s a message, its rank and the next `exchange` it, and that stage `take`s it."""
 
-    def __init__(self, topology: Topology, is_ring: bool) -> None:
-        """Collective. NCCL queues a pair's messages in one line, so each way has its own group."""
-        self._axis = axis = topology.collectives("pipeline")
-        self._groups = {
-            (step, wraps): topology.new_collectives("pipeline")
-            for step in (FORWARD, BACKWARD)
-            for wraps in (False, True)[: 1 + is_ring]
-        }
-        self._unconfirmed = {
-            step: collections.deque[tuple[int, list[Transfer], Any]]()
-            for step in (FORWARD, BACKWARD)
-        }
-        self._sent, self._received = collections.Counter[int](), collections.Counter[int]()
-        if axis.device.type == "cuda":
-            self._connect()
+    def __init__(self, group: Group) -> None:
+        """Collective over the pipeline axis."""
+        self._group = group
+        self._outbox: dict[Message, tuple[torch.Tensor, list[torch.Tensor]]] = {}
+        self._inbox: dict[Message, Received] = {}
+        # On NCCL, all ranks of a group must take part in its first operation.
+        group.all_reduce(torch.zeros(1, device=group.device))
 
-    def send(self, step: int, value: Any) -> list[torch.Tensor]:
+    def put(self, message: Message, value: Any) -> list[torch.Tensor]:
         """Returns its tensors, in the order of the receiver's `leaves`."""
-        group, peer = self._route(step, self._axis.rank), self._neighbour(step)
         data, tensors = pack(value)
-        data = _PREFIX.pack(len(data), self._received[-step]) + data
-        header = torch.frombuffer(bytearray(data.ljust(_FIRST_BYTES)), dtype=torch.uint8)
-        values = [bytes_of(t.detach().to(group.device).contiguous()) for t in tensors]
-        messages = [m for m in (header[:_FIRST_BYTES], header[_FIRST_BYTES:], *values) if len(m)]
-        self._sent[step] += 1
-        transfers = [group.start_send(message, peer) for message in messages]
-        self._unconfirmed[step].append((self._sent[step], transfers, messages))
+        data = (_LENGTH.pack(len(data)) + data).ljust(_FIRST_BYTES)
+        header = torch.frombuffer(bytearray(data), dtype=torch.uint8)
+        values = [bytes_of(t.detach().to(self._group.device).contiguous()) for t in tensors]
+        self._outbox[message] = header, values
         return tensors
 
-    def receive(self, step: int) -> Received | None:
-        """The next message that goes this way. In a rehearsal there is none."""
-        peer = self._neighbour(-step)
-        if not (group := self._route(step, peer)).has_real_peers:
-            self.flush()
-            return None
-        data = _read(group, peer, _FIRST_BYTES)
-        length, confirmed = _PREFIX.unpack_from(data)
-        if (rest := _PREFIX.size + length - _FIRST_BYTES) > 0:
-            data += _read(group, peer, rest)
-        self._received[step] += 1
-        self._free(-step, confirmed)
+    def take(self, message: Message) -> Received | None:
+        """In a rehearsal there is none."""
+        return self._inbox.pop(message) if self._group.has_real_peers else None
 
-        leaves: list[torch.Tensor | None] = []
+    def exchange(self, exchange: Exchange) -> None:
+        """The ranks at the other ends must call it too. Headers travel first, between the CPUs."""
+        outgoing = {message: self._outbox.pop(message) for message in exchange.sends}
+        receives = exchange.receives if self._group.has_real_peers else ()
+        headers = self._swap_headers({m: header for m, (header, _) in outgoing.items()}, receives)
+        incoming = {message: self._allocate(message, headers[message]) for message in receives}
+        self._swap({message: values for message, (_, values) in outgoing.items()}, incoming)
 
-        def receive_tensor(form: Form) -> torch.Tensor:
-            if (tensor := form.empty(group.device)).numel():
-                group.start_receive(bytes_of(tensor), peer).wait()
+    def _swap_headers(
+        self, own: Mapping[Message, torch.Tensor], receives: Sequence[Message]
+    ) -> dict[Message, bytes]:
+        firsts = {message: [_host_bytes(_FIRST_BYTES)] for message in receives}
+        self._swap({message: [header[:_FIRST_BYTES]] for message, header in own.items()}, firsts)
+        rests = {}
+        for message, (first,) in firsts.items():
+            (length,) = _LENGTH.unpack_from(first.numpy().data)
+            rests[message] = [_host_bytes(max(_LENGTH.size + length - _FIRST_BYTES, 0))]
+        self._swap({message: [header[_FIRST_BYTES:]] for message, header in own.items()}, rests)
+        return {m: torch.cat(firsts[m] + rests[m])[_LENGTH.size :].numpy().tobytes() for m in rests}
+
+    def _allocate(self, message: Message, header: bytes) -> list[torch.Tensor]:
+        """Put the message in the inbox, and return the memory that its tensors are to arrive in."""
+        buffers, leaves = [], []
+
+        def make(form: Form) -> torch.Tensor:
+            # Through `.data`, so that autograd takes the arrival for no edit.
+            buffers.append(bytes_of((tensor := form.empty(self._group.device)).data))
             tensor, leaf = with_leaf(tensor) if form.requires_grad else (tensor, None)
             leaves.append(leaf)
             return tensor
 
-        return Received(unpack(data[_PREFIX.size :], receive_tensor)[0], leaves)
+        self._inbox[message] = Received(unpack(header, make)[0], leaves)
+        return buffers
 
-    def flush(self) -> None:
-        """Wait until all that was sent has been received."""
-        for step, count in self._sent.items():
-            self._free(step, count)
-
-    def _free(self, step: int, count: int) -> None:
-        unconfirmed = self._unconfirmed[step]
-        while unconfirmed and unconfirmed[0][0] <= count:
-            for transfer in unconfirmed[0][1]:
-                transfer.wait()
-            unconfirmed.popleft()
-
-    def _neighbour(self, step: int) -> int:
-        return (self._axis.rank + step) % self._axis.size
-
-    def _route(self, step: int, sender: int) -> Group:
-        return self._groups[step, not 0 <= sender + step < self._axis.size]
-
-    def _connect(self) -> None:
-        """A pair's first message makes the host wait for the peer, so all go in one order now."""
-        axis, message = self._axis, torch.zeros(1, device=self._axis.device)
-        for (step, wraps), group in self._groups.items():
-            for sender in range(axis.size):
-                if wraps == (0 <= sender + step < axis.size):
-                    continue
-                if sender == axis.rank:
-                    group.start_send(message, self._neighbour(step)).wait()
-                elif sender == self._neighbour(-step):
-                    group.start_receive(message, sender).wait()
+    def _swap(self, outgoing: Tensors, incoming: Tensors) -> None:
+        degree = self._group.size
+        self._group.exchange(
+            [(t, m.target % degree) for m, each in outgoing.items() for t in each if len(t)],
+            [(t, m.source % degree) for m, each in incoming.items() for t in each if len(t)],
+        )
 
 
 def bytes_of(tensor: torch.Tensor) -> torch.Tensor:
@@ -133,7 +112,5 @@ class _StandFor(torch.autograd.Function):
         return None, gradient
 
 
-def _read(group: Group, peer: int, size: int) -> bytes:
-    message = torch.empty(size, dtype=torch.uint8, device="cpu")
-    group.start_receive(message, peer).wait()
-    return message.numpy().tobytes()
+def _host_bytes(size: int) -> torch.Tensor:
+    return torch.empty(size, dtype=torch.uint8, device="cpu")

@@ -9,8 +9,9 @@ import torch
 
 from metaopt.errors import MetaoptError, StrategyError
 from metaopt.meta.pipeline.model import Needs, StagedModel
-from metaopt.meta.pipeline.schedule import INTERLEAVED, Mode, actions_of
+from metaopt.meta.pipeline.schedule import INTERLEAVED, Mode
 from metaopt.meta.pipeline.stages import Stages, make_stages
+from metaopt.meta.pipeline.timetable import timetables
 from metaopt.meta.pipeline.training import BatchRun, Part
 from metaopt.plugin import (
     BackwardPasses,
@@ -150,8 +151,8 @@ class Pipeline(ModelTier):
         recomputes = self.context.strategy.recompute or any(
             getattr(block, "gradient_checkpointing", False) for block in self._blocks
         )
-        actions = actions_of(mode, staged.group.rank, staged.group.size, staged.count, len(parts))
-        return BatchRun(staged, self._needs[training], parts, passes, not recomputes).run(actions)
+        timetable = timetables(mode, staged.group.size, staged.count, len(parts))[staged.group.rank]
+        return BatchRun(staged, self._needs[training], parts, passes, not recomputes).run(timetable)
 
     def _cut(self, batch: Batch) -> list[Part]:
         """Collective. All data ranks run as many micro-batches, since they reduce together."""

@@ -14,7 +14,7 @@ from torch import nn
 
 from metaopt import torch_private
 from metaopt.errors import MetaoptError
-from metaopt.meta.pipeline.channel import FORWARD, Channel, bytes_of
+from metaopt.meta.pipeline.channel import Channel, Received, bytes_of
 from metaopt.meta.pipeline.forward import (
     BlockForward,
     Handover,
@@ -27,6 +27,7 @@ from metaopt.meta.pipeline.forward import (
 from metaopt.meta.pipeline.loans import Loan, Loans
 from metaopt.meta.pipeline.packing import NO_CACHE, is_cache, pack, unpack
 from metaopt.meta.pipeline.stages import Stages
+from metaopt.meta.pipeline.timetable import Exchange, Message
 from metaopt.plugin import (
     ForkedGenerators,
     Group,
@@ -72,7 +73,7 @@ class StagedModel:
     ) -> None:
         self.group = group = topology.collectives("pipeline")
         self.count, self.own = stages.count, range(group.rank, stages.count, group.size)
-        self.channel = Channel(topology, is_ring=len(self.own) > 1)
+        self.channel = Channel(group)
         self._modules, self._stages = modules_in(model), stages
         self._run: StageRun | None = None
         self._loans: Loans | None = None
@@ -235,7 +236,7 @@ class StagedModel:
         try:
             with self.lending(needs):
                 for stage in self.own:
-                    received = self.channel.receive(FORWARD) if stage else None
+                    received = self._receive(Message(stage - 1, stage)) if stage else None
                     result: Any = None  # Which tells later stages that the call has ended.
                     if received is None or received.value is not None:
                         incoming = received and received.value
@@ -246,8 +247,7 @@ class StagedModel:
                     if isinstance(result, tuple):
                         (report.output, tensors), result = result[0], None
                     if stage + 1 < self.count:
-                        self.channel.send(FORWARD, result)
-                self.channel.flush()
+                        self._send(Message(stage, stage + 1), result)
         finally:
             self._lacking = None
         for key, tensor in self._tensor_attributes().items() if notes_attributes else ():
@@ -255,6 +255,15 @@ class StagedModel:
                 report.stored.append((*key, pack(tensor)[0]))
         report.has_drawn = generators.has_drawn
         return report, tensors
+
+    def _send(self, message: Message, value: Any) -> None:
+        """Forward alone has one message under way at a time, so it needs no timetable."""
+        self.channel.put(message, value)
+        self.channel.exchange(Exchange(sends=[message]))
+
+    def _receive(self, message: Message) -> Received | None:
+        self.channel.exchange(Exchange(receives=[message]))
+        return self.channel.take(message)
 
     def _tensor_attributes(self) -> dict[tuple[str, str], torch.Tensor]:
         """Where a module may keep a value for the loss, as a router does its auxiliary loss."""

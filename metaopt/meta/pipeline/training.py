@@ -12,11 +12,11 @@ import torch
 
 from metaopt.errors import MetaoptError
 from metaopt.meta.pipeline.backward import backward_for_inputs
-from metaopt.meta.pipeline.channel import BACKWARD, FORWARD
 from metaopt.meta.pipeline.forward import Handover
 from metaopt.meta.pipeline.loans import Loans
 from metaopt.meta.pipeline.model import Needs, StagedModel
 from metaopt.meta.pipeline.schedule import Action
+from metaopt.meta.pipeline.timetable import Exchange, Message, Timetable
 from metaopt.plugin import BackwardPasses, ForkedGenerators, Placeholder
 
 ComputeLoss = Callable[[], tuple[torch.Tensor, float]]
@@ -62,7 +62,7 @@ class BatchRun:
     _losses: list[tuple[torch.Tensor, float]] = field(default_factory=list)
     _loss_dtype: torch.dtype = torch.float32
 
-    def run(self, actions: Sequence[Action]) -> torch.Tensor:
+    def run(self, timetable: Timetable) -> torch.Tensor:
         """Collective. Returns the batch's loss."""
         model, group = self.model, self.model.group
         self._generators = ForkedGenerators(group.device)
@@ -70,14 +70,16 @@ class BatchRun:
             self._loans: Loans = loans
             is_owed = any(lent.requires_grad for lent in loans.lent.values())
             self._passes_left = len(self.parts) * len(model.own) + is_owed
-            for kind, stage, part in actions:
-                if kind == "forward":
-                    self._forward(stage, part)
-                elif kind == "weights":
-                    self._finish(self._in_flight.pop((stage, part)))
-                else:
-                    self._backward(stage, part, in_halves=kind == "inputs")
-            model.channel.flush()
+            for entry in timetable:
+                match entry:
+                    case Exchange():
+                        model.channel.exchange(entry)
+                    case Action("forward", stage, part):
+                        self._forward(stage, part)
+                    case Action("weights", stage, part):
+                        self._finish(self._in_flight.pop((stage, part)))
+                    case Action(kind, stage, part):
+                        self._backward(stage, part, in_halves=kind == "inputs")
             repaid = loans.repay()
             if is_owed:
                 lent, gradients = zip(*repaid, strict=True) if repaid else ((), ())
@@ -88,7 +90,7 @@ class BatchRun:
 
     def _forward(self, stage: int, index: int) -> None:
         model, part = self.model, self.parts[index]
-        received = model.channel.receive(FORWARD) if stage else None
+        received = model.channel.take(Message(stage - 1, stage, index)) if stage else None
         incoming = received and received.value
         with model.keeping_buffers() if part.is_filler else contextlib.nullcontext():
             run, result = model.run_stage(
@@ -96,7 +98,8 @@ class BatchRun:
             )
         leaves = received.leaves if received else run.leaves
         if isinstance(result, Handover):
-            self._in_flight[stage, index] = _InFlight(leaves, model.channel.send(FORWARD, result))
+            outputs = model.channel.put(Message(stage, stage + 1, index), result)
+            self._in_flight[stage, index] = _InFlight(leaves, outputs)
             return
         if stage + 1 < model.count:
             raise MetaoptError(
@@ -116,7 +119,7 @@ class BatchRun:
 
     def _backward(self, stage: int, index: int, in_halves: bool) -> None:
         model, passes, flight = self.model, self.passes, self._in_flight[stage, index]
-        given = self._receive_gradients(flight) if stage + 1 < model.count else None
+        given = self._take_gradients(stage, index) if stage + 1 < model.count else None
         if stage == model.own[-1]:
             passes.weight += flight.weight
         pairs = zip(flight.outputs, given or map(torch.ones_like, flight.outputs), strict=True)
@@ -130,12 +133,13 @@ class BatchRun:
         if stage:
             values = [None if leaf is None else leaf.grad for leaf in flight.leaves]
             message = _Gradients(values, flight.weight, passes.unit, self._loss_dtype)
-            model.channel.send(BACKWARD, message)
+            model.channel.put(Message(stage, stage - 1, index), message)
         if not in_halves:
             del self._in_flight[stage, index]
 
-    def _receive_gradients(self, flight: _InFlight) -> Sequence[torch.Tensor | None]:
-        if (received := self.model.channel.receive(BACKWARD)) is None:
+    def _take_gradients(self, stage: int, index: int) -> Sequence[torch.Tensor | None]:
+        flight = self._in_flight[stage, index]
+        if (received := self.model.channel.take(Message(stage + 1, stage, index))) is None:
             flight.weight = self.passes.unit = 1.0
             return [torch.zeros_like(output) for output in flight.outputs]
         message: _Gradients = received.value
