@@ -14,7 +14,7 @@ import numpy as np
 import torch
 from torch.distributed.tensor import DTensor
 
-from metaopt import torch_private
+from metaopt import compat, torch_private
 from metaopt.errors import MetaoptError
 from metaopt.parameters.placement import is_dtensor, is_sharded, local_tensor
 from metaopt.stage3.gatherer import Gatherer
@@ -156,8 +156,8 @@ class LazyTensor(torch_private.HollowTensor):
         return _run_on_wholes(op, written, tensors, args, kwargs)
 
 
-class ShardedTensor(LazyTensor, DTensor):
-    """One whose share is rows. It is a DTensor, so `to_local` and torch's checkpoints work."""
+class ShardedTensor(LazyTensor, compat.dtensor_base()):  # type: ignore[misc]
+    """One whose share is rows. As for a DTensor, `to_local` and torch's checkpoints work."""
 
     __new__ = DTensor.__new__  # type: ignore[assignment]
 

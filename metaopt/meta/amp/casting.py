@@ -115,12 +115,17 @@ class _HalfInputs(_InPrecision):
     """For torch's own layers. Autocast narrows the inputs of most, and the rest need one dtype."""
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        halves: dict[int, torch.Tensor] = {}  # Attention looks at whether its inputs are one.
+        # Attention checks whether its inputs are one tensor. Not every Dynamo can trace `id`.
+        halves: list[tuple[torch.Tensor, torch.Tensor]] = []
 
         def narrow(tensor: torch.Tensor) -> torch.Tensor:
-            if tensor.is_floating_point() and id(tensor) not in halves:
-                halves[id(tensor)] = tensor.to(self.half)
-            return halves.get(id(tensor), tensor)
+            if not tensor.is_floating_point():
+                return tensor
+            for original, half in halves:
+                if original is tensor:
+                    return half
+            halves.append((tensor, tensor.to(self.half)))
+            return halves[-1][1]
 
         args, kwargs = map_tensors(narrow, (args, kwargs))
         return self.__wrapped__(*args, **kwargs)

@@ -19,7 +19,12 @@ from torch.overrides import TorchFunctionMode
 from metaopt.errors import MetaoptError
 from metaopt.meta.context_parallel.sequence import Sequence
 from metaopt.plugin import WrappedForward, substituted
-from metaopt.torch_private import never_compiled, starts_no_graph
+from metaopt.torch_private import (
+    never_compiled,
+    pausing_compiler,
+    resuming_compiler,
+    starts_no_graph,
+)
 
 _NAME = "metaopt_ulysses"
 """Among Hugging Face's implementations of attention."""
@@ -115,14 +120,15 @@ class _ThroughUlysses(WrappedForward):
         super().__init__(module)
         AttentionInterface.register(_NAME, _attend)
 
+    @pausing_compiler
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         if _current.get() is None:
-            return self.__wrapped__(*args, **kwargs)
+            return resuming_compiler(self.__wrapped__, args, kwargs)
         attributes = vars(self.module)
         attributes["config"] = copy.copy(config := attributes["config"])
         vars(attributes["config"]).update(_attn_implementation_internal=_NAME, outer_config=config)
         try:
-            return self.__wrapped__(*args, **kwargs)
+            return resuming_compiler(self.__wrapped__, args, kwargs)
         finally:
             attributes["config"] = config
 
