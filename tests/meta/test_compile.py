@@ -1,9 +1,11 @@
 """How often blocks are compiled, and when their gradients arrive."""
 
 import copy
+import gc
 
 import pytest
 import torch
+from torch import nn
 
 import metaopt
 from tests.axes import jobs as axes
@@ -101,3 +103,105 @@ def test_recompute_runs_the_graph_of_the_first_run_though_a_later_one_fits_too(c
     fields = toggle("compile", backend="aot_eager_decomp_partition") | {"recompute": True}
     job = Job(fields, lambda: gpt2().double().eval(), loss=two_lengths, steps=1)
     jobs.check(cluster, job)
+
+
+class FakeGraphs:
+    """In the place of `torch.compile`. Like a CUDA graph's, its outputs are lost at the next step.
+
+    A step starts at each mark or, before the first mark, at each call.
+    """
+
+    def __init__(self):
+        self.marks, self.modes, self.memory = 0, set(), []
+
+    def mark(self):
+        self.marks += 1
+        self._overwrite()
+
+    def _overwrite(self):
+        while self.memory:
+            self.memory.pop().data.fill_(torch.nan)
+
+    def compile(self, function, mode, **_):
+        def call(*args, **kwargs):
+            self.modes.add((mode, torch.is_grad_enabled()))
+            if mode not in ("reduce-overhead", "max-autotune"):
+                return function(*args, **kwargs)
+            if not self.marks:
+                self._overwrite()
+            self.memory.append((output := function(*args, **kwargs)).detach())
+            return output
+
+        return call
+
+
+@pytest.fixture
+def fake_graphs(monkeypatch):
+    gc.collect()  # An earlier test may have left a window open.
+    monkeypatch.setattr(torch, "compile", (fake := FakeGraphs()).compile)
+    monkeypatch.setattr(torch.compiler, "cudagraph_mark_step_begin", fake.mark)
+    return fake
+
+
+def tower(**fields):
+    """`Tanh` saves its output for backward."""
+    torch.manual_seed(0)
+    model = nn.Sequential(*(nn.Sequential(nn.Linear(3, 3), nn.Tanh()) for _ in range(3)))
+    model[0].requires_grad_(False)
+    return metaopt.compose(model, jobs.sgd(model), metaopt.DistributedStrategy(**fields))
+
+
+@pytest.mark.parametrize(
+    ("mode", "plain"),
+    [("reduce-overhead", "default"), ("max-autotune", "max-autotune-no-cudagraphs")],
+)
+def test_cuda_graphs_overwrite_no_output_and_a_step_is_a_window(fake_graphs, mode, plain):
+    def outputs(**fields):
+        (model, optimizer), found = tower(**accumulate(2), **fields), []
+        for x in torch.linspace(-1, 1, 15).view(5, 3):
+            found.append(model(x))
+            optimizer.minimize(found[-1].sum())
+            with torch.no_grad():
+                found += [model(x), model(-x)]
+        optimizer.flush()
+        return found
+
+    jobs.assert_close(outputs(**toggle("compile", mode=mode)), outputs(), 0)
+    assert fake_graphs.modes == {(mode, True), (plain, False)}
+    assert fake_graphs.marks == 1 + 3
+
+
+def test_no_step_of_cuda_graphs_starts_while_a_forward_awaits_its_backward(fake_graphs):
+    def weights(**fields):
+        (generator, outer), (critic, inner) = tower(**fields), tower(**fields)
+        for _ in range(2):
+            generator(torch.ones(3))  # Its backward never comes.
+            sample = generator(torch.ones(3))
+            inner.minimize(critic(sample.detach()).sum())
+            outer.minimize(critic(sample).sum())
+        return jobs.weights(outer) + jobs.weights(inner)
+
+    jobs.assert_close(weights(**toggle("compile", mode="reduce-overhead")), weights(), 0)
+    assert fake_graphs.marks == 2 + 2
+
+
+@pytest.mark.ranks(1)
+def test_blocks_of_one_class_may_have_more_graphs_than_torchs_limit(cluster):
+    jobs.reset_compiler()
+    graphs.clear()
+    model = nn.Sequential(*(Scaled(letter) for letter in "abcdefghijkl"))
+    strategy = metaopt.DistributedStrategy(**toggle("compile", backend="counting"))
+    metaopt.compose(model, jobs.sgd(model), strategy)
+    model(torch.ones(2))
+    assert len(graphs) == len(model) > torch._dynamo.config.recompile_limit
+
+
+class Scaled(nn.Linear):
+    """Dynamo makes a graph for each value of a string."""
+
+    def __init__(self, letter):
+        super().__init__(2, 2)
+        self.letter = letter
+
+    def forward(self, x):
+        return super().forward(x) * ord(self.letter)

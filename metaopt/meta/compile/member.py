@@ -1,16 +1,17 @@
 """`torch.compile`, a block at a time."""
 
-import functools
 import importlib.util
 import os
 import shutil
-from dataclasses import asdict, dataclass
+from collections.abc import Callable
+from dataclasses import dataclass
 from typing import Any, Literal
 
 import torch
 from torch import nn
 
-from metaopt import torch_private
+from metaopt import compat, torch_private
+from metaopt.meta.compile import cuda_graphs
 from metaopt.plugin import (
     Context,
     ModelTier,
@@ -80,6 +81,19 @@ class Compile(ModelTier):
         torch_private.prefer_oldest_graph()
         for block in _blocks_of(self.model):
             prepare_to_compile(block)
+        self._note_window()
+
+    def step(self) -> None:
+        self.inner.step()
+        self._note_window()
+
+    def flush(self) -> None:
+        self.inner.flush()
+        self._note_window()
+
+    def _note_window(self) -> None:
+        if self.config.mode in cuda_graphs.MODES:
+            cuda_graphs.note_window(self, is_open=self.micro_batches > 0)
 
 
 def _blocks_of(model: nn.Module) -> list[nn.Module]:
@@ -89,16 +103,24 @@ def _blocks_of(model: nn.Module) -> list[nn.Module]:
 class _Compiled(WrappedForward):
     def __init__(self, block: nn.Module, config: Compile.Config, most_graphs: int) -> None:
         super().__init__(block)
-        self.options = {**asdict(config), "recompile_limit": most_graphs}
-
-    @functools.cached_property
-    def compiled(self) -> Any:
-        return torch.compile(self.__wrapped__, **self.options)
+        self.config, self.most_graphs = config, most_graphs
+        self.by_mode: dict[str | None, Callable[..., Any]] = {}
 
     def __getstate__(self) -> dict[str, Any]:
         """A copy compiles its own block's forward."""
-        return {key: value for key, value in vars(self).items() if key != "compiled"}
+        return vars(self) | {"by_mode": {}}
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        forward = self.__wrapped__ if torch.compiler.is_compiling() else self.compiled
-        return forward(*args, **kwargs)
+        if torch.compiler.is_compiling():
+            return self.__wrapped__(*args, **kwargs)
+        if (mode := self.config.mode) not in cuda_graphs.MODES:
+            return self._compiled(mode)(*args, **kwargs)
+        if not torch.is_grad_enabled():  # No step ends an evaluation, or frees a key-value cache.
+            return self._compiled(cuda_graphs.MODES[mode])(*args, **kwargs)
+        return cuda_graphs.copied_out(self._compiled(mode)(*args, **kwargs))
+
+    def _compiled(self, mode: str | None) -> Callable[..., Any]:
+        if mode not in self.by_mode:
+            options = {"backend": self.config.backend, "mode": mode}
+            self.by_mode[mode] = compat.compile(self.__wrapped__, self.most_graphs, **options)
+        return self.by_mode[mode]

@@ -1,0 +1,3 @@
+from metaopt.meta.compile.member import Compile
+
+__all__ = ["Compile"]
