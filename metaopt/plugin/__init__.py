@@ -19,6 +19,7 @@ from metaopt.model.forward import (
 )
 from metaopt.model.names import labels_of, modules_in, persistent_buffers
 from metaopt.model.placeholder import Placeholder
+from metaopt.model.precision import full_float32
 from metaopt.model.recorded import recorded_outputs
 from metaopt.options.typed import option, suggest
 from metaopt.parameters.master_weights import HalfWeights
@@ -88,6 +89,7 @@ __all__ = [
     "entry_points",
     "find_blocks",
     "find_layers",
+    "full_float32",
     "gather_tensors",
     "is_causal",
     "labels_of",

@@ -20,6 +20,7 @@ from metaopt.comm.agreement import together
 from metaopt.errors import MetaoptError, StrategyWarning
 from metaopt.model.batch import Batch, checked_loss
 from metaopt.model.names import names_in
+from metaopt.model.precision import full_float32
 from metaopt.optim.norms import widened
 from metaopt.planning.plan import Plan
 from metaopt.plugin import registry
@@ -75,7 +76,7 @@ def verify(
 ) -> Report:
     """Collective. Check that the ranks train as one process does on all their batches.
 
-    Rank 0 runs that one process, so it must have room for the whole model.
+    Rank 0 runs that one process, so it must have room for the whole model. TF32 is off in both.
 
     Args:
         build: Returns a new model on `cluster.device`, and its optimizer.
@@ -86,7 +87,8 @@ def verify(
     """
     cluster = init()
     group, unchecked = cluster._everyone, []
-    with torch.random.fork_rng(devices=[cluster.device] if cluster.device.type == "cuda" else []):
+    gpus = [cluster.device] if cluster.device.type == "cuda" else []
+    with torch.random.fork_rng(devices=gpus), full_float32():
         with together(group):
             if not (isinstance(updates, int) and updates > 0):
                 raise MetaoptError(f"updates must be a whole number above 0, but is {updates!r}.")

@@ -95,3 +95,27 @@ def test_each_rank_drops_other_features_and_recompute_drops_the_same(cluster):
     kept = []
     jobs.assert_close(trained({"recompute": True}), trained({}))
     assert not torch.equal(*cluster._everyone.gather_objects(kept[-1]))
+
+
+class RoundsAsTheSwitchSays(nn.Linear):
+    """Under TF32, a GPU's kernels round differently for a whole sequence and for a part."""
+
+    def forward(self, x):
+        noise = 2**-11 * x.shape[1] if torch.backends.cuda.matmul.fp32_precision == "tf32" else 0
+        return super().forward(x) * (1 + noise)
+
+
+@pytest.mark.ranks(2)
+def test_the_check_runs_without_tf32_and_training_with_it(cluster):
+    def model():
+        return nn.Sequential(*(RoundsAsTheSwitchSays(4, 4) for _ in range(2)))
+
+    _, optimizer = jobs.compose(cluster, job(context(), model))
+    x = torch.linspace(-1, 1, 48).view(2, 6, 4)
+    torch.backends.cuda.matmul.allow_tf32 = True
+    try:
+        optimizer.train_batch(x, x, squared_error)
+        assert torch.backends.cuda.matmul.allow_tf32
+    finally:
+        torch.backends.cuda.matmul.allow_tf32 = False
+    assert optimizer.last_step.applied

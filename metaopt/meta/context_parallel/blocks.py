@@ -22,6 +22,7 @@ from metaopt.plugin import (
     Group,
     Placeholder,
     WrappedForward,
+    full_float32,
     map_tensors,
     recorded_outputs,
     tensors_in,
@@ -110,7 +111,7 @@ class CutBlock(WrappedForward):
     def _check(self, hidden: torch.Tensor, args: Any, kwargs: Any) -> None:
         """Collective."""
         self.is_checked = True
-        with self._as_trial():
+        with self._as_trial(), full_float32():
             expected = tensors_in(self._run_whole(args, kwargs))
             found = tensors_in(self._run_cut(hidden, args, kwargs, joins=True))
             start = Placeholder.resolve(hidden)
