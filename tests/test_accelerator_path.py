@@ -73,3 +73,24 @@ def equals_the_oracle(cluster, job):
 def test_a_job_equals_the_oracle(on_ranks, name):
     size, job = CASES[name]
     on_ranks(size, equals_the_oracle, job=job)
+
+
+def offloads_capturable(cluster, place=lambda job: job):
+    def capturable(model):
+        like = next(model.parameters())
+        rates.append(torch.tensor(0.01, dtype=like.dtype, device=like.device))
+        settings = {"weight_decay": 0.1, "capturable": True, "foreach": True}
+        return torch.optim.AdamW(model.parameters(), rates[-1], **settings)
+
+    rates, expected = [], place(Job(offloaded(1), optimizer=jobs.adamw))
+    job = place(Job(offloaded(1), optimizer=capturable))
+    with on_accelerator_path():
+        model, optimizer = jobs.compose(cluster, job)
+        jobs.train(cluster, job, model, optimizer, range(job.steps))
+    jobs.assert_ends_as(optimizer, jobs.oracle_ending(cluster, expected), 1e-9)
+    (group,) = optimizer.param_groups
+    assert (group["capturable"], id(group["lr"])) == (True, id(rates[0]))
+
+
+def test_offload_takes_a_capturable_optimizer_and_leaves_its_settings(on_ranks):
+    on_ranks(3, offloads_capturable)

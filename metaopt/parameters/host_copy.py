@@ -2,14 +2,18 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+import contextlib
+from collections.abc import Iterator, Sequence
+from typing import Any
 
 import torch
+from torch.optim import Optimizer
 
 from metaopt import torch_private
 from metaopt.comm.group import places
 from metaopt.comm.layout import flat_view, joined, pack
 from metaopt.comm.readback import Readback
+from metaopt.parameters.table import nested_optimizers
 
 _RUN_BYTES = 2**27
 
@@ -39,3 +43,32 @@ class HostCopy:
 
     def _flat(self, run: Sequence[int]) -> list[torch.Tensor]:
         return [flat_view(self._tensors[index]) for index in run]
+
+
+@contextlib.contextmanager
+def settings_for_host(optimizers: Sequence[Optimizer]) -> Iterator[None]:
+    """Inside, no group is `capturable`, which torch allows only on a GPU, or has a rate there."""
+    changes = []
+    for optimizer in (each for outer in optimizers for each in nested_optimizers(outer)):
+        for group in optimizer.param_groups:
+            for key, value in _host_settings(group).items():
+                changes.append((group, key, group[key], value))
+                group[key] = value
+    try:
+        yield
+    finally:
+        for group, key, original, value in changes:
+            if group[key] is value:  # Or the optimizer has set it.
+                group[key] = original
+
+
+def _host_settings(group: dict[str, Any]) -> dict[str, Any]:
+    def as_number(value: Any) -> Any:
+        # Unless it is capturable, an update with `foreach` refuses a tensor on any device.
+        is_refused = isinstance(value, torch.Tensor) and (is_capturable or not value.is_cpu)
+        return value.item() if is_refused else value
+
+    is_capturable = group.get("capturable", False)
+    own = {key: group[key] for key in ("lr", "betas", "weight_decay") if key in group}
+    settings: dict[str, Any] = torch_private.map_leaves(as_number, own)
+    return settings | ({"capturable": False} if is_capturable else {})

@@ -19,7 +19,7 @@ from metaopt.errors import MetaoptError
 from metaopt.model.names import names_in
 from metaopt.optim.needs import needs_of
 from metaopt.optim.on_device import to_device
-from metaopt.parameters.host_copy import HostCopy
+from metaopt.parameters.host_copy import HostCopy, settings_for_host
 from metaopt.parameters.master_weights import MasterWeights
 from metaopt.parameters.placement import Placement, gathered, owned_by
 from metaopt.parameters.shard import Shard
@@ -217,7 +217,8 @@ class ShardSet:
         weights = dict(zip(moved, weight_copy.wait(), strict=True))
         for shard, gradient in zip(shards, gradient_copy.wait(), strict=True):
             shard.attach(gradient, weights.get(shard))
-        yield
+        with settings_for_host(self.table.optimizers):
+            yield
         weight_copy.copy_back()
         for block in blocks:
             block.write_back(seed="")
