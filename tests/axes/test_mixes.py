@@ -8,6 +8,7 @@ import torch
 from hypothesis import Phase, given, settings
 from hypothesis import strategies as st
 
+import metaopt
 from tests.axes.jobs import (
     MODELS,
     STAGES,
@@ -180,3 +181,12 @@ def test_drawn_mixes(on_ranks):
         on_ranks(4, check_mix, name=mix[0], strategy=mix[1])
 
     run()
+
+
+@pytest.mark.ranks(2)
+@pytest.mark.parametrize("stray", [-1, 6])
+def test_a_token_for_an_expert_that_does_not_exist_is_an_error(cluster, stray):
+    model, _ = jobs.compose(cluster, job(expert(plain)))
+    tokens, indices = torch.ones(2, 16).double(), torch.tensor([[0, 5], [stray, 3]])
+    with pytest.raises(metaopt.MetaoptError, match=f"goes to expert {stray} of 6"):
+        model.blocks[0].experts(tokens, indices, tokens[:, :2])

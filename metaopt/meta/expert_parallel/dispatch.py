@@ -68,16 +68,20 @@ class _Dispatch(WrappedForward):
         return (terms * weights[..., None]).sum(1).to(results.dtype)
 
     def _exchange_counts(self, experts: torch.Tensor) -> tuple[list[int], list[int], torch.Tensor]:
-        """Collective. Rows to and from each rank, and the local expert of each row that comes."""
+        """Collective. Rows to and from each rank, and the local expert of each row that comes.
+
+        `experts` is sorted. The host waits for the device once, for the sizes of the all-to-all.
+        """
         group, ones = self.group, [1] * self.group.size
-        counts = torch.bincount(experts, minlength=self.count)
-        if len(counts) > self.count:
-            raise MetaoptError(f"A token goes to expert {len(counts) - 1} of {self.count}.")
-        outgoing = counts.view(group.size, -1)
+        bounds = torch.arange(self.count + 1, dtype=experts.dtype, device=experts.device)
+        outgoing = torch.searchsorted(experts, bounds).diff().view(group.size, -1)
         incoming = (
             autograd.all_to_all(outgoing, group, ones, ones) if group.has_real_peers else outgoing
         )
         sent, received = torch.stack([outgoing.sum(1), incoming.sum(1)]).tolist()
+        if sum(sent) != len(experts):
+            stray = int(experts[0] if experts[0] < 0 else experts[-1])
+            raise MetaoptError(f"A token goes to expert {stray} of {self.count}.")
         own = torch.arange(outgoing.shape[1], device=experts.device).repeat(group.size)
         return sent, received, own.repeat_interleave(incoming.flatten(), output_size=sum(received))
 
