@@ -64,7 +64,7 @@ class Heartbeat:
         self._asked = False
         self._own_reason: str | None = None
         self._silent: list[int] | None = None
-        self._last_heard = (b"", time.monotonic())
+        self._next_count, self._seconds_unheard, self._last_look = b"", 0.0, time.monotonic()
         self._store.set(self._keys[rank], "0")
         self._thread = threading.Thread(target=self._run, name="metaopt-heartbeat", daemon=True)
         self._thread.start()
@@ -112,10 +112,14 @@ class Heartbeat:
     def _watch_next_rank(self) -> str | None:
         """It waits nearly as long as NCCL's watchdog, since a rank that holds the GIL is silent."""
         rank, now = (self._rank + 1) % len(self._keys), time.monotonic()
-        if (count := self._store.get(self._keys[rank])) != self._last_heard[0] or count == _LEFT:
-            self._last_heard = (count, now)
-        limit = self.timeout.total_seconds() - 2 * _SPARE_BEATS * beat_seconds(self.timeout)
-        return name_silent([rank]) if now - self._last_heard[1] > limit else None
+        beat, count = beat_seconds(self.timeout), self._store.get(self._keys[rank])
+        # Time in which this rank stood still does not count: the whole job may have been suspended.
+        self._seconds_unheard += min(now - self._last_look, _SILENT_BEATS * beat)
+        if count != self._next_count or count == _LEFT:
+            self._seconds_unheard = 0.0
+        self._next_count, self._last_look = count, now
+        limit = self.timeout.total_seconds() - 2 * _SPARE_BEATS * beat
+        return name_silent([rank]) if self._seconds_unheard > limit else None
 
     def _answer(self) -> None:
         # A rank that ends because of the fault must not be taken for its cause.
