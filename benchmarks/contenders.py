@@ -212,10 +212,11 @@ def zero_redundancy(model: nn.Module) -> Contender:
     return contender
 
 
-def fsdp2(model: nn.Sequential, stage: int, **options: bool) -> Contender:
+def fsdp2(model: nn.Module, stage: int, **options: bool) -> Contender:
     cluster = metaopt.init()
     mesh = init_device_mesh(cluster.device.type, (cluster.world_size,))
-    for module in [*model[1:-1], model]:
+    blocks = model[1:-1] if isinstance(model, nn.Sequential) else model.model.layers
+    for module in [*blocks, model]:
         fully_shard(module, mesh=mesh, reshard_after_forward=stage == 3)
     return plain(model, **options)
 

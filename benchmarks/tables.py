@@ -106,7 +106,10 @@ def one_gpu(figures: dict) -> str:
     rows = []
     for name, each in figures.items():
         peer = figures["FSDP2" if name.endswith(("FSDP2", "stage 3")) else "DDP"]
-        share = f"{each['ms'] / peer['ms']:.2f}"
+        if each is None:
+            rows.append([name, "out of memory", "", "", ""])
+            continue
+        share = f"{each['ms'] / peer['ms']:.2f}" if peer else ""
         rows.append([name, number(each["ms"]), share, number(each["peak"]), each["waits"]])
     header = ["Contender", "Median ms", "Of DDP's or FSDP2's", "Peak MB", "Waits for the device"]
     return table(header, rows)

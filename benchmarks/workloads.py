@@ -50,14 +50,19 @@ def tokens(generator: torch.Generator, rows: int = 2, length: int = 128) -> Batc
 
 
 def llama(
-    width: int = 384, inner: int = 1024, depth: int = 6, vocabulary: int = VOCABULARY
+    width: int = 384,
+    inner: int = 1024,
+    depth: int = 6,
+    vocabulary: int = VOCABULARY,
+    **more: object,
 ) -> nn.Module:
-    """Its embeddings are not tied, as the transformer's are not."""
+    """By default its embeddings are not tied, as the transformer's are not."""
     from transformers import LlamaConfig, LlamaForCausalLM
 
     sizes = {"hidden_size": width, "intermediate_size": inner, "num_hidden_layers": depth}
     sizes |= {"vocab_size": vocabulary, "num_attention_heads": width // 64}
-    return LlamaForCausalLM(LlamaConfig(tie_word_embeddings=False, use_cache=False, **sizes))
+    sizes |= {"tie_word_embeddings": False}
+    return LlamaForCausalLM(LlamaConfig(use_cache=False, **sizes | more))
 
 
 def mixtral() -> nn.Module:

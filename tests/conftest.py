@@ -9,7 +9,7 @@ from unittest import mock
 import pytest
 from hypothesis import settings
 
-from tests.support.pool import Pool
+from tests.support import pool
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")
@@ -26,8 +26,6 @@ signal.signal(signal.SIGINT, signal.default_int_handler)
 # cores that takes a tenth of all time. Under this policy, a thread that wakes pre-empts none.
 if hasattr(os, "SCHED_BATCH"):
     os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
-
-_pools = {}
 
 
 def pytest_collection_finish():
@@ -63,15 +61,8 @@ def on_ranks():
 
 
 def _run(size, function, /, keep=True, **arguments):
-    pool = _pools.pop(size, None) or Pool(size)
-    if failure := pool.run(function, arguments):
-        pytest.fail(failure, pytrace=False)
-    if keep:
-        _pools[size] = pool
-    else:
-        pool.close()
+    pool.run(size, function, arguments, keep)
 
 
 def pytest_sessionfinish():
-    for pool in _pools.values():
-        pool.close()
+    pool.close_all()

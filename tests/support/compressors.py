@@ -25,7 +25,7 @@ class PowerSgd:
         if p.ndim < 2 or self.rank * (len(p) + p[0].numel()) >= p.numel() / 2:
             return sum(gradients) / len(gradients)
         generator = torch.Generator().manual_seed(zlib.crc32(self.names[p].encode()))
-        first = torch.randn(p[0].numel(), self.rank, generator=generator).double()
+        first = torch.randn(p[0].numel(), self.rank, generator=generator).double().to(p.device)
         q, errors = self.kept.get(p, (first, [0] * len(gradients)))
         matrices = [g.reshape(len(p), -1) + e for g, e in zip(gradients, errors, strict=True)]
         left = sum(m @ q for m in matrices) / len(matrices)

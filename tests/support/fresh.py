@@ -5,15 +5,16 @@ import functools
 from concurrent.futures import ProcessPoolExecutor
 
 import cloudpickle
+import torch
 import torch.distributed as dist
 
 from metaopt.torch_private import start_fake_process_group
-from tests.support.pool import TIME_LIMIT, _context
+from tests.support.pool import TIME_LIMIT, start_method
 
 
 @functools.cache
 def _executor():
-    return ProcessPoolExecutor(1, _context)
+    return ProcessPoolExecutor(1, start_method(uses_gpu=torch.cuda.device_count() > 0))
 
 
 def _call(task):

@@ -160,12 +160,17 @@ def ending_of(oracle, rank):
     replica = oracle.replica_of(rank)
     averages = zip(*(map(r.averages.get, r.parameters()) for r in oracle.replicas), strict=True)
     return {
-        "weights": weights(replica.optimizer),
+        "weights": on_cpu(weights(replica.optimizer)),
         "counts": (replica.updates, oracle.windows, replica.scale),
         "rates": [group["lr"] for group in replica.groups()],
         "norms": replica.norms,
-        "averages": [sum(each) / len(each) for each in averages if each[0] is not None],
+        "averages": on_cpu(sum(each) / len(each) for each in averages if each[0] is not None),
     }
+
+
+def on_cpu(tensors):
+    """The oracle may have run on another rank's GPU."""
+    return [tensor.cpu() for tensor in tensors]
 
 
 def assert_equals_oracle(cluster, optimizer, oracle, tolerance=1e-9):
@@ -173,7 +178,7 @@ def assert_equals_oracle(cluster, optimizer, oracle, tolerance=1e-9):
 
 
 def assert_ends_as(optimizer, ending, tolerance):
-    assert_close(weights(optimizer), ending["weights"], tolerance)
+    assert_close(on_cpu(weights(optimizer)), ending["weights"], tolerance)
     outcome = optimizer.last_step
     assert (optimizer.updates, optimizer.windows, outcome.loss_scale) == ending["counts"]
     assert [group["lr"] for group in optimizer.param_groups] == ending["rates"]
@@ -183,7 +188,8 @@ def assert_ends_as(optimizer, ending, tolerance):
     rounds = optimizer.plan.strategy.amp_configs["mode"] == "memory_efficient"
     if "ema" in optimizer.plan.applied:
         with optimizer.averaged_weights():
-            assert_close(weights(optimizer), ending["averages"], 2**-7 if rounds else tolerance)
+            found = on_cpu(weights(optimizer))
+        assert_close(found, ending["averages"], 2**-7 if rounds else tolerance)
 
 
 def weights(optimizer):

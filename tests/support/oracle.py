@@ -65,7 +65,7 @@ def round_at_random(values, seed):
         (bits,) = struct.unpack("I", struct.pack("f", value))
         bits = (bits + (40503 * index + offset) % 2**16) >> 16 << 16
         rounded += struct.unpack("f", struct.pack("I", bits))
-    return torch.tensor(rounded, dtype=values.dtype).view(values.shape)
+    return torch.tensor(rounded, dtype=values.dtype, device=values.device).view(values.shape)
 
 
 Term = collections.namedtuple("Term", "step rank weight unit loss gradients")

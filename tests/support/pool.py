@@ -12,25 +12,50 @@ import warnings
 from datetime import timedelta
 
 import cloudpickle
+import pytest
 import torch.distributed as dist
 import torch.nn.functional as F
 
 TIME_LIMIT = 180
 
-_context = multiprocessing.get_context("forkserver")
-_context.set_forkserver_preload(["tests.support.preload"])
+_forking = multiprocessing.get_context("forkserver")
+_forking.set_forkserver_preload(["tests.support.preload"])
+
+_pools = {}
+
+
+def start_method(uses_gpu):
+    """A forked process can't use CUDA if any import of its parent has looked for a GPU."""
+    return multiprocessing.get_context("spawn") if uses_gpu else _forking
+
+
+def run(size, test, arguments, keep=True, backend="gloo", uses_gpu=False):
+    """Call `test` on every rank of a pool, which the next test gets too unless this one fails."""
+    key = size, backend, uses_gpu
+    pool = _pools.pop(key, None) or Pool(size, backend, uses_gpu=uses_gpu)
+    if failure := pool.run(test, arguments):
+        pytest.fail(failure, pytrace=False)
+    if keep:
+        _pools[key] = pool
+    else:
+        pool.close()
+
+
+def close_all():
+    while _pools:
+        _pools.popitem()[1].close()
 
 
 class Pool:
-    def __init__(self, size, backend="gloo", timeout=60):
+    def __init__(self, size, backend="gloo", timeout=60, uses_gpu=False):
         self._store = dist.TCPStore(
             "127.0.0.1", 0, is_master=True, timeout=timedelta(seconds=60), wait_for_workers=False
         )
-        self._pipes, self._processes = [], []
+        self._pipes, self._processes, context = [], [], start_method(uses_gpu)
         for rank in range(size):
-            ours, theirs = _context.Pipe()
+            ours, theirs = context.Pipe()
             arguments = (rank, size, self._store.port, backend, timeout, theirs)
-            self._processes.append(_context.Process(target=_serve, args=arguments))
+            self._processes.append(context.Process(target=_serve, args=arguments))
             self._processes[-1].start()
             theirs.close()
             self._pipes.append(ours)

@@ -1,0 +1,66 @@
+"""The oracle's mixes and checkpoints over NCCL, with a GPU for each rank."""
+
+import pytest
+import torch
+
+import metaopt
+from tests import test_pairs
+from tests.gpu.ranks import on_gpu, on_own_gpus
+from tests.support import jobs
+from tests.test_mixes import FLAVOURS, MIXES, job_for
+
+each_size = pytest.mark.parametrize("size", [1, 2, 3, 4])
+
+
+def check(cluster, job):
+    assert cluster.device == torch.device("cuda", cluster.rank)
+    jobs.check(cluster, on_gpu(job))
+
+
+@each_size
+@pytest.mark.parametrize("flavour", FLAVOURS.values(), ids=FLAVOURS)
+def test_every_mix_of_the_five_toggles(size, flavour):
+    for mix in MIXES:
+        if size > 1 or "bmuf" not in mix:
+            on_own_gpus(size, check, job=job_for(mix, flavour, 2 if size == 4 else 1))
+
+
+@each_size
+def test_an_optimizer_of_whole_tensors(size):
+    stage = jobs.ENGINES["stage1"]
+    on_own_gpus(
+        size, check, job=jobs.Job(stage, optimizer=lambda m: torch.optim.Adafactor(m.parameters()))
+    )
+
+
+def sums_in_half(fields):
+    """NCCL rounds at every hop, and the oracle once. That is the same only for two terms."""
+    configs = [each for each in fields.values() if isinstance(each, dict)]
+    return "fp16_allreduce" in fields or any(c.get("mode") or c.get("comm_dtype") for c in configs)
+
+
+@pytest.mark.parametrize("size", [2, 3, 4])
+@pytest.mark.parametrize("quantised", [False, True])
+def test_every_pair(size, quantised):
+    if quantised:
+        pytest.importorskip("torchao")
+    for job, needs_four in map(test_pairs.job_for, test_pairs.ACCEPTED):
+        sizes = [4] if needs_four else [2] if sums_in_half(job.strategy) else [2, 3]
+        if size in sizes and quantised == ("qat" in job.strategy):
+            on_own_gpus(size, check, job=job)
+
+
+def resume(cluster, folder):
+    for name, engine in jobs.ENGINES.items():
+        job = on_gpu(jobs.Job(engine | jobs.accumulate(2), optimizer=jobs.adamw))
+        first, second = jobs.compose(cluster, job), jobs.compose(cluster, job)
+        jobs.train(cluster, job, *first, range(3))
+        metaopt.save(folder / name, *first)
+        metaopt.load(folder / name, *second)
+        jobs.train(cluster, job, *second, range(3, job.steps))
+        jobs.assert_ends_as(second[1], jobs.oracle_ending(cluster, job), 1e-9)
+
+
+@each_size
+def test_checkpoints(size, tmp_path):
+    on_own_gpus(size, resume, folder=tmp_path)
