@@ -1,52 +1,63 @@
-# Every target first makes a virtual environment in .venv, with what that target needs.
+# Every target but gpu-check first makes a virtual environment, with what that target needs.
 SYSTEM_PYTHON ?= python3
-BIN := $(CURDIR)/.venv/bin
-INSTALL := "$(BIN)/python" -m pip install --quiet --no-compile --constraint constraints.txt
+VENV ?= .venv
+CONSTRAINTS ?= constraints.txt
+BIN := $(abspath $(VENV))/bin
+INSTALL := "$(BIN)/python" -m pip install --quiet --no-compile --constraint $(CONSTRAINTS)
+PYTEST := "$(BIN)/python" -m pytest -q -n 2 --dist loadfile
 # Modules are compiled on first use, which is far fewer of them, and must then be kept.
 unexport PYTHONDONTWRITEBYTECODE
 export PYTHON := $(BIN)/python
 
 QUICK := tests/test_structure.py tests/test_plan.py tests/test_optimizer.py tests/test_mixes.py \
 	tests/scripts/test_random_scripts.py tests/release/test_stored_runs.py \
-	tests/tensor_parallel/test_results.py -k "not 4ranks"
+	tests/tensor_parallel/test_results.py tests/dependencies -k "not 4ranks"
 
-.PHONY: demo quick test lint docs bench gpu-check
+.PHONY: demo quick test test-slow test-versions test-oldest test-newest lint docs bench gpu-check
 
 # On CPUs, so that four ranks start on any machine.
-demo: .venv/has-examples
+demo: $(VENV)/has-examples
 	CUDA_VISIBLE_DEVICES= launch/torchrun.sh 4 examples/digits.py --strategy all_five
 
-# The oracle's mixes, scripts as people write them, and what the last release offered.
-quick: .venv/has-dev
-	"$(PYTHON)" -m pytest -q -n 2 --dist loadfile $(QUICK)
+# The oracle's mixes, scripts as people write them, stored runs, and what we rely on in torch.
+quick: $(VENV)/has-dev
+	$(PYTEST) $(QUICK)
 
-test: .venv/has-dev
-	"$(PYTHON)" -m pytest -q -n 2 --dist loadfile
+test: $(VENV)/has-dev
+	$(PYTEST) -m "not slow"
 
-lint: .venv/has-dev
+test-slow: $(VENV)/has-dev
+	$(PYTEST) -m slow
+
+test-versions: test-oldest test-newest
+
+test-oldest test-newest: test-%:
+	$(MAKE) quick VENV=$(VENV)/$* CONSTRAINTS=.ci/$*.txt
+	METAOPT_ACCELERATOR_PATH=1 $(MAKE) quick VENV=$(VENV)/$* CONSTRAINTS=.ci/$*.txt
+
+lint: $(VENV)/has-dev
 	"$(BIN)/ruff" check
 	"$(BIN)/ruff" format --check
 	"$(BIN)/mypy"
 	"$(BIN)/shellcheck" launch/*.sh docker/*.sh .ci/run
 
-docs: .venv/has-dev
+docs: $(VENV)/has-dev
 	"$(PYTHON)" -m docs.generate
 
 # timm's own requirements would bring torchvision, and with it another torch.
-bench: .venv/has-bench
+bench: $(VENV)/has-bench
 	$(INSTALL) --no-deps timm
 	"$(PYTHON)" benchmarks/run.py
 	"$(PYTHON)" benchmarks/faults.py
 
-# All that this machine's GPUs can show. docs/gpus.md describes it.
-gpu-check: .venv/has-dev
-	@"$(PYTHON)" -c "import sys, torch; torch.cuda.is_available() or sys.exit('error: torch sees no GPU.')"
-	"$(PYTHON)" -m pytest -q -rs tests/test_cuda.py; status=$$?; \
-	"$(PYTHON)" benchmarks/one_gpu.py && exit $$status
+# All that this machine's GPUs can show, with the Python that is there. See docs/gpus.md.
+gpu-check: export REPORT ?= benchmarks/gpu-check.txt
+gpu-check:
+	@$(SYSTEM_PYTHON) -m tests.gpu "$$REPORT"
 
-.venv/pyvenv.cfg:
-	$(SYSTEM_PYTHON) -m venv .venv
+$(VENV)/pyvenv.cfg:
+	$(SYSTEM_PYTHON) -m venv $(VENV)
 
-.venv/has-%: pyproject.toml constraints.txt | .venv/pyvenv.cfg
+$(VENV)/has-%: pyproject.toml $(CONSTRAINTS) | $(VENV)/pyvenv.cfg
 	$(INSTALL) --editable ".[$*]"
 	touch $@

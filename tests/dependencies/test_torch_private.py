@@ -1,0 +1,469 @@
+"""Each private name of torch that metaopt uses still exists, and does what metaopt relies on."""
+
+import ast
+import importlib
+import io
+import re
+import types
+from datetime import timedelta
+from pathlib import Path
+
+import pytest
+import torch
+import torch.distributed as dist
+from torch import nn
+from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
+from torch.distributed.tensor import DTensor, Shard, distribute_tensor
+from torch.nn.parallel import DistributedDataParallel
+from torch.optim.optimizer import (
+    register_optimizer_step_post_hook,
+    register_optimizer_step_pre_hook,
+)
+
+from metaopt import compat
+from metaopt import torch_private as private
+from tests.support import jobs
+from tests.support.fresh import elsewhere
+
+aten = torch.ops.aten
+
+
+def test_every_name_of_the_module_is_used_by_a_test_here():
+    tree = ast.parse(Path(private.__file__).read_text(encoding="utf-8"))
+    names = {node.name for node in tree.body if hasattr(node, "name")}
+    names |= {node.targets[0].id for node in tree.body if isinstance(node, ast.Assign)}
+    public = {name for name in names if name[0] != "_"} - {"Function"}
+    assert public == set(re.findall(r"\bprivate\.(?!_)(\w+)", Path(__file__).read_text("utf-8")))
+
+
+# Tensors
+
+
+def test_versions_count_edits_through_views_but_not_through_data():
+    x = torch.zeros(3)
+    x[1:].add_(1)
+    x.data.add_(1)
+    assert (private.version(x), private.versions([x, x.clone()])) == (1, [1, 0])
+
+
+def test_views_share_a_storage_and_know_their_base():
+    x = torch.zeros(4)
+    assert not private.shares_memory(x)
+    view = x[1:][1:]
+    assert private.shares_memory(x)
+    assert private.base_of(view) is private.base_of(x) is x
+    assert private.storage_identity(view) == private.storage_identity(x) != 0
+    assert private.storage_identity(x.clone()) != private.storage_identity(x)
+    assert private.storage_identity(x.to_sparse()) == 0
+
+
+def test_a_tensor_that_is_loaded_on_the_meta_device_knows_its_place_in_the_file():
+    values = torch.arange(5, dtype=torch.uint8) + 100
+    torch.save([torch.ones(9), values], file := io.BytesIO())
+    _, blank = torch.load(io.BytesIO(file.getvalue()), map_location="meta")
+    assert list(file.getvalue()[private.offset_in_file(blank) :][:5]) == values.tolist()
+
+
+def test_a_captured_tensor_can_be_written_outside_a_transform():
+    def function(x):
+        with private.outside_transforms():
+            captured.add_(1)
+        return x.sum()
+
+    captured = torch.zeros(())
+    torch.func.grad(function)(torch.ones(2))
+    assert captured == 1
+
+
+def test_the_schema_says_which_tensors_an_operator_writes():
+    a, b = torch.ones(1), torch.ones(1)
+    calls = [
+        (aten.add.Tensor, (a, b), {}),
+        (aten.add_.Tensor, (a, b), {}),
+        (aten.add.out, (a, a), {"out": b}),
+        (aten._foreach_mul_.Scalar, ([a, b], 2), {}),
+    ]
+    written = [list(map(id, private.written_by(*call))) for call in calls]
+    assert written == [[], [id(a)], [id(b)], [id(a), id(b)]]
+
+
+def test_the_operations_that_read_no_values_take_a_tensor_first():
+    for packet in private.READ_NO_VALUES:
+        assert packet.default._schema.arguments[0].name == "self"
+
+
+class Recording(private.HollowTensor):
+    calls = []
+
+    @classmethod
+    def __torch_dispatch__(cls, op, types, args=(), kwargs=None):
+        cls.calls.append(op)
+        return args[0]
+
+
+def test_a_hollow_tensor_has_a_form_and_sees_what_autograd_does_to_it():
+    leaf = torch.ones(3, 2).T.requires_grad_()
+    leaf.grad = hollow = Recording(leaf)
+    assert (hollow.shape, hollow.stride(), hollow.dtype) == (leaf.shape, (1, 2), leaf.dtype)
+    leaf.sum().backward()
+    assert Recording.calls[-1] is aten.add_.Tensor
+
+
+def test_a_subclass_can_be_marked_as_a_parameter():
+    hollow = Recording(torch.ones(1))
+    assert not isinstance(hollow, nn.Parameter)
+    private.mark_as_parameter(hollow)
+    assert isinstance(hollow, nn.Parameter)
+
+
+def test_an_assignment_of_a_subclass_to_data_is_seen(on_ranks):
+    def run(cluster):
+        del importlib.import_module("metaopt.stage3.tensor")._DATA_CHECK  # It holds the one kernel.
+        seen, plain = [], torch.ones(1)
+        _kept = private.check_data_assignments(lambda *pair: seen.append(list(map(type, pair))))
+        plain.data = torch.zeros(1)
+        plain.data = Recording(plain)
+        assert seen == [[torch.Tensor, Recording]]
+
+    on_ranks(1, run, keep=False)
+
+
+def test_the_functions_of_subclasses_can_be_turned_off():
+    class Refusing(torch.Tensor):
+        @classmethod
+        def __torch_function__(cls, *_, **__):
+            raise LookupError
+
+    x = torch.ones(2).as_subclass(Refusing)
+    with pytest.raises(LookupError):
+        x.sum()
+    with private.without_subclass_functions():
+        assert x.sum() == 2
+
+
+def test_a_dispatch_mode_sees_the_kernels_of_backward():
+    class Watch(private.TorchDispatchMode):
+        def __torch_dispatch__(self, op, types, args=(), kwargs=None):
+            seen.append(op)
+            return op(*args, **kwargs or {})
+
+    seen, loss = [], torch.ones((), requires_grad=True).tanh()
+    with Watch():
+        loss.backward()
+    assert aten.tanh_backward.default in seen
+
+
+def test_trees_keep_their_containers():
+    tree = {"a": (x := torch.ones(1), 2), "b": [None, y := torch.zeros(1)]}
+    assert list(map(id, private.tensor_leaves(tree))) == [id(x), id(y)]
+    kinds = {"a": (torch.Tensor, int), "b": [type(None), torch.Tensor]}
+    assert private.map_leaves(type, tree) == kinds
+
+
+# Kernels for many tensors
+
+
+def test_operations_on_lists_equal_those_on_each_tensor():
+    def pair():
+        return [torch.tensor([3.0, 4.0]), torch.tensor([-2.0])]
+
+    def after(operation, *arguments):
+        operation(tensors := pair(), *arguments)
+        return torch.cat(tensors).tolist()
+
+    ones = [torch.ones(2), torch.ones(1)]
+    assert after(private.copy_all, [each.double() for each in ones]) == [1, 1, 1]
+    assert after(private.scale_all, 2.0) == after(private.scale_all, torch.tensor(2)) == [6, 8, -4]
+    assert after(private.multiply_all, [2.0, 3.0]) == [6, 8, -6]
+    assert after(private.add_all, ones, 0.5) == [3.5, 4.5, -1.5]
+    assert after(private.lerp_all, ones, 0.5) == [2, 2.5, -0.5]
+    norms = torch.stack(private.norms(pair(), torch.float64))
+    assert (norms.tolist(), norms.dtype) == ([5, 2], torch.float64)
+
+
+def test_chunks_of_rows_are_padded_and_laid_side_by_side():
+    out = torch.empty(2, 3)
+    private.concatenate_chunks([torch.tensor([1.0, 2, 3]), torch.tensor([4.0, 5])], out)
+    assert out.tolist() == [[1, 2, 4], [3, 0, 5]]
+
+
+@pytest.mark.parametrize(("skip", "expected"), [(0.0, (-0.25, 2.25)), (1.0, (2.0, 1.0))])
+def test_the_fused_kernel_of_sgd_follows_its_formula_or_skips(skip, expected):
+    w, g, v = ([torch.tensor([value])] for value in (2.0, 3.0, 1.0))
+    private.fused_sgd(w, g, v, 0.25, dampening=0.5, decay=0.5, skip=torch.tensor(skip))
+    assert (w[0].item(), v[0].item()) == expected
+    assert w[0]._version
+
+
+# Autograd, modules and optimizers
+
+
+def test_the_innermost_hooks_of_saved_tensors_can_be_read():
+    assert private.saved_tensors_hooks() is None
+    hooks = torch.autograd.graph.saved_tensors_hooks
+    with hooks(repr, repr), hooks(str, id):
+        assert private.saved_tensors_hooks() == (str, id)
+
+
+def test_a_tensors_hooks_are_in_tables_whose_changes_autograd_follows():
+    x, calls = torch.ones((), requires_grad=True), []
+    assert private.gradient_hooks(x) == private.accumulation_hooks(x) == {}
+    before, after = x.register_hook(print), x.register_post_accumulate_grad_hook(print)
+    private.gradient_hooks(x)[before.id] = lambda gradient: 3 * gradient
+    private.accumulation_hooks(x)[after.id] = lambda tensor: calls.append(tensor.grad.item())
+    x.backward()
+    assert calls == [3]
+
+
+def test_a_module_computes_with_what_is_in_its_tables():
+    norm = nn.BatchNorm1d(1, eps=0.75).eval()
+    parameters, buffers = private.tensor_tables(norm)
+    parameters["weight"], buffers["running_var"] = torch.tensor([4.0]), torch.tensor([3.25])
+    assert norm(torch.ones(1, 1)).item() == 2
+
+
+def test_the_names_that_ddp_is_told_to_ignore_can_be_read():
+    model = nn.Linear(1, 1)
+    assert private.ignored_by_ddp(model) == set()
+    DistributedDataParallel._set_params_and_buffers_to_ignore_for_model(model, ["bias"])
+    assert private.ignored_by_ddp(model) == {"bias"}
+
+
+@pytest.mark.filterwarnings("error")
+def test_a_scheduler_takes_a_marked_optimizer_to_have_stepped():
+    optimizers = [jobs.sgd(nn.Linear(1, 1)) for _ in range(2)]
+    marked, unmarked = map(jobs.halving, optimizers)
+    private.mark_stepped(optimizers[0])
+    marked.step()
+    with pytest.warns(UserWarning, match="before `optimizer.step"):
+        unmarked.step()
+
+
+def test_the_hooks_of_an_optimizer_can_be_listed_and_shared():
+    (outer, inner), calls = (jobs.sgd(nn.Linear(1, 1)) for _ in range(2)), []
+    private.share_state_dict_hooks(outer, inner)
+    names = [f"{load}state_dict_{when}" for load in ("", "load_") for when in ("pre", "post")]
+    for name in names:
+        getattr(outer, f"register_{name}_hook")(lambda *_, name=name: calls.append(name))
+    inner.load_state_dict(inner.state_dict())
+    assert calls == names
+
+    inner.register_step_pre_hook(repr)
+    inner.register_step_post_hook(str)
+    with register_optimizer_step_pre_hook(id), register_optimizer_step_post_hook(len):
+        assert {repr, str, id, len} <= set(private.step_hooks(inner))
+
+
+def test_a_running_profiler_is_noticed():
+    assert not private.is_profiling()
+    with torch.autograd.profiler.profile():
+        assert private.is_profiling()
+
+
+# Dynamo
+
+
+class Graphs(list):
+    """A backend that lists the operations of each graph."""
+
+    __hash__, __eq__ = object.__hash__, object.__eq__
+
+    def __call__(self, graph, inputs):
+        self.append([node.target for node in graph.graph.nodes if node.op == "call_method"])
+        return graph.forward
+
+    def of(self, function, *arguments):
+        torch.compile(function, backend=self)(*arguments or [torch.ones(2)])
+        return list(self)
+
+
+@pytest.fixture
+def graphs():
+    jobs.reset_compiler()
+    yield Graphs()
+    torch.compiler.reset()
+
+
+def test_what_is_never_compiled_breaks_the_graph_and_hides_what_it_calls(graphs):
+    def inner(x):
+        return x.tanh()
+
+    @private.never_compiled
+    def hidden(x):
+        return inner(x.cos())
+
+    assert graphs.of(lambda x: hidden(x.sin()).exp()) == [["sin"], ["exp"]]
+
+
+def test_what_starts_no_graph_is_traced_only_as_a_part_of_its_caller(graphs):
+    @private.starts_no_graph
+    def helper(x, breaks):
+        if breaks:
+            torch._dynamo.graph_break()
+        return x.cos()
+
+    assert graphs.of(lambda x: helper(x.sin(), False)) == [["sin", "cos"]]
+    assert graphs.of(lambda x: helper(x.exp(), True))[1:] == [["exp"]]
+
+
+def test_a_paused_compiler_resumes_for_the_users_code(graphs):
+    def users(x):
+        return x.tanh()
+
+    @private.pausing_compiler
+    def ours(x):
+        return private.resuming_compiler(users, [x.cos()], {}).exp()
+
+    assert graphs.of(lambda x: ours(x.sin())) == [["sin"], ["tanh"]]
+
+
+def test_a_subclass_can_be_kept_out_of_graphs(graphs):
+    class Kept(torch.Tensor):
+        pass
+
+    private.keep_out_of_graphs(Kept)
+    assert graphs.of(lambda x: x.sin(), torch.ones(2).as_subclass(Kept)) == []
+
+
+def test_of_two_graphs_that_fit_the_older_one_runs(graphs):
+    def backend(graph, inputs):
+        graphs.append(number := len(graphs))
+        return lambda *inputs: ran.append(number) or graph.forward(*inputs)
+
+    private.prefer_oldest_graph()
+    ran, function = [], torch.compile(lambda x: x.sin(), backend=backend)
+    for length in (2, 3, 2):  # The second graph takes any length.
+        function(torch.ones(length))
+    assert ran == [0, 1, 0]
+
+
+def test_the_limit_on_graphs_holds_only_during_the_call(graphs):
+    limit = torch._dynamo.config.recompile_limit
+    compiled = torch.compile(lambda x, text: x * len(text), backend=graphs)
+    for length in range(4):
+        private.with_recompile_limit(compiled, 2)(torch.ones(1), "a" * length)
+    assert (len(graphs), torch._dynamo.config.recompile_limit) == (2, limit)
+
+
+def test_a_callback_runs_before_each_compilation_until_it_is_removed(graphs):
+    def callback(_):
+        calls.append(len(graphs))
+
+    calls = []
+    for _ in range(2):
+        private.call_before_compiling(callback)
+    graphs.of(lambda x: x.sin())
+    private.call_before_compiling(callback, enabled=False)
+    graphs.of(lambda x: x.cos())
+    assert calls == [0]
+
+
+def test_dynamo_splits_a_graph_by_the_buckets_of_the_active_module(graphs):
+    model = nn.Sequential(*(nn.Linear(600, 600) for _ in range(3)))  # Each is above 1 MiB.
+    private.set_active_ddp_module(types.SimpleNamespace(bucket_bytes_cap=2**20))
+    try:
+        assert len(graphs.of(lambda x: model(x), torch.ones(600))) == 3
+    finally:
+        private.set_active_ddp_module(None)
+
+
+def test_the_mode_of_fake_tensors_is_noticed():
+    assert not private.is_tracing_shapes()
+    with torch._subclasses.FakeTensorMode():
+        assert private.is_tracing_shapes()
+
+
+# Process groups and DTensor
+
+
+@pytest.mark.ranks(2)
+def test_a_process_group_is_listed_counts_its_collectives_and_has_its_timeout(cluster):
+    group, cpu = dist.new_group(timeout=timedelta(seconds=40)), torch.device("cpu")
+    assert group in private.process_groups()
+    before = private.collectives_launched(group, cpu)
+    dist.all_reduce(torch.ones(1), group=group)
+    assert private.collectives_launched(group, cpu) == before + 1
+    assert private.collectives_launched(group, torch.device("xpu")) == 0
+    group.set_timeout(timedelta(seconds=50))
+    assert private.gloo_timeout(group) == timedelta(seconds=50)
+    dist.destroy_process_group(group)
+    assert group not in private.process_groups()
+
+
+@pytest.mark.ranks(2)
+def test_new_connections_reach_one_store(cluster):
+    private.new_store_connection().set(f"rank {cluster.rank}", str(cluster.rank))
+    other = 1 - cluster.rank
+    assert int(private.new_store_connection().get(f"rank {other}")) == other
+
+
+def test_aborting_leaves_no_process_group():
+    def run():
+        dist.init_process_group("gloo", store=dist.HashStore(), rank=0, world_size=1)
+        private.abort_process_groups()
+        return dist.is_initialized()
+
+    assert not elsewhere(run)
+
+
+def test_the_fake_process_group_repeats_this_ranks_part_and_a_mode_can_skip_it():
+    class Skip(private.TorchDispatchMode):
+        def __torch_dispatch__(self, op, types, args=(), kwargs=None):
+            return private.finished_collective(op, args)
+
+    def run():
+        private.start_fake_process_group(1, 3)
+        try:
+            own, gathered, skipped = torch.full((1,), 7.0), torch.zeros(3), torch.zeros(3)
+            dist.all_reduce(own)
+            compat.all_gather_single(gathered, own)
+            with Skip():
+                compat.all_gather_single(skipped, own)
+                dist.isend(own, 0).wait()
+            return dist.get_rank(), gathered.tolist(), skipped.tolist()
+        finally:
+            dist.destroy_process_group()
+
+    assert elsewhere(run) == (1, [7, 7, 7], [0, 0, 0])
+
+
+@pytest.mark.ranks(2)
+def test_a_dtensors_local_tensor_and_class_can_be_chosen(cluster):
+    mesh = DeviceMesh.from_group(cluster._everyone.handle, "cpu")
+    rows = distribute_tensor(torch.arange(4.0), mesh, [Shard(0)])
+    assert private.local_tensor(rows).tolist() == [2 * cluster.rank, 2 * cluster.rank + 1]
+    private.set_local_tensor(rows, torch.ones(2))
+    assert rows.full_tensor().tolist() == [1] * 4
+    for kind in (type("Subclass", (DTensor,), {}), lookalike()):
+        twin = private.as_dtensor(kind, rows, local := torch.zeros(2))
+        assert (type(twin), twin.shape, twin.placements) == (kind, (4,), rows.placements)
+        with torch.no_grad():
+            assert twin.to_local() is local
+
+
+def lookalike():
+    base = private.dtensor_lookalike()
+    return type("Lookalike", (Recording, base), {"__new__": base.__new__})
+
+
+def test_strided_shards_are_taken_from_each_run_of_rows(on_ranks):
+    def run(cluster):
+        mesh = init_device_mesh("cpu", (2, 2))
+        outer, inner = mesh.get_coordinate()
+        own, placements = torch.tensor([2.0 * inner + outer]), [private.strided_shard(2), Shard(0)]
+        assert DTensor.from_local(own, mesh, placements).full_tensor().tolist() == [0, 1, 2, 3]
+        private.forget_meshes()
+
+    on_ranks(4, run)
+
+
+@pytest.mark.ranks(2)
+def test_results_of_operations_forget_an_earlier_equal_mesh(cluster):
+    groups = [dist.new_group() for _ in range(2)]
+    for group in groups:
+        private.forget_meshes()
+        rows = DTensor.from_local(torch.ones(1), DeviceMesh.from_group(group, "cpu"), [Shard(0)])
+        assert rows.sin().device_mesh.get_group() is group
+    private.forget_meshes()
+    for group in groups:
+        dist.destroy_process_group(group)
