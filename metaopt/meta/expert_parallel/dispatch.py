@@ -28,6 +28,8 @@ def split_experts(model: nn.Module, modules: Sequence[nn.Module], topology: Topo
     for module in model.modules():
         if hasattr(module, "generate") and hasattr(module, "generation_config"):
             _Generate(module, "generate")
+        if hasattr(module, "prepare_inputs_for_generation"):
+            _InputsOfFinishedRank(module, "prepare_inputs_for_generation")
 
 
 class _Dispatch(WrappedForward):
@@ -104,3 +106,15 @@ class _Generate(WrappedForward):
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         return self.__wrapped__(*args, **kwargs | {"synced_gpus": True})
+
+
+class _InputsOfFinishedRank(WrappedForward):
+    """Such a rank's mask goes on growing while its tokens don't. Only a cache makes up for that."""
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        inputs = self.__wrapped__(*args, **kwargs)
+        side = "decoder_" if self.module.config.is_encoder_decoder else ""  # type: ignore[union-attr]
+        ids, mask = inputs.get(f"{side}input_ids"), inputs.get(f"{side}attention_mask")
+        if kwargs.get("use_cache") is False and ids is not None and getattr(mask, "ndim", 0) == 2:
+            inputs[f"{side}attention_mask"] = mask[:, : ids.shape[1]]
+        return inputs
