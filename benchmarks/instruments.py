@@ -15,6 +15,7 @@ from pathlib import Path
 from typing import Any
 
 import torch
+from torch.profiler import ProfilerActivity
 
 import metaopt
 
@@ -78,7 +79,7 @@ def bytes_sent(call: Callable[[], object]) -> int:
 
 def collectives(call: Callable[[], object]) -> tuple[int, int]:
     """This rank's collectives, and its sends to a single rank, as torch's profiler counts them."""
-    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU]) as profile:
+    with torch.profiler.profile(activities=[ProfilerActivity.CPU], acc_events=True) as profile:
         call()
     names = (event.name for event in profile.events())
     calls = collections.Counter(name for name in names if name.startswith("c10d::"))

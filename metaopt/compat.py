@@ -1,7 +1,8 @@
-"""All that differs between the versions of torch that metaopt supports."""
+"""All that differs between the versions of torch and of transformers that metaopt supports."""
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Callable
 from typing import Any
 
@@ -10,8 +11,15 @@ import torch.distributed as dist
 
 from metaopt import torch_private
 
-_TORCH = tuple(int(part) for part in torch.__version__.split(".")[:2])
-"""A vendor's build, such as 2.12.0a0, counts as its release."""
+
+def _release(version: str) -> tuple[int, ...]:
+    """A vendor's build, such as 2.12.0a0, counts as its release."""
+    return tuple(int(part) for part in version.split(".")[:2])
+
+
+# torch
+
+_TORCH = _release(torch.__version__)
 
 if _TORCH >= (2, 13):
     all_gather_single = dist.all_gather_single
@@ -26,7 +34,8 @@ def compile(
 ) -> Callable[..., Any]:
     """`torch.compile`, which takes a `recompile_limit` from 2.12 on."""
     if _TORCH >= (2, 12):
-        return torch.compile(function, **options | {"recompile_limit": recompile_limit})
+        options["recompile_limit"] = recompile_limit
+        return torch.compile(function, **options)
     return torch_private.with_recompile_limit(torch.compile(function, **options), recompile_limit)
 
 
@@ -39,3 +48,38 @@ def dtensor_base() -> type[torch.Tensor]:
     from torch.distributed.tensor import DTensor  # The import takes a second.
 
     return DTensor if _TORCH >= (2, 12) else torch_private.dtensor_lookalike()
+
+
+# transformers
+
+_AFTER_TORCHS_OWN = 1709
+"""A priority among the functions that restore storages. No two may have the same."""
+
+
+def tensor_plan_of(module: torch.nn.Module) -> dict[str, str]:
+    """A model's own `tp_plan`, without the experts, which most plans include before 5.25."""
+    plan: dict[str, str] = getattr(module, "tp_plan", None) or {}
+    holders = {pattern for pattern, style in plan.items() if style == "moe_tp_experts"}
+
+    def is_of_experts(pattern: str) -> bool:
+        parent = pattern.rpartition(".")[0]
+        return pattern in holders or parent in holders or parent.endswith(".experts")
+
+    return {pattern: style for pattern, style in plan.items() if not is_of_experts(pattern)}
+
+
+def trainer_follows_tp_size() -> bool:
+    """Whether `Trainer` divides its count of items and its loss's factor by `get_tp_size`."""
+    import transformers
+
+    return _release(transformers.__version__) >= (5, 19)
+
+
+@functools.cache
+def let_trainer_load_on_cpus() -> None:
+    """On several CPU ranks, an older `Trainer` asks `torch.load` for "cpu:0", which it refuses."""
+
+    def restore(storage: Any, location: str) -> Any:
+        return storage if location.startswith("cpu:") else None
+
+    torch.serialization.register_package(_AFTER_TORCHS_OWN, lambda storage: None, restore)

@@ -154,7 +154,7 @@ def as_dtensor(kind: Any, like: Any, local: torch.Tensor) -> Any:
 
 
 def dtensor_lookalike() -> type[torch.Tensor]:
-    """A class with DTensor's constructor, accessors and protocol for checkpoints, and no kin."""
+    """It has DTensor's constructor, accessors and protocol for checkpoints, and is no subclass."""
     from torch.distributed.tensor import DTensor
 
     names = (

@@ -4,6 +4,7 @@ import re
 import pytest
 import torch
 from torch import nn
+from torch.profiler import ProfilerActivity
 
 from tests.support import jobs
 from tests.support.commands import ROOT
@@ -83,7 +84,7 @@ def test_stats(cluster, sharding):
 def test_spans_show_by_name_in_the_profiler(cluster):
     job = Job(jobs.ENGINES["stage3"] | jobs.toggle("bmuf", global_sync_iter=1, replica_size=2))
     model, optimizer = jobs.compose(cluster, job)
-    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU]) as profile:
+    with torch.profiler.profile(activities=[ProfilerActivity.CPU], acc_events=True) as profile:
         jobs.train(cluster, job, model, optimizer, range(1))
     names = {event.name for event in profile.events() if event.name.startswith("metaopt::")}
     assert names == set(re.findall(r"metaopt::\w+", (ROOT / "docs/training.md").read_text()))

@@ -9,6 +9,7 @@ from hypothesis import Phase, given, settings
 from hypothesis import strategies as st
 
 import metaopt
+from metaopt.parameters.placement import is_dtensor
 from tests.axes.jobs import (
     MODELS,
     STAGES,
@@ -27,6 +28,7 @@ from tests.axes.jobs import (
     tensor,
     train,
 )
+from tests.axes.test_pipeline import unpacked
 from tests.support import jobs
 from tests.support.jobs import CLIP, LARS, accumulate, toggle
 from tests.support.spread import half, on_sizes
@@ -68,6 +70,7 @@ def test_each_pair_of_axes(cluster, pair, model):
     check(cluster, job(axes(model, *pair) | LARS | CLIP, model))
 
 
+@pytest.mark.slow
 def test_three_axes_on_eight_ranks(on_ranks):
     def run(cluster):
         check(cluster, job(axes(llama, "tensor", "pipeline") | STAGES["stage1"] | CLIP, llama))
@@ -174,6 +177,7 @@ def check_mix(cluster, name, strategy):
     check(cluster, job(strategy, MODELS[name]))
 
 
+@pytest.mark.slow
 def test_drawn_mixes(on_ranks):
     @settings(max_examples=12, phases=[Phase.generate])
     @given(mixes())
@@ -190,3 +194,37 @@ def test_a_token_for_an_expert_that_does_not_exist_is_an_error(cluster, stray):
     tokens, indices = torch.ones(2, 16).double(), torch.tensor([[0, 5], [stray, 3]])
     with pytest.raises(metaopt.MetaoptError, match=f"goes to expert {stray} of 6"):
         model.blocks[0].experts(tokens, indices, tokens[:, :2])
+
+
+def llama4():
+    import transformers
+
+    sizes = {"hidden_size": 16, "intermediate_size": 8, "intermediate_size_mlp": 8, "head_dim": 4}
+    sizes |= {"num_attention_heads": 4, "num_key_value_heads": 2, "num_hidden_layers": 2}
+    config = transformers.Llama4TextConfig(vocab_size=12, num_local_experts=2, **sizes)
+    return transformers.Llama4ForCausalLM(config).double()
+
+
+@pytest.mark.ranks(2)
+def test_experts_stay_whole_though_the_models_own_tensor_plan_would_split_them(cluster):
+    model, _ = check(cluster, job(tensor(llama4), llama4, batches=unpacked))
+    layer = model.model.layers[0]
+    assert is_dtensor(layer.feed_forward.shared_expert.up_proj.weight)
+    assert not any(map(is_dtensor, layer.feed_forward.experts.parameters()))
+
+
+@pytest.mark.ranks(2, 3)
+@pytest.mark.parametrize("use_cache", [False, True])
+def test_a_rank_that_has_finished_generating_from_padded_prompts_lends_its_experts(
+    cluster, use_cache
+):
+    def model():
+        return mixtral(output_router_logits=False).eval()
+
+    split, _ = jobs.compose(cluster, job(expert(mixtral, cluster.world_size), model))
+    torch.manual_seed(0)
+    ids = torch.tensor([[0, 0, 3, 4], [5, 6, 7, 8 + cluster.rank]])
+    options = {"attention_mask": ids.ne(0).long(), "use_cache": use_cache, "pad_token_id": 0}
+    options |= {"max_new_tokens": 1 + 3 * cluster.rank, "eos_token_id": None}
+    expected = model().generate(ids, **options)
+    assert split.generate(ids, **options).equal(expected)

@@ -232,13 +232,19 @@ def test_it_follows_the_stock_class_through_a_resume(
     on_ranks(size, follow, job=job, folder=tmp_path, options=(stage, on_meta), stock=stock(job))
 
 
+head_is_no_dtensor = pytest.mark.xfail(
+    torch.__version__ < "2.12", reason="TRL reads a sharded head whole only if it is a DTensor"
+)
+
+
 @pytest.mark.parametrize(
     ("job", "stage", "axes"),
     [
         (sft, 1, ["pipeline"]),
         (sft, 3, ["context_parallel"]),
         (dpo, 0, ["context_parallel"]),
-        (dpo, 3, ["tensor_parallel"]),
+        (dpo, 2, ["tensor_parallel"]),
+        pytest.param(dpo, 3, ["tensor_parallel"], marks=head_is_no_dtensor),
         (seq2seq, 3, ["pipeline"]),
         (sparse, 3, ["expert_parallel"]),
         (sparse, 0, ["pipeline", "tensor_parallel"]),

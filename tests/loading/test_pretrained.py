@@ -6,6 +6,8 @@ import shutil
 import pytest
 import safetensors.torch
 import torch
+import transformers
+from packaging.version import Version
 
 import metaopt
 from metaopt.parameters.placement import is_sharded
@@ -218,8 +220,14 @@ def test_a_tie_that_init_empty_weights_has_cut_is_restored(cluster, tmp_path):
     assert_same(model, kind.from_pretrained(tmp_path))
 
 
+is_recent = pytest.mark.skipif(
+    Version(transformers.__version__) < Version("5.27"), reason="older ones can't run it by itself"
+)
+RECENT_OPERATIONS = [pytest.param(name, marks=is_recent) for name in ("Split", "PermuteForRope")]
+
+
 @pytest.mark.ranks(3)
-@pytest.mark.parametrize("operation", ["Split", "Transpose", "PermuteForRope"])
+@pytest.mark.parametrize("operation", ["Transpose", *RECENT_OPERATIONS])
 def test_a_conversion_that_the_user_has_registered_is_run(cluster, tmp_path, operation):
     from transformers import conversion_mapping
     from transformers import core_model_loading as loading

@@ -131,7 +131,7 @@ def test_parameters_are_dtensors(cluster):
     whole = jobs.mlp()[0].weight.detach()
     model, optimizer = jobs.compose(cluster, Job(stage3()))
     weight = model[0].weight
-    assert isinstance(weight, DTensor)
+    assert isinstance(weight, DTensor) == (torch.__version__ >= "2.12")
     assert isinstance(weight, nn.Parameter)
     jobs.assert_close(weight.to_local(), whole.chunk(cluster.world_size)[cluster.rank], 0)
     jobs.assert_close(weight.full_tensor(), whole, 0)
@@ -155,7 +155,7 @@ def test_optimizers_are_rebound_with_their_state(cluster, optimizer):
 def test_lars_takes_one_collective_more_than_sgd(cluster):
     def count(strategy):
         model, optimizer = jobs.compose(cluster, Job(strategy, Tower))
-        with profile() as profiler:
+        with profile(acc_events=True) as profiler:
             optimizer.minimize(*regression(model, 0, 0))
         return sum(event.name.startswith("c10d::") for event in profiler.events())
 

@@ -19,9 +19,9 @@ def collectives(profiler):
 def test_nothing_is_sent_inside_a_window(cluster, name):
     job = Job(ENGINES[name] | accumulate(4))
     model, optimizer = jobs.compose(cluster, job)
-    with profile() as inside:
+    with profile(acc_events=True) as inside:
         jobs.train(cluster, job, model, optimizer, range(3))
-    with profile() as closing:
+    with profile(acc_events=True) as closing:
         jobs.train(cluster, job, model, optimizer, [3])
     assert not collectives(inside)
     assert collectives(closing)
@@ -37,7 +37,7 @@ def test_buckets_leave_while_backward_runs(cluster, engine):
         cluster, Job(engine, lambda: jobs.mlp().insert(2, nn.Linear(7, 7).double()))
     )
     model[1].register_full_backward_pre_hook(lambda module, gradients: mark(gradients))
-    with profile() as profiler:
+    with profile(acc_events=True) as profiler:
         optimizer.minimize(*regression(model, 0, cluster.rank))
     sends = [e for e in collectives(profiler) if "alltoall" in e.name] or collectives(profiler)
     (reached,) = (e for e in profiler.events() if e.name.startswith("backward reaches"))
@@ -52,7 +52,7 @@ def test_the_number_of_collectives_does_not_follow_the_number_of_tensors(cluster
             lambda: nn.ParameterList(torch.randn(600 // tensors) for _ in range(tensors)),
         )
         model, optimizer = jobs.compose(cluster, job)
-        with profile() as profiler:
+        with profile(acc_events=True) as profiler:
             optimizer.minimize(sum(p.square().sum() for p in model))
         return len(collectives(profiler))
 

@@ -103,6 +103,8 @@ def draw(seed):
     # These take turns, so that even a short run of seeds has each of them.
     optimizer = [*OPTIMIZERS][seed % len(OPTIMIZERS)]
     scheduler = [*SCHEDULERS][seed % len(SCHEDULERS)]
+    if optimizer == "adagrad" and torch.__version__ < "2.12":  # There it fails in one process too.
+        events = [event for event in events if event[1] != "add a group"]
     mistake = None if seed % 9 else MISTAKES[seed // 9 % len(MISTAKES)]
     return Script(seed, strategy, optimizer, scheduler, habits, sorted(events), mistake)
 

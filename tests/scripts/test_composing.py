@@ -13,6 +13,7 @@ from tests.support import jobs
 from tests.support.jobs import ENGINES, Job, toggle
 
 
+@pytest.mark.slow
 @pytest.mark.ranks(2)
 def test_composing_again_and_again_holds_little_with_the_collector_off(cluster):
     job, process, models = Job(ENGINES["stage3"]), psutil.Process(), []

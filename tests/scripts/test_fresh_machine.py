@@ -1,5 +1,7 @@
 """DeepSpeed builds extensions at first use, behind a lock file. Our jobs must need none."""
 
+import pytest
+
 from tests.support.commands import output_of, script
 from tests.support.warm import warm
 
@@ -23,6 +25,7 @@ for cache, stage in itertools.product(sys.argv[1:], range(4)):
 """
 
 
+@pytest.mark.slow
 def test_a_deepspeed_job_compiles_nothing_and_waits_for_no_lock(tmp_path):
     empty, stale = tmp_path / "extensions/empty", tmp_path / "extensions/stale"
     empty.mkdir(parents=True)

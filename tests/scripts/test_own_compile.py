@@ -112,8 +112,14 @@ def test_a_step_that_is_compiled_whole_equals_one_process(cluster, loop, stage):
     assert_no_bookkeeping_was_traced()
 
 
+ISOLATED = pytest.param(
+    {"isolate_recompiles": True},
+    marks=pytest.mark.skipif(torch.__version__ < "2.13", reason="torch 2.13 added the option"),
+)
+
+
 @pytest.mark.ranks(2)
-@pytest.mark.parametrize("options", [{}, {"isolate_recompiles": True}], ids=str)
+@pytest.mark.parametrize("options", [{}, ISOLATED], ids=str)
 def test_the_optimizers_step_may_be_compiled_by_itself(cluster, options):
     def loop(model, optimizer, loss, weight):
         optimizer.backward(loss, weight)
@@ -169,6 +175,7 @@ def checkpointing_llama():
     return model
 
 
+@pytest.mark.slow
 @on_sizes(
     ["fields", "build"],
     [

@@ -169,6 +169,7 @@ def test_a_checkpoint_moves_between_layouts(on_ranks, tmp_path, optimizer):
         on_ranks(size, resume, strategy=strategy, sources=[names[index - 1], names[index - 3]])
 
 
+@pytest.mark.slow
 @pytest.mark.ranks(4)
 @pytest.mark.parametrize(
     "more",
@@ -245,6 +246,9 @@ def test_verify_finds_a_plan_that_changes_the_model(cluster):
     assert not report(nn.Softmax(-1))
 
 
+EMBEDDING = {"model.embed_tokens": "embedding_rowwise"}
+
+
 def crossed_tie():
     return split(plan={"head": "colwise_gather_output", "embedding": "embedding_colwise"})
 
@@ -260,7 +264,7 @@ def crossed_tie():
         (split(plan={"norm": "colwise"}), plain, "norm is a LayerNorm"),
         (crossed_tie(), plain, "shares its weight"),
         (split(4, llama), lambda: llama(num_key_value_heads=2), "k_proj has 2 heads.*degree of 4"),
-        (split(2, llama), lambda: llama(vocab_size=13), "embed_tokens has 13 rows"),
+        (split(plan=EMBEDDING), lambda: llama(vocab_size=13), "embed_tokens has 13 rows"),
         (split(plan={"blocks.*.out": "replicate"}), plain, "no plan"),
         (split(plan={"head": "colwise_gather_output"}, sequence_parallel=True), plain, "rowwise"),
         (split(plan={"blocks.*.down": "rowwise_split_input"}, loss_parallel=True), plain, "output"),

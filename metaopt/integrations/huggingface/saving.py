@@ -9,6 +9,7 @@ import safetensors.torch
 import torch
 import transformers
 
+from metaopt import compat
 from metaopt.checkpoint import load, save
 from metaopt.cluster import Cluster
 from metaopt.comm.agreement import together
@@ -82,6 +83,7 @@ class SavingTrainer(transformers.Trainer):
         if not self._has_our_state(checkpoint):  # It is the stock Trainer's, or has only a model.
             if not has_adapters:
                 self._load_exported(checkpoint)
+            compat.let_trainer_load_on_cpus()
             super()._load_optimizer_and_scheduler(checkpoint)
             return
         extra = load(Path(checkpoint, _STATE_FOLDER), self.model, self.optimizer.optimizer)

@@ -16,6 +16,7 @@ from torch import nn
 from transformers.trainer_pt_utils import find_batch_size
 from transformers.trainer_utils import has_length
 
+from metaopt import compat
 from metaopt.cluster import init
 from metaopt.comm.agreement import agree, together
 from metaopt.errors import ClusterError, StrategyError
@@ -127,9 +128,14 @@ class Trainer(SavingTrainer):
         return self._grid.size(*MODEL_AXES)
 
     def _get_num_items_in_batch(self, batch_samples: list[Any], device: torch.device) -> Any:
-        """The stock method divides out copies of a batch, which `follow_grid` never gathers."""
+        """Takes the copies of a batch, which `follow_grid` never gathers, out of the loss.
+
+        The stock class either divides the count by their number, or else includes them in the
+        number of ranks by which `average_tokens_across_devices` multiplies the loss.
+        """
         count = super()._get_num_items_in_batch(batch_samples, device)
-        return count * self.get_tp_size() if torch.is_tensor(count) else count
+        has_copies = compat.trainer_follows_tp_size() or self.args.average_tokens_across_devices
+        return count * self.get_tp_size() if has_copies and torch.is_tensor(count) else count
 
     def _move_model_to_device(self, model: nn.Module, device: torch.device) -> None:
         if not is_on_meta(model):

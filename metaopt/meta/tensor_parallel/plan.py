@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import nn
 
+from metaopt import compat
 from metaopt.errors import StrategyError
 from metaopt.plugin import find_blocks, modules_in, suggest
 
@@ -122,7 +123,7 @@ def _matches(name: str, pattern: str) -> bool:
 def _own_plan(modules: dict[str, nn.Module], degree: int) -> dict[str, Style]:
     chosen: dict[str, Style] = {}
     for prefix, module in modules.items():
-        own = getattr(module, "tp_plan", None) or _KNOWN_MODULES.get(type(module).__name__, {})
+        own = compat.tensor_plan_of(module) or _KNOWN_MODULES.get(type(module).__name__, {})
         inside = (
             {name: f"{prefix}.{name}".lstrip(".") for name, _ in module.named_modules()}
             if own
