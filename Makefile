@@ -1,7 +1,8 @@
 # Every target but gpu-check first makes a virtual environment, with what that target needs.
 SYSTEM_PYTHON ?= python3
-VENV ?= .venv
-CONSTRAINTS ?= constraints.txt
+VENV := .venv
+CONSTRAINTS := constraints.txt
+export REPORT := benchmarks/gpu-check.txt
 BIN := $(abspath $(VENV))/bin
 INSTALL := "$(BIN)/python" -m pip install --quiet --no-compile --constraint $(CONSTRAINTS)
 PYTEST := "$(BIN)/python" -m pytest -q -n 2 --dist loadfile
@@ -51,7 +52,6 @@ bench: $(VENV)/has-bench
 	"$(PYTHON)" benchmarks/faults.py
 
 # All that this machine's GPUs can show, with the Python that is there. See docs/gpus.md.
-gpu-check: export REPORT ?= benchmarks/gpu-check.txt
 gpu-check:
 	@$(SYSTEM_PYTHON) -m tests.gpu "$$REPORT"
 

@@ -1,9 +1,11 @@
 """A test marked `ranks(2, 3)` runs on every rank of a live job, with `cluster` as an argument."""
 
+import collections
 import gc
 import inspect
 import os
 import signal
+import zlib
 from unittest import mock
 
 import pytest
@@ -26,6 +28,24 @@ signal.signal(signal.SIGINT, signal.default_int_handler)
 # cores that takes a tenth of all time. Under this policy, a thread that wakes pre-empts none.
 if hasattr(os, "SCHED_BATCH"):
     os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
+
+
+QUICK_SHARE = 5
+"""`make test` runs one in so many cases of a test on live ranks. Odd, so that sizes alternate."""
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    """`make test` takes a fixed sample of each test's cases, and `make test-slow` the others."""
+    tests = collections.defaultdict(list)
+    for item in items:
+        if item.get_closest_marker("ranks") or "on_ranks" in item.fixturenames:
+            tests[item.nodeid.partition("[")[0]].append(item)
+    for name, cases in tests.items():
+        first = zlib.crc32(name.encode()) % min(len(cases), QUICK_SHARE)
+        for index, case in enumerate(cases):
+            if index % QUICK_SHARE != first:
+                case.add_marker("slow")
 
 
 def pytest_collection_finish():

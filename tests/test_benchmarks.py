@@ -35,6 +35,7 @@ def test_a_race_tells_those_who_reach_the_same_weights_from_those_who_do_not(clu
     assert gaps["metaopt stage 1"] < step_time.TOLERANCE < gaps["no communication"]
 
 
+@pytest.mark.slow
 @pytest.mark.ranks(2, 4)
 def test_tensor_parallel_by_hand_does_the_same_work_as_ours(cluster):
     step_time, workloads = benchmark_modules("step_time", "workloads")

@@ -1,5 +1,7 @@
 import re
 
+import pytest
+
 from tests.support.commands import needs_mpirun, output_of, run
 from tests.support.warm import warm
 
@@ -17,6 +19,7 @@ def with_all_five(launcher, *arguments):
     return output_of(f"launch/{launcher}.sh", 4, *script)
 
 
+@pytest.mark.slow
 def test_digits_with_all_five_toggles():
     out = with_all_five("torchrun")
     assert accuracy(out) >= 95

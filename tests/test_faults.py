@@ -13,6 +13,7 @@ from tests.support.commands import ROOT, finish, needs_mpirun, output_of, run, s
 from tests.support.warm import warm
 
 
+@pytest.mark.slow
 def test_a_short_fault_run():
     out = output_of(sys.executable, "benchmarks/faults.py", "--kills", 6)
     assert "killed inside a save: 3" in out
@@ -20,6 +21,7 @@ def test_a_short_fault_run():
         assert f"{fault}: resumed and ended right" in out
 
 
+@pytest.mark.slow
 @pytest.mark.skipif(not s3_server.WEED, reason=s3_server.MISSING)
 def test_a_short_fault_run_against_s3():
     options = ["--s3", "--kills", 2, "--outages", 1, "--kills-only"]
@@ -58,6 +60,7 @@ def test_the_launch_scripts_pass_signals_on(tmp_path, launcher, number):
     assert re.fullmatch(r"stopped at \[\d+\]\n", finish(job).stdout)
 
 
+@pytest.mark.slow
 def test_a_frozen_rank_0_that_keeps_the_store_is_named_in_time(tmp_path):
     frozen = """
 import os, signal, time, metaopt
@@ -112,6 +115,7 @@ def outcomes(ranks):
 STAGE_3 = {"sharding": True, "sharding_configs": {"stage": 3}}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "composed",
     [COMPOSED, COMPOSED.replace("Strategy()", f"Strategy(**{STAGE_3})")],
@@ -142,6 +146,7 @@ step()
         assert "Dead or frozen: rank 2." in error
 
 
+@pytest.mark.slow
 def test_a_later_timeout_can_be_longer(tmp_path):
     text = "time.sleep(4 * cluster.rank)\nstep()\nprint(optimizer.updates)"
     text = f"{COMPOSED}metaopt.init(timeout=4)\nmetaopt.init(timeout=60)\n{text}"
@@ -177,6 +182,7 @@ print(background.exception())
     assert errors.count("Dead or frozen: rank 1.") == 2
 
 
+@pytest.mark.slow
 def test_ctrl_c_ends_a_wait_for_a_frozen_rank(tmp_path):
     text = """
 if cluster.rank == 1:
@@ -192,6 +198,7 @@ step()
     assert (seconds < 10, error) == (True, "KeyboardInterrupt()\n")
 
 
+@pytest.mark.slow
 def test_ranks_that_catch_ctrl_c_can_still_wait_for_each_other(tmp_path):
     text = """
 try:
@@ -204,6 +211,7 @@ except KeyboardInterrupt:
     assert [finish(rank).stdout for rank in ranks] == ["0.5\n"] * 2
 
 
+@pytest.mark.slow
 @needs_mpirun
 def test_an_exception_ends_a_job_that_uses_mpi_itself(tmp_path):
     text = """
@@ -217,6 +225,7 @@ MPI.COMM_WORLD.recv(source=1)
     assert "rank 1 gives up" in result.stderr
 
 
+@pytest.mark.slow
 def test_the_digits_example_resumes_by_itself_after_a_restart(tmp_path):
     crashing = f"""
 import os, runpy, sys, metaopt

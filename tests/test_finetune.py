@@ -76,6 +76,7 @@ def finetune(on_ranks, ranks, folder, *arguments):
     return [float(loss) for loss in re.findall(r"loss (\S+)", out)], out
 
 
+@pytest.mark.slow
 def test_in_full_it_follows_one_process_and_the_export_loads(on_ranks, tmp_path, pretrained):
     losses, _ = finetune(on_ranks, 2, tmp_path, "--batch", 1, "--k-steps", 2)
     model, tokenizer = pretrained

@@ -37,6 +37,7 @@ def endings(tmp_path, size, model, strategy, loop=LOOP):
     return [finish(rank, limit=90).stdout for rank in ranks]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("strategy", ["jobs.pipeline(3)", "jobs.expert(jobs.plain, 3)"])
 def test_a_rank_that_raises_is_quoted(tmp_path, strategy):
     model = FAILING.format(fault="raise ValueError('no such token')")

@@ -68,6 +68,7 @@ def test_every_rank_gets_whole_outputs_and_generates(cluster, layout):
     assert found.equal(expected)
 
 
+@pytest.mark.slow
 @pytest.mark.ranks(4)
 @half(amp={"full": {}, "master": toggle("amp", mode="master")}, layout=list(LAYOUTS))
 def test_from_the_meta_device_to_an_export(cluster, tmp_path, layout, amp):
@@ -132,6 +133,7 @@ def run_part(cluster, fields, folder, step):
     jobs.assert_ends_as(optimizer, jobs.oracle_ending(cluster, wanted), 1e-9)
 
 
+@pytest.mark.slow
 def test_a_checkpoint_goes_from_layout_to_layout(on_ranks, tmp_path):
     tour = [(4, strategy_of(layout, plain)) for layout in LAYOUTS]
     tour += [(3, pipeline(3)), (3, expert(plain, 3) | STAGES["stage1"]), (1, {})]
@@ -140,6 +142,7 @@ def test_a_checkpoint_goes_from_layout_to_layout(on_ranks, tmp_path):
         on_ranks(size, run_part, fields=fields, folder=tmp_path, step=step)
 
 
+@pytest.mark.slow
 @pytest.mark.ranks(4)
 @each_layout
 def test_an_open_window_resumes_bit_for_bit(cluster, tmp_path, layout):

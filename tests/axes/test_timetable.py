@@ -9,7 +9,7 @@ import torch.distributed as dist
 from hypothesis import example, given
 from hypothesis import strategies as st
 
-from metaopt.comm.group import Group, Transfer
+from metaopt.comm.group import Group
 from metaopt.meta.pipeline import channel
 from metaopt.meta.pipeline.schedule import INTERLEAVED, Action, actions_of
 from metaopt.meta.pipeline.timetable import Exchange, timetables
@@ -17,6 +17,7 @@ from tests.axes.jobs import STAGES, batch, check, job, pipeline, plain
 from tests.axes.test_pipeline import MODES
 from tests.support import jobs
 from tests.support.measure import on_accelerator_path
+from tests.support.sends import all_sends_through
 
 SECONDS = {"forward": 1, "backward": 2, "inputs": 1, "weights": 1}
 
@@ -98,18 +99,8 @@ def with_sends_that_block():
             work.wait()
         return []
 
-    def start_send(group, tensor, peer):
-        exchange(group, [(tensor, peer)], [])
-        return Transfer()
-
-    def start_receive(group, tensor, peer):
-        exchange(group, [], [(tensor, peer)])
-        return Transfer()
-
     batched = Group._start_exchange
-    return mock.patch.multiple(
-        Group, _start_exchange=exchange, start_send=start_send, start_receive=start_receive
-    )
+    return all_sends_through(_start_exchange=exchange)
 
 
 @pytest.mark.ranks(2, 3, 4)
@@ -119,10 +110,10 @@ def test_every_schedule_trains_and_evaluates_with_sends_that_block(cluster, mode
     strategy = pipeline(cluster.world_size, schedule_mode=mode, micro_batches=5)
     wanted = job(strategy, lambda: plain(blocks=8), steps=2)
     batches = mock.patch.object(dist, "batch_isend_irecv", wraps=dist.batch_isend_irecv)
-    with on_accelerator_path(), with_sends_that_block(), batches as launched, torch.no_grad():
-        with torch.enable_grad():
-            model, _ = check(cluster, wanted)
-        output = model(ids := batch(model, 0, 0)[0])
+    with on_accelerator_path(), with_sends_that_block(), batches as launched:
+        model, _ = check(cluster, wanted)
+        with torch.no_grad():
+            output = model(ids := batch(model, 0, 0)[0])
     (replica,) = jobs.Oracle(wanted, 1).run().replicas
     jobs.assert_close(output, replica.model(ids).detach())
     kinds = [{each.op for each in call.args[0]} for call in launched.call_args_list]

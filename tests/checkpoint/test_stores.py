@@ -142,6 +142,7 @@ def test_a_damaged_object_is_named_on_all_ranks_and_passed_over(cluster, store):
             assert checkpoints.resume(*run) == "old"
 
 
+@pytest.mark.slow
 @pytest.mark.ranks(1)
 def test_a_save_that_is_cut_off_at_any_change_leaves_the_old_or_the_new(cluster, store):
     call, run, found = remote.Store.call, like_the_script(), []
@@ -169,6 +170,7 @@ def test_a_save_that_is_cut_off_at_any_change_leaves_the_old_or_the_new(cluster,
     assert found == ["old"] * 5 + ["new"] * 3
 
 
+@pytest.mark.slow
 @pytest.mark.ranks(2)
 def test_a_second_job_is_refused_until_the_first_stops_renewing_its_lease(cluster, store):
     run, checkpoints = like_the_script(), metaopt.Checkpoints(store.url)
@@ -191,6 +193,7 @@ def test_a_second_job_is_refused_until_the_first_stops_renewing_its_lease(cluste
             assert not first.take("")
 
 
+@pytest.mark.slow
 @pytest.mark.ranks(3)
 @pytest.mark.parametrize(
     ("fault", "rank", "message"),
@@ -240,6 +243,7 @@ def test_the_commands_read_an_uploaded_folder_and_write_to_a_store(store, capsys
     assert "122 in 6 tensors" in capsys.readouterr().out
 
 
+@pytest.mark.slow
 def test_a_background_save_ends_before_the_process_and_frees_the_root(store, tmp_path):
     text = "metaopt.Checkpoints(sys.argv[1]).save(*run, blocking=False)"
     path = commands.script(tmp_path, SCRIPT + text)

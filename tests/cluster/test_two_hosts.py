@@ -122,6 +122,7 @@ def on_one_machine(tmp_path_factory):
     return result(out)[0]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("via", ["torchrun", pytest.param("mpirun", marks=needs_mpirun)])
 def test_digits_gives_the_one_machine_result(hosts, listed, tmp_path, on_one_machine, via):
     command = launch("--via", via, *listed, *BY_HOST, *digits(tmp_path))
@@ -151,6 +152,7 @@ def test_pods_of_an_indexed_job_meet_with_no_torchrun(hosts, tmp_path):
     assert [finish(pod).stdout for pod in pods] == ["kubernetes node0 node1 [0.0, 1.0] link0\n", ""]
 
 
+@pytest.mark.slow
 def test_a_cut_link_ends_every_rank_in_time_and_the_job_resumes(hosts, tmp_path, on_one_machine):
     def start_nodes(**variables):
         shared = [*BY_HOST, "--nodes=2", "--procs-per-node=2", "--master-addr=node0"]
@@ -233,6 +235,7 @@ class TestSlurm:
     def slurm(self, hosts, tmp_path_factory):
         return slurm_rig.Slurm(hosts, tmp_path_factory.mktemp("slurm"))
 
+    @pytest.mark.slow
     def test_a_pre_empted_job_is_requeued_and_resumes(self, slurm, tmp_path, on_one_machine):
         (tmp_path / "hold").touch()
         options = ["--via=slurm", "--nodes=2", "--procs-per-node=2", *BY_HOST]
@@ -250,6 +253,7 @@ class TestSlurm:
         assert f"resuming after {saved} windows" in out
         assert result(out) == (on_one_machine, "node0 node0 node1 node1")
 
+    @pytest.mark.slow
     def test_a_cancelled_step_saves_though_its_loader_has_workers(self, slurm, tmp_path):
         # Not warm, since Slurm signals the processes that descend from a task.
         srun = ["srun", "--nodes=2", sys.executable, script(tmp_path, TRAIN)]
@@ -259,6 +263,7 @@ class TestSlurm:
         assert finish(job).returncode == 0  # The batch script requeues only after this status.
         assert_saved(tmp_path, 2)
 
+    @pytest.mark.slow
     def test_an_interactive_shell_is_no_rank_but_its_steps_are(self, slurm, tmp_path):
         who = shlex.join([sys.executable, *warm(script(tmp_path, WHO_ALONE))])
         typed = f"{who} > alone; srun --overlap {who} > step; exit\n"
@@ -272,6 +277,7 @@ class TestSlurm:
         assert (tmp_path / "alone").read_text() == "python 1 1 0.0 []\n"
         assert (tmp_path / "step").read_text() == "srun 2 2 0.5 []\n"
 
+    @pytest.mark.slow
     @pytest.mark.parametrize(
         ("procs", "expected"),
         [
@@ -289,6 +295,7 @@ class TestSlurm:
         line = (tmp_path / "slurm-1.out").read_text().splitlines()[0]
         assert json.loads(line)["arguments"] == WORDS
 
+    @pytest.mark.slow
     def test_the_ready_script_requeues_near_its_time_limit(self, slurm, tmp_path):
         words = [word for word in WORDS if word != ":"]  # which is sbatch's own
         submit = ["sbatch", ROOT / "launch/slurm.sh", script(tmp_path, ECHO), *words]

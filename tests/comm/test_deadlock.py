@@ -38,6 +38,7 @@ except metaopt.ClusterError as error:
     assert outputs(tmp_path, 3, text) == [message] * 3
 
 
+@pytest.mark.slow
 def test_ranks_that_are_slow_or_busy_with_each_other_are_waited_for(tmp_path):
     text = """
 pair = dist.new_group([1, 2])
@@ -53,6 +54,7 @@ print("met")
     assert outputs(tmp_path, 3, text) == ["met\n"] * 3
 
 
+@pytest.mark.slow
 def test_a_wait_in_which_bytes_flow_is_no_deadlock(tmp_path):
     text = """
 import threading
@@ -92,6 +94,7 @@ except metaopt.ClusterError as error:
     assert outputs(tmp_path, 3, text) == ["True\n", "True\n", ""]
 
 
+@pytest.mark.slow
 def test_a_rank_that_evaluates_an_extra_batch_at_stage_3_is_named(tmp_path):
     text = """
 model = torch.nn.Sequential(torch.nn.Linear(2, 2), torch.nn.Linear(2, 2))

@@ -104,6 +104,7 @@ def test_a_dead_replica_joins_again_and_the_job_restarts_at_another_size(tmp_pat
     assert sorted(rest) == list(range(42, 49))
 
 
+@pytest.mark.slow
 def test_sharded_replicas_whose_gradients_meet(tmp_path):
     options = ["--replicas=2", "--procs-per-node=2", "--max-restarts=1", "--env=VICTIM=1"]
     strategy = ["--set=elastic=true", "--set=sharding=true", "--set=sharding.stage=3"]
@@ -138,12 +139,14 @@ def test_replicas_without_the_toggle_do_not_train_apart(tmp_path):
     assert result.stderr.count("would train by itself without elastic") == 2
 
 
+@pytest.mark.slow
 @needs_hosts
 def test_kills_freezes_and_cut_links():
     counts = fault_run(faults=12, ranks=2)
     assert all(counts[kind] for kind in ("kill", "freeze", "cut", "states taken"))
 
 
+@pytest.mark.slow
 @needs_hosts
 @pytest.mark.skipif(bool(slurm_rig.why_unavailable()), reason=str(slurm_rig.why_unavailable()))
 def test_under_slurm_on_hosts_that_resolve_their_own_names_to_loopback(tmp_path):

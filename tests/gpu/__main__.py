@@ -33,7 +33,8 @@ class Part(NamedTuple):
 
 def parts_for(gpus):
     """With one GPU their limits add up to 8.5 minutes. Each further GPU brings more tests."""
-    pytest = ["-m", "pytest", "tests/gpu", "-q", "-rfEsP", "-p", "no:cacheprovider"]
+    tests = ["tests/gpu", "tests/optim/test_optimizers.py::test_a_gpu_gives_what_a_cpu_does"]
+    pytest = ["-m", "pytest", *tests, "-q", "-rfEsP", "-p", "no:cacheprovider"]
     return [
         Part("Tests", pytest, ["pytest", "hypothesis", "cloudpickle"], 330 * gpus),
         Part("Llama 1B", ["benchmarks/one_gpu.py", "--model", "1b"], ["transformers"], 70),

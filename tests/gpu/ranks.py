@@ -8,8 +8,9 @@ import pytest
 import torch
 import torch.distributed as dist
 
-from metaopt.comm.group import Group, Transfer
+from metaopt.comm.group import Group
 from tests.support import pool
+from tests.support.sends import all_sends_through
 
 FIRST_GPU = torch.device("cuda", 0)
 
@@ -53,17 +54,7 @@ def _sends_through_host():
         for (tensor, _), (values, _) in zip(receives, copies, strict=True):
             tensor.copy_(values)
 
-    def start_send(group, tensor, peer):
-        exchange(group, [(tensor, peer)], [])
-        return Transfer()
-
-    def start_receive(group, tensor, peer):
-        exchange(group, [], [(tensor, peer)])
-        return Transfer()
-
-    return mock.patch.multiple(
-        Group, exchange=exchange, start_send=start_send, start_receive=start_receive
-    )
+    return all_sends_through(exchange=exchange)
 
 
 @contextlib.contextmanager

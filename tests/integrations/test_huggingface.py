@@ -112,6 +112,7 @@ def test_it_follows_the_plain_loop(cluster, tmp_path, stage):
     assert_equal(loaded.state_dict(), weights(trainer))
 
 
+@pytest.mark.slow
 @pytest.mark.ranks(2)
 def test_with_torch_compile_it_follows_the_plain_loop_through_a_resume(cluster, tmp_path):
     def build():

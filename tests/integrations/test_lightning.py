@@ -401,6 +401,7 @@ def test_saving_and_removing_a_checkpoint_delete_only_our_own_folders(cluster, t
     assert list(tmp_path.rglob("*")) == [beside, beside / "notes"]
 
 
+@pytest.mark.slow
 @pytest.mark.ranks(2)
 def test_a_compiled_module_follows_the_plain_loop(cluster):
     data, model = plain.rows(4 * cluster.world_size), Net()

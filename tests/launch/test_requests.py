@@ -222,6 +222,7 @@ class TestInsideAnotherLauncher:
         assert message in capsys.readouterr().err
 
 
+@pytest.mark.slow
 def test_output_into_a_closed_pipe_ends_quietly():
     job = start(sys.executable, *warm("-m", "metaopt", "list"))
     job.stdout.close()

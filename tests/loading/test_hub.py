@@ -111,6 +111,7 @@ def load_bert(cluster, name):
     assert_same(model, kind.from_pretrained(name, **changes), but=["classifier.weight"])
 
 
+@pytest.mark.slow
 def test_the_real_bert_whose_keys_have_their_old_names(on_ranks):
     import huggingface_hub
 

@@ -85,6 +85,7 @@ def test_inductor_and_a_copy_that_runs_its_own_weights():
         torch.testing.assert_close(twin(x), model(x) + 1)
 
 
+@pytest.mark.slow
 @pytest.mark.ranks(2)
 def test_attention_of_a_plain_model_is_exchanged_under_context_parallel(cluster):
     jobs.reset_compiler()
@@ -92,6 +93,7 @@ def test_attention_of_a_plain_model_is_exchanged_under_context_parallel(cluster)
     axes.check(cluster, axes.job(fields, lambda: axes.plain(blocks=2), steps=1))
 
 
+@pytest.mark.slow
 @pytest.mark.ranks(1)
 def test_recompute_runs_the_graph_of_the_first_run_though_a_later_one_fits_too(cluster):
     def two_lengths(model, step, rank):

@@ -149,6 +149,7 @@ def test_replicas_that_are_as_small_as_they_can_be(cluster, replicas):
     assert [optimizer.topology.size(axis) for axis in ("replica", "data", "tensor")] == [2, 1, 2]
 
 
+@pytest.mark.slow
 def test_bmuf_with_sharding_inside_on_eight_ranks(on_ranks):
     def check(cluster):
         bmuf = toggle("bmuf", global_sync_iter=2, replica_size=4)
