@@ -20,6 +20,7 @@ from tests.support.measure import on_accelerator_path
 from tests.support.sends import all_sends_through
 
 SECONDS = {"forward": 1, "backward": 2, "inputs": 1, "weights": 1}
+IN_FIRST_STAGE = SECONDS | {"inputs": 0, "weights": 2}
 
 
 def play(tables, stages, sends_block):
@@ -49,9 +50,10 @@ def play(tables, stages, sends_block):
         earlier = {"weights": "inputs"}.get(kind, "forward")
         assert kind == "forward" or (earlier, stage, part) in done
         done.add(action)
+        end = start + (SECONDS if stage else IN_FIRST_STAGE)[kind]
         if kind != "weights":
-            made[stage, stage + step, part] = start + SECONDS[kind]
-        return start + SECONDS[kind]
+            made[stage, stage + step, part] = end
+        return end
 
     while any(todo):
         has_moved = False

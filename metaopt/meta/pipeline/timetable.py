@@ -17,9 +17,6 @@ from typing import NamedTuple
 
 from metaopt.meta.pipeline.schedule import Action, Mode, actions_of
 
-_DURATIONS = {"forward": 1, "backward": 2, "inputs": 1, "weights": 1}
-"""In proportion to the operations of a linear layer."""
-
 
 class Message(NamedTuple):
     """One micro-batch's activations or gradients, on their way between neighbouring stages."""
@@ -55,15 +52,22 @@ def timetables(mode: Mode, degree: int, stages: int, parts: int) -> Sequence[Tim
             receives = [message for message in due if message.target % degree == rank]
             if sends or receives:
                 tables[rank].append(Exchange(sends, receives))
-            if not todo[rank]:
-                continue
-            needed, produced = _messages_of(todo[rank][0], stages)
-            if needed is None or needed in delivered:
+            while todo[rank] and busy_until[rank] <= now:
+                needed, produced = _messages_of(todo[rank][0], stages)
+                if needed and needed not in delivered:
+                    break
                 tables[rank].append(action := todo[rank].popleft())
-                busy_until[rank] = now + _DURATIONS[action.kind]
+                busy_until[rank] = now + _duration(action)
                 unsent += [produced] if produced else []
         assert max(busy_until) > now, f"the schedule {mode} can't go on"
     return tables
+
+
+def _duration(action: Action) -> int:
+    """In proportion to the operations of a linear layer. The first stage's inputs need none."""
+    for_inputs = 1 if action.stage else 0
+    durations = {"forward": 1, "backward": 2, "inputs": for_inputs, "weights": 2 - for_inputs}
+    return durations[action.kind]
 
 
 def _messages_of(action: Action, stages: int) -> tuple[Message | None, Message | None]:
