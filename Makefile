@@ -4,6 +4,7 @@ VENV := .venv
 CONSTRAINTS := constraints.txt
 export REPORT := benchmarks/gpu-check.txt
 BIN := $(abspath $(VENV))/bin
+GPU_PYTHON := $(if $(shell test -x "$(BIN)/python" && echo yes),$(BIN)/python,$(SYSTEM_PYTHON))
 INSTALL := "$(BIN)/python" -m pip install --quiet --no-compile --constraint $(CONSTRAINTS)
 PYTEST := "$(BIN)/python" -m pytest -q -n 2 --dist loadfile
 # Modules are compiled on first use, which is far fewer of them, and must then be kept.
@@ -53,7 +54,7 @@ bench: $(VENV)/has-bench
 
 # All that this machine's GPUs can show, with the Python that is there. See docs/gpus.md.
 gpu-check:
-	@$(SYSTEM_PYTHON) -m tests.gpu "$$REPORT"
+	@"$(GPU_PYTHON)" -m tests.gpu "$$REPORT"
 
 $(VENV)/pyvenv.cfg:
 	$(SYSTEM_PYTHON) -m venv $(VENV)

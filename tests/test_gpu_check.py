@@ -9,8 +9,9 @@ from tests.gpu.__main__ import Part, check, parts_for
 from tests.support.commands import ROOT, output_of, run
 
 
-def test_with_no_gpu_it_says_so_and_neither_installs_nor_writes(tmp_path):
-    variables = [f"SYSTEM_PYTHON={sys.executable}", f"VENV={tmp_path}/v", f"REPORT={tmp_path}/r"]
+@pytest.mark.parametrize("name", ["SYSTEM_PYTHON", "GPU_PYTHON"])
+def test_with_no_gpu_it_says_so_and_neither_installs_nor_writes(tmp_path, name):
+    variables = [f"{name}={sys.executable}", f"VENV={tmp_path}/v", f"REPORT={tmp_path}/r"]
     result = run("make", "gpu-check", *variables)
     assert result.returncode
     assert "error: torch sees no GPU." in result.stderr

@@ -100,7 +100,7 @@ def main():
     parser.add_argument("report", type=Path, help="the file that gets all the output")
     report = parser.parse_args().report
     if not importlib.util.find_spec("torch"):
-        sys.exit(f"error: {sys.executable} has no torch. Name another Python in SYSTEM_PYTHON.")
+        sys.exit(f"error: {sys.executable} has no torch (set GPU_PYTHON), so torch sees no GPU.")
     import torch
 
     if not torch.cuda.is_available():
