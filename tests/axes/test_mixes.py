@@ -13,6 +13,7 @@ from metaopt.parameters.placement import is_dtensor
 from tests.axes.jobs import (
     MODELS,
     STAGES,
+    Plain,
     adamw,
     axes,
     check,
@@ -228,3 +229,13 @@ def test_a_rank_that_has_finished_generating_from_padded_prompts_lends_its_exper
     options |= {"max_new_tokens": 1 + 3 * cluster.rank, "eos_token_id": None}
     expected = model().generate(ids, **options)
     assert split.generate(ids, **options).equal(expected)
+
+
+@pytest.mark.ranks(2)
+def test_a_plain_models_own_preparation_for_generating_is_left_alone(cluster):
+    class Preparing(Plain):
+        def prepare_inputs_for_generation(self, ids):
+            return ids[-1:]
+
+    model, _ = jobs.compose(cluster, job(expert(plain), lambda: Preparing().double()))
+    assert model.prepare_inputs_for_generation([1, 2]) == [2]

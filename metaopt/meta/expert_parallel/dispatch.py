@@ -28,8 +28,8 @@ def split_experts(model: nn.Module, modules: Sequence[nn.Module], topology: Topo
     for module in model.modules():
         if hasattr(module, "generate") and hasattr(module, "generation_config"):
             _Generate(module, "generate")
-        if hasattr(module, "prepare_inputs_for_generation"):
-            _InputsOfFinishedRank(module, "prepare_inputs_for_generation")
+            if hasattr(module, "prepare_inputs_for_generation"):
+                _InputsOfFinishedRank(module, "prepare_inputs_for_generation")
 
 
 class _Dispatch(WrappedForward):
