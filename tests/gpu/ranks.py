@@ -9,7 +9,7 @@ import torch
 import torch.distributed as dist
 
 from metaopt.comm.group import Group
-from tests.support import pool
+from tests.support import jobs, pool
 from tests.support.sends import all_sends_through
 
 FIRST_GPU = torch.device("cuda", 0)
@@ -21,10 +21,18 @@ def on_gpu(job):
     return moved
 
 
+def equals_the_oracle(cluster, job, **options):
+    jobs.check(cluster, on_gpu(job), **options)
+
+
 def on_own_gpus(size, test, **arguments):
+    def run(cluster):
+        assert cluster.device == torch.device("cuda", cluster.rank)
+        test(cluster, **arguments)
+
     if torch.cuda.device_count() < size:
         pytest.skip("needs a GPU" if size == 1 else f"needs {size} GPUs")
-    pool.run(size, test, arguments, backend="nccl", uses_gpu=True)
+    pool.run(size, run, {}, backend="nccl", uses_gpu=True)
 
 
 def on_one_gpu(size, test, **arguments):

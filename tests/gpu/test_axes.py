@@ -8,7 +8,7 @@ import torch
 from tests.axes import jobs as axes
 from tests.axes.jobs import STAGES, llama, mixtral, plain
 from tests.axes.test_pipeline import MODES
-from tests.gpu.ranks import on_gpu, on_one_gpu, on_own_gpus
+from tests.gpu.ranks import equals_the_oracle, on_gpu, on_one_gpu, on_own_gpus
 from tests.support import jobs
 from tests.support.jobs import CLIP, LARS
 from tests.tensor_parallel import models
@@ -36,14 +36,10 @@ def test_each_axis_on_a_model_of_transformers(run, axis):
     run(2, check, job=axes.job(axes.axes(model, axis) | CLIP, model))
 
 
-def check_in_a_loop(cluster, job):
-    jobs.check(cluster, on_gpu(job))
-
-
 @each_placing
 def test_sequence_and_loss_parallel(run):
     split = models.split(sequence_parallel=True, loss_parallel=True)
-    run(2, check_in_a_loop, job=models.job(split | LARS | CLIP))
+    run(2, equals_the_oracle, job=models.job(split | LARS | CLIP))
 
 
 @each_placing

@@ -1,20 +1,15 @@
 """The oracle's mixes and checkpoints over NCCL, with a GPU for each rank."""
 
 import pytest
-import torch
 
 import metaopt
 from tests import test_pairs
-from tests.gpu.ranks import on_gpu, on_own_gpus
+from tests.gpu.ranks import equals_the_oracle, on_gpu, on_own_gpus
 from tests.support import jobs
+from tests.test_accelerator_path import adafactor
 from tests.test_mixes import FLAVOURS, MIXES, job_for
 
 each_size = pytest.mark.parametrize("size", [1, 2, 3, 4])
-
-
-def check(cluster, job):
-    assert cluster.device == torch.device("cuda", cluster.rank)
-    jobs.check(cluster, on_gpu(job))
 
 
 @each_size
@@ -22,15 +17,13 @@ def check(cluster, job):
 def test_every_mix_of_the_five_toggles(size, flavour):
     for mix in MIXES:
         if size > 1 or "bmuf" not in mix:
-            on_own_gpus(size, check, job=job_for(mix, flavour, 2 if size == 4 else 1))
+            on_own_gpus(size, equals_the_oracle, job=job_for(mix, flavour, 2 if size == 4 else 1))
 
 
 @each_size
 def test_an_optimizer_of_whole_tensors(size):
-    stage = jobs.ENGINES["stage1"]
-    on_own_gpus(
-        size, check, job=jobs.Job(stage, optimizer=lambda m: torch.optim.Adafactor(m.parameters()))
-    )
+    job = jobs.Job(jobs.ENGINES["stage1"], optimizer=adafactor)
+    on_own_gpus(size, equals_the_oracle, job=job)
 
 
 def sums_in_half(fields):
@@ -47,7 +40,7 @@ def test_every_pair(size, quantised):
     for job, needs_four in map(test_pairs.job_for, test_pairs.ACCEPTED):
         sizes = [4] if needs_four else [2] if sums_in_half(job.strategy) else [2, 3]
         if size in sizes and quantised == ("qat" in job.strategy):
-            on_own_gpus(size, check, job=job)
+            on_own_gpus(size, equals_the_oracle, job=job)
 
 
 def resume(cluster, folder):

@@ -6,14 +6,10 @@ from torch import nn
 
 import metaopt
 from tests import test_accelerator_path
-from tests.gpu.ranks import on_gpu, on_one_gpu
+from tests.gpu.ranks import equals_the_oracle, on_gpu, on_one_gpu
 from tests.reduce import test_overlap_gather, test_run_ahead
 from tests.support import jobs
 from tests.support.jobs import toggle
-
-
-def equals_the_oracle(cluster, job, tolerance):
-    jobs.check(cluster, on_gpu(job), tolerance=tolerance)
 
 
 def queued_update(fields, optimizer):
