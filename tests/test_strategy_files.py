@@ -62,9 +62,25 @@ def test_json_with_tabs_a_bom_and_crlf(load):
     assert load(codecs.BOM_UTF8 + JSON.replace("\n", "\r\n").encode(), "S.JSON") == MEANT
 
 
-@pytest.mark.parametrize("content", ["", "# nothing yet\n", "---\n", "{}"])
-def test_an_empty_file_is_the_default_strategy(load, content):
+@pytest.mark.parametrize("content", ["# nothing yet\n", "---\n", "{}"])
+def test_a_file_that_sets_nothing_is_the_default_strategy(load, content):
     assert load(content) == DistributedStrategy()
+
+
+@pytest.mark.parametrize(
+    ("content", "name", "problem"),
+    [
+        ("", "s.yaml", "is empty"),
+        ("", "s.json", "is empty"),
+        (codecs.BOM_UTF8 + b" \r\n", "s.yaml", "is empty"),
+        ("amp = true\n[amp_configs]\ndtype = 'float16'\n", "s.toml", "TOML is not read"),
+        ("", "s.TOML", "TOML is not read"),
+    ],
+)
+def test_a_file_that_was_cut_to_nothing_or_is_toml(load, tmp_path, content, name, problem):
+    for read in (lambda: load(content, name), lambda: convert(tmp_path / name)):
+        with pytest.raises(StrategyError, match=problem):
+            read()
 
 
 def test_names_stay_text_and_counts_may_be_written_as_floats(load):

@@ -20,7 +20,7 @@ from metaopt.options.config_file import (
     as_document,
     key_of,
     parse_document,
-    read_text,
+    read_config_text,
     split_keys,
 )
 from metaopt.options.typed import Option, located, pick, suggest
@@ -127,7 +127,7 @@ def _read(source: Source, job: Job) -> tuple[str, Section, str | None]:
             )
         path = known[name]
 
-    text, suffix, origin = read_text(path), path.suffix.lower(), str(path)
+    text, suffix, origin = read_config_text(path), path.suffix.lower(), str(path)
     if suffix == ".py":
         return origin, paddle_files.parse_script(text, origin), "paddle"
     if suffix not in (".yaml", ".yml", ".json"):
@@ -155,6 +155,11 @@ def _recognise(document: Section, job: Job, name: str | None) -> str:
         isinstance(optimizer, Section) and {"type", "lr"} <= optimizer.keys()
     ):
         return "metaopt"
+    if "base_model" in document:
+        raise StrategyError(
+            "this looks like Axolotl's config, which is not read. If its deepspeed key names a "
+            "file, give that one."
+        )
     for kind, importer in IMPORTERS.items():
         if importer.recognises(document):
             return kind

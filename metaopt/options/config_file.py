@@ -65,7 +65,7 @@ class Section(dict[str, Any]):
 
 def read_document(path: Path) -> Section:
     """The file's top mapping."""
-    return parse_document(read_text(path), path, is_json=path.suffix.lower() == ".json")
+    return parse_document(read_config_text(path), path, is_json=path.suffix.lower() == ".json")
 
 
 def parse_document(
@@ -144,6 +144,14 @@ def _key_under(parents: Sequence[str], spelling: Any) -> Any:
     if not _holds_data(parents):
         return key_of(spelling)
     return Text(spelling) if isinstance(spelling, str) else spelling
+
+
+def read_config_text(path: Path) -> str:
+    if path.suffix.lower() == ".toml":
+        raise StrategyError(f"{path}: TOML is not read. Write the same keys as YAML or JSON.")
+    if not (text := read_text(path)).strip():
+        raise StrategyError(f"{path}: the file is empty. For the defaults, write {{}} in it.")
+    return text
 
 
 def read_text(path: Path) -> str:

@@ -31,6 +31,19 @@ def test_keys_that_any_script_may_have_tell_no_kind(config):
         convert(config)
 
 
+@pytest.mark.parametrize(
+    ("more", "problem"),
+    [
+        ({"base_model": "gpt2", "optimizer": "adamw_torch", "micro_batch_size": 2}, "Axolotl"),
+        ({"model_name_or_path": "gpt2", "per_device_train_batch_size": 2}, "don't tell whose"),
+        ({"output_dir": "out", "train_batch_size": 2}, "don't tell whose"),
+    ],
+)
+def test_a_trainers_config_is_not_taken_for_deepspeeds(more, problem):
+    with pytest.raises(metaopt.StrategyError, match=problem):
+        convert({"gradient_accumulation_steps": 4, "learning_rate": 1e-4, **more})
+
+
 def test_a_kind_that_is_named_lists_what_it_drops_and_assumes():
     converted = convert({"lr": 0.001, "epoch": 10, "opt": "adam"}, kind="graphcore")
     noted(converted, "opt has no counterpart", "precision is absent, so it is 16.16")

@@ -10,10 +10,10 @@ from metaopt.config.optimizers import defaults_of, options_for
 from metaopt.options.config_file import Section
 from metaopt.options.typed import squeezed
 
-_MARKS = """
-    train_batch_size train_micro_batch_size_per_gpu gradient_accumulation_steps gradient_clipping
-    zero_optimization scheduler torch_autocast steps_per_print
-"""
+_MARKS = "train_micro_batch_size_per_gpu zero_optimization torch_autocast steps_per_print"
+_SHARED_MARKS = "train_batch_size gradient_accumulation_steps gradient_clipping scheduler"
+"""Trainers' configs have these too, beside `_OF_TRAINERS`."""
+_OF_TRAINERS = "learning_rate lr model model_name_or_path output_dir dataset datasets epochs"
 _TORCH = "adadelta adafactor adagrad adamax asgd nadam radam rmsprop rprop sgd"
 _SCHEDULERS = "WarmupLR WarmupDecayLR WarmupCosineLR OneCycle LRRangeTest"
 _HALVES = {"fp16": "float16", "half": "float16", "bf16": "bfloat16", "bfp16": "bfloat16"}
@@ -34,6 +34,9 @@ def recognises(document: Section) -> bool:
     optimizer = document.get("optimizer")
     return (
         bool(document.keys() & _MARKS.split())
+        or bool(
+            document.keys() & _SHARED_MARKS.split() and not document.keys() & _OF_TRAINERS.split()
+        )
         or any(isinstance(document.get(key), Section) for key in ("fp16", "bf16", "bfloat16"))
         or (isinstance(optimizer, Section) and "params" in optimizer)
     )
