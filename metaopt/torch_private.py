@@ -2,15 +2,19 @@
 
 from __future__ import annotations
 
+import contextlib
 import contextvars
+import copy
 import functools
-from collections.abc import Callable, Iterable, Sequence
+import sys
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import AbstractContextManager
 from datetime import timedelta
 from typing import Any, ClassVar, Self, TypeVar, cast
 
 import torch
 import torch.distributed as dist
+import torch.utils.checkpoint
 from torch._C._dynamo import eval_frame as _eval_frame
 from torch.optim.optimizer import _global_optimizer_post_hooks, _global_optimizer_pre_hooks
 from torch.utils import _python_dispatch, _pytree
@@ -98,6 +102,18 @@ def resuming_compiler(function: Callable[..., Any], args: Any, kwargs: Any) -> A
 def _own_frame(function: Callable[..., Any], args: Any, kwargs: Any) -> Any:
     """Dynamo starts no graph in torch's own modules. One of several layers is worth it."""
     return function(*args, **kwargs)
+
+
+def forbids_graph_breaks() -> bool:
+    """While code is traced: whether under `fullgraph=True`, or for an export."""
+    from torch._dynamo.symbolic_convert import tls
+
+    tracer = getattr(tls, "current_tx", None)
+    return tracer is None or bool(tracer.one_graph)
+
+
+# What `torch.compiler.assume_constant_result` does, with no import of the compiler.
+vars(forbids_graph_breaks).update(_dynamo_marked_constant=True)
 
 
 def keep_out_of_graphs(subclass: type[torch.Tensor]) -> None:
@@ -222,6 +238,90 @@ def accumulation_hooks(tensor: torch.Tensor) -> dict[int, Any]:
     return tensor._post_accumulate_grad_hooks or {}
 
 
+@contextlib.contextmanager
+def intercepting_custom_backward(
+    run: Callable[[type, Any, tuple[Any, ...]], Any],
+) -> Iterator[None]:
+    """Inside, autograd calls `run(function, backward, gradients)` for each custom function.
+
+    Hooks on the nodes of a graph would miss a backward pass that is nested in another.
+    """
+    base: Any = torch.autograd.function.BackwardCFunction
+    original = base.apply
+
+    def apply(node: Any, *gradients: Any) -> Any:
+        return run(node._forward_cls, functools.partial(original, node), gradients)
+
+    base.apply = apply
+    try:
+        yield
+    finally:
+        base.apply = original
+
+
+@contextlib.contextmanager
+def surrounding_recomputation(
+    context: Callable[[], AbstractContextManager[None]],
+) -> Iterator[None]:
+    """Inside, a checkpoint that is not reentrant runs its forward again in that context."""
+    module: Any = torch.utils.checkpoint
+    original = module._recomputation_hook
+
+    @contextlib.contextmanager
+    def surrounded(*args: Any) -> Iterator[None]:
+        with context(), original(*args):
+            yield
+
+    module._recomputation_hook = surrounded
+    try:
+        yield
+    finally:
+        module._recomputation_hook = original
+
+
+def shape_of_output(node: Any, index: int) -> Sequence[int]:
+    """Of the operation that an autograd node stands for. Only its saved fields describe that."""
+    return node._input_metadata[index].shape  # type: ignore[no-any-return]
+
+
+def items_of_nll_loss(node: Any, usual: int | None) -> float | None:
+    """What a mean of `nll_loss` has divided by, or `None` for any other node.
+
+    If it has the usual settings and `usual` is given, that spares a wait for the device.
+    """
+    if not (node.name().startswith("NllLoss") and node._saved_reduction == 1):
+        return None
+    is_usual = node._saved_ignore_index in (-100, 2**64 - 100) and node._saved_weight is None
+    return usual if is_usual and usual is not None else float(node._saved_total_weight)
+
+
+def items_of_mean(node: Any) -> int | None:
+    """What a `mean` over all elements has divided by, or `None` for any other node."""
+    return node._saved_self_sym_numel if node.name() == "MeanBackward0" else None
+
+
+def loader_iterator_on_stack() -> Any:
+    """For a sampler: the iterator of the DataLoader that asks it for an index, if one does."""
+    frame: Any = sys._getframe()
+    while frame is not None and frame.f_code.co_name != "_next_index":
+        frame = frame.f_back
+    found = frame and frame.f_locals.get("self")
+    return found if isinstance(found, torch.utils.data.dataloader._BaseDataLoaderIter) else None
+
+
+def index_source_of(loader_iterator: Any) -> Any:
+    """Its batch sampler, or its sampler if it has none."""
+    return loader_iterator._index_sampler
+
+
+def batches_in_flight(loader_iterator: Any) -> int | None:
+    """Those that workers were asked for and the loop has not got. `None` if they come unordered."""
+    if not loader_iterator._num_workers:
+        return 0
+    count = loader_iterator._send_idx - loader_iterator._rcvd_idx
+    return count if loader_iterator._in_order or not count else None
+
+
 def ignored_by_ddp(model: torch.nn.Module) -> set[str]:
     """The names that a model asks DDP to leave alone. Libraries set it, but it has no getter."""
     return set(getattr(model, "_ddp_params_and_buffers_to_ignore", ()))
@@ -231,6 +331,19 @@ def new_store_connection() -> dist.Store:
     """Nothing public gives the store of a process group that the user made."""
     store: Any = dist.distributed_c10d._get_default_store()
     return store.clone()  # type: ignore[no-any-return]
+
+
+def surround_new_process_groups(context: Callable[[], AbstractContextManager[None]]) -> None:
+    """For good, and for the user's groups too. gloo reads its interface from the environment."""
+    c10d: Any = dist.distributed_c10d
+    make = c10d._new_process_group_helper
+
+    @functools.wraps(make)
+    def surrounded(*args: Any, **kwargs: Any) -> Any:
+        with context():
+            return make(*args, **kwargs)
+
+    c10d._new_process_group_helper = surrounded
 
 
 def gloo_timeout(group: Any) -> timedelta:
@@ -248,11 +361,16 @@ def process_groups() -> list[dist.ProcessGroup]:
     return [each for each in dist.distributed_c10d._world.pg_map if each is not None]
 
 
-def collectives_launched(group: Any, device: torch.device) -> int:
-    """So far, on the backend that serves `device`. No hook tells of a collective."""
+def collective_counter(group: Any, device: torch.device) -> Callable[[], int]:
+    """Counts those launched on the backend that serves `device`. No hook tells of a collective."""
     if device.type not in {each.type for each in group._device_types}:
-        return 0
-    return int(group._get_backend(torch.device(device.type))._get_sequence_number_for_group())
+        return lambda: 0
+    backend = group._get_backend(torch.device(device.type))
+    return backend._get_sequence_number_for_group  # type: ignore[no-any-return]
+
+
+ASKED_BY_GRAD_SCALER = "_step_supports_amp_scaling"
+"""`GradScaler.step` looks for this attribute of an optimizer, which hears of it in no other way."""
 
 
 def mark_stepped(optimizer: torch.optim.Optimizer) -> None:
@@ -327,6 +445,13 @@ def finished_collective(operation: Any, args: Sequence[Any]) -> Any:
 def tensor_tables(module: torch.nn.Module) -> tuple[Any, Any]:
     """A module's own parameters and buffers, to swap one without running the module's hooks."""
     return module._parameters, module._buffers
+
+
+def copy_with_children(module: Any, replace: Callable[[Any], Any]) -> torch.nn.Module:
+    """A shallow copy with other submodules. `copy.copy` alone would share their table."""
+    twin = copy.copy(module)
+    twin._modules = {k: m if m is None else replace(m) for k, m in module._modules.items()}
+    return twin  # type: ignore[no-any-return]
 
 
 def copy_all(targets: Sequence[torch.Tensor], sources: Sequence[torch.Tensor]) -> None:

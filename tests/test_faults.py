@@ -247,3 +247,42 @@ runpy.run_module("digits", run_name="__main__")
         out.splitlines()[-1]
         == output_of(launch, 2, *warm("examples/digits.py", *arguments)).splitlines()[-1]
     )
+
+
+@pytest.mark.slow
+def test_rank_0_is_not_blamed_for_a_death_once_it_has_ended_with_the_store(tmp_path):
+    late = """
+import os, pathlib, signal, sys, time, metaopt
+cluster, ended = metaopt.init(timeout=20), pathlib.Path(sys.argv[1], "ended")
+cluster.barrier()
+if cluster.rank == 1:
+    os.kill(os.getpid(), signal.SIGKILL)
+while cluster.rank == 2 and not ended.exists():
+    time.sleep(0.05)
+cluster.barrier()
+"""
+    first, dead, last = start_by_hand(3, script(tmp_path, late), tmp_path)
+    errors = [finish(first).stderr]
+    (tmp_path / "ended").touch()
+    errors.append(finish(last).stderr)
+    assert finish(dead).returncode == -signal.SIGKILL
+    assert all("Dead or frozen: rank 1." in error for error in errors), errors
+
+
+LISTENING = """
+import os, subprocess, psutil, torch.distributed as dist, metaopt
+cluster = metaopt.init()
+dist.barrier(group := dist.new_group())
+processes = [psutil.Process(), psutil.Process(os.getppid())]
+sockets = [each for p in processes for each in p.net_connections() if each.status == "LISTEN"]
+inherited = subprocess.run(["printenv", "GLOO_SOCKET_IFNAME"], capture_output=True).stdout
+cluster.print(sorted({each.laddr.ip for each in sockets}), inherited)
+cluster.barrier()
+"""
+
+
+@pytest.mark.slow
+def test_a_job_on_one_host_opens_only_loopback_and_leaves_its_children_free(tmp_path):
+    """With ranks that are not forked, so that their parent is torchrun."""
+    out = output_of("launch/torchrun.sh", 2, script(tmp_path, LISTENING))
+    assert out == "['127.0.0.1'] b''\n"

@@ -6,6 +6,7 @@ Left alone, gloo listens where the host's name resolves to, which on many machin
 from __future__ import annotations
 
 import contextlib
+import functools
 import ipaddress
 import os
 import re
@@ -17,12 +18,18 @@ from pathlib import Path
 import psutil
 import torch.distributed as dist
 
+from metaopt import torch_private
 from metaopt.errors import ClusterError
+from metaopt.options.environment import overridden
 
 LOOPBACK = "127.0.0.1"
 
 _CONNECT_SECONDS = 3.0
 _SITE_NCCL_FILE = "/etc/nccl.conf"
+_GLOO_INTERFACE = "GLOO_SOCKET_IFNAME"
+
+_loopback_interface: str | None = None
+"""Set while this process is in a job on one host."""
 
 
 def interfaces() -> dict[str, str]:
@@ -126,10 +133,26 @@ def own_address(store: dist.Store, store_host: str, world_size: int) -> str:
 
 def use_interface_of(address: str) -> None:
     """Have the backends listen there, unless the user has chosen for them."""
-    if name := interfaces().get(LOOPBACK if is_loopback(address) else address):
-        os.environ.setdefault("GLOO_SOCKET_IFNAME", name)
-        if not (is_loopback(address) or _nccl_files_name_interface()):
+    global _loopback_interface
+    _loopback_interface = interfaces().get(LOOPBACK) if is_loopback(address) else None
+    if _loopback_interface:
+        _use_loopback_for_new_groups()
+    elif name := interfaces().get(address):
+        os.environ.setdefault(_GLOO_INTERFACE, name)
+        if not _nccl_files_name_interface():
             os.environ.setdefault("NCCL_SOCKET_IFNAME", f"={name}")
+
+
+def gloo_interface() -> str | None:
+    return os.environ.get(_GLOO_INTERFACE, _loopback_interface)
+
+
+@functools.cache
+def _use_loopback_for_new_groups() -> None:
+    """Left in the environment, it would keep a job that this one starts from spanning hosts."""
+    torch_private.surround_new_process_groups(
+        lambda: overridden({_GLOO_INTERFACE: name} if (name := gloo_interface()) else {})
+    )
 
 
 def _nccl_files_name_interface() -> bool:

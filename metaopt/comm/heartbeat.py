@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import json
 import threading
 import time
 from collections.abc import Callable, Sequence
@@ -13,6 +14,8 @@ import torch.distributed as dist
 _SAW_FAULT = b"saw a fault"
 _LEFT = b"left"
 _REASON = "metaopt/reason_to_end"
+_VERDICT = "metaopt/silent_ranks"
+_FAREWELL_SECONDS = 60.0
 _SILENT_BEATS = 3  # A rank that misses so many in a row is silent.
 _ANSWER_BEATS = 8  # A store that takes longer is silent.
 _SPARE_BEATS = 10
@@ -64,6 +67,10 @@ class Heartbeat:
         self._asked = False
         self._own_reason: str | None = None
         self._silent: list[int] | None = None
+        self.farewell = ""
+        self._asking: Sequence[int] = ()
+        self.farewells: list[str] = []
+        """After `stop`, those of the ranks that this one asks and that have left."""
         self._next_count, self._seconds_unheard, self._last_look = b"", 0.0, time.monotonic()
         self._store.set(self._keys[rank], "0")
         self._thread = threading.Thread(target=self._run, name="metaopt-heartbeat", daemon=True)
@@ -85,9 +92,14 @@ class Heartbeat:
         self._own_reason = reason
         time.sleep(_SILENT_BEATS * beat_seconds(self.timeout))
 
+    def leave_with(self, farewell: str, asking: Sequence[int]) -> None:
+        """As it stops, this rank will say `farewell`, and wait for that of the ranks `asking`."""
+        self.farewell, self._asking = farewell, asking
+
     def stop(self) -> None:
         self._wake.set()
-        self._thread.join(1.0)
+        lingering = 2 * beat_seconds(self.timeout) * bool(self._silent)
+        self._thread.join(1.0 + lingering + _FAREWELL_SECONDS * bool(self._asking))
 
     def _run(self) -> None:
         with contextlib.suppress(RuntimeError):
@@ -95,12 +107,21 @@ class Heartbeat:
                 self._beat()
             if self._asked:
                 self._answer()
-            elif self._on_gpu:
-                self._store.set(self._keys[self._rank], _LEFT.decode())
+            else:
+                self._leave()
         self._answered.set()
+
+    def _leave(self) -> None:
+        self._store.set(self._keys[self._rank], _LEFT.decode() + self.farewell)
+        keys, deadline = [self._keys[r] for r in self._asking], time.monotonic() + _FAREWELL_SECONDS
+        while len(self.farewells) < len(keys) and time.monotonic() < deadline:
+            time.sleep(0.05)
+            said = (each for each in self._store.multi_get(keys) if each.startswith(_LEFT))
+            self.farewells = [each.removeprefix(_LEFT).decode() for each in said]
 
     def _beat(self) -> None:
         self._store.set(self._keys[self._rank], str(time.monotonic_ns()))
+        self._read_verdict()
         reason = self._own_reason or self._watch()
         if reason := reason or (self._on_gpu and self._watch_next_rank()) or None:
             self._store.compare_set(_REASON, "", reason)
@@ -115,7 +136,7 @@ class Heartbeat:
         beat, count = beat_seconds(self.timeout), self._store.get(self._keys[rank])
         # Time in which this rank stood still does not count: the whole job may have been suspended.
         self._seconds_unheard += min(now - self._last_look, _SILENT_BEATS * beat)
-        if count != self._next_count or count == _LEFT:
+        if count != self._next_count or count.startswith(_LEFT):
             self._seconds_unheard = 0.0
         self._next_count, self._last_look = count, now
         limit = self.timeout.total_seconds() - 2 * _SPARE_BEATS * beat
@@ -125,8 +146,24 @@ class Heartbeat:
         # A rank that ends because of the fault must not be taken for its cause.
         self._store.set(self._keys[self._rank], _SAW_FAULT.decode())
         before = self._store.multi_get(self._keys)
-        time.sleep(_SILENT_BEATS * beat_seconds(self.timeout))
-        counts = enumerate(zip(before, self._store.multi_get(self._keys), strict=True))
-        self._silent = [rank for rank, (old, new) in counts if old == new != _SAW_FAULT]
-        if self._silent and self._on_gpu:
-            self._store.compare_set(_REASON, "", name_silent(self._silent))
+        beat = beat_seconds(self.timeout)
+        for _ in range(4 * _SILENT_BEATS):
+            if self._read_verdict():
+                break
+            time.sleep(beat / 4)
+        else:
+            counts = enumerate(zip(before, self._store.multi_get(self._keys), strict=True))
+            self._silent = [rank for rank, (old, new) in counts if old == new != _SAW_FAULT]
+        if self._silent:
+            self._store.compare_set(_VERDICT, "", json.dumps(self._silent))
+            if self._on_gpu:
+                self._store.compare_set(_REASON, "", name_silent(self._silent))
+            self._answered.set()
+            if self._rank == 0:  # The store may end with this rank, so the others must hear now.
+                time.sleep(1.5 * beat)
+
+    def _read_verdict(self) -> bool:
+        """The first rank to find silent ones tells the others."""
+        if not self._silent and self._store.check([_VERDICT]):
+            self._silent = json.loads(self._store.get(_VERDICT))
+        return bool(self._silent)

@@ -82,7 +82,7 @@ def check_host(cluster: Cluster | None) -> HostReport:
         "GPUs": ", ".join(gpus) or "none",
         "cores": f"{_cores():g}, with {torch.get_num_threads()} thread(s) for each rank",
         "host name": f"{host}, which resolves to {', '.join(network.resolve(host)) or 'nothing'}",
-        "interface": os.environ.get("GLOO_SOCKET_IFNAME", "not chosen"),
+        "interface": network.gloo_interface() or "not chosen",
         "strategy": strategy,
     }
     return HostReport(facts, problems)

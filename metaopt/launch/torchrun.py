@@ -21,7 +21,10 @@ DEFAULT_PORT = 29500
 
 def describe(job: Job) -> str:
     command = [sys.executable, "-m", "torch.distributed.run", *_arguments(job)]
-    return shell_line(job.environment, command)
+    # On one host, rank 0 opens the store on loopback. torchrun would open it on every interface.
+    own_store = {"TORCH_DISABLE_SHARE_RDZV_TCP_STORE": "1"}
+    is_local = job.nodes == 1 and not job.elastic
+    return shell_line({**job.environment, **(own_store if is_local else {})}, command)
 
 
 def run(job: Job) -> int:
@@ -72,7 +75,8 @@ def _arguments(job: Job, local_port: int | None = None) -> list[str]:
             *(f"--rdzv-endpoint=127.0.0.1:{local_port}", f"--rdzv-id={uuid.uuid4()}"),
         ]
     elif job.nodes == 1:
-        rendezvous = ["--standalone", "--nnodes=1", "--local-addr=127.0.0.1"]
+        rendezvous = ["--nnodes=1", "--rdzv-backend=c10d", "--rdzv-conf=store_type=file"]
+        rendezvous += ["--local-addr=127.0.0.1"]
     elif job.node_rank is None or job.master_addr is None:
         raise ClusterError(
             f"--nodes {job.nodes} needs a --hostfile. Or run the command on every node, with "

@@ -1,6 +1,7 @@
 """Each private name of torch that metaopt uses still exists, and does what metaopt relies on."""
 
 import ast
+import contextlib
 import importlib
 import io
 import re
@@ -19,11 +20,14 @@ from torch.optim.optimizer import (
     register_optimizer_step_post_hook,
     register_optimizer_step_pre_hook,
 )
+from torch.utils.checkpoint import checkpoint
+from torch.utils.data import DataLoader
 
 from metaopt import compat
 from metaopt import torch_private as private
 from tests.support import jobs
 from tests.support.fresh import elsewhere
+from tests.support.injections import Penalty
 
 aten = torch.ops.aten
 
@@ -222,6 +226,12 @@ def test_a_module_computes_with_what_is_in_its_tables():
     assert norm(torch.ones(1, 1)).item() == 2
 
 
+def test_a_copy_with_other_children_leaves_the_module_as_it_is():
+    model = nn.Sequential(nn.Tanh(), nn.Tanh())
+    twin = private.copy_with_children(model, lambda child: nn.Identity())
+    assert twin(torch.ones(())) == 1 > model(torch.ones(()))
+
+
 def test_the_names_that_ddp_is_told_to_ignore_can_be_read():
     model = nn.Linear(1, 1)
     assert private.ignored_by_ddp(model) == set()
@@ -258,6 +268,70 @@ def test_a_running_profiler_is_noticed():
     assert not private.is_profiling()
     with torch.autograd.profiler.profile():
         assert private.is_profiling()
+
+
+def test_custom_backward_and_recomputation_can_be_surrounded():
+    seen, x = [], torch.ones(2, requires_grad=True)
+
+    def run(function, backward, gradients):
+        seen.append(function)
+        return 3 * backward(*gradients)
+
+    @contextlib.contextmanager
+    def noting():
+        seen.append("recomputation")
+        yield
+
+    def backward():
+        checkpoint(lambda x: Penalty.apply(x).sum(), x, use_reentrant=False).backward()
+
+    with private.intercepting_custom_backward(run), private.surrounding_recomputation(noting):
+        backward()
+    backward()
+    assert seen == [Penalty, "recomputation"]
+    torch.testing.assert_close(x.grad, torch.full((2,), 4 * 1.02))
+
+
+def test_a_node_says_what_its_mean_has_divided_by():
+    logits, labels = torch.ones(4, 3, requires_grad=True), torch.tensor([0, 1, 1, 2])
+
+    def items(usual, **options):
+        loss = nn.functional.cross_entropy(logits, labels, **options)
+        return private.items_of_nll_loss(loss.grad_fn, usual)
+
+    assert [items(None), items(9), items(9, ignore_index=1)] == [4, 9, 2]
+    assert items(9, weight=torch.tensor([1.0, 2, 3])) == 8
+    assert items(9, reduction="sum") is None
+    assert [private.items_of_mean(x.grad_fn) for x in (logits.mean(), logits.sum())] == [12, None]
+    assert list(private.shape_of_output(logits.sum(0).grad_fn, 0)) == [3]
+
+
+def test_a_sampler_finds_its_loader_and_how_far_ahead_that_is():
+    class Sampler:
+        def __iter__(self):
+            found.append(private.loader_iterator_on_stack())
+            yield from range(9)
+
+    found = []
+    for workers, options, ahead in [(0, {}, 0), (1, {}, 2), (1, {"in_order": False}, None)]:
+        loader = DataLoader(range(9), sampler=Sampler(), num_workers=workers, **options)
+        next(iterator := iter(loader))
+        assert found.pop() is iterator
+        assert private.index_source_of(iterator) is loader.batch_sampler
+        assert private.batches_in_flight(iterator) == ahead
+    assert (next(iter(Sampler())), found) == (0, [None])
+
+
+def test_a_grad_scaler_asks_its_optimizer_before_it_steps():
+    class Noting(torch.optim.SGD):
+        def __getattr__(self, name):
+            asked.append(name)
+            raise AttributeError(name)
+
+    asked, scaler, weight = [], torch.amp.GradScaler("cpu"), torch.ones(1, requires_grad=True)
+    scaler.scale(weight * torch.inf).backward()
+    scaler.step(Noting([weight]))
+    assert private.ASKED_BY_GRAD_SCALER in asked
 
 
 # Dynamo
@@ -304,6 +378,16 @@ def test_what_starts_no_graph_is_traced_only_as_a_part_of_its_caller(graphs):
 
     assert graphs.of(lambda x: helper(x.sin(), False)) == [["sin", "cos"]]
     assert graphs.of(lambda x: helper(x.exp(), True))[1:] == [["exp"]]
+
+
+@pytest.mark.parametrize("fullgraph", [True, False])
+def test_traced_code_learns_whether_it_may_break_the_graph(graphs, fullgraph):
+    def function(x):
+        return x + private.forbids_graph_breaks()
+
+    assert (
+        torch.compile(function, backend="eager", fullgraph=fullgraph)(torch.zeros(())) == fullgraph
+    )
 
 
 def test_a_paused_compiler_resumes_for_the_users_code(graphs):
@@ -380,10 +464,10 @@ def test_the_mode_of_fake_tensors_is_noticed():
 def test_a_process_group_is_listed_counts_its_collectives_and_has_its_timeout(cluster):
     group, cpu = dist.new_group(timeout=timedelta(seconds=40)), torch.device("cpu")
     assert group in private.process_groups()
-    before = private.collectives_launched(group, cpu)
+    before = private.collective_counter(group, cpu)()
     dist.all_reduce(torch.ones(1), group=group)
-    assert private.collectives_launched(group, cpu) == before + 1
-    assert private.collectives_launched(group, torch.device("xpu")) == 0
+    assert private.collective_counter(group, cpu)() == before + 1
+    assert private.collective_counter(group, torch.device("xpu"))() == 0
     group.set_timeout(timedelta(seconds=50))
     assert private.gloo_timeout(group) == timedelta(seconds=50)
     dist.destroy_process_group(group)
@@ -444,6 +528,16 @@ def test_a_dtensors_local_tensor_and_class_can_be_chosen(cluster):
 def lookalike():
     base = private.dtensor_lookalike()
     return type("Lookalike", (Recording, base), {"__new__": base.__new__})
+
+
+def test_the_making_of_every_process_group_can_be_surrounded(on_ranks):
+    def run(cluster):
+        made = []
+        private.surround_new_process_groups(lambda: contextlib.nullcontext(made.append(1)))
+        dist.new_group()
+        assert made == [1]
+
+    on_ranks(2, run, keep=False)
 
 
 def test_strided_shards_are_taken_from_each_run_of_rows(on_ranks):
