@@ -69,6 +69,8 @@ class Plan:
     """Each toggle that runs with less than was asked of it, with the reason."""
     initialised: Sequence[str] = ()
     """The tensors that `weights=` lacks, such as a new head's, and that their initialisers set."""
+    unused: Sequence[str] = ()
+    """The tensors of `weights=` for which the model has no place, such as another task's head."""
 
     def _settings(self) -> ReducerSettings:
         settings = ReducerSettings()
@@ -100,6 +102,7 @@ class Plan:
         rows += [("auto chose", name, reason) for name, reason in self.chosen.items()]
         rows += [("consider", name, reason) for name, reason in self.suggested.items()]
         rows += [("initialised", *_summary(self.initialised))] if self.initialised else []
+        rows += [("unused", *_summary(self.unused))] if self.unused else []
         width = max(len(name) for _, name, _ in rows)
         ranks = "1 rank" if context.world_size == 1 else f"{context.world_size} ranks"
         engine = "" if self.strategy.engine == "native" else f" with {self.strategy.engine}"

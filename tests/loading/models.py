@@ -104,9 +104,9 @@ def with_matrices_of(model, base, settings):
     return expected
 
 
-def compose(model, weights, strategy="stage3"):
+def compose(model, weights, strategy="stage3", strict=True):
     optimizer = torch.optim.SGD([p for p in model.parameters() if p.requires_grad], lr=0.1)
-    strategy = metaopt.DistributedStrategy(**STRATEGIES[strategy], strict=True)
+    strategy = metaopt.DistributedStrategy(**STRATEGIES[strategy], strict=strict)
     return metaopt.compose(model, optimizer, strategy, weights=weights)[1]
 
 

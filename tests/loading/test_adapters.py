@@ -62,7 +62,7 @@ def test_an_adapter_follows_what_initialisers_have_made(cluster, tmp_path, has_w
     kind = class_named("BertForSequenceClassification")
     settings = {"task_type": "SEQ_CLS", "use_dora": True, "target_modules": ["query", "dense"]}
     model = adapted(blank(kind, tmp_path), **settings)
-    compose(model, tmp_path if has_weights else None)
+    compose(model, tmp_path if has_weights else None, strict=False)
 
     base, state = blank(kind, tmp_path, "cpu"), metaopt.full_state_dict(model)
     for name, value in state.items():

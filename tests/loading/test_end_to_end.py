@@ -46,7 +46,7 @@ def fine_tune(cluster, folder, case, strategy):
     kind, inputs = save(cluster, name, hub, max_shard_size="10KB"), MODELS[name][2]
     kind = class_named(other_kind) if other_kind else kind
     model = adapted(blank(kind, hub), **adapter) if adapter else blank(kind, hub)
-    optimizer = compose(model.eval(), hub, strategy)
+    optimizer = compose(model.eval(), hub, strategy, strict=False)
 
     expected, report = kind.from_pretrained(hub, output_loading_info=True)
     if name == "whisper":  # Its class freezes these, which from_pretrained undoes.

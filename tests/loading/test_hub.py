@@ -106,7 +106,7 @@ def test_a_hub_that_cant_be_reached_is_an_error_that_names_the_model(cluster, tm
 
 def load_bert(cluster, name):
     kind, changes = class_named("BertForSequenceClassification"), {"num_hidden_layers": 1}
-    plan = compose(model := blank(kind, name, **changes), name).plan
+    plan = compose(model := blank(kind, name, **changes), name, strict=False).plan
     assert plan.initialised == ["classifier.weight", "classifier.bias"]
     assert_same(model, kind.from_pretrained(name, **changes), but=["classifier.weight"])
 

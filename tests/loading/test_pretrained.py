@@ -102,7 +102,7 @@ def test_a_new_head_gets_its_initialiser_and_is_named_in_the_plan(
     rewrite(cluster, tmp_path / "model.safetensors", as_first_published)
     kind, changes = class_named("BertForSequenceClassification"), {"num_labels": 50}
     model = blank(kind, tmp_path, device, initializer_range=0.5, **changes)
-    plan = compose(model, tmp_path, strategy).plan
+    plan = compose(model, tmp_path, strategy, strict=False).plan
 
     expected, report = kind.from_pretrained(tmp_path, output_loading_info=True, **changes)
     assert set(plan.initialised) == set(report["missing_keys"]) > {"classifier.weight"}
@@ -132,7 +132,7 @@ def test_a_base_model_loads_from_a_folder_with_a_head_and_a_stray_file(cluster, 
         safetensors.torch.save_file(stray, tmp_path / "stray.safetensors")
     cluster.barrier()
     kind = class_named("LlamaModel")
-    compose(model := blank(kind, tmp_path), str(tmp_path))
+    compose(model := blank(kind, tmp_path), str(tmp_path), strict=False)
     assert_same(model, kind.from_pretrained(tmp_path))
 
 
@@ -281,7 +281,7 @@ INDEX, SHARD = "model.safetensors.index.json", "model-00002-of-00002.safetensors
     ("file", "change", "message"),
     [
         (SHARD, lambda content: content[:-1], "can't be read as safetensors"),
-        (SHARD, None, "can't be read as safetensors"),
+        (SHARD, None, "can't be read: No such file"),
         (INDEX, lambda content: content[:-9], "can't be read as JSON"),
         (INDEX, lambda content: b'{"weight_map": []}', "has no weight_map"),
         (INDEX, lambda content: content.replace(b"model-", b"../"), "names .* outside its folder"),

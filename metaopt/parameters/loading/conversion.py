@@ -26,8 +26,11 @@ _REARRANGING = {"Chunk", "Concatenate", "MergeModulelist", "Split", "Transpose"}
 
 def convert(
     model: Any, wanted: Mapping[str, torch.Tensor], stored: Mapping[str, StoredTensor], path: Path
-) -> dict[str, StoredTensor]:
-    """The stored tensors by the names in `wanted`, which is the model's state without adapters."""
+) -> tuple[dict[str, StoredTensor], list[str]]:
+    """The stored tensors by the names in `wanted`, and the keys that have no place there.
+
+    `wanted` is the model's state without adapters.
+    """
     transforms = get_model_conversion_mapping(model)
     renamings = [each for each in transforms if isinstance(each, loading.WeightRenaming)]
     converters = [each for each in transforms if isinstance(each, loading.WeightConverter)]
@@ -37,6 +40,7 @@ def convert(
 
     found: dict[str, StoredTensor] = {}
     conversions: dict[str, _Conversion] = {}
+    unused = []
     for key in sorted(stored, key=loading.dot_natural_key):  # Experts join in this order.
         name, pattern = loading.rename_source_key(key, renamings, converters, prefix, blank)
         if name not in blank and key in blank:
@@ -46,6 +50,8 @@ def convert(
         elif name in blank and pattern is not None:
             new = _Conversion(converter_of[pattern], name, model.config, blank)
             conversions.setdefault(name, new).inputs.append((key, pattern, stored[key]))
+        else:
+            unused.append(key)
     for name, conversion in conversions.items():
         try:
             found |= conversion.outputs()
@@ -55,7 +61,7 @@ def convert(
             ) from None
     # As `from_pretrained` does, so that `save_pretrained` writes the keys that were read.
     model._weight_conversions = [each for each in transforms if each.was_used()]
-    return found
+    return found, unused
 
 
 @dataclass

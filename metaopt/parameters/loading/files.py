@@ -7,7 +7,6 @@ import hashlib
 import os
 from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import Any
 
 import torch
 from torch import nn
@@ -15,7 +14,7 @@ from torch.optim import Optimizer
 
 from metaopt.errors import CheckpointError
 from metaopt.model.blocks import is_ordinary
-from metaopt.parameters.loading import formats
+from metaopt.parameters.loading import formats, saved_adapter
 from metaopt.parameters.loading.adapters import Adapters
 from metaopt.parameters.loading.hub import ADAPTER_NAMES, locate
 from metaopt.parameters.loading.initialisers import bytes_of
@@ -43,6 +42,8 @@ class WeightFiles:
             raise CheckpointError(f"weights= takes a path or a name, but got {weights!r:.80}.")
         self.new: list[str] = []
         """The model's tensors that the files need not have, and don't."""
+        self.unused: list[str] = []
+        """The stored tensors for which a Hugging Face model has no place."""
         self.fingerprint = 0
         """Tells most other files from these."""
         self._sources: dict[str, list[StoredTensor]] = {}
@@ -53,7 +54,7 @@ class WeightFiles:
         if pretrained := Pretrained.inside(model, adapters):
             self._open_pretrained(locate(weights), model, pretrained, adapters, optimizers)
         else:
-            self._open_plain(self._list(formats.files_of(Path(weights).expanduser())), model)
+            self._open_plain(self._list_plain(Path(weights).expanduser(), model), model)
 
     def __contains__(self, name: object) -> bool:
         return name in self._sources
@@ -80,9 +81,26 @@ class WeightFiles:
         self.fingerprint = int.from_bytes(digest.digest())
         return stored
 
+    def _list_plain(self, path: Path, model: nn.Module) -> dict[str, StoredTensor]:
+        """A file beside the export counts if it has only tensors that the export lacks."""
+        stored = self._list(formats.files_of(path))
+        self._assign(stored, model)
+        if (missing := set(self._missing(model))) and formats.standard_files_of(path):
+            others = formats.other_files_of(path)
+            stored |= self._list([f for f in others if formats.tensors_in([f]).keys() <= missing])
+        if unused := sorted(stored.keys() - state_of(model).keys()):
+            self._assign(stored, model)
+            self._require(self._missing(model))
+            raise CheckpointError(
+                f"{self._label} has {len(unused)} tensors for which the model has no place: "
+                f"{unused[:3]}. Build the model that they were saved from."
+            )
+        return stored
+
     def _open_plain(self, stored: Mapping[str, StoredTensor], model: nn.Module) -> None:
         self._assign(stored, model)
         self._require(self._missing(model))
+        self.unused = sorted(stored.keys() - state_of(model).keys())
         self._sources = {name: each[-1:] for name, each in self._sources.items()}
 
     def _open_pretrained(
@@ -94,18 +112,30 @@ class WeightFiles:
         optimizers: Sequence[Optimizer],
     ) -> None:
         trained: dict[str, StoredTensor] = {}
-        if (path / ADAPTER_NAMES[0]).is_file() and not formats.standard_files_of(path):
-            trained = _adapter_sources(path, self._list([path / ADAPTER_NAMES[1]]), model)
-            path = locate(_base_of(path))
-        stored = self._list(formats.standard_files_of(path) or formats.files_of(path))
+        to_merge: dict[str, StoredTensor] = {}
+        if (path / ADAPTER_NAMES[0]).is_file():
+            saved, has_base = self._list([path / ADAPTER_NAMES[1]]), formats.standard_files_of(path)
+            if has_base and not saved_adapter.has_adapter(model):
+                to_merge = saved
+            else:
+                trained = saved_adapter.adapter_sources(path, saved, model)
+                path = path if has_base else saved_adapter.locate_base(path)
+        stored = self._list(formats.files_of(path))
         state = state_of(model)
         is_state_dict = {state[key] for key in state.keys() & stored.keys()} == set(state.values())
-        if is_state_dict and (adapters.names or not (path / "config.json").is_file()):
+        if (
+            is_state_dict
+            and not to_merge
+            and (adapters.names or not (path / "config.json").is_file())
+        ):
             self._open_plain(stored | trained, model)
             return
 
         adapters.require_supported(state)
-        sources = pretrained.sources(stored, path)
+        sources, self.unused = pretrained.sources(stored, path)
+        if to_merge:
+            trained = saved_adapter.merged_sources(path, to_merge, pretrained.model, sources)
+            sources, trained = sources | trained, {}
         self._assign(sources | trained, model)
         missing = [name for name in self._missing(model) if name not in adapters.copies]
         new = pretrained.may_be_new(missing, path) | adapters.names
@@ -152,36 +182,3 @@ class WeightFiles:
 
 def _is_quantised(tensor: torch.Tensor) -> bool:
     return isinstance(tensor, nn.Parameter) and not (is_ordinary(tensor) or tensor.is_complex())
-
-
-def _base_of(adapter: Path) -> str:
-    base = formats.read_json(adapter / ADAPTER_NAMES[0]).get("base_model_name_or_path")
-    if not base or not isinstance(base, str):
-        raise CheckpointError(f"{adapter / ADAPTER_NAMES[0]} has no base_model_name_or_path.")
-    return base
-
-
-def _adapter_sources(
-    folder: Path, stored: Mapping[str, StoredTensor], model: Any
-) -> dict[str, StoredTensor]:
-    """The tensors of a saved adapter, by their names in the model's active one."""
-    model = getattr(model, "_orig_mod", model)
-    if not hasattr(type(model), "get_base_model"):
-        raise CheckpointError(
-            f"{folder} holds a PEFT adapter. Wrap the model with get_peft_model and that "
-            "adapter's config, or pass the base model as weights=."
-        )
-    import peft
-
-    state = state_of(model)
-    names = {tensor: name for name, tensor in state.items()}
-    saved = peft.get_peft_model_state_dict(
-        model, dict(state), model.active_adapter, save_embedding_layers=False
-    )
-    name_of = {name: name for name in state} | {key: names[t] for key, t in saved.items()}
-    if differing := sorted(saved.keys() - stored.keys() | stored.keys() - name_of.keys()):
-        raise CheckpointError(
-            f"{folder} and the model's adapter differ in {len(differing)} tensors: "
-            f"{differing[:3]}. Wrap the model with the config in that folder."
-        )
-    return {name_of[key]: tensor for key, tensor in stored.items()}

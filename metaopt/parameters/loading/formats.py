@@ -38,29 +38,56 @@ _DTYPES = {
 
 
 def files_of(path: Path) -> list[Path]:
-    """A file, or all safetensors files of a folder. Those that an index names come last."""
-    index = path / STANDARD_NAMES[1]
-    named = files_in_index(index) if index.is_file() else []
-    return [*sorted(set(path.glob("*.safetensors")) - set(named)), *named] or [path]
+    """A file, the export in a folder, or else all safetensors files of that folder."""
+    if not path.is_dir():
+        return [path]
+    if files := standard_files_of(path) or other_files_of(path):
+        return files
+    if (path / "manifest.json").exists() or any(path.glob("checkpoint-*/manifest.json")):
+        raise CheckpointError(
+            f"{path} is a checkpoint, and weights= takes an exported model. After compose, call "
+            "metaopt.load(folder, model, optimizer, weights_only=True), or convert it with "
+            "metaopt export."
+        )
+    found = sorted(entry.name for entry in path.iterdir())
+    raise CheckpointError(
+        f"{path} has no {STANDARD_NAMES[0]} or other file of weights. "
+        + (
+            f"It holds {len(found)} other entries, such as {found[:3]}."
+            if found
+            else "It is empty."
+        )
+    )
 
 
 def standard_files_of(folder: Path) -> list[Path]:
     """Those that `from_pretrained` reads. Empty if it would find none."""
-    for path in (folder / name for name in STANDARD_NAMES):
-        if os.path.lexists(path):
-            return files_in_index(path) if path.suffix == ".json" else [path]
+    config = read_json(folder / "config.json") if (folder / "config.json").is_file() else {}
+    named = config.get("transformers_weights")
+    paths = [_inside(folder / "config.json", named)] if isinstance(named, str) else []
+    paths = paths or [folder / name for name in STANDARD_NAMES]
+    for path in [*filter(os.path.exists, paths), *filter(os.path.lexists, paths)]:
+        return files_in_index(path) if path.suffix == ".json" else [path]
     return []
+
+
+def other_files_of(folder: Path) -> list[Path]:
+    standard = {folder / STANDARD_NAMES[0], *standard_files_of(folder)}
+    return sorted(set(filter(os.path.exists, folder.glob("*.safetensors"))) - standard)
 
 
 def files_in_index(index: Path) -> list[Path]:
     entries = read_json(index).get("weight_map")
     if not isinstance(entries, dict) or {type(name) for name in entries.values()} != {str}:
         raise CheckpointError(f"{index} has no weight_map from the names of tensors to files.")
-    names = sorted(set(entries.values()))
-    for name in names:
-        if Path(name).is_absolute() or ".." in Path(name).parts:
-            raise CheckpointError(f"{index} names {name!r:.200}, which is outside its folder.")
-    return [index.parent / name for name in names]
+    return [_inside(index, name) for name in sorted(set(entries.values()))]
+
+
+def _inside(source: Path, name: str) -> Path:
+    """The file that `source` names."""
+    if Path(name).is_absolute() or ".." in Path(name).parts:
+        raise CheckpointError(f"{source} names {name!r:.200}, which is outside its folder.")
+    return source.parent / name
 
 
 def read_json(path: Path) -> dict[str, Any]:
@@ -74,12 +101,42 @@ def read_json(path: Path) -> dict[str, Any]:
 
 
 def tensors_in(files: list[Path]) -> dict[str, StoredTensor]:
-    """Of two with one key, the later file's counts."""
     tensors: dict[str, StoredTensor] = {}
+    homes: dict[str, Path] = {}
     for file in files:
         is_pickle = file.name.startswith("pytorch_model") and file.suffix == ".bin"
-        tensors |= _in_pickle(file) if is_pickle else _in_safetensors(file)
+        _require_format(file, is_pickle)
+        for key, tensor in (_in_pickle(file) if is_pickle else _in_safetensors(file)).items():
+            if homes.setdefault(key, file) != file and _home_of(key, file) is None:
+                raise CheckpointError(
+                    f"Both {homes[key]} and {file} have {key}, and no index says which counts. "
+                    "Name one file, or move the other away."
+                )
+            if key not in tensors or _home_of(key, file) == file.name:
+                tensors[key] = tensor
     return tensors
+
+
+def _home_of(key: str, file: Path) -> Any:
+    """The name of the file that has `key`, according to the index beside `file`."""
+    indices = (index for name in STANDARD_NAMES[1::2] if (index := file.parent / name).is_file())
+    return next((read_json(index).get("weight_map", {}).get(key) for index in indices), None)
+
+
+def _require_format(path: Path, is_pickle: bool) -> None:
+    """The libraries' own errors for these cases speak of a header that is too large."""
+    try:
+        with path.open("rb") as file:
+            start = file.read(64)
+    except OSError as error:
+        raise CheckpointError(f"{path} can't be read: {error.strerror}.") from None
+    if start.startswith(b"version https://git-lfs"):
+        raise CheckpointError(f"{path} is a git-LFS pointer, not the weights. Run git lfs pull.")
+    if start.startswith((b"PK\x03\x04", b"\x80\x02\x8a\x0a")) and not is_pickle:
+        raise CheckpointError(
+            f"{path} was written by torch.save, and weights= takes safetensors. Convert it with "
+            "safetensors.torch.save_file, or load it with model.load_state_dict before compose."
+        )
 
 
 def _in_safetensors(path: Path) -> dict[str, StoredTensor]:

@@ -12,7 +12,7 @@ from metaopt.parameters.loading.formats import STANDARD_NAMES, standard_files_of
 ADAPTER_NAMES = ("adapter_config.json", "adapter_model.safetensors")
 
 
-def locate(weights: str | os.PathLike[str]) -> Path:
+def locate(weights: str | os.PathLike[str], revision: str | None = None) -> Path:
     """A string that is no path is a name on the hub, from which only what is needed is fetched.
 
     The cache locks each file, so the ranks that share a cache download it once.
@@ -20,11 +20,12 @@ def locate(weights: str | os.PathLike[str]) -> Path:
     path = Path(weights).expanduser()
     if not isinstance(weights, str) or os.path.lexists(path):
         return path
-    configs = ["config.json", "generation_config.json"]
+    configs = ["config.json", "generation_config.json", ADAPTER_NAMES[0]]
     for names in (STANDARD_NAMES[:2], ADAPTER_NAMES, STANDARD_NAMES[2:]):
-        folder = _download(weights, [*configs, *names])
+        folder = _download(weights, [*configs, *names], revision)
         files = standard_files_of(folder)
-        if absent := [file.relative_to(folder).as_posix() for file in files if not file.exists()]:
+        wanted = files + [folder / ADAPTER_NAMES[1]] * (folder / ADAPTER_NAMES[0]).exists()
+        if absent := [file.relative_to(folder).as_posix() for file in wanted if not file.exists()]:
             _download(weights, absent, revision=folder.name)
         if files or (folder / ADAPTER_NAMES[1]).exists():
             return folder

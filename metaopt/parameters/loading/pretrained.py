@@ -22,6 +22,8 @@ from metaopt.parameters.placement import replace_local
 
 _MAY_BE_NEW_IN_BODY = r"(^|\.)pooler\.|\.num_batches_tracked$"
 """Checkpoints for tasks that need no pooler have none, and old ones lack BatchNorm's counter."""
+_NO_LONGER_STORED = r"rotary_emb\.inv_freq$|(^|\.)position_ids$|\.attn\.(masked_)?bias$"
+"""Buffers that old checkpoints have, and that models now compute."""
 
 
 def state_of(model: nn.Module) -> dict[str, torch.Tensor]:
@@ -37,7 +39,7 @@ class Pretrained:
     """
 
     def __init__(self, outer: nn.Module, model: Any, adapters: Adapters) -> None:
-        self._outer, self._model, self._copies = outer, model, adapters.copies
+        self._outer, self.model, self._copies = outer, model, adapters.copies
         path = next(plain_name(name) for name, each in outer.named_modules() if each is model)
         prefix = f"{path}." if path else ""
         self._names = {
@@ -56,8 +58,10 @@ class Pretrained:
         is_one = ("transformers.modeling_utils", "PreTrainedModel") in bases
         return cls(outer, model, adapters) if is_one else None
 
-    def sources(self, stored: Mapping[str, StoredTensor], path: Path) -> dict[str, StoredTensor]:
-        """Where each tensor's values are, if they are there."""
+    def sources(
+        self, stored: Mapping[str, StoredTensor], path: Path
+    ) -> tuple[dict[str, StoredTensor], list[str]]:
+        """Where each tensor's values are, if they are there, and the keys that have no place."""
         from metaopt.parameters.loading.conversion import convert  # It imports transformers.
 
         if _saved_config(path).get("quantization_config"):
@@ -67,17 +71,18 @@ class Pretrained:
             )
         state = state_of(self._outer)
         wanted = {own: state[name] for own, name in self._names.items()}
-        found = convert(self._model, wanted, stored, path)
+        found, unused = convert(self.model, wanted, stored, path)
         sources = {name: found[own] for own, name in self._names.items() if own in found}
         for pair in self._declared_ties() * 2:  # A name may be tied to a stored one by a third.
             for name, other in (pair, pair[::-1]):
                 if other in sources:
                     sources.setdefault(name, sources[other])
-        return sources
+        harmless = [_NO_LONGER_STORED, *(self.model._keys_to_ignore_on_load_unexpected or ())]
+        return sources, [key for key in unused if not any(re.search(p, key) for p in harmless)]
 
     def may_be_new(self, missing: Collection[str], path: Path) -> set[str]:
         """Those that a checkpoint need not have: a head that it was not saved with."""
-        model = self._model
+        model = self.model
         patterns = [_MAY_BE_NEW_IN_BODY, *(model._keys_to_ignore_on_load_missing or ())]
         lacking = {own for own, name in self._names.items() if name in missing}
         new = {own for own in lacking if any(re.search(pattern, own) for pattern in patterns)}
@@ -111,11 +116,11 @@ class Pretrained:
                 self._set(name, nn.Parameter(tensor.detach().clone(), tensor.requires_grad))
                 _add_beside(optimizers, tensor, self._tensor(name), name)
                 own = next(own for own, each in self._names.items() if each == name)
-                del self._model.all_tied_weights_keys[own]
+                del self.model.all_tied_weights_keys[own]
 
     def match_dtypes(self) -> None:
         """Some classes keep modules in float32, which only `from_pretrained` sees to."""
-        for pattern, dtype in self._model._get_dtype_plan(self._model.dtype).items():
+        for pattern, dtype in self.model._get_dtype_plan(self.model.dtype).items():
             names = {n for own, n in self._names.items() if re.search(_regex(pattern), own)}
             names |= {name for name, original in self._copies.items() if original in names}
             for tensor in map(self._tensor, names):
@@ -124,7 +129,7 @@ class Pretrained:
 
     def load_generation_config(self, folder: Path) -> None:
         """What the user has set since building the model stays."""
-        model, file = self._model, folder / "generation_config.json"
+        model, file = self.model, folder / "generation_config.json"
         if not (model.can_generate() and (file.is_file() or _saved_config(folder))):
             return
         kind = type(model.generation_config)
@@ -142,7 +147,7 @@ class Pretrained:
         model.generation_config = loaded
 
     def _declared_ties(self) -> list[tuple[str, str]]:
-        ties, names = getattr(self._model, "all_tied_weights_keys", {}).items(), self._names
+        ties, names = getattr(self.model, "all_tied_weights_keys", {}).items(), self._names
         return [(names[one], names[other]) for one, other in ties if {one, other} <= names.keys()]
 
     def _tensor(self, name: str) -> torch.Tensor:
