@@ -8,6 +8,7 @@ from typing import NamedTuple
 
 from metaopt.errors import ClusterError
 from metaopt.options.environment import whole_number
+from metaopt.options.job_key import JobKey, key_in
 
 REPLICA, REPLICAS, LIGHTHOUSE = "METAOPT_REPLICA", "METAOPT_REPLICAS", "METAOPT_LIGHTHOUSE"
 JOINED = "METAOPT_JOINED"
@@ -22,6 +23,7 @@ class Seat(NamedTuple):
     replicas: int
     lighthouse: str
     """As HOST:PORT."""
+    key: JobKey
 
 
 def seat_in(environment: Mapping[str, str]) -> Seat | None:
@@ -32,7 +34,8 @@ def seat_in(environment: Mapping[str, str]) -> Seat | None:
         raise ClusterError(f"{missing[0]} is not set. A replica needs all of {', '.join(values)}.")
     replicas = whole_number(REPLICAS, values[REPLICAS], 1, MOST_REPLICAS)
     replica = whole_number(REPLICA, values[REPLICA], 0, replicas - 1)
-    return Seat(replica, replicas, checked_address(LIGHTHOUSE, values[LIGHTHOUSE]))
+    lighthouse = checked_address(LIGHTHOUSE, values[LIGHTHOUSE])
+    return Seat(replica, replicas, lighthouse, JobKey(key_in(environment)))
 
 
 def checked_address(name: str, text: str) -> str:

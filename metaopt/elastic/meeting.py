@@ -7,8 +7,6 @@ replica applies a part, and one that misses the second quorum is behind at the n
 
 from __future__ import annotations
 
-import contextlib
-import json
 import secrets
 import time
 from collections.abc import Callable, Mapping
@@ -70,13 +68,13 @@ class Meetings:
         while True:
             if (place := quorum.place_of(own.name)) is None:
                 if (donor := quorum.donor_of(own.name)) is not None:
-                    state, problem = self._attempt(self._fetch_state, quorum, donor)
+                    state, problem = self.attempt(self._fetch_state, quorum, donor)
                     if not problem:
                         return Ending(quorum, [], state=state)
                 quorum = self.ask(own)
                 continue
             first, began = quorum, time.monotonic()
-            received, problem = self._attempt(self._exchange, first, place, message)
+            received, problem = self.attempt(self._exchange, first, place, message)
             serves = first.served_by(place) if can_serve else []
             done = None if problem else first.exchange
             quorum = self.ask(replace(own, received=done, serves=serves))
@@ -94,6 +92,15 @@ class Meetings:
         with together(self.group):
             result = call() if self.group.rank == 0 else None
         return self.group.gather_objects(result)[0]  # type: ignore[no-any-return]
+
+    def attempt(self, call: Callable[..., Result], *args: Any) -> tuple[Result | None, str]:
+        """Returns this rank's result, and what went wrong on any rank."""
+        result, problem = None, ""
+        try:
+            result = call(*args)
+        except PeerLost as error:
+            problem = str(error)
+        return result, max(self.group.gather_objects(problem))
 
     def _ask(self, own: Report) -> Quorum:
         assert self.client is not None
@@ -119,8 +126,8 @@ class Meetings:
 
     def _refusal(self, own: Report, leader: Report) -> ClusterError:
         difference = "its model, its optimizer or its strategy"
-        with contextlib.suppress(PeerLost), self.server.get(leader.addresses[0], "", 0) as response:
-            theirs, ours = json.loads(response.read()), self.setup
+        if theirs := self.server.read_json(leader.addresses[0], "setup"):
+            ours = self.setup
             key = next(key for key in {**theirs, **ours} if theirs.get(key) != ours.get(key))
             difference = f"{key}: {ours.get(key, 'none')} here, {theirs.get(key, 'none')} there"
         return ClusterError(
@@ -128,20 +135,14 @@ class Meetings:
             f"{difference}. The others go on without it."
         )
 
-    def _attempt(self, call: Callable[..., Result], *args: Any) -> tuple[Result | None, str]:
-        """Returns this rank's result, and what went wrong on any rank."""
-        result, problem = None, ""
-        try:
-            result = call(*args)
-        except PeerLost as error:
-            self.server.give_up()
-            problem = str(error)
-        return result, max(self.group.gather_objects(problem))
-
     def _exchange(self, quorum: Quorum, place: int, message: Message) -> Received:
         twins = [report.addresses[self.group.rank] for report in quorum.current]
         self.server.open(quorum.exchange)
-        return exchange(self.server, quorum.exchange, twins, place, message, self.longest_wait)
+        try:
+            return exchange(self.server, quorum.exchange, twins, place, message, self.longest_wait)
+        except PeerLost:
+            self.server.give_up()
+            raise
 
     def _fetch_state(self, quorum: Quorum, donor: Report) -> Any:
         address = donor.addresses[self.group.rank]

@@ -10,7 +10,7 @@ from typing import Any
 
 from metaopt.errors import ClusterError
 
-PROTOCOL = 1
+PROTOCOL = 2
 
 
 @dataclass(frozen=True)
@@ -27,6 +27,8 @@ class Report:
     lineage: str
     """The last exchange that it applied, or at first a checksum of its weights."""
     meetings: int = 0
+    attendance: int = 0
+    """See `Standing`."""
     windows: int = 0
     has_loaded: bool = False
     """Whether its script has replaced the weights since then."""

@@ -8,17 +8,18 @@ from __future__ import annotations
 
 import contextlib
 import http.client
-import socket
-import socketserver
+import json
 import threading
 import time
 from collections.abc import Iterator, Sequence
 from http import HTTPStatus
-from http.server import BaseHTTPRequestHandler
+from typing import Any
 
 import torch
 
 from metaopt.cluster import network
+from metaopt.elastic.signed_http import Answer, Connection, SignedServer
+from metaopt.options.job_key import JobKey
 
 _POLL_SECONDS = 0.25
 
@@ -27,26 +28,22 @@ class PeerLost(Exception):
     """It is dead, frozen or out of reach, or has given up the exchange."""
 
 
-class Server(socketserver.ThreadingTCPServer):
-    """Offers the parts of one exchange at a time. Its name is known only to the quorum.
+class Server(SignedServer):
+    """Offers the parts of one exchange at a time, and posts that belong to no exchange."""
 
-    Anybody gets the `greeting`.
-    """
-
-    daemon_threads = True
-    request_queue_size = 1024
-
-    def __init__(self, lighthouse: str, greeting: bytes, silence: float) -> None:
-        host = _facing(lighthouse.rpartition(":")[0])
-        self.address_family = socket.AF_INET6 if ":" in host else socket.AF_INET
-        super().__init__((host, 0), _Handler)
-        self.address = f"{f'[{host}]' if ':' in host else host}:{self.server_address[1]}"
-        self.silence = silence
-        """Seconds after which a peer that sends nothing is lost."""
-        self._greeting, self._changed = memoryview(greeting), threading.Condition()
+    def __init__(self, lighthouse: str, key: JobKey, silence: float) -> None:
+        super().__init__(_facing(lighthouse.rpartition(":")[0]), 0, key, silence)
+        self._changed = threading.Condition()
         self._exchange, self._has_failed = "", False
         self._offers: dict[str, Sequence[memoryview]] = {}
-        threading.Thread(target=self.serve_forever, name="metaopt-replica", daemon=True).start()
+        self._posts: dict[str, Sequence[memoryview]] = {}
+        self.start()
+
+    def post(self, name: str, parts: Sequence[memoryview]) -> None:
+        self._posts[name] = parts
+
+    def withdraw(self, name: str) -> None:
+        self._posts.pop(name, None)
 
     def open(self, exchange: str) -> None:
         with self._changed:
@@ -64,25 +61,19 @@ class Server(socketserver.ThreadingTCPServer):
             self._has_failed = True
             self._changed.notify_all()
 
-    def close(self) -> None:
-        self.shutdown()
-        self.server_close()
-
-    def look_up(self, path: str) -> tuple[HTTPStatus, Sequence[memoryview]]:
-        exchange, _, key = path.lstrip("/").partition("/")
+    def answer(self, path: str, body: bytes) -> Answer:
+        exchange, _, key = path.partition("/")
 
         def is_settled() -> bool:
             return exchange == self._exchange and (key in self._offers or self._has_failed)
 
         if not key:
-            return HTTPStatus.OK, [self._greeting]
+            posted = self._posts.get(path)
+            return (HTTPStatus.GONE, ()) if posted is None else (HTTPStatus.OK, posted)
         with self._changed:
             if self._changed.wait_for(is_settled, _POLL_SECONDS):
                 return HTTPStatus(200 if key in self._offers else 410), self._offers.get(key, ())
             return HTTPStatus.ACCEPTED if exchange == self._exchange else HTTPStatus.NOT_FOUND, ()
-
-    def handle_error(self, request: object, client_address: object) -> None:
-        """A peer that goes away in the middle of an answer is no news."""
 
     @contextlib.contextmanager
     def get(self, address: str, path: str, patience: float) -> Iterator[http.client.HTTPResponse]:
@@ -90,10 +81,11 @@ class Server(socketserver.ThreadingTCPServer):
         start = time.monotonic()
         limits = {HTTPStatus.ACCEPTED: patience, HTTPStatus.NOT_FOUND: self.silence}
         while True:
-            connection = http.client.HTTPConnection(address, timeout=self.silence)
+            connection = Connection(address, self.key, address)
             try:
-                connection.request("GET", f"/{path}")
-                if (response := connection.getresponse()).status == HTTPStatus.OK:
+                if (
+                    response := connection.request(path, b"", self.silence)
+                ).status == HTTPStatus.OK:
                     yield response
                     return
             except (OSError, http.client.HTTPException) as error:
@@ -110,31 +102,11 @@ class Server(socketserver.ThreadingTCPServer):
             if any(response.readinto(part) != len(part) for part in into):
                 raise PeerLost(f"{address} broke off")
 
-    def is_alive(self, address: str) -> bool:
-        with contextlib.suppress(PeerLost), self.get(address, "", 0):
-            return True
-        return False
-
-
-class _Handler(BaseHTTPRequestHandler):
-    server: Server
-    disable_nagle_algorithm = True
-
-    def setup(self) -> None:
-        super().setup()
-        self.connection.settimeout(self.server.silence)
-
-    def do_GET(self) -> None:
-        status, parts = self.server.look_up(self.path)
-        self.send_response_only(status)
-        self.send_header("Content-Length", str(sum(map(len, parts))))
-        self.end_headers()
-        for part in parts:
-            while part:  # `sendall` would have one time limit for all of it.
-                part = part[self.connection.send(part) :]
-
-    def log_message(self, *_: object) -> None:
-        pass
+    def read_json(self, address: str, post: str) -> Any:
+        """What a peer has posted, or `None` if it is lost."""
+        with contextlib.suppress(PeerLost), self.get(address, post, 0) as response:
+            return json.loads(response.read())
+        return None
 
 
 def memory_of(flat: torch.Tensor) -> memoryview:

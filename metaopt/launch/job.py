@@ -10,6 +10,7 @@ from dataclasses import dataclass, field
 from typing import ClassVar
 
 from metaopt.launch.hostfile import Host
+from metaopt.options import job_key
 
 _SHARED_VARIABLES = ("PATH", "PYTHONPATH", "LD_LIBRARY_PATH", "OMP_NUM_THREADS")
 _SHARED_PREFIXES = ("NCCL_", "GLOO_", "TORCH_")
@@ -82,6 +83,12 @@ class Job:
             if name in _SHARED_VARIABLES or name.startswith(_SHARED_PREFIXES)
         }
         return {**shared, **self.environment}
+
+
+def new_key_line() -> str:
+    """Has a POSIX shell make an elastic job's key, which so stands in no script."""
+    command = shlex.join([sys.executable, "-c", job_key.PYTHON_FOR_A_KEY])
+    return f'export {job_key.VARIABLE}="$({command})"'
 
 
 def shell_line(environment: Mapping[str, str], command: Sequence[str]) -> str:

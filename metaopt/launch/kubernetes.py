@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import json
+import os
 import re
 import signal
 import sys
@@ -15,6 +16,7 @@ from metaopt.errors import ClusterError
 from metaopt.launch.job import Job
 from metaopt.launch.supervision import GRACE_SECONDS, ask, find_program, follow, noting_signals
 from metaopt.launch.torchrun import DEFAULT_PORT
+from metaopt.options import job_key
 
 DEFAULT_RESTARTS = 3
 _IMAGES_GROUP = 1001
@@ -25,9 +27,11 @@ _VOLUME = re.compile(r"([a-z0-9][a-z0-9.-]*):(/[^:]*)")
 
 
 def describe(job: Job) -> str:
-    objects = [each for part in _parts(job) for each in _objects(part)]
+    objects = [each for part in _parts(job) for each in _objects(part, _key_variables(job))]
     if job.replicas and not job.lighthouse:
         objects += _lighthouse(job)
+    if _key_variables(job):
+        objects += [_secret(job)]
     return yaml.dump_all(objects, Dumper=_Dumper, sort_keys=False, width=1 << 20).rstrip()
 
 
@@ -40,12 +44,24 @@ def _parts(job: Job) -> list[Job]:
     ] or [job]
 
 
+def _secret(job: Job) -> dict[str, Any]:
+    key = job_key.key_in(os.environ) if job.lighthouse else job_key.new_key()
+    metadata = {"name": job.name}
+    return {"apiVersion": "v1", "kind": "Secret", "metadata": metadata, "stringData": {"key": key}}
+
+
+def _key_variables(job: Job) -> list[dict[str, Any]]:
+    source = {"secretKeyRef": {"name": job.name, "key": "key"}}
+    return [{"name": job_key.VARIABLE, "valueFrom": source}] * bool(job.replicas or job.lighthouse)
+
+
 def _lighthouse(job: Job) -> list[dict[str, Any]]:
     labels = {"app.kubernetes.io/name": "metaopt", "app.kubernetes.io/instance": job.name}
     container = {
         "name": "lighthouse",
         "image": job.image,
         "command": ["metaopt", "lighthouse", f"0.0.0.0:{job.lighthouse_port}"],
+        "env": _key_variables(job),
         "resources": {"requests": {"cpu": "1", "memory": "1Gi"}},
     }
     deployment = {
@@ -64,7 +80,7 @@ def _lighthouse(job: Job) -> list[dict[str, Any]]:
     ]
 
 
-def _objects(job: Job) -> list[dict[str, Any]]:
+def _objects(job: Job, variables: list[dict[str, Any]]) -> list[dict[str, Any]]:
     if not _NAME.fullmatch(job.name):
         raise ClusterError(
             f"Kubernetes can't take the name {job.name!r}. Give a --name of up to 56 lower-case "
@@ -99,7 +115,7 @@ def _objects(job: Job) -> list[dict[str, Any]]:
             "parallelism": job.nodes,
             "backoffLimit": restarts * job.nodes,  # One pod's failure is that of all.
             "podFailurePolicy": {"rules": [evicted, stopped]},
-            "template": {"metadata": {"labels": labels}, "spec": _pod(job)},
+            "template": {"metadata": {"labels": labels}, "spec": _pod(job, variables)},
         },
     }
     return [service, batch]
@@ -137,12 +153,14 @@ def run(job: Job) -> int:
         objects = [f"{kind}/{name}" for name in names if signals for kind in ("job", "service")]
         if job.replicas and not job.lighthouse:
             objects += [f"deployment/{job.name}", f"service/{job.name}"]
+        if _key_variables(job):
+            objects += [f"secret/{job.name}"]
         if objects:
             ask([*kubectl, "delete", "--cascade=foreground", "--ignore-not-found", *objects])
     return status
 
 
-def _pod(job: Job) -> dict[str, Any]:
+def _pod(job: Job, variables: list[dict[str, Any]]) -> dict[str, Any]:
     index = {"fieldPath": "metadata.annotations['batch.kubernetes.io/job-completion-index']"}
     container: dict[str, Any] = {
         "name": "train",
@@ -159,6 +177,7 @@ def _pod(job: Job) -> dict[str, Any]:
         ],
         "env": [
             {"name": "JOB_COMPLETION_INDEX", "valueFrom": {"fieldRef": index}},
+            *variables,
             *({"name": name, "value": _literal(value)} for name, value in job.environment.items()),
         ],
         "volumeMounts": [{"name": "shm", "mountPath": "/dev/shm"}],

@@ -13,6 +13,7 @@ from metaopt.errors import ClusterError
 from metaopt.launch.job import Job, shell_line
 from metaopt.launch.orphan_reaper import reaping_orphans
 from metaopt.launch.supervision import GRACE_SECONDS, ask, find_program, follow, noting_signals
+from metaopt.options import job_key
 
 
 def find_mpirun() -> str:
@@ -66,7 +67,8 @@ def _command(job: Job) -> tuple[dict[str, str], list[str]]:
             options += ["--allow-run-as-root"]
         if hosts:
             options += ["--host", hosts, "--map-by", "slot"]
-            options += [word for name in job.remote_environment for word in ("-x", name)]
+            names = [*job.remote_environment, *[job_key.VARIABLE] * bool(job.lighthouse)]
+            options += [word for name in names for word in ("-x", name)]
         if job.ssh:  # Versions 5 and 4.
             environment |= {"PRTE_MCA_plm_ssh_agent": job.ssh, "OMPI_MCA_plm_rsh_agent": job.ssh}
     else:

@@ -13,24 +13,30 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from metaopt.cluster import network, placement, seat
-from metaopt.elastic import lighthouse
-from metaopt.launch.job import Job, shell_line
+from metaopt.elastic.lighthouse import Lighthouse
+from metaopt.launch.job import Job, new_key_line, shell_line
 from metaopt.launch.orphan_reaper import reaping_orphans
 from metaopt.launch.supervision import exit_status, follow, noting_signals
+from metaopt.options import job_key
 
 
 def describe(job: Job) -> str:
     address = job.lighthouse or f"{network.LOOPBACK}:{job.lighthouse_port}"
-    lines = [] if job.lighthouse else [f"metaopt lighthouse {address}"]
+    lines = [] if job.lighthouse else [new_key_line(), f"metaopt lighthouse {address}"]
     lines += [shell_line(_environment(job, n, address), _command(job)) for n in _numbers(job)]
     return "\n".join(lines)
 
 
 def run(job: Job) -> int:
-    _server, address = None, job.lighthouse
-    if address is None:
-        _server, port = lighthouse.serve(f"{network.LOOPBACK}:0")
-        address = f"{network.LOOPBACK}:{port}"
+    if job.lighthouse is not None:
+        return _run_replicas(job, job.lighthouse)
+    key = os.environ[job_key.VARIABLE] = job_key.new_key()
+    lighthouse = Lighthouse(f"{network.LOOPBACK}:0", job_key.JobKey(key))
+    with contextlib.closing(lighthouse):
+        return _run_replicas(job, f"{network.LOOPBACK}:{lighthouse.port}")
+
+
+def _run_replicas(job: Job, address: str) -> int:
     with noting_signals() as signals, reaping_orphans(), tempfile.TemporaryDirectory() as folder:
         replicas = [
             _Replica(n, _command(job), _environment(job, n, address), Path(folder, str(n)))

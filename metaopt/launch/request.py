@@ -12,6 +12,7 @@ from metaopt.errors import ClusterError
 from metaopt.launch.hostfile import Host, read_hostfile
 from metaopt.launch.job import Job
 from metaopt.launch.nesting import as_part_of_outer_job
+from metaopt.options import job_key
 
 _STRATEGY = "METAOPT_STRATEGY"
 
@@ -78,6 +79,8 @@ def _with_replicas(job: Job, args: argparse.Namespace) -> Job:
     job = replace(job, replicas=args.replicas, replica=args.replica, lighthouse=lighthouse)
     if args.replicas is None:
         raise ClusterError("--replica and --lighthouse need --replicas, the most there can be.")
+    if lighthouse and not args.dry_run:
+        job_key.key_in(os.environ)
     if args.replica is not None:
         if args.replica >= args.replicas or not lighthouse:
             raise ClusterError(
@@ -154,6 +157,11 @@ def _environment(args: argparse.Namespace) -> dict[str, str]:
         if not (name.isascii() and name.isidentifier() and (equals or name in os.environ)):
             raise ClusterError(
                 f"--env takes NAME=VALUE, or the name of a variable that is set, but got {name!r}."
+            )
+        if name == job_key.VARIABLE:
+            raise ClusterError(
+                f"--env would show {name} in a command line or a script. Set it in your "
+                "environment, from where it reaches the replicas unseen."
             )
         if name == _STRATEGY:
             raise ClusterError(f"Give the strategy with --strategy, not with --env {name}.")

@@ -9,7 +9,7 @@ import signal
 import sys
 
 from metaopt.errors import ClusterError
-from metaopt.launch.job import Job
+from metaopt.launch.job import Job, new_key_line
 from metaopt.launch.supervision import ask, find_program, follow, noting_signals
 
 _REQUEUE_OPTIONS = ("--requeue", "--open-mode=append", "--signal=B:USR1@120")
@@ -90,6 +90,7 @@ def describe(job: Job) -> str:
     if job.replicas:
         sizes = f"nodes={job.nodes} ranks={job.nodes * job.procs_per_node}"
         lines += [f"{sizes} restarts={job.max_restarts or 0} port={job.lighthouse_port}"]
+        lines += [] if job.lighthouse else [new_key_line()]
     return "\n".join([*lines, (_ELASTIC_BODY if job.replicas else _BODY).rstrip()])
 
 

@@ -1,7 +1,8 @@
 """A torchrun on each host of a hostfile.
 
 ssh passes on no signals, so they travel down its input as numbers, one to a line. When that input
-ends, the launcher or the connection is gone, and the host stops its ranks.
+ends, the launcher or the connection is gone, and the host stops its ranks. An elastic job's key
+travels there too, ahead of them, since a command line is for anybody to see.
 """
 
 from __future__ import annotations
@@ -26,6 +27,7 @@ from metaopt.launch.supervision import (
     follow,
     noting_signals,
 )
+from metaopt.options import job_key
 
 # Below Linux's ephemeral ports, so that no outgoing connection holds one by chance.
 _PORTS = range(15000, 30000)
@@ -34,7 +36,8 @@ _SECONDS_TO_NOTICE = 10.0
 
 
 def describe(job: Job) -> str:
-    return "\n".join([*(f"{shlex.join(command)} &" for command in _commands(job)), "wait"])
+    feed = f"printenv {job_key.VARIABLE} | " if job.lighthouse else ""
+    return "\n".join([*(f"{feed}{shlex.join(command)} &" for command in _commands(job)), "wait"])
 
 
 def run(job: Job) -> int:
@@ -69,16 +72,21 @@ class _Nodes:
             host.name: subprocess.Popen(c, stdin=subprocess.PIPE, bufsize=0, start_new_session=True)
             for host, c in zip(job.hosts, commands, strict=True)
         }
+        if job.lighthouse:
+            self._send(os.fsencode(job_key.key_in(os.environ)))
         self._status = 0
         self._stop_at = self._give_up_at = float("inf")
 
     def relay(self, number: signal.Signals) -> None:
         self._stop_at = float("inf")
         self._give_up_at = min(self._give_up_at, time.monotonic() + 2 * GRACE_SECONDS)
+        self._send(b"%d" % number)
+
+    def _send(self, line: bytes) -> None:
         for node in self._running.values():
             assert node.stdin is not None
             with contextlib.suppress(BrokenPipeError):
-                node.stdin.write(b"%d\n" % number)
+                node.stdin.write(line + b"\n")
 
     def poll(self) -> int | None:
         now = time.monotonic()
@@ -117,6 +125,8 @@ def _commands(job: Job, *flags: str) -> list[list[str]]:
         own = [f"--node-rank={rank}", f"--procs-per-node={host.slots}"]
         launch = [sys.executable, "-m", "metaopt", "launch", *own, *shared]
         line = f"cd {shlex.quote(os.getcwd())} && exec {shell_line(job.remote_environment, launch)}"
+        if job.lighthouse:
+            line = f"read -r {job_key.VARIABLE} && export {job_key.VARIABLE} && {line}"
         ssh = [job.ssh or "ssh", "-T", "-oBatchMode=yes", "-oServerAliveInterval=30", host.login]
         commands.append([*(["sh", "-c"] if host.is_here else ssh), line])
     return commands

@@ -1,6 +1,5 @@
 """Replicas that may die and join while the others train on."""
 
-import importlib.util
 from dataclasses import dataclass, replace
 
 from metaopt.plugin import Context, ModelTier, Refusal, option, register
@@ -34,8 +33,6 @@ class Elastic(ModelTier):
     def can_apply(cls, context: Context) -> bool | Refusal:
         if not (replicas := context.elastic_replicas):
             return Refusal("this job is no replica. Start it with metaopt launch --replicas N.")
-        if importlib.util.find_spec("torchft") is None:
-            return Refusal("it needs torchft. Run pip install 'torch-metaopt[elastic]'.")
         if (least := cls.config_in(context).min_replicas) > replicas:
             return Refusal(f"min_replicas is {least}, but there can be only {replicas} replicas.")
         if not (reducer := context.reducer).subgroups:

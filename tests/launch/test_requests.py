@@ -206,7 +206,9 @@ class TestInsideAnotherLauncher:
 
     def test_a_sweep_can_ask_for_separate_jobs(self):
         with mock.patch.dict(os.environ, SRUN | KUBEFLOW):
-            assert "--standalone --nnodes=1" in dry_run("--nodes=1", "--node-rank=0", "train.py")
+            assert "--nnodes=1 --rdzv-backend=c10d" in dry_run(
+                "--nodes=1", "--node-rank=0", "train.py"
+            )
 
     @pytest.mark.parametrize(
         ("variables", "option", "message"),
