@@ -11,6 +11,7 @@ from typing import Any
 
 import torch
 
+from metaopt.comm.crossing import exchange_gradient, note_if_unweighted
 from metaopt.comm.group import Group
 from metaopt.torch_private import never_compiled
 
@@ -19,12 +20,12 @@ _Operation = Callable[[torch.Tensor], torch.Tensor]
 
 def sum_partial(tensor: torch.Tensor, group: Group) -> torch.Tensor:
     """The replicated sum of the ranks' tensors."""
-    return _apply(tensor, lambda t: _sum(t, group), lambda gradient: gradient)
+    return _apply(tensor, lambda t: _sum(t, group), lambda gradient: gradient, None)
 
 
 def sum_gradient(tensor: torch.Tensor, group: Group) -> torch.Tensor:
     """A replicated tensor, for each rank to use in its own way. Backward sums their gradients."""
-    return _apply(tensor, lambda t: t.view_as(t), lambda gradient: _sum(gradient, group))
+    return _apply(tensor, lambda t: t.view_as(t), lambda gradient: _sum(gradient, group), group)
 
 
 def all_gather(
@@ -36,7 +37,10 @@ def all_gather(
     """
     backward = _own_part if replicated else _reduce_scatter
     return _apply(
-        tensor, lambda t: _gather(t, group, dim, sizes), lambda g: backward(g, group, dim, sizes)
+        tensor,
+        lambda t: _gather(t, group, dim, sizes),
+        lambda g: backward(g, group, dim, sizes),
+        None if replicated else group,
     )
 
 
@@ -46,7 +50,10 @@ def scatter(
     """This rank's part, along `dim`, of a `replicated` tensor, or else of the sum over ranks."""
     forward = _own_part if replicated else _reduce_scatter
     return _apply(
-        tensor, lambda t: forward(t, group, dim, sizes), lambda g: _gather(g, group, dim, sizes)
+        tensor,
+        lambda t: forward(t, group, dim, sizes),
+        lambda g: _gather(g, group, dim, sizes),
+        group,
     )
 
 
@@ -61,7 +68,7 @@ def all_to_all(
         return result
 
     return _apply(
-        tensor, lambda t: exchange(t, sent, received), lambda g: exchange(g, received, sent)
+        tensor, lambda t: exchange(t, sent, received), lambda g: exchange(g, received, sent), group
     )
 
 
@@ -69,21 +76,27 @@ class _Linear(torch.autograd.Function):
     """A linear operation, given with its transpose."""
 
     @staticmethod
-    def forward(ctx: Any, tensor: torch.Tensor, forward: _Operation, backward: _Operation) -> Any:
-        ctx.transpose = backward
+    def forward(ctx: Any, tensor: torch.Tensor, forward: _Operation, *rest: Any) -> Any:
+        ctx.transpose, ctx.group = rest
         return forward(tensor)
 
     @staticmethod
     @torch.autograd.function.once_differentiable
     @never_compiled
     def backward(ctx: Any, gradient: torch.Tensor) -> Any:
-        return ctx.transpose(gradient), None, None
+        if ctx.group is None:
+            return ctx.transpose(gradient), None, None, None
+        note_if_unweighted(ctx.group)
+        return exchange_gradient(ctx.transpose, gradient, ctx.group), None, None, None
 
 
 @never_compiled
-def _apply(tensor: torch.Tensor, forward: _Operation, backward: _Operation) -> torch.Tensor:
+def _apply(
+    tensor: torch.Tensor, forward: _Operation, backward: _Operation, group: Group | None
+) -> torch.Tensor:
+    """`group` is the one on which `backward` communicates, if it does."""
     apply: Callable[..., torch.Tensor] = _Linear.apply
-    return apply(tensor, forward, backward)
+    return apply(tensor, forward, backward, group)
 
 
 def _sum(tensor: torch.Tensor, group: Group) -> torch.Tensor:

@@ -71,6 +71,11 @@ class ProcessGroups:
             self._shared[key] = (self._make if is_whole_job else self.private)(partition, device)
         return self._shared[key]
 
+    def is_private(self, name: str) -> bool:
+        """Whether the process group of that name is one that the user never gets."""
+        handles = (self.everyone.handle, *(handle for _, handle in self._private))
+        return any(handle is not None and handle.group_name == name for handle in handles)
+
     def spans_hosts(self, partition: Partition) -> bool:
         return any(self._hosts[rank] != self._hosts[part[0]] for part in partition for rank in part)
 

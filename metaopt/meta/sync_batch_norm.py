@@ -16,6 +16,7 @@ from metaopt.plugin import (
     Refusal,
     Topology,
     WrappedForward,
+    exchange_gradient,
     register,
 )
 from metaopt.torch_private import never_compiled
@@ -178,7 +179,8 @@ class _Normalize(torch.autograd.Function):
         sums = torch.stack([each.sum(_other_dims(input)) for each in (gradient * normal, gradient)])
         gradients = [None, *sums]
         if ctx.needs_input_grad[0]:
-            slope, shift = ctx.group.all_reduce(sums.clone()) / count * ctx.counts
+            totals = exchange_gradient(ctx.group.all_reduce, sums.clone(), ctx.group)
+            slope, shift = totals / count * ctx.counts
             scale = inverse_std if weight is None else inverse_std * weight
             centred = gradient - normal.mul_(_by_channel(slope, input)) - _by_channel(shift, input)
             gradients[0] = centred.mul_(_by_channel(scale, input))

@@ -13,9 +13,8 @@ from torch import nn
 
 from metaopt.errors import MetaoptError
 from metaopt.model.forward import map_tensors, tensors_in
+from metaopt.model.loss_items import items_in_loss
 from metaopt.torch_private import resuming_compiler
-
-IGNORED_LABEL = -100
 
 LossFunction = Callable[[Any, Any], tuple[torch.Tensor, float | torch.Tensor]]
 
@@ -78,9 +77,14 @@ class Batch:
         """Run forward. Returns the mean loss and its weight."""
         output = resuming_compiler(self.forward or model, self.args, self.kwargs)
         if self.loss_fn is None:
-            count = count_labels(model, self.kwargs)
-            loss = output["loss"] if isinstance(output, Mapping) else output[0]
-            return checked_loss(loss, len(self.kwargs["labels"]) if count is None else count)
+            loss, _ = checked_loss(output["loss"] if isinstance(output, Mapping) else output[0], 0)
+            if (items := items_in_loss(model, self.kwargs, loss)) is None:
+                raise MetaoptError(
+                    f"The loss of {type(model).__name__} is a sum, or it is not known over how "
+                    "many items it is a mean, so it has no weight. Give train_batch a loss_fn that "
+                    "returns the mean loss and that number."
+                )
+            return checked_loss(loss, items)
         result = self.loss_fn(output, self.targets)
         if not (isinstance(result, tuple | list) and len(result) == 2):
             raise MetaoptError(
@@ -98,21 +102,3 @@ def checked_loss(loss: Any, weight: Any) -> tuple[torch.Tensor, float]:
     if not isinstance(number, numbers.Real):
         raise MetaoptError(f"weight must be a single number, but got {weight!r:.80}.")
     return loss, float(number)
-
-
-def count_labels(model: Any, inputs: Mapping[str, Any]) -> int | None:
-    """The integer labels that a Hugging Face model's loss is a mean over, if there are any."""
-    labels = inputs.get("shift_labels", inputs.get("labels"))
-    if not isinstance(labels, torch.Tensor) or labels.is_floating_point():
-        return None
-    if "shift_labels" not in inputs and is_causal(model):
-        labels = labels[..., 1:]
-    return int(labels.ne(IGNORED_LABEL).sum())
-
-
-def is_causal(model: Any) -> bool:
-    """Whether the model predicts each label from the positions before it."""
-    if getattr(getattr(model, "config", None), "is_encoder_decoder", False):
-        return False
-    generates = hasattr(model, "can_generate") and model.can_generate()
-    return bool(generates or getattr(model, "loss_type", None) == "ForCausalLM")

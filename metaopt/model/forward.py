@@ -39,6 +39,11 @@ class WrappedForward:
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         return self.__wrapped__(*args, **kwargs)
 
+    def __getattr__(self, name: str) -> Any:
+        if name == "__code__":  # `torch.export` reads it.
+            return self.__wrapped__.__code__
+        raise AttributeError(f"{type(self).__name__!r} object has no attribute {name!r}")
+
     def without(self, *names: str) -> Any:
         """For `__reduce_ex__`: a copy that lacks these attributes, and only passes calls on."""
         state = {name: value for name, value in vars(self).items() if name not in names}

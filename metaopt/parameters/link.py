@@ -4,10 +4,12 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from dataclasses import dataclass
+from typing import Any
 
 import torch
 from torch import nn
 
+from metaopt.errors import CheckpointError
 from metaopt.parameters.master_weights import recast
 from metaopt.parameters.shard_set import PreciseWeight
 from metaopt.topology import Topology
@@ -23,6 +25,17 @@ class Link:
     precise_weights: Callable[[], dict[torch.Tensor, PreciseWeight]]
     is_transformed: bool
     """Whether a member has added, replaced or removed parameters, which can't be undone."""
+    elastic_job: Any = None
+    """Under `elastic`, the running `Job`, through which an export reaches the other replicas."""
+    is_partly_loaded: bool = False
+    """Whether a load has failed after it had begun to write the weights."""
+
+    def require_whole(self) -> None:
+        if self.is_partly_loaded:
+            raise CheckpointError(
+                "The last load failed half-way and left the run partly loaded, so it can't be "
+                "trained, saved or exported. Load a checkpoint again."
+            )
 
     def __reduce__(self) -> tuple[type, tuple[()]]:
         return type(None), ()  # A copy of the model is not composed.

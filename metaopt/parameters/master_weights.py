@@ -30,6 +30,8 @@ class HalfWeights:
     """Modules to leave as they are, by name or by the name of their class."""
     masters: bool
     """Whether each shard keeps a full-precision copy between updates."""
+    only_halves: bool = False
+    """Whether it concerns only the weights that come in half precision."""
 
     def spared_modules(self, model: nn.Module) -> list[nn.Module]:
         """Those in `keep_fp32`, and those whose running statistics would stall in 16 bits."""
@@ -42,6 +44,9 @@ class HalfWeights:
 
     def parameters(self, model: nn.Module) -> list[nn.Parameter]:
         """Those that will be in half precision."""
+        if self.only_halves:
+            halves = (p for p in model.parameters() if is_ordinary(p) and p.dtype.itemsize == 2)
+            return [p for p in halves if p.dtype == self.dtype or p.requires_grad]
         spared = {p for module in self.spared_modules(model) for p in module.parameters()}
         return [p for p in model.parameters() if is_ordinary(p) and p not in spared]
 

@@ -36,6 +36,7 @@ class PreciseWeight(NamedTuple):
     """The full precision behind a parameter that is stored in half precision."""
 
     dtype: torch.dtype
+    """The one in which the model was built. A master may be more precise than that."""
     gather: Callable[[], torch.Tensor]
     """Collective. A whole copy, as precise as is known."""
 
@@ -155,7 +156,7 @@ class ShardSet:
         for param in self.table.params:
             if masters.keeps(param.name):
                 join = functools.partial(self._join_master, param, shard_of.get(param))
-                precise[param.tensor] = PreciseWeight(masters.sum_dtype(param), join)
+                precise[param.tensor] = PreciseWeight(masters.original_dtypes[param.name], join)
         return precise
 
     @torch.no_grad()

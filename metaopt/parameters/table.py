@@ -91,6 +91,8 @@ class ParameterTable:
         self.params: list[Param] = []
         self.loaded: set[Param] = set()
         """Those that `load_state_dict` has written. Whoever acts on that clears the set."""
+        self.was_loaded = False
+        """Likewise, for any of the model's parameters, frozen ones too."""
         self.on_load: Callable[[Param, torch.Tensor], None] = lambda param, value: None
         """Is given the whole tensor that `load_state_dict` is about to write."""
         self._by_id: dict[int, Param] = {}
@@ -168,6 +170,7 @@ class ParameterTable:
         for name, tensor in module.named_parameters(recurse=False):
             if (value := state.get(prefix + name)) is None or value is tensor:
                 continue
+            self.was_loaded = True
             is_plain = isinstance(value, torch.Tensor) and not is_partial(value)
             is_whole = is_plain and value.shape == placement_of(tensor).shape
             if param := self.find(tensor):

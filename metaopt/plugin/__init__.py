@@ -2,10 +2,11 @@
 
 from metaopt.cluster.generators import ForkedGenerators
 from metaopt.comm import autograd
+from metaopt.comm.crossing import exchange_gradient
 from metaopt.comm.faults import ending_job_on_error
 from metaopt.comm.group import Group, Transfer
 from metaopt.comm.tensors import average_tensors, broadcast_tensors, gather_tensors, sum_tensors
-from metaopt.model.batch import Batch, is_causal
+from metaopt.model.batch import Batch
 from metaopt.model.blocks import find_blocks, find_layers
 from metaopt.model.forward import (
     WrappedForward,
@@ -17,6 +18,7 @@ from metaopt.model.forward import (
     tensors_in,
     wrappers_of,
 )
+from metaopt.model.loss_items import is_causal
 from metaopt.model.names import labels_of, modules_in, persistent_buffers
 from metaopt.model.placeholder import Placeholder
 from metaopt.model.precision import full_float32
@@ -87,6 +89,7 @@ __all__ = [
     "broadcast_tensors",
     "ending_job_on_error",
     "entry_points",
+    "exchange_gradient",
     "find_blocks",
     "find_layers",
     "full_float32",

@@ -16,6 +16,7 @@ from metaopt.comm.tensors import average_buffers, mean_of_rows
 from metaopt.elastic.membership import Membership
 from metaopt.errors import MetaoptError
 from metaopt.model.names import persistent_buffers
+from metaopt.parameters.link import Link
 from metaopt.parameters.placement import home_of
 from metaopt.parameters.shard import Shard
 from metaopt.parameters.shard_set import ShardSet
@@ -63,6 +64,7 @@ class Job:
     reducer: Reducer
     window: Window
     replay: Replay
+    link: Link
     membership: Membership | None = None
     updates: int = 0
     outcome: Outcome = field(default_factory=Outcome)

@@ -193,6 +193,7 @@ class PartitionedDeepSpeedReducer(DeepSpeedReducer):
     It pairs up the ranks' tensors by the order in which they come, so that order is checked here.
     """
 
+    uses_shared_groups = True
     _has_gradient = False
 
     def admit(self, params: Sequence[Param]) -> list[Shard]:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Set
-from typing import Any
+from typing import Any, ClassVar
 
 import torch
 
@@ -49,6 +49,20 @@ class MovedGradient(torch_private.HollowTensor):
         )
 
 
+class WatchedGradient(torch.Tensor):
+    """A gradient in which an edit through `.data` leaves a mark, as any other edit does."""
+
+    __torch_function__: ClassVar[Any] = torch_private.HollowTensor.__torch_function__
+
+    @property
+    def data(self) -> torch.Tensor:
+        return self.detach()
+
+    @data.setter
+    def data(self, values: torch.Tensor) -> None:
+        self.detach().copy_(values)
+
+
 class GradGuard:
     """Watches `.grad` for what would have an effect in one process, and none here."""
 
@@ -57,8 +71,8 @@ class GradGuard:
         self._stand_ins: dict[Param, MovedGradient] = {}
         self._moved: Set[Param] = set()
 
-    def present(self, may_be_edited: bool) -> list[torch.Tensor]:
-        """What is in `.grad` as a micro-batch begins."""
+    def present(self, stamped: Set[Param], may_be_edited: bool) -> list[torch.Tensor]:
+        """What is in `.grad` as a micro-batch begins. Autograd has made those of `stamped`."""
         present = []
         for param in self._table.params:
             if param.trainable and (gradient := param.tensor.grad) is not None:
@@ -67,11 +81,13 @@ class GradGuard:
                         f"Another composed optimizer has taken the gradient of {param.name}, and "
                         "has not had its step() yet."
                     )
-                if not may_be_edited and was_edited(gradient):
+                if not may_be_edited and was_edited(gradient, param in stamped):
                     raise MetaoptError(
-                        f"The gradient of {param.name} was changed in place after backward, but "
+                        f"The gradient of {param.name} was changed after backward, but "
                         f"it is only one rank's or one micro-batch's share. {REMEDY}"
                     )
+                if type(gradient) is WatchedGradient:
+                    gradient.__class__ = torch.Tensor  # type: ignore[assignment]
                 present.append(gradient)
         return present
 
@@ -112,15 +128,17 @@ class GradGuard:
         )
 
 
-def stamp(gradient: torch.Tensor) -> None:
+def stamp(gradient: torch.Tensor, watch_data: bool) -> None:
     """Remember the gradient as autograd left it."""
     setattr(gradient, _STAMP, torch_private.version(gradient))
+    if watch_data and type(gradient) is torch.Tensor:
+        gradient.__class__ = WatchedGradient
 
 
-def was_edited(gradient: torch.Tensor) -> bool:
-    """Whether it has been changed in place since `stamp`, other than by zeroing."""
+def was_edited(gradient: torch.Tensor, was_stamped: bool) -> bool:
+    """Whether it has been changed or replaced since `stamp`, other than by zeros."""
     now = torch_private.version(gradient)
-    return getattr(gradient, _STAMP, now) != now and bool(gradient.any())
+    return getattr(gradient, _STAMP, None if was_stamped else now) != now and bool(gradient.any())
 
 
 def holds_values(gradient: torch.Tensor | None) -> bool:

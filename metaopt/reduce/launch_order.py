@@ -58,5 +58,5 @@ class LaunchOrder:
                 ranks = dist.get_process_group_ranks(handle)
                 self._counted[name] = not self._peers.isdisjoint(ranks)
             if self._counted[name]:
-                total += torch_private.collectives_launched(handle, self._device)
+                total += torch_private.collective_counter(handle, self._device)()
         return total

@@ -11,6 +11,7 @@ import torch
 
 from metaopt.parameters.placement import is_dtensor, local_tensor, share_of
 from metaopt.parameters.table import Param
+from metaopt.reduce.weighting import Weighting
 
 
 class Codec(Protocol):
@@ -43,12 +44,7 @@ class Schedule:
 @dataclass(eq=False)
 class MicroBatch:
     schedule: Schedule
-    weight: float
-    unit: float
-    """The loss was multiplied by `weight / unit`, so the gradients join the sum times `unit`.
-
-    With 0 they are dropped.
-    """
+    weighting: Weighting
     earlier_weight: float
     """That of this rank's earlier micro-batches in the window."""
     used: set[Param]
@@ -59,6 +55,15 @@ class MicroBatch:
     """Whether autograd is running for `optimizer.backward`."""
     has_begun: bool = False
     """Whether autograd has delivered a gradient."""
+
+    @property
+    def weight(self) -> float:
+        return self.weighting.weight
+
+    @property
+    def unit(self) -> float:
+        """The gradients join the sum times this."""
+        return self.weighting.unit
 
     def take(self, params: Iterable[Param]) -> dict[Param, torch.Tensor]:
         """Empty the `.grad` of these. Returns the local gradients that count."""
@@ -73,7 +78,7 @@ class MicroBatch:
     def count(self, param: Param, gradient: torch.Tensor) -> torch.Tensor | None:
         """Note a gradient's arrival, and return what of it is to be added, if anything."""
         self.received.add(param)
-        if not self.unit:
+        if not self.weighting.counts:
             return None
         if not self.weight:
             # This rank's own loss gave 0, or NaN. Anything else came from other ranks' losses.

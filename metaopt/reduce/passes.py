@@ -10,6 +10,7 @@ import torch
 
 from metaopt.reduce.micro_batch import MicroBatch, Schedule
 from metaopt.reduce.reducer import Reducer
+from metaopt.reduce.weighting import Weighting
 from metaopt.reduce.window import Window
 
 
@@ -32,16 +33,29 @@ class BackwardPasses:
         weight = self._window.checked(weight) * self._counts
         if self.unit is None:  # The whole batch's weight is not known yet.
             self.unit = self._window.agree_on_unit(weight * parts, self._schedule) or 1.0
-        factor = weight / self.unit * (self._schedule.loss_scale or 1.0)
-        return loss.to(torch.promote_types(loss.dtype, torch.float32)) * factor, weight
+        return self._weighting(weight).of_loss(loss), weight
 
     @contextlib.contextmanager
     def run(self, weight: float, is_last: bool) -> Iterator[None]:
         """Collective. Around one call of autograd."""
-        assert self.unit is not None
         window = self._window
         schedule = replace(self._schedule, is_last=self._schedule.is_last and is_last)
         others = window.weight + self.weight - weight
-        batch = MicroBatch(schedule, weight, self.unit, others, window.used)
+        batch = MicroBatch(schedule, self._weighting(weight), others, window.used)
         with window.backward_pass(batch, None), self._reducer.running_autograd():
             yield
+
+    def run_for_inputs(self, weight: float) -> contextlib.AbstractContextManager[None]:
+        """Around a call of autograd that gives no parameter a gradient."""
+        return self._weighting(weight).applied()
+
+    def factor(self, weight: float) -> float:
+        """What the gradients of a pass of this weight are multiplied by as they join the sum."""
+        return self._weighting(weight).unit
+
+    def _weighting(self, weight: float) -> Weighting:
+        assert self.unit is not None
+        unit = self.unit if self._window.has_shared_unit(self._schedule) else None
+        weighting = self._window.weighting(weight, self._schedule, unit)
+        weighting.is_part = True
+        return weighting

@@ -79,6 +79,8 @@ class Reducer(abc.ABC):
     expert_peers: Peers | None = None
     can_admit_later = True
     """Whether parameters may join after the first generation."""
+    uses_shared_groups = False
+    """Whether its collectives in backward can't be told from the user's."""
     packing = 1
     """The version of the rule that puts parameters in buckets, and so decides a rank's shards."""
     batch: MicroBatch
@@ -90,6 +92,10 @@ class Reducer(abc.ABC):
         """The table's, without those that are remote."""
         self._moves_from: float = SMALL
         """The size from which a gradient is moved as it arrives."""
+        self.stamped: set[Param] = set()
+        """Those to which a plain backward pass has given a gradient since `.grad` was emptied."""
+        self.gradient_may_be_final = False
+        """Whether such a gradient has so far always been the whole of its window's."""
         self._hooks: list[RemovableHandle] = []
         weakref.finalize(self, _remove, self._hooks)
 
@@ -150,11 +156,13 @@ class Reducer(abc.ABC):
                 self._collect([param])
             self._arrived(param)
         elif param.tensor.grad is not None:
-            guard.stamp(param.tensor.grad)
+            self.stamped.add(param)
+            guard.stamp(param.tensor.grad, watch_data=not self.gradient_may_be_final)
 
     def end(self) -> None:
         """The micro-batch's gradients have all come."""
         self._collect(self.params)
+        self.stamped.clear()
 
     def before_step(self) -> None:
         """The user's `step` has been called."""

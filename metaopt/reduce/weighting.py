@@ -1,102 +1,84 @@
-"""Brings a micro-batch's weight into its loss, before backward.
+"""Applies a micro-batch's weight, and the loss scale, to all of its gradient.
 
-After backward would be too late: a gradient that crosses ranks mixes losses of unequal weights.
+Backward runs on the loss as it was given, and its result joins the window's sum times the weight.
+So whatever happens inside backward is what happens in one process. Only float16 is different: it
+needs the loss scale in the loss, and could not bear gradients that are divided by a small weight
+as they arrive from other ranks. So there the weight enters the loss too.
 """
 
 from __future__ import annotations
 
 import contextlib
-import functools
-import itertools
 import struct
-from collections.abc import Callable, Iterator
-from typing import Any
+from collections.abc import Iterator
 
 import torch
 
-from metaopt import torch_private
+from metaopt.comm.crossing import Crossing
 from metaopt.comm.group import Group
-from metaopt.parameters.placement import is_remote
-from metaopt.reduce.reducer import GradientHook, Reducer
+from metaopt.reduce.custom_functions import weighting_custom_functions
 
-Hook = Callable[[torch.Tensor], torch.Tensor | None]
+ALMOST_NOTHING = 2.0**-50
+"""Stands in for a weight of 0, by which the gradients that other ranks send can't be divided.
+
+The loss itself is then multiplied by 0. What the model injects is left at this share of itself.
+"""
 
 
-def shared_unit(weight: float, group: Group, may_overflow: bool) -> float:
-    """What all ranks of `group` divide their weights by. Collective only with `may_overflow`."""
+class Weighting:
+    """For one backward pass.
+
+    Args:
+        shared_unit: Under float16, what all data ranks divide their weights by. Otherwise `None`.
+        same_batch: The ranks that read this rank's batch.
+        peers: The number of data ranks with which it may exchange gradients, itself included.
+    """
+
+    def __init__(
+        self,
+        weight: float,
+        loss_scale: float | None,
+        shared_unit: float | None,
+        same_batch: frozenset[int],
+        peers: int,
+    ) -> None:
+        self.weight, self.is_in_loss = weight, shared_unit is not None
+        self.unit = (weight or ALMOST_NOTHING) if shared_unit is None else shared_unit
+        """The gradients join the sum times this. With 0 they are dropped."""
+        self.share = weight / self.unit if self.unit else 1.0
+        self.factor = self.share * (loss_scale or 1.0)
+        """Multiplies the loss."""
+        self.crossing = Crossing(1.0 if self.is_in_loss else self.unit, same_batch)
+        self.is_part = False
+        """Whether it goes on from another rank's pass, in which gradients may have crossed."""
+        self._has_peers = peers > 1
+
+    def of_loss(self, loss: torch.Tensor) -> torch.Tensor:
+        """What backward starts from."""
+        if self.factor == 1:
+            return loss
+        return loss.to(torch.promote_types(loss.dtype, torch.float32)) * self.factor
+
+    @property
+    def counts(self) -> bool:
+        """Whether the gradients that arrive now may hold any rank's loss."""
+        may_have_crossed = self.is_in_loss or self.is_part or self.crossing.has_happened
+        return bool(self.unit and (self.weight or (self._has_peers and may_have_crossed)))
+
+    @contextlib.contextmanager
+    def applied(self) -> Iterator[None]:
+        """Around autograd."""
+        in_loss = self.factor if self.is_in_loss else 1.0
+        with self.crossing.applied(), contextlib.ExitStack() as stack:
+            if self._has_peers or in_loss != 1:
+                stack.enter_context(weighting_custom_functions(self.crossing, in_loss))
+            yield
+
+
+def largest_weight(weight: float, group: Group) -> float:
+    """Collective. The unit under float16, with which no weight can cause an overflow."""
     if group.size == 1:
         return weight
-    if not may_overflow:
-        return 1.0
     # The bits of floats that are not negative sort as the floats do.
     bits = group.largest(struct.unpack("q", struct.pack("d", abs(weight))))
     return float(struct.unpack("d", struct.pack("q", *bits))[0])
-
-
-@contextlib.contextmanager
-def hidden_from_user(factor: float, loss: torch.Tensor | None, reducer: Reducer) -> Iterator[None]:
-    """Around the backward pass of a loss that was multiplied by `factor`.
-
-    Hooks on parameters see the gradient of the loss as it was given. So does the `.grad` of every
-    leaf that the window does not collect, such as an input or another model's parameter.
-    """
-    with contextlib.ExitStack() as undo:
-        if factor not in (0, 1):
-            # A reentrant checkpoint keeps the parameters inside it out of the graph.
-            held = itertools.filterfalse(is_remote, reducer.table.named_tensors().values())
-            for tensor in {*held, *(() if loss is None else _leaves_of(loss))}:
-                _wrap(torch_private.gradient_hooks(tensor), _before_accumulation, factor, undo)
-                if reducer.table.find(tensor):
-                    if len(hooks := torch_private.accumulation_hooks(tensor)) > 1:  # One is ours.
-                        _wrap(hooks, _after_accumulation, factor, undo)
-                elif tensor.requires_grad:
-                    undo.enter_context(tensor.register_hook(functools.partial(_divided, factor)))
-        yield
-
-
-def _leaves_of(loss: torch.Tensor) -> Iterator[torch.Tensor]:
-    nodes: list[Any] = [loss.grad_fn] if loss.grad_fn else []
-    seen = {None, *nodes}
-    for node in nodes:
-        if not (edges := node.next_functions) and hasattr(node, "variable"):
-            yield node.variable
-        for following, _ in edges:
-            if following not in seen:
-                seen.add(following)
-                nodes.append(following)
-
-
-def _wrap(
-    hooks: dict[int, Hook], wrapper: Callable[..., Any], factor: float, undo: contextlib.ExitStack
-) -> None:
-    if hooks:
-        undo.callback(_restore, hooks, dict(hooks))
-        hooks.update(
-            {
-                key: functools.partial(wrapper, hook, factor)
-                for key, hook in hooks.items()
-                if not isinstance(hook, GradientHook)
-            }
-        )
-
-
-def _divided(factor: float, gradient: torch.Tensor | None) -> torch.Tensor | None:
-    return None if gradient is None else gradient / factor
-
-
-def _before_accumulation(hook: Hook, factor: float, gradient: torch.Tensor) -> torch.Tensor:
-    plain = gradient / factor
-    result = hook(plain)
-    return (plain if result is None else result) * factor
-
-
-def _after_accumulation(hook: Hook, factor: float, tensor: torch.Tensor) -> None:
-    if tensor.grad is not None:
-        tensor.grad.div_(factor)
-    hook(tensor)
-    if tensor.grad is not None:
-        tensor.grad.mul_(factor)
-
-
-def _restore(hooks: dict[int, Hook], originals: dict[int, Hook]) -> None:
-    hooks.update({key: hook for key, hook in originals.items() if key in hooks})

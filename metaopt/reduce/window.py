@@ -12,6 +12,7 @@ import functools
 import itertools
 import math
 from collections.abc import Callable, Iterator, Mapping
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -21,17 +22,22 @@ import torch.distributed as dist
 from metaopt import torch_private
 from metaopt.comm.agreement import agree
 from metaopt.comm.group import Group
+from metaopt.comm.layout import flat_view
 from metaopt.errors import ClusterError, MetaoptError
+from metaopt.parameters import saved_shares
 from metaopt.parameters.drift import DriftCheck, require_agreement, signed_sum
 from metaopt.parameters.shard_set import ShardSet
 from metaopt.parameters.table import Param
-from metaopt.reduce import weighting
 from metaopt.reduce.across_replicas import Meet, mean_of_replicas
+from metaopt.reduce.carried import Carried
 from metaopt.reduce.copies import unify_copies
 from metaopt.reduce.gradient import Gradient
 from metaopt.reduce.guard import GradGuard
 from metaopt.reduce.micro_batch import Compression, MicroBatch, Schedule
 from metaopt.reduce.reducer import Names, Reduced, Reducer, Totals
+from metaopt.reduce.unweighted import UnweightedCollectives
+from metaopt.reduce.user_hooks import hidden_from_user
+from metaopt.reduce.weighting import Weighting, largest_weight
 from metaopt.topology import MODEL_AXES, Topology
 
 Update = Callable[[Gradient | None], None]
@@ -62,9 +68,16 @@ class Window:
         self._same_batch = topology.collectives(*MODEL_AXES)
         self._topology = topology
         self._guard = GradGuard(reducer.table)
+        self._own_batch = frozenset(self._same_batch.ranks)
+        can_watch = group.has_real_peers and not reducer.uses_shared_groups
+        others = frozenset(group.ranks if can_watch else ()) - self._own_batch
+        self._unweighted = UnweightedCollectives(
+            topology.collectives("data"), others, topology._groups.is_private
+        )
+        reducer.gradient_may_be_final = group.size == 1
         self._agreed: list[Param] = []
         self.unit: float | None = None
-        """What the current micro-batch's weight is divided by, once that is settled."""
+        """Under float16, what the current micro-batch's weight is divided by, once it is known."""
         self.last_unit: float | None = None
         self.meet: Meet | None = None
         """How gradients reach the other replicas, if they must."""
@@ -81,6 +94,8 @@ class Window:
         self.used: set[Param] = set()
         self._loss_scale = 1.0
         self._fault: MetaoptError | None = None
+        self._carried: Carried | None = None
+        self._unweighted.forget()
 
     def accept_parameters(self) -> None:
         """Every rank of the replica is known to train the same parameters, with the same values."""
@@ -100,32 +115,39 @@ class Window:
         if self.after_backward:
             raise self._guard.further_gradient()
         weight, unscaled = self.checked(weight), loss.detach()
-        present = self._guard.present(may_be_edited=False)
-        unit = self.agree_on_unit(weight, schedule)
-        share = weight / unit if unit else 1.0
-        if (factor := share * (schedule.loss_scale or 1.0)) != 1:
-            for gradient in present:
-                gradient.mul_(factor)
-            loss = loss.to(torch.promote_types(loss.dtype, torch.float32)) * factor
+        present = self._guard.present(self._reducer.stamped, may_be_edited=False)
+        weighting = self.weighting(weight, schedule, self.agree_on_unit(weight, schedule))
+        for gradient in present if weighting.factor != 1 else ():
+            gradient.mul_(weighting.factor)
+        root = weighting.of_loss(loss)
 
-        batch = MicroBatch(schedule, weight, unit, self.weight, self.used)
+        batch = MicroBatch(schedule, weighting, self.weight, self.used)
         with self.backward_pass(batch, loss):
             if weight or loss.requires_grad:
-                self._reducer.backward(loss)
+                self._reducer.backward(root)
         self.end_backward(unscaled, weight, batch.received)
+
+    def weighting(self, weight: float, schedule: Schedule, unit: float | None) -> Weighting:
+        peers = self._topology.size("data")
+        return Weighting(weight, schedule.loss_scale, unit, self._own_batch, peers)
 
     @contextlib.contextmanager
     def backward_pass(self, batch: MicroBatch, loss: torch.Tensor | None) -> Iterator[None]:
         """Collective. Gradients that autograd delivers inside join the sum."""
-        share = batch.weight / batch.unit if batch.unit else 1.0
+        weighting = batch.weighting
+        self._unweighted.note(batch.weight)
         self._reducer.begin(batch)
         batch.in_backward = True
         try:
-            with weighting.hidden_from_user(share, loss, self._reducer):
+            with (
+                self._unweighted.watching(weighting),
+                weighting.applied(),
+                hidden_from_user(weighting, loss, self._reducer),
+            ):
                 yield
         except BaseException as error:
             if batch.has_begun:  # What is in the sum can't be taken out again.
-                batch.unit = 0.0
+                weighting.unit = 0.0
                 batch.take(self._reducer.params)
                 self._fault = MetaoptError(f"The window is dropped: backward failed with {error!r}")
             raise
@@ -145,8 +167,7 @@ class Window:
                 self._fault = self._fault or error
             self.after_backward = False
         else:
-            is_final = schedule.is_last and self.group.size == 1 and not self.micro_batches
-            present = self._guard.present(may_be_edited=is_final)
+            present = self._guard.present(self._reducer.stamped, self.grad_is_final(schedule))
             if present and schedule.loss_scale is not None:
                 raise MetaoptError(
                     "step() found gradients from a plain loss.backward(), which does not scale "
@@ -154,14 +175,22 @@ class Window:
                 )
             weight = weight if present else 0.0
             self.agree_on_unit(weight, schedule)  # The other ranks may be asking in `backward`.
-            batch = MicroBatch(schedule, weight, weight, self.weight, self.used)
+            self._unweighted.note(weight)
+            weighting = self.weighting(weight, schedule, None)
+            batch = MicroBatch(schedule, weighting, self.weight, self.used)
             self._reducer.begin(batch)
             self._reducer.end()
             self._count(None, weight)
         self._reducer.before_step()
+        self._reducer.gradient_may_be_final &= self.grad_is_final(schedule)
         self.micro_batches += 1
         self._loss_scale = schedule.loss_scale or 1.0
         self.last_unit, self.unit = self.unit, None
+
+    def grad_is_final(self, schedule: Schedule) -> bool:
+        """Whether a plain backward pass now leaves the window's whole gradient in `.grad`."""
+        is_alone = self.group.size == 1 and self.meet is None
+        return is_alone and schedule.is_last and not self.micro_batches
 
     def checked(self, weight: float) -> float:
         if 0 <= weight < math.inf:
@@ -173,11 +202,15 @@ class Window:
         self._fault = error
         return 0.0
 
-    def agree_on_unit(self, weight: float, schedule: Schedule) -> float:
+    def has_shared_unit(self, schedule: Schedule) -> bool:
+        return self._has_float16 or schedule.loss_scale is not None
+
+    def agree_on_unit(self, weight: float, schedule: Schedule) -> float | None:
         """Ranks agree once for each micro-batch, though a failed `backward` may be tried again."""
+        if not self.has_shared_unit(schedule):
+            return None
         if self.unit is None or (self._reducer.group.size == 1 and not self.unit):
-            may_overflow = self._has_float16 or schedule.loss_scale is not None
-            self.unit = weighting.shared_unit(weight, self._reducer.group, may_overflow)
+            self.unit = largest_weight(weight, self._reducer.group)
         return self.unit
 
     def _count(self, loss: torch.Tensor | None, weight: float) -> None:
@@ -198,6 +231,8 @@ class Window:
             if not is_sound:
                 self._audit()
                 totals, _ = self._exchange(compression)
+            if self._carried is not None:
+                totals = self._with_carried_weight(totals)
             self.used = set(totals.used)
             self.items += totals.weight / self._topology.size("context")
             try:
@@ -217,23 +252,29 @@ class Window:
         if self.group.size == 1 and len(self._agreed) != len(self._table.params):
             self.accept_parameters()
         params, is_real = self._agreed, self.group.has_real_peers
-        # The gradient is the mean of those along the context axis, so each of them counts.
-        rank, pending = self._topology.rank, self._reducer.pending()
-        counts_batch = not (rank("pipeline") or rank("tensor")) or not is_real
+        pending = self._reducer.pending()
         own = [
-            self.weight * counts_batch,
+            self._own_term_of_weight(),
             self._fault is not None or len(params) != len(self._table.params),
             signed_sum(self.drift.facts_of_window(self.closed)),
             *self._loss_terms(),
             any(map(_has_user_hooks, self._table.optimizers)),
+            self._unweighted.were_seen,
+            saved_shares.take_note(),
             *map(self.used.__contains__, params),
             *map(pending.__contains__, params),
         ]
         vector = self.group.all_reduce(torch.from_numpy(np.array(own, dtype=np.float64)))
-        weight, doubts, drift, loss_gap, loss_size, hooks, *flags = vector.tolist()
+        weight, doubts, drift, loss_gap, loss_size, hooks, unweighted, savers, *flags = (
+            vector.tolist()
+        )
         self.has_step_hooks = hooks > 0
         if not is_real:
-            drift = loss_gap = 0.0
+            drift = loss_gap = unweighted = savers = 0.0
+        if 0 < savers < self.group.size:
+            raise MetaoptError(saved_shares.PROBLEM)
+        if unweighted:
+            self._unweighted.require_equal_weights(self.group)
         if abs(loss_gap) > _SAME_LOSS * loss_size and not (doubts or drift):
             raise ClusterError(
                 "Ranks that must read the same batch had different losses or weights, so the "
@@ -244,6 +285,23 @@ class Window:
         pending = set(itertools.compress(params, flags[len(params) :]))
         totals = Totals(weight, used, pending, self.factor / self._loss_scale, compression)
         return totals, not (doubts or drift)
+
+    def _own_term_of_weight(self) -> float:
+        """The gradient is the mean of those along the context axis, so each of them counts."""
+        rank = self._topology.rank
+        is_copy = (rank("pipeline") or rank("tensor")) and self.group.has_real_peers
+        return 0.0 if is_copy else self.weight
+
+    def _with_carried_weight(self, totals: Totals) -> Totals:
+        weight = self._carried.weight * self._topology.size("context") if self._carried else 0.0
+        return replace(totals, weight=totals.weight + weight)
+
+    def _with_carried(self, totals: Totals, reduced: Reduced) -> tuple[Totals, Reduced]:
+        assert self._carried is not None
+        used = {param for param in self._table.params if param.name in self._carried.used}
+        factor = totals.factor * self._loss_scale * self._topology.size("context") / totals.weight
+        reduced = self._carried.added_to(reduced, self._shards, factor)
+        return replace(totals, used=used.union(totals.used)), reduced
 
     def _loss_terms(self) -> tuple[float, float]:
         """Summed over ranks that read the same batch, the first is 0. The second is its scale."""
@@ -262,6 +320,9 @@ class Window:
         self.accept_parameters()
 
     def _run_with_replicas(self, update: Update, totals: Totals, reduced: Reduced | None) -> None:
+        if self._carried is not None and reduced is not None:
+            totals, reduced = self._with_carried(totals, reduced)
+            self.used = set(totals.used)
         if self.meet is not None:
             totals, reduced = mean_of_replicas(self.meet, self._shards, totals, reduced)
             self.used = set(totals.used)
@@ -292,6 +353,31 @@ class Window:
 
     # State
 
+    def sum_so_far(self) -> Carried:
+        """Collective. The open window's sum over the replica's ranks. The window stays as it is."""
+        self._audit()
+        params, pending = self._table.params, self._reducer.pending()
+        own = [self._own_term_of_weight(), *(p in s for s in (self.used, pending) for p in params)]
+        weight, *flags = self.group.all_reduce(torch.from_numpy(np.array(own, float))).tolist()
+        used, pending = (set(itertools.compress(params, flags[i:])) for i in (0, len(params)))
+        totals = Totals(weight, used, pending, 1 / self._loss_scale, Compression())
+        totals, sums = self._with_carried_weight(totals), {}
+        weight = totals.weight / self._topology.size("context")
+
+        def keep(reduced: Reduced | None) -> None:
+            if reduced is not None:
+                if self._carried is not None:
+                    reduced = self._with_carried(totals, reduced)[1]
+                for shard, gradient in reduced.gradients.items():
+                    sums[shard.name] = flat_view(gradient) * (reduced.factor * weight)
+
+        if weight:
+            terms, layout = self._reducer.state_dict(), self._reducer.layout()
+            self._reducer.reduce(totals, keep)
+            self._reducer.release()
+            self._reducer.load_state_dict(terms, layout)
+        return Carried(weight, sums, [])
+
     def state_dict(self) -> dict[str, Any] | None:
         """This rank's open window, if there is one."""
         if not self.micro_batches:
@@ -303,15 +389,17 @@ class Window:
             "scale": self._loss_scale,
             "used": sorted(param.name for param in self.used),
             "sum": self._reducer.state_dict(),
-        }
+        } | ({"carried": self._carried._asdict()} if self._carried else {})
 
     def load_state_dict(self, state: Mapping[str, Any] | None, layout: Names) -> None:
         """Replace the open window by one that was saved with `layout`. `None` empties it."""
         self._reducer.release()
         self._empty()
         if state is not None:
-            used = set(state["used"])
-            self.micro_batches, self.weight = state["micro_batches"], state["weight"]
+            self.micro_batches = state["micro_batches"]
+            self._carried = Carried(**state["carried"]) if "carried" in state else None
+        if state is not None and "sum" in state:
+            used, self.weight = set(state["used"]), state["weight"]
             self.losses = [
                 (x if x is None else torch.tensor(x, dtype=torch.float64), weight)
                 for x, weight in state.get("losses", ())

@@ -16,6 +16,7 @@ from torch.distributed.tensor import DTensor
 
 from metaopt import compat, torch_private
 from metaopt.errors import MetaoptError
+from metaopt.parameters import saved_shares
 from metaopt.parameters.placement import is_dtensor, is_sharded, local_tensor
 from metaopt.stage3.gatherer import Gatherer
 from metaopt.stage3.share import Share
@@ -176,6 +177,7 @@ class ShardedTensor(LazyTensor, compat.dtensor_base()):  # type: ignore[misc]
         return torch_private.as_dtensor(DTensor, self, local).requires_grad_(self.requires_grad)  # type: ignore[no-any-return]
 
     def __reduce_ex__(self, protocol: Any) -> Any:
+        saved_shares.note_save()
         return self.__deepcopy__({}).__reduce_ex__(protocol)
 
 

@@ -14,7 +14,6 @@ from tests.support.jobs import ENGINES, LARS, Job, accumulate, toggle
 from tests.support.oracle import Oracle
 
 SYNC = {"sync_batch_norm": True}
-# Each adds up to a power of two, so that half precision rounds as it does in the oracle.
 SIZES = {2: [(5, 11), (0, 16), (15, 1)], 3: [(3, 0, 13), (1, 7, 8), (16, 0, 0)]}
 
 
@@ -28,8 +27,21 @@ class Net(nn.Module):
     def forward(self, x, sizes=None):
         """With `sizes`, the linear layers round for each rank's rows by themselves."""
         for linear, norm in zip(self.linears, [*self.norms, nn.Identity()], strict=True):
-            x = norm(torch.cat([linear(rows) for rows in x.split(sizes or [len(x)])]).double())
+            parts = [of_own_mean(linear, rows) for rows in x.split(sizes)] if sizes else [linear(x)]
+            x = norm(torch.cat(parts).double())
         return x
+
+
+def of_own_mean(linear, rows):
+    """A rank rounds the gradient of the mean over its own rows, and not over all 16."""
+
+    def with_gradient_times(factor, tensor):
+        (copy := tensor.double() * 1).requires_grad_().register_hook(lambda g: g * factor)
+        return copy
+
+    share = (len(rows) or 16) / 16
+    inputs = [with_gradient_times(share, t).float() for t in (rows, linear.weight, linear.bias)]
+    return with_gradient_times(1 / share, nn.functional.linear(*inputs))
 
 
 def rows_of(step, ranks):

@@ -159,4 +159,4 @@ def test_a_collective_of_the_users_inside_backward(cluster, engine):
         return net
 
     hidden = []
-    check(cluster, Job(engine, model), loop)
+    check(cluster, Job(engine, model, loss=lambda *where: (regression(*where)[0], 3)), loop)

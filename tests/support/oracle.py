@@ -159,10 +159,10 @@ class Replica:
         unit = float(max(weight for _, weight in losses.values()))
         is_float16 = self.mode and self.half is torch.float16
         is_float16 = is_float16 or any(p.dtype is torch.float16 for p in twins.values())
-        unit = unit if is_float16 or len(self.ranks) == 1 else 1.0
         for rank, (loss, weight) in losses.items():
             if weight:
-                unit = float(weight) if step < self.job.released_steps else unit
+                if step < self.job.released_steps or not is_float16:
+                    unit = float(weight)
                 wide = loss.to(torch.promote_types(loss.dtype, torch.float32))
                 (wide * (float(weight) / unit * self.scale)).backward()
                 gradients = {p: twin.grad for p, twin in twins.items() if twin.grad is not None}

@@ -25,9 +25,10 @@ from metaopt.plugin import (
 class Amp(PrecisionTier):
     """Runs forward in half precision. Outputs keep their dtype.
 
-    In mode `autocast` so do the weights. The other two store the weights, and send weights and
-    gradients, in half precision. `master` updates a float32 copy of each shard. `memory_efficient`
-    keeps none, and rounds each update to bfloat16 up or down at random, which is right on average.
+    In mode `autocast` so do the weights, and those that come in half precision are updated through
+    a float32 copy of each shard. The other two modes store all weights, and send weights and
+    gradients, in half precision. `master` keeps such copies. `memory_efficient` keeps none, and
+    rounds each update to bfloat16 up or down at random, which is right on average.
 
     float16 would lose small gradients, so there the loss is scaled up. A dynamic scale shrinks
     when the gradient overflows, and grows after a run of windows in which it did not.
@@ -98,7 +99,8 @@ class Amp(PrecisionTier):
 
     @classmethod
     def configure_reducer(cls, settings: ReducerSettings, context: Context) -> ReducerSettings:
-        return replace(settings, half_weights=cls._half_weights(context))
+        half_weights = cls._half_weights(context) or cls._masters_for_halves(context)
+        return replace(settings, half_weights=half_weights)
 
     @classmethod
     def transform_model(cls, model: nn.Module, topology: Topology, context: Context) -> None:
@@ -106,15 +108,14 @@ class Amp(PrecisionTier):
         cast_forwards(model, context.device_type, cls._dtype(context), keep_fp32, half_weights)
 
     @classmethod
-    def warnings(cls, context: Context) -> list[str]:
-        dtypes = {p.dtype for p in context.model.parameters() if p.requires_grad}
-        halves = sorted(str(d).removeprefix("torch.") for d in dtypes if d.itemsize == 2)
-        if cls.config_in(context).mode != "autocast" or not halves:
-            return []
-        return [
-            f"the model's weights are {halves[0]}, and in mode 'autocast' they are updated in that "
-            "dtype, which rounds small steps away. Set amp_configs['mode'] to 'master'."
-        ]
+    def _masters_for_halves(cls, context: Context) -> HalfWeights | None:
+        """An update in half precision would round small steps away."""
+        parameters = sorted(context.model.parameters(), key=lambda p: not p.requires_grad)
+        halves = (p.dtype for p in parameters if p.dtype in (torch.float16, torch.bfloat16))
+        dtype, is_trained = next(halves, None), any(p.requires_grad for p in parameters)
+        if dtype is None or not (is_trained and context.reducer.half_weights):
+            return None
+        return HalfWeights(dtype, (), masters=True, only_halves=True)
 
     @classmethod
     def _half_weights(cls, context: Context) -> HalfWeights | None:

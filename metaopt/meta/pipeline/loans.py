@@ -53,23 +53,23 @@ class Loans:
         self._leaves[index] = local.requires_grad_(weight.requires_grad and torch.is_grad_enabled())
         self.borrowed[weight] = weight.from_local(local)
 
-    def collect(self, counts: bool) -> None:
-        """After a backward pass. The sum is kept in at least float32."""
+    def collect(self, factor: float) -> None:
+        """After a backward pass: add `factor` × its gradients, in at least float32."""
         for index, leaf in self._leaves.items():
             gradient, leaf.grad = leaf.grad, None
-            if gradient is None or not counts:
+            if gradient is None or not factor:
                 continue
             if index in self._sums:
-                self._sums[index].add_(gradient)
+                self._sums[index].add_(gradient, alpha=factor)
             else:
-                self._sums[index] = gradient.to_dense().to(_sum_dtype(leaf)).contiguous()
+                self._sums[index] = gradient.to_dense().to(_sum_dtype(leaf)).contiguous() * factor
 
     def wait(self) -> None:
         while self._transfers:
             self._transfers.pop()[0].wait()
 
-    def repay(self) -> list[tuple[torch.Tensor, torch.Tensor]]:
-        """Collective. Returns what this rank has lent, each with a gradient for it."""
+    def repay(self, divisor: float) -> list[tuple[torch.Tensor, torch.Tensor]]:
+        """Collective. Returns what this rank has lent, each with its sum over `divisor`."""
         self.wait()
         group, repaid = self._group, []
         for index, borrower in self._loans:
@@ -83,7 +83,7 @@ class Loans:
                     lent = self.lent[index]
                     gradient = torch.empty(lent.shape, dtype=_sum_dtype(lent), device=group.device)
                     group.start_receive(bytes_of(gradient), borrower).wait()
-                    repaid.append((lent, gradient.to(lent.dtype)))
+                    repaid.append((lent, gradient.div_(divisor).to(lent.dtype)))
         return repaid
 
 

@@ -80,7 +80,7 @@ class BatchRun:
                         self._finish(self._in_flight.pop((stage, part)))
                     case Action(kind, stage, part):
                         self._backward(stage, part, in_halves=kind == "inputs")
-            repaid = loans.repay()
+            repaid = loans.repay(self.passes.factor(self.passes.weight))
             if is_owed:
                 lent, gradients = zip(*repaid, strict=True) if repaid else ((), ())
                 self._pass(
@@ -127,7 +127,8 @@ class BatchRun:
         roots, gradients = [root for root, _ in used], [gradient for _, gradient in used]
         if in_halves and self.splits_backward:
             inputs = [leaf for leaf in flight.leaves if leaf is not None]
-            flight.finish = backward_for_inputs(roots, gradients, inputs)
+            with passes.run_for_inputs(flight.weight):
+                flight.finish = backward_for_inputs(roots, gradients, inputs)
         if flight.finish is None:
             self._pass(flight.weight, functools.partial(torch.autograd.backward, roots, gradients))
         if stage:
@@ -155,7 +156,7 @@ class BatchRun:
         self._passes_left -= 1
         with self.passes.run(weight, is_last=not self._passes_left):
             backward()
-        self._loans.collect(counts=weight > 0)
+        self._loans.collect(self.passes.factor(weight) if weight else 0.0)
 
     def _share_loss(self) -> torch.Tensor:
         group = self.model.group
