@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import builtins
 import math
-import warnings
 from collections.abc import Iterable, Iterator, Sequence, Sized
 from datetime import timedelta
 from typing import Any, TypeVar, overload
@@ -19,7 +18,7 @@ from metaopt.cluster.sampler import Samplers, ShareSampler
 from metaopt.cluster.seat import Seat
 from metaopt.comm import autograd
 from metaopt.comm.process_groups import ProcessGroups
-from metaopt.errors import ClusterError, StrategyWarning
+from metaopt.errors import ClusterError, MetaoptError
 from metaopt.topology import Topology
 from metaopt.torch_private import never_compiled
 
@@ -61,7 +60,6 @@ class Cluster:
         self._everyone = self._groups.everyone
         self._topology: Topology | None = None
         self._readers: Sequence[int] = range(self.world_size)
-        self._warned_of_detaching = False
         self._replay = Replay(device)
         self._seat = seat
         replica, replicas = seat[:2] if seat else (0, 1)
@@ -88,7 +86,7 @@ class Cluster:
 
     @property
     def replaying(self) -> bool:
-        """Whether the current batch of `iterate` is a repeat, which metrics should leave out."""
+        """Whether the current batch of `iterate` is a repeat, which your own sums should skip."""
         return self._replay.active
 
     def print(self, *args: Any, **kwargs: Any) -> None:
@@ -102,16 +100,20 @@ class Cluster:
         self._everyone.all_reduce(torch.zeros(1, device="cpu"))
 
     @overload
-    def mean(self, value: float, weight: float | torch.Tensor = 1.0) -> float: ...
+    def mean(self, value: float, weight: float | torch.Tensor | None = None) -> float: ...
     @overload
-    def mean(self, value: torch.Tensor, weight: float | torch.Tensor = 1.0) -> torch.Tensor: ...
+    def mean(
+        self, value: torch.Tensor, weight: float | torch.Tensor | None = None
+    ) -> torch.Tensor: ...
     @never_compiled
-    def mean(self, value: Any, weight: Any = 1.0) -> Any:
+    def mean(self, value: Any, weight: Any = None) -> Any:
         """Collective. The weighted mean over data ranks of a number, or of a tensor's elements.
 
-        A value of weight 0 is left out even if it is NaN. With no weight at all the mean is NaN.
+        By default a rank has weight 1, or 0 while `iterate` repeats a batch for it. A value of
+        weight 0 is left out even if it is NaN. If all weights are 0, the mean is NaN.
         """
         local = torch.as_tensor(value, dtype=torch.float64).detach().tolist()
+        weight = not self._samplers.is_repeating if weight is None else weight
         shares = self._of_each_batch((local, float(weight)))
         values = [torch.tensor(share[0], dtype=torch.float64, device="cpu") for share in shares]
         weights = [share[1] for share in shares]
@@ -132,29 +134,34 @@ class Cluster:
         return mean.to(value.device, value.dtype if value.is_floating_point() else torch.float64)
 
     @never_compiled
-    def gather(self, tensor: torch.Tensor, grad: bool | None = None) -> torch.Tensor:
+    def gather(
+        self, tensor: torch.Tensor, grad: bool | None = None, *, repeats: bool = False
+    ) -> torch.Tensor:
         """Collective. The tensors of all data ranks in order, joined along their first dimension.
 
-        They may differ in that dimension. A 0-dim tensor counts as one row.
+        They may differ in that dimension. A 0-dim tensor counts as one row. A rank for which
+        `iterate` repeats a batch gives no rows, unless `repeats` is true.
 
         With `grad=True` it joins those of this rank's replica, and gradients flow back to the rank
-        that each row came from, so all of them must run backward. Otherwise the result is detached.
+        that each row came from, so all of them must run backward. With `grad=False` the result is
+        detached. By default, gradients flow if any rank's tensor requires them.
         """
         rows = torch.atleast_1d(tensor)
+        rows = rows[:0] if self._samplers.is_repeating and not repeats else rows
+        if grad is None:
+            needs_grad = tensor.requires_grad and torch.is_grad_enabled()
+            grad = bool(self._everyone.largest([needs_grad])[0])
+            if grad and self._topology is not None and self._topology.size("replica") > 1:
+                raise MetaoptError(
+                    "cluster.gather got a tensor that requires grad, but no gradient flows between "
+                    "replicas. If a loss depends on the result, pass grad=True to gather inside "
+                    "this replica. If none does, pass grad=False."
+                )
         if grad:
             return self._gather_with_gradient(rows)
         # A copy, because a view would be sent with all of its storage.
         parts = self._of_each_batch(rows.detach().to("cpu", copy=True))
         _require_equal("cluster.gather needs one kind of row", list(map(_kind_of_row, parts)))
-        loses_gradient = grad is None and tensor.requires_grad and torch.is_grad_enabled()
-        if loses_gradient and not self._warned_of_detaching:
-            self._warned_of_detaching = True
-            warnings.warn(
-                "cluster.gather detached a tensor that requires grad. If a loss depends on the "
-                "result, pass grad=True. If none does, pass grad=False.",
-                StrategyWarning,
-                stacklevel=2,
-            )
         return torch.cat(parts).to(tensor.device)
 
     def sampler(self, dataset: Sized, shuffle: bool = True, seed: int = 0) -> ShareSampler:

@@ -9,6 +9,9 @@ from typing import Any
 import numpy as np
 import torch
 
+_STREAM = 0x6D657461
+"""The upper half of a forked stream's seed, which a generator keeps in its state."""
+
 
 def generator_states(device: torch.device) -> dict[str, Any]:
     version, words, gauss = random.getstate()
@@ -39,26 +42,31 @@ def restore_torch_generators(states: dict[str, Any], device: torch.device) -> No
         torch.cuda.set_rng_state(states["cuda"], device)
 
 
+def is_in_stream() -> bool:
+    """Whether torch's generator is in a fork's stream, as it is again in a recomputation."""
+    return torch.default_generator.initial_seed() >> 32 == _STREAM
+
+
 class ForkedGenerators:
     """Gives torch's generators other streams for a while, which follow from their state now.
 
     Ranks whose generators are alike draw the same numbers under the same key.
     """
 
-    def __init__(self, device: torch.device) -> None:
+    def __init__(self, device: torch.device, notes_draws: bool = True) -> None:
         self._generators = [torch.default_generator]
         if device.type == "cuda":
             self._generators.append(torch.cuda.default_generators[device.index or 0])
         self._states = [generator.get_state() for generator in self._generators]
         self._base = zlib.crc32(self._states[0].numpy().data)
-        self._seeded = self._states
+        self._seeded, self._notes_draws = self._states, notes_draws
         self.has_drawn = False
-        """Whether anything drew from one of the streams."""
+        """Whether anything drew from one of the streams. It needs `notes_draws`."""
 
     def seed(self, *key: int) -> None:
         """Start the stream of this key."""
         self._note_draws()
-        seed = zlib.crc32(repr(key).encode(), self._base)
+        seed = _STREAM << 32 | zlib.crc32(repr(key).encode(), self._base)
         self._seeded = [generator.manual_seed(seed).get_state() for generator in self._generators]
 
     @contextlib.contextmanager
@@ -79,4 +87,5 @@ class ForkedGenerators:
 
     def _note_draws(self) -> None:
         pairs = zip(self._generators, self._seeded, strict=True)
-        self.has_drawn = self.has_drawn or not all(g.get_state().equal(s) for g, s in pairs)
+        if self._notes_draws and not self.has_drawn:
+            self.has_drawn = not all(g.get_state().equal(s) for g, s in pairs)

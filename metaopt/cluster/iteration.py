@@ -23,6 +23,7 @@ def iterate(
     loader: Iterable[Batch], group: Group, replay: Replay, samplers: Samplers
 ) -> Iterator[Batch]:
     """Collective. See `Cluster.iterate`."""
+    samplers.end_repeat()
     # While every rank is known to have a batch, they need not ask each other.
     certain = _start_pass(loader, group)
     longest, last = _longest_of_replicas(loader, samplers, needs_batch=not certain)
@@ -44,9 +45,11 @@ def iterate(
             if last is _END:
                 raise ClusterError("The loader has a length above 0, but gave no batch.")
             replay.begin()
+            samplers.begin_repeat()
             try:
                 yield last
             finally:
+                samplers.end_repeat()
                 replay.end()
 
 

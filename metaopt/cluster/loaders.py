@@ -4,12 +4,14 @@ from __future__ import annotations
 
 import contextlib
 import copy
+import functools
 from collections.abc import Iterable, Iterator, Sequence
 from typing import Any, TypeVar
 
 import torch
 from torch.utils import data
 
+from metaopt.cluster.plain_loop import fixed_batch_size
 from metaopt.cluster.progress import as_indices
 from metaopt.cluster.sampler import Pass, Samplers, ShareSampler
 
@@ -72,6 +74,7 @@ class _Counter(Iterator[Any]):
         self._sampler, self._source = sampler, _index_source(loader)
         self._batch_size = _fixed_batch_size(loader, sampler)
         self._pass: Pass | None = None
+        self._is_ordered = getattr(loader, "in_order", True) or not loader.num_workers
 
         at_snapshot, since_snapshot = _settle_loader_state(loader, sampler)
         if at_snapshot or since_snapshot:
@@ -104,6 +107,8 @@ class _Counter(Iterator[Any]):
         self._pass = None
 
     def _used(self, own: Pass) -> int | torch.Tensor | None:
+        if not self._is_ordered:
+            return None
         if self._batch_size is not None:
             return min(own.drawn, own.skipped + self._count * self._batch_size)
         if len(self._log) < self._count:
@@ -143,14 +148,21 @@ class _Recorder:
 
 
 def _uncounted(loader: Iterable[Batch], samplers: Samplers) -> Iterator[Batch]:
-    """If the loader turns out to read a sampler, that one can't know what the loop has used."""
-    before = [(sampler, sampler._pass) for sampler in samplers.live()]
+    """It may wrap a DataLoader, whose position holds if the loop has had all of its batches."""
+    count = 0
+
+    def used(own: Pass, earlier: int) -> int | None:
+        batches = own.loop and own.loop.batches(own.drawn - own.skipped)
+        return own.used_by_loop() if batches == count - earlier else None
+
+    before = {sampler: sampler._open_pass() for sampler in samplers.live()}
     for batch in loader:
-        while before:
-            sampler, former = before.pop()
-            if sampler._pass is not None and sampler._pass is not former:
-                sampler._pass.used = lambda _: None
+        for sampler, former in before.items():
+            if (own := sampler._open_pass()) is not None and own is not former:
+                own.used = functools.partial(used, earlier=count)
+        count += 1
         yield batch
+        before = {sampler: sampler._open_pass() for sampler in samplers.live()}
 
 
 def _settle_loader_state(loader: Any, sampler: ShareSampler) -> tuple[int, int]:
@@ -185,10 +197,8 @@ def _index_source(loader: Any) -> Any:
 def _fixed_batch_size(loader: Any, sampler: ShareSampler) -> int | None:
     """How many of the sampler's items, in its order, make a batch. `None` if that is not known."""
     source = _index_source(loader)
-    if source is sampler:
-        return 1 if isinstance(loader, data.DataLoader) else None
+    if source is sampler and not isinstance(loader, data.DataLoader):
+        return None
     # A StatefulDataLoader passes the sampler its state only through its own kind of BatchSampler.
-    package = "torchdata" if hasattr(loader, "next_iter_state") else "torch"
-    if isinstance(source, data.BatchSampler) and source.sampler is sampler:
-        return source.batch_size if source.__iter__.__module__.startswith(f"{package}.") else None
-    return None
+    package = "torchdata." if hasattr(loader, "next_iter_state") else "torch."
+    return fixed_batch_size(source, sampler, (package,))

@@ -15,7 +15,8 @@ class Replay:
 
     def __init__(self, device: torch.device) -> None:
         self._device = device
-        self.models: weakref.WeakSet[nn.Module] = weakref.WeakSet()
+        self.models: weakref.WeakKeyDictionary[nn.Module, bool] = weakref.WeakKeyDictionary()
+        """Each with whether its forward draws from generators of its own."""
         self.active = False
         self._saved: list[tuple[nn.Module, str, torch.Tensor, torch.Tensor]] = []
 
@@ -39,7 +40,9 @@ class Replay:
                     setattr(module, name, buffer)
         # What dropout draws depends on the batch, and a resumed rank may repeat another one.
         # Python's and NumPy's generators go on, since ranks may rely on drawing alike from them.
-        restore_torch_generators(self._generators, self._device)
+        # So do torch's, if the ranks have them in common and the model draws from others.
+        if not any(self.models.values()):
+            restore_torch_generators(self._generators, self._device)
         self.active, self._saved = False, []
 
     @contextlib.contextmanager

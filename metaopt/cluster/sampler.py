@@ -14,11 +14,19 @@ from typing import Any
 import torch
 from torch.utils.data import Sampler
 
+from metaopt.cluster.plain_loop import PlainLoop
 from metaopt.cluster.progress import Position, Progress, Usage, merge, remaining
-from metaopt.errors import StrategyWarning
+from metaopt.errors import CheckpointError, StrategyWarning
 
 _Identity = tuple[int, bool, int]
 """The data set's size, `shuffle` and `seed`."""
+
+_FOR_AN_EXACT_POSITION = (
+    "For an exact position, pass the DataLoader itself to cluster.iterate, keep cluster.sampler in "
+    "an attribute of its batch sampler, and have that yield the sampler's indices unchanged. A "
+    "batch sampler that restores its own state needs a StatefulDataLoader, and workers must keep "
+    "their batches in order. Or save between two epochs."
+)
 
 
 @dataclasses.dataclass
@@ -34,8 +42,14 @@ class Pass:
     drawn: int
     used: Callable[[Pass], int | torch.Tensor | None] = lambda own: own.drawn
     """`iterate` replaces it, since loaders draw ahead of the loop. `None` means not known."""
+    loop: PlainLoop | None = None
+    """Set if a DataLoader reads it outside `iterate`."""
     deferred: bool = False
     """Whether it began inside `Samplers.preserved`, and counts only once it is read further."""
+
+    def used_by_loop(self) -> int | None:
+        items = self.loop.items(self.drawn - self.skipped) if self.loop else None
+        return None if items is None else self.skipped + items
 
     def position(self) -> Position:
         used = self.used(self)
@@ -45,6 +59,8 @@ class Pass:
 
 class ShareSampler(Sampler[int]):
     """Gives each index to exactly one rank. Shares differ in length by one at most."""
+
+    _on_pass: Callable[[], None] | None = None
 
     def __init__(self, size: int, rank: int, world_size: int, shuffle: bool, seed: int) -> None:
         self._identity = (size, bool(shuffle), seed)
@@ -59,6 +75,8 @@ class ShareSampler(Sampler[int]):
         """Set if the loader resumes by itself. The next pass then repeats the interrupted one,
         less this many items."""
         self._pass: Pass | None = None
+        self._fetched: Pass | None = None
+        """The last pass, whose batches a loader's workers may still be handing over."""
         self._hold_pass = False
         """Set by `iterate`, whose loop is still in the pass when the indices have run out."""
         self._batches: list[Any] = []
@@ -67,7 +85,10 @@ class ShareSampler(Sampler[int]):
     def set_epoch(self, epoch: int) -> None:
         """Choose the order of the next pass. Without it, each pass follows on from the last."""
         if epoch != self.epoch:
-            self.epoch, self._progress, self._skip = epoch, None, None
+            self.epoch, self._progress, self._skip, self._fetched = epoch, None, None, None
+
+    def __getstate__(self) -> dict[str, Any]:
+        return vars(self) | {"_on_pass": None, "_fetched": None}  # A copy is no part of the job.
 
     def __len__(self) -> int:
         if self._progress is None:
@@ -77,6 +98,10 @@ class ShareSampler(Sampler[int]):
     def __iter__(self) -> Iterator[int]:
         # A generator, because a DataLoader with workers makes iterators that it never reads.
         self._enter(own := self._next_pass())
+        if not self._hold_pass and (loop := PlainLoop.reading(self)):
+            own.loop, own.used = loop, Pass.used_by_loop
+        if self._on_pass is not None:
+            self._on_pass()
         try:
             for index in own.indices[own.skipped :].tolist():
                 if own.deferred:
@@ -86,7 +111,7 @@ class ShareSampler(Sampler[int]):
                 yield index
         finally:
             if self._pass is own and not self._hold_pass:
-                self._pass = None
+                self._pass, self._fetched = None, own
 
     @contextlib.contextmanager
     def _as_first_rank(self) -> Iterator[None]:
@@ -120,10 +145,7 @@ class ShareSampler(Sampler[int]):
         elif self._progress is not None and not self._progress.exact:
             warnings.warn(
                 "This epoch resumes after the last item that its loader had fetched, so items that "
-                "were fetched ahead of the loop are left out of it. For an exact position, pass "
-                "the DataLoader itself to cluster.iterate, keep cluster.sampler in an attribute "
-                "of its batch sampler, and have that yield the sampler's indices unchanged. A "
-                "batch sampler that restores its own state needs a StatefulDataLoader.",
+                f"were fetched ahead of the loop are left out of it. {_FOR_AN_EXACT_POSITION}",
                 StrategyWarning,
                 stacklevel=3,
             )
@@ -131,7 +153,7 @@ class ShareSampler(Sampler[int]):
         return Pass(self.epoch, earlier, usage, self._remaining(earlier, usage), skip, skip)
 
     def _enter(self, own: Pass) -> None:
-        self._pass, self.epoch = own, own.epoch + 1
+        self._pass, self._fetched, self.epoch = own, None, own.epoch + 1
         self._progress, self._skip, self._restored = None, None, False
 
     def _used_so_far(self) -> tuple[list[list[Usage]], Usage]:
@@ -148,16 +170,20 @@ class ShareSampler(Sampler[int]):
         # A copy, so that the pass does not keep the other ranks' indices in memory.
         return remaining(order, earlier, usage, self._rank, self._world_size).clone()
 
+    def _open_pass(self) -> Pass | None:
+        last = self._fetched
+        return last if last and last.loop and last.loop.is_ahead else self._pass
+
     def _position(self) -> Position:
-        if self._pass is not None:
-            return self._pass.position()
+        if (own := self._open_pass()) is not None:
+            return own.position()
         if self._progress is None:
             return Position(self.epoch, [], None)
         return Position(self.epoch, *self._used_so_far(), self._progress.exact)
 
     def _restore(self, epoch: int, progress: Progress | None) -> None:
         self.epoch, self._progress, self._restored = epoch, progress, True
-        self._pass = self._skip = None
+        self._pass = self._fetched = self._skip = None
 
 
 class Samplers:
@@ -169,9 +195,17 @@ class Samplers:
         """How many jobs like this one share the data, under `elastic`."""
         self.saved_replicas = 1
         """The same for the next `restore`, which takes all of them to have read equally far."""
+        self.is_repeating = False
+        """Whether the latest batch that this rank has read is one that `iterate` repeats."""
         self._made: list[weakref.ref[ShareSampler]] = []
         self._unclaimed: dict[_Identity, list[ShareSampler]] = {}
         """Restored samplers that the script has not made again yet, oldest first."""
+
+    def begin_repeat(self) -> None:
+        self.is_repeating = True
+
+    def end_repeat(self) -> None:
+        self.is_repeating = False
 
     def live(self) -> list[ShareSampler]:
         """Oldest first."""
@@ -181,6 +215,7 @@ class Samplers:
         if self._unclaimed.get(sampler._identity):
             sampler = self._unclaimed[sampler._identity].pop(0)
         sampler._rank, sampler._world_size = self.share
+        sampler._on_pass = self.end_repeat
         self._made = [weakref.ref(each) for each in [*self.live(), sampler]]
         return sampler
 
@@ -197,8 +232,10 @@ class Samplers:
         Asked for its state before its first pass, a `StatefulDataLoader` starts that pass.
         """
         before = [(sampler, dict(vars(sampler))) for sampler in self.live()]
+        was_repeating = self.is_repeating
         with torch.random.fork_rng(devices=[]):
             yield
+        self.is_repeating = was_repeating
         for sampler, fields in before:
             if sampler.epoch != fields["epoch"] or sampler._pass is not fields["_pass"]:
                 if sampler._pass is not None:
@@ -212,6 +249,15 @@ class Samplers:
         for sampler in self._all():
             positions[sampler._identity].append(sampler._position())
         return dict(positions)
+
+    def require_exact_positions(self) -> None:
+        """After a save."""
+        if any((own := each._open_pass()) and not own.position().exact for each in self.live()):
+            raise CheckpointError(
+                "The checkpoint is saved, but it is not known which of the items that the loader "
+                "has fetched have reached the loop, so a resumed epoch would leave some out. "
+                + _FOR_AN_EXACT_POSITION
+            )
 
     def restore(self, saved: Sequence[Mapping[_Identity, Any]]) -> None:
         """From every saved data rank's `positions`. A later sampler gets its own when made."""
