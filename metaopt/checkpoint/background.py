@@ -16,7 +16,7 @@ class BackgroundSave(Future[None]):
 
     def __init__(self) -> None:
         super().__init__()
-        self._is_handled = False
+        self.is_handled = False
         self.set_running_or_notify_cancel()  # One rank alone must not cancel a collective.
 
     def run(self, write: Callable[[], None]) -> None:
@@ -33,7 +33,7 @@ class BackgroundSave(Future[None]):
 
     def exception(self, timeout: float | None = None) -> BaseException | None:
         error = super().exception(timeout)
-        self._is_handled = True
+        self.is_handled = True
         return error
 
     def result(self, timeout: float | None = None) -> None:
@@ -41,6 +41,6 @@ class BackgroundSave(Future[None]):
         super().result()
 
     def _report_if_unhandled(self) -> bool:
-        if is_unhandled := not self._is_handled:
+        if is_unhandled := not self.is_handled:
             print(f"error: The last save failed: {self.exception()}", file=sys.stderr)
         return is_unhandled

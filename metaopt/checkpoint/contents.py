@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Set
 from typing import Any
 
 import torch
@@ -39,16 +39,24 @@ class Contents:
         self.buffers = {key: value for key, value in state.items() if key not in weights}
         self.keys: dict[str, str] = {}
         """The parameter behind each key of the model's state dict. Tied keys share one."""
+        self._of_model = set(model.parameters())
+        """bitsandbytes' scales are not among them."""
+        self._owners: dict[str, torch.Tensor] = {}
         for key, weight in weights.items():
             parts = {key: weight} if table.find(weight) else dict(_plain_tensors(key, weight))
             if key not in parts:
                 names.pop(weight, None)
             self.keys |= {inner: names.setdefault(part, inner) for inner, part in parts.items()}
+            self._owners |= {self.keys[inner]: weight for inner in parts}
         self.parameters = {name: parameter for parameter, name in names.items()}
-        self.never_trained = [
-            name for name, p in self.parameters.items() if not (p.requires_grad or table.find(p))
+
+    def frozen_among(self, unchanged: Set[torch.Tensor]) -> list[str]:
+        """The names of these parameters, but for those that another optimizer may be training."""
+        return [
+            name
+            for name, owner in self._owners.items()
+            if not owner.requires_grad and (owner in unchanged or owner not in self._of_model)
         ]
-        """One that takes gradients may be trained by another optimizer."""
 
 
 def _plain_tensors(key: str, tensor: torch.Tensor) -> Iterator[tuple[str, torch.Tensor]]:

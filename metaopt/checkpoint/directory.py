@@ -14,6 +14,8 @@ from metaopt.parameters.placement import Split
 
 OTHER_STATE = "other state"
 """The kind of a piece that is the state of one shard, and is not shaped like its weight."""
+WINDOW = "window"
+"""The kind of a piece of the sum of an open window."""
 
 
 class Piece(NamedTuple):

@@ -18,15 +18,18 @@ from metaopt.checkpoint.contents import Contents
 from metaopt.checkpoint.files import MANIFEST, Missing, read_manifest
 from metaopt.checkpoint.load_model import OFFER, SavedWeights, load_buffers, misfit
 from metaopt.checkpoint.load_optimizers import SavedOptimizers
+from metaopt.checkpoint.load_window import carried_window
 from metaopt.checkpoint.location import Location
 from metaopt.checkpoint.paths import locate
 from metaopt.checkpoint.reader import Reader
+from metaopt.checkpoint.replicas import standing_in
 from metaopt.checkpoint.save import patience_of, require_composed, writer_of
 from metaopt.checkpoint.snapshot import rule_of
 from metaopt.checkpoint.sources import Sources
 from metaopt.cluster import Cluster, init
 from metaopt.comm.agreement import together
 from metaopt.comm.layout import flat_view
+from metaopt.elastic.standing import Standing
 from metaopt.errors import CheckpointError, MetaoptError, StrategyWarning
 from metaopt.plugin.base import MetaOptimizer
 from metaopt.runtime.optimizer import ComposedOptimizer
@@ -63,9 +66,10 @@ def load_from(
     with torch.no_grad(), cluster._replay.paused():
         with together(cluster._everyone, {"weights_only": str(weights_only)}):
             require_composed(model, optimizer, "load")
-            optimizer._catch_up(admit=weights_only)
+            optimizer._catch_up(replaces_state=not weights_only)
         manifest = _shared_manifest(folder, cluster)
-        if optimizer._healing is not None and optimizer._healing.has_just_joined:
+        standing, link = standing_in(manifest), optimizer._job.link
+        if optimizer._healing is not None and optimizer._healing.has_joined_since(standing):
             with together(cluster._everyone):
                 return Reader(folder, manifest).value(0, "extra")
         with together(cluster._everyone, {"the checkpoint that they found": manifest["data"]}):
@@ -76,13 +80,15 @@ def load_from(
             with together(cluster._everyone):
                 restoration.run_user_code(undo)
             undo.pop_all()
+        link.is_partly_loaded = True
         try:
             with together(cluster._everyone):
-                restoration.commit()
+                restoration.commit(standing)
         except CheckpointError as error:  # Not `Damaged`, after which `resume` would go on.
             raise CheckpointError(
                 f"{error} The run is partly loaded, so it must not go on."
             ) from error
+        link.is_partly_loaded = False
     for remark in restoration.remarks:
         warnings.warn(f"{folder}: {remark}", StrategyWarning, stacklevel=3)
     return restoration.extra
@@ -165,7 +171,7 @@ class _Restoration:
         except Exception as error:
             raise misfit(self._reader, f"a load_state_dict raised {error!r:.300}") from error
 
-    def commit(self) -> None:
+    def commit(self, standing: Standing | None) -> None:
         job = self._job
         if self._weights_only:
             self.weights.apply()
@@ -193,7 +199,8 @@ class _Restoration:
         for scheduler, (_, behind) in zip(self._run.schedulers, self._schedulers, strict=True):
             scheduler._resume(behind)
         if job.membership is not None:
-            job.membership.note_load()
+            job.membership.note_load(standing)
+        self._run.unclaimed, job.table.was_loaded = self._unclaimed, False
         self._optimizer._resumed()
 
     def _check_optimizer(self) -> None:
@@ -214,10 +221,11 @@ class _Restoration:
             )
         keys = reader.own(self._sources.twin)["values"]
         there = {key.removeprefix("tracked/") for key in keys if key.startswith("tracked/")}
+        self._unclaimed: dict[str, Any] = {}
         for name in sorted(there - run.tracked.keys()):
-            self.remarks.append(
-                f"it holds {name!r}, which is not loaded. Call track before you load."
-            )
+            self.remarks.append(f"it holds {name!r}, which is not loaded until you track it.")
+            for rank in self._sources.of(f"tracked/{name}", Scope.DATA_RANK):
+                self._unclaimed[name] = reader.value(rank, f"tracked/{name}")
         for name in sorted(run.tracked.keys() - there):
             self.remarks.append(f"it holds nothing for {name!r}, which starts afresh.")
 
@@ -264,14 +272,17 @@ class _Restoration:
         """All that depends on which shards this rank has."""
         reader, sources, job = self._reader, self._sources, self._job
         self._optimizers = SavedOptimizers(reader, sources, job)
+        count, layout = reader.summary["micro_batches"], sources.place["layout"]
         window = reader.value(sources.twin, "window") if sources.same_layout else None
-        if (dropped := reader.summary["micro_batches"]) and not sources.same_layout:
-            self.remarks.append(
-                f"the {dropped} micro-batches of its open window are dropped, since the ranks, the "
-                "sharding or the set of trainable parameters have changed."
-            )
+        if count and not sources.same_layout:
+            window = carried_window(reader, sources, job)
+            if window is None:
+                self.remarks.append(
+                    f"the {count} micro-batches of its open window are dropped, since metaopt 0.1 "
+                    "saved them in a form that fits only the same ranks and sharding."
+                )
         self._sharded_changes: list[Change] = [
-            functools.partial(job.window.load_state_dict, window, sources.place["layout"]),
+            functools.partial(job.window.load_state_dict, window, layout),
             *self._read(self._run.of_members()),
         ]
 

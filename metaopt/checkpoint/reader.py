@@ -13,6 +13,7 @@ from metaopt.checkpoint.earlier_versions import RecordReader, read_earlier
 from metaopt.checkpoint.location import Location
 from metaopt.checkpoint.storage import BlockCache, TensorReader, bytes_of
 from metaopt.comm.codec import decode
+from metaopt.comm.tensors import mean_of_rows
 from metaopt.parameters.placement import Placement
 
 
@@ -115,14 +116,15 @@ class Reader:
         return torch.stack(copies).mean(0), True
 
     def state_dict(self) -> dict[str, Any]:
-        """What is saved of the plain model's: the replicas' mean weights, and rank 0's buffers."""
+        """What is saved of the plain model's, with the mean of what the ranks differ in."""
         state = {}
         for key, name in self.summary["keys"].items():
             if "checksum" not in (saved := self.summary["parameters"][name]):
                 shape = torch.Size(saved["shape"])
                 whole = Placement(shape, tuple(range(len(shape))))
                 state[key] = self.weight(name, whole, whole.stored, None)[0].view(shape)
-        return state | dict(self.value(0, "buffers"))
+        views = [self.value(rank, "buffers") for rank in self.readers]
+        return state | {key: _mean([view.get(key) for view in views]) for key in views[0]}
 
     def verify(self, ranks: Iterable[int]) -> int:
         """Check what these ranks wrote and this reader has not read. Returns the bytes of all."""
@@ -174,6 +176,13 @@ def unflatten(flat: torch.Tensor, shape: Sequence[int], order: Sequence[int]) ->
     """The tensor whose memory is `flat`, with its dimensions running in `order`."""
     order = list(order)
     return flat.view([shape[d] for d in order]).permute([order.index(d) for d in range(len(order))])
+
+
+def _mean(values: list[Any]) -> Any:
+    first = values[0]
+    if not all(isinstance(each, torch.Tensor) and each.shape == first.shape for each in values):
+        return first
+    return mean_of_rows(torch.stack(values)).to(first.dtype)
 
 
 def _records(index: dict[str, Any]) -> dict[tuple[str, str, int], Any]:

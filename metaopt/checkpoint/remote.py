@@ -79,6 +79,8 @@ class Store:
         system, timeout = self.opened[0], self.timeout * requests
         if system.async_impl:
             options["timeout"] = timeout
+        else:  # Not all of these take the option that turns their cache of listings off.
+            system.dircache.clear()
         try:
             return getattr(system, method)(*args, **options)
         except FileNotFoundError:
@@ -88,6 +90,8 @@ class Store:
         except fsspec.FSTimeoutError:
             raise Unreachable(f"{self} can't be reached: no answer in {timeout:g} s.") from None
         except Exception as error:
+            if isinstance(error, OSError) and str(error).startswith("Forbidden"):  # gcsfs's 403.
+                raise PermissionError(errno.EACCES, self._reason(error)) from None
             kind = _Refused if isinstance(error, OSError) else Unreachable
             raise kind(f"{self} can't be reached: {self._reason(error)}.") from None
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import os
 import re
 import warnings
@@ -21,11 +22,12 @@ from metaopt.checkpoint.ownership import Folder
 from metaopt.checkpoint.paths import label_of, locate
 from metaopt.checkpoint.remote import Unreachable
 from metaopt.checkpoint.save import (
+    Target,
     is_writer,
     nothing_to_save,
     patience_of,
     require_composed,
-    save_then,
+    save_to,
     writer_of,
 )
 from metaopt.cluster import Cluster, init
@@ -67,34 +69,25 @@ class Checkpoints:
         """Collective. Like `metaopt.save`. Old checkpoints go only once the new one is complete."""
         cluster = init()
         writer = writer_of(cluster)
-        writer.finish()
-        if not is_writer(optimizer, cluster):
-            return nothing_to_save(blocking)
-        root = locate(self.root, patience_of(cluster))
-        with together(cluster._everyone, {"the checkpoint's folder": self._label}):
-            require_composed(model, optimizer, "save")
-            claim = _keep_alive(claim_on(root), optimizer)
-            takes_turns = optimizer._job.membership is not None
-            name = _reserve(root, claim, writer.job, takes_turns) if cluster.is_main else ""
-        if not (name := cluster._everyone.gather_objects(name)[0]):
-            message = f"Another replica is saving to {root}, so this checkpoint is left out."
-            warnings.warn(message, StrategyWarning, stacklevel=2)
-            return nothing_to_save(blocking)
-        return save_then(
-            root / name,
-            name,
-            model,
-            optimizer,
-            extra,
-            blocking,
-            self._frozen,
-            lambda: self._prune(claim, takes_turns),
-        )
+        with writer.after_last_save():
+            if not is_writer(optimizer, cluster):
+                return nothing_to_save(blocking)
+            root = locate(self.root, patience_of(cluster))
+            with together(cluster._everyone, {"the checkpoint's folder": self._label}):
+                require_composed(model, optimizer, "save")
+                claim = _keep_alive(claim_on(root), optimizer)
+                is_replica = optimizer._job.membership is not None
+                name = _reserve(root, claim, writer.job, is_replica) if cluster.is_main else ""
+            name = cluster._everyone.gather_objects(name)[0]
+            prune = functools.partial(self._prune, claim, is_replica)
+            target = Target(root / name, name, functools.partial(_newest_manifest, claim), prune)
+            return save_to(target, model, optimizer, extra, blocking, self._frozen)
 
     def resume(self, model: nn.Module, optimizer: ComposedOptimizer) -> Any:
-        """Collective. Load the newest good checkpoint and return its `extra`, or `None` if none is.
+        """Collective. Load the newest good checkpoint, and return its `extra`.
 
-        A damaged one is passed over with a warning. One that is sound but does not fit is an error.
+        It returns `None` if the root has no checkpoint. A damaged one is passed over with a
+        warning. It is an error if all are damaged, or if the newest good one does not fit.
         """
         cluster = init()
         writer_of(cluster).finish()
@@ -135,24 +128,22 @@ class Checkpoints:
                 for name in found.keys() if cluster.is_main else ():
                     if _pin_of(name) not in root.entries():
                         (root / _pin_of(name)).write([])
-            _warn_or_raise(
-                optimizer,
-                f"No checkpoint in {root} can be read ({', '.join(found)}), so TRAINING WOULD "
-                "START FROM THE BEGINNING. If they are still being copied, stop this job and start "
-                "it again afterwards. They will not be removed.",
+            raise CheckpointError(
+                f"No checkpoint in {root} can be read ({', '.join(found)}). If they are still "
+                "being copied, start this job again afterwards. To train from the beginning, give "
+                "it another root or remove them."
             )
         return None
 
-    def _prune(self, claim: Claim, takes_turns: bool) -> None:
+    def _prune(self, claim: Claim, is_replica: bool) -> None:
         folders = _rotating(claim.root, claim.root.entries())
         names = [folder.location.name for folder, manifest in folders.items() if manifest]
         good = [name for name in names if name not in claim.damaged]
         oldest_kept = _number(good[-self.keep :][0]) if good else 0
         for folder, manifest in folders.items():
-            if manifest is None or _number(folder.location.name) < oldest_kept:
+            is_abandoned = manifest is None and not is_replica  # Another replica may be writing.
+            if is_abandoned or _number(folder.location.name) < oldest_kept:
                 folder.remove_checkpoint()
-        if takes_turns:
-            claim.release()
 
 
 def checkpoints_in(root: Location, entries: Entries) -> list[Folder]:
@@ -168,10 +159,10 @@ def _keep_alive(claim: Claim, optimizer: ComposedOptimizer) -> Claim:
     return claim
 
 
-def _reserve(root: Location, claim: Claim, job: str, takes_turns: bool) -> str:
+def _reserve(root: Location, claim: Claim, job: str, is_replica: bool) -> str:
     """Claim the next folder, unless another job saves here. Returns its name.
 
-    Elastic replicas take turns, and the name is empty if it is another's turn.
+    Elastic replicas take no claim, since one that froze with it would keep the others from saving.
     """
     with writing(root):
         root.make_folder()
@@ -181,16 +172,23 @@ def _reserve(root: Location, claim: Claim, job: str, takes_turns: bool) -> str:
         seen = number if claim.newest_seen is None else claim.newest_seen
         newer = {name: kind for name, kind in entries.items() if not 0 <= _number(name) <= seen}
         overtaken = any(each and each.get("job") != job for each in _rotating(root, newer).values())
-        if not overtaken and claim.take(_name(number)):
+        if not overtaken and (
+            not claim.is_held_by_another() if is_replica else claim.take(_name(number))
+        ):
             claim.newest_seen = number
             return _name(number)
     claim.release()
-    if takes_turns and not overtaken:
-        return ""
     raise CheckpointError(
         f"Another job saves to {root}, and the two would remove each other's checkpoints. "
         "Give each job a root of its own, or stop the other and start this one again."
     )
+
+
+def _newest_manifest(claim: Claim) -> dict[str, Any] | None:
+    with reading(claim.root):
+        folders = _rotating(claim.root, claim.root.entries())
+    good = [each for f, each in folders.items() if each and f.location.name not in claim.damaged]
+    return good[-1] if good else None
 
 
 def _require_empty_for_all(root: Location, cluster: Cluster) -> None:

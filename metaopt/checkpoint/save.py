@@ -3,14 +3,14 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import os
 import secrets
 import threading
-import warnings
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import nn
@@ -22,15 +22,14 @@ from metaopt.checkpoint.location import Location
 from metaopt.checkpoint.ownership import Folder
 from metaopt.checkpoint.paths import label_of, locate
 from metaopt.checkpoint.remote import Unreachable
+from metaopt.checkpoint.replicas import Manifest, ReplicasSave
 from metaopt.checkpoint.snapshot import Snapshot
 from metaopt.cluster import Cluster, init
 from metaopt.comm.agreement import together
-from metaopt.errors import CheckpointError, StrategyWarning
+from metaopt.comm.faults import LostContact
+from metaopt.elastic.standing import Superseded
+from metaopt.errors import CheckpointError
 from metaopt.runtime.optimizer import ComposedOptimizer
-
-_left_out_by: weakref.WeakKeyDictionary[ComposedOptimizer, dict[str, str]]
-_left_out_by = weakref.WeakKeyDictionary()
-"""The checksums in a run's latest save."""
 
 
 def save(
@@ -49,64 +48,73 @@ def save(
     values and tensors.
 
     With `blocking=False` it takes a copy and returns a `Future`. A failure is raised by its
-    `result()`, and by the next `save` or `load`. If none of them has raised it, the process exits
-    with status 1.
+    `result()`, or else by the next `load`, or by the next `save` once that has been made. If none
+    of them has raised it, the process exits with status 1.
 
-    With `frozen=False` it leaves out frozen parameters that were never trained, such as the base
+    With `frozen=False` it leaves out frozen parameters that have never changed, such as the base
     model under an adapter. `load` then checks that the model has the same values in them.
     """
     cluster = init()
     with together(cluster._everyone):
         location = locate(folder, patience_of(cluster))
-    if not is_writer(optimizer, cluster):
-        return nothing_to_save(blocking)
-    return save_then(
-        location, label_of(folder), model, optimizer, extra, blocking, frozen, lambda: None
-    )
+    with writer_of(cluster).after_last_save():
+        if not is_writer(optimizer, cluster):
+            return nothing_to_save(blocking)
+        target = Target(location, label_of(folder), lambda: _readable_manifest(location))
+        return save_to(target, model, optimizer, extra, blocking, frozen)
 
 
-def save_then(
-    folder: Location,
-    name: str,
+class Target(NamedTuple):
+    folder: Location
+    name: str
+    """The ranks must agree on it. They need not on `folder`, since hosts may mount it elsewhere."""
+    newest: Callable[[], Manifest | None]
+    """Finds the checkpoint that this one will supersede."""
+    cleanup: Callable[[], None] = lambda: None
+    """Rank 0 calls it after the save."""
+
+
+def save_to(
+    target: Target,
     model: nn.Module,
     optimizer: ComposedOptimizer,
     extra: Any,
     blocking: bool,
     frozen: bool,
-    cleanup: Callable[[], None],
 ) -> Future[None] | None:
-    """`save`, after which rank 0 calls `cleanup`.
-
-    The ranks must agree on `name`. They need not on `folder`, since hosts may mount it elsewhere.
-    """
+    """Collective. No earlier save may be under way."""
     cluster = init()
-    writer = writer_of(cluster)
-    writer.finish()
-    facts = {"the checkpoint's folder": name, "blocking": str(blocking), "frozen": str(frozen)}
-    with together(cluster._everyone):
+    everyone, writer = cluster._everyone, writer_of(cluster)
+    facts = {"the checkpoint's folder": target.name}
+    with together(everyone, facts | {"blocking": str(blocking), "frozen": str(frozen)}):
         require_composed(model, optimizer, "save")
         optimizer._catch_up()
-        folder.connect()
-    with together(cluster._everyone, facts), torch.no_grad(), cluster._replay.paused():
+        target.folder.connect()
+    with together(everyone, facts), torch.no_grad(), cluster._replay.paused():
         optimizer._require_agreement()
-        snapshot = Snapshot(model, optimizer._state, extra, copy=not blocking, frozen=frozen)
+        unchanged = None if frozen else optimizer._frozen_values.unchanged(everyone)
+        snapshot = Snapshot(model, optimizer._state, extra, copy=not blocking, unchanged=unchanged)
         facts |= {key: str(snapshot.summary[key]) for key in ("windows", "micro_batches")}
         facts["the number of parameters to leave out"] = str(
             sum("checked_as" in each for each in snapshot.summary["parameters"].values())
         )
-    if checksums := snapshot.add_checksums():
-        _warn_of_changes(optimizer, checksums)
-    if blocking:
-        _write(folder, snapshot, writer, cleanup)
-        return None
-    return writer.start(lambda: _write(folder, snapshot, writer, cleanup))
+    with torch.no_grad():
+        snapshot.add_checksums()
+        snapshot.add_open_window()
+    job = optimizer._job
+    replicas = ReplicasSave(job, target.folder, target.newest) if job.membership else None
+    write = functools.partial(_write, target, snapshot, writer, replicas)
+    pending = write() if blocking else writer.start(write)
+    with together(everyone):
+        cluster._samplers.require_exact_positions()
+    return pending
 
 
 def is_writer(optimizer: object, cluster: Cluster) -> bool:
     """Collective. Under `elastic` the lowest live replica writes, in the name of all."""
     if not isinstance(optimizer, ComposedOptimizer) or optimizer._job.membership is None:
         return True
-    writer_of(cluster).job = optimizer._job.membership.job
+    writer_of(cluster).job = optimizer._job.membership.standing.job
     return optimizer._job.membership.is_lowest()
 
 
@@ -149,9 +157,24 @@ class Writer:
         return pending
 
     def finish(self) -> None:
-        pending, self._pending = self._pending, None
+        """Collective. Wait for the last save, and raise its failure unless the script has it."""
+        with self.after_last_save():
+            pass
+
+    @contextlib.contextmanager
+    def after_last_save(self) -> Iterator[None]:
+        """Like `finish`, but it raises at the end, so that a failure does not cost another save."""
+        pending, self._pending, failure = self._pending, None, None
         if pending is not None:
-            pending.result()
+            was_handled, failure = pending.is_handled, pending.exception()
+            if isinstance(failure, LostContact):
+                raise failure
+            if failure is not None and self.group.largest([was_handled])[0]:
+                failure = None
+        yield
+        if failure is not None:
+            failure.add_note("This is the failure of an earlier save, with blocking=False.")
+            raise failure
 
 
 _writers: weakref.WeakKeyDictionary[Cluster, Writer] = weakref.WeakKeyDictionary()
@@ -164,51 +187,60 @@ def writer_of(cluster: Cluster) -> Writer:
     return _writers[cluster]
 
 
-def _warn_of_changes(optimizer: ComposedOptimizer, checksums: dict[str, str]) -> None:
-    before, _left_out_by[optimizer] = _left_out_by.get(optimizer, {}), checksums
-    if changed := [name for name, now in checksums.items() if before.get(name, now) != now]:
-        warnings.warn(
-            f"{changed[0]} is frozen, but has changed since the last save. frozen=False leaves it "
-            "out, so this checkpoint loads only into a model with its new values. Save with "
-            "frozen=True.",
-            StrategyWarning,
-            stacklevel=4,
-        )
+def _readable_manifest(folder: Location) -> Manifest | None:
+    with contextlib.suppress(files.Damaged):
+        return files.read_manifest(folder)
+    return None
 
 
 def _write(
-    folder: Location, snapshot: Snapshot, writer: Writer, cleanup: Callable[[], None]
+    target: Target, snapshot: Snapshot, writer: Writer, replicas: ReplicasSave | None
 ) -> None:
-    group = writer.group
+    group, folder = writer.group, target.folder
     data = folder / group.gather_objects(f"data-{secrets.token_hex(8)}")[0]
     own = data / f"rank-{group.rank}"
-    try:
-        with together(group), files.writing(folder):
-            if group.rank == 0:
-                (earlier := Folder(folder)).require_replaceable()
-                data.make_folder()
-                (data / files.MANIFEST).write([])  # It marks the data as not yet committed.
-        with together(group), files.writing(own):
-            report = snapshot.write(own)
-        reports = group.gather_objects_on_first(report)
-        with together(group), files.writing(data):
-            if group.rank == 0:
-                summary = _write_summary(data, snapshot.summary, reports)
-    except Unreachable:
-        raise
-    except CheckpointError:
-        with contextlib.suppress(Unreachable):
-            data.remove_tree()  # On a full disk, the space is needed.
-        raise
 
-    with together(group), files.writing(folder / files.MANIFEST):
-        if group.rank == 0:
-            files.commit_manifest(
-                folder, {"data": data.name, "summary": summary, "job": writer.job}
-            )
-            with contextlib.suppress(Unreachable):  # The next save removes what this one can't.
-                earlier.remove_data()
-                cleanup()
+    def require_wanted() -> None:
+        if replicas is not None:
+            with together(group):
+                if group.rank == 0:
+                    replicas.check()
+
+    with contextlib.suppress(Superseded):
+        require_wanted()
+        try:
+            with together(group), files.writing(folder):
+                if group.rank == 0:
+                    (earlier := Folder(folder)).require_replaceable()
+                    data.make_folder()
+                    (data / files.MANIFEST).write([])  # It marks the data as not yet committed.
+            with together(group), files.writing(own):
+                report = snapshot.write(own)
+            reports = group.gather_objects_on_first(report)
+            with together(group), files.writing(data):
+                if group.rank == 0:
+                    summary = _write_summary(data, snapshot.summary, reports)
+            require_wanted()
+        except Unreachable:
+            raise
+        except CheckpointError:
+            with contextlib.suppress(Unreachable):
+                data.remove_tree()  # On a full disk, the space is needed.
+            require_wanted()  # A replica that has overtaken this one may have removed its data.
+            raise
+
+        try:
+            with together(group), files.writing(folder / files.MANIFEST):
+                if group.rank == 0:
+                    content = {"data": data.name, "summary": summary, "job": writer.job}
+                    content |= {"standing": replicas.standing} if replicas else {}
+                    files.commit_manifest(folder, content)
+                    with contextlib.suppress(Unreachable):  # The next save removes what is left.
+                        earlier.remove_data()
+                        target.cleanup()
+        except CheckpointError:
+            require_wanted()
+            raise
 
 
 def _write_summary(data: Location, common: dict[str, Any], reports: list[dict[str, Any]]) -> int:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import hashlib
 import json
+from collections.abc import Set
 from typing import Any
 
 import torch
@@ -11,7 +12,7 @@ from torch import nn
 
 from metaopt.checkpoint import files
 from metaopt.checkpoint.contents import QUANTISATION_SETTINGS, Contents
-from metaopt.checkpoint.directory import OTHER_STATE
+from metaopt.checkpoint.directory import OTHER_STATE, WINDOW
 from metaopt.checkpoint.frozen import Checksums
 from metaopt.checkpoint.location import Location
 from metaopt.checkpoint.storage import TensorWriter, bytes_of, tensor_of
@@ -39,20 +40,26 @@ def extent_of(placement: Placement, elements: range) -> list[Any]:
 class Snapshot:
     """`summary` is the same on all ranks. The rest is this rank's own.
 
-    With `copy`, training may go on while it is written.
+    With `copy`, training may go on while it is written. If `unchanged` is given, the frozen ones
+    among those parameters are left out.
     """
 
     def __init__(
-        self, model: nn.Module, run: RunState, extra: Any, *, copy: bool, frozen: bool
+        self,
+        model: nn.Module,
+        run: RunState,
+        extra: Any,
+        *,
+        copy: bool,
+        unchanged: Set[torch.Tensor] | None,
     ) -> None:
         self._run, self._tensors, job = run, TensorWriter(copy), run.job
         self._pieces: list[list[Any]] = []
         self._values: dict[str, Any] = {}
         self._digests: dict[str, str] = {}
         contents = Contents(model, run)
-        left_out = (
-            {} if frozen else {n: contents.parameters[n].dtype for n in contents.never_trained}
-        )
+        names = [] if unchanged is None else contents.frozen_among(unchanged)
+        left_out = {name: contents.parameters[name].dtype for name in names}
         self._checksums = Checksums(contents.parameters, left_out, job)
         self._add_weights({n: p for n, p in contents.parameters.items() if n not in left_out})
         self._add_optimizers()
@@ -62,7 +69,9 @@ class Snapshot:
         self._for_all = [item.key for item in items if item.scope is Scope.ALL_DATA_RANKS]
         self._add_value("window", job.window.state_dict())
         buffers = {
-            k: v for k, v in contents.buffers.items() if frozen or QUANTISATION_SETTINGS not in k
+            key: value
+            for key, value in contents.buffers.items()
+            if unchanged is None or QUANTISATION_SETTINGS not in key
         }
         self._add_value("buffers", buffers)
         self._add_value("extra", extra)
@@ -95,11 +104,22 @@ class Snapshot:
         for name, dtype in left_out.items():
             self.summary["parameters"][name]["checked_as"] = str(dtype)
 
-    def add_checksums(self) -> dict[str, str]:
-        """Collective. Returns those of the parameters that are left out."""
-        for name, checksum in (checksums := self._checksums.total()).items():
+    def add_checksums(self) -> None:
+        """Collective. Those of the parameters that are left out."""
+        for name, checksum in self._checksums.total().items():
             self.summary["parameters"][name]["checksum"] = checksum
-        return checksums
+
+    def add_open_window(self) -> None:
+        """Collective. Its sum as pieces, for a job in which the ranks' own terms have no place."""
+        job = self._run.job
+        if not job.window.micro_batches:
+            return
+        carried = job.window.sum_so_far()
+        for shard in self._owned_shards():
+            if (values := carried.sums.get(shard.name)) is not None:
+                self._add_piece(WINDOW, shard.name, shard.param.placement, shard.elements, values)
+        weights = self._run.cluster._everyone.gather_objects(carried.weight)
+        self.summary["window_weights"] = [weights[ranks[0]] for ranks in self.summary["replicas"]]
 
     def write(self, folder: Location) -> dict[str, Any]:
         """Returns what the summary needs to know of this rank."""

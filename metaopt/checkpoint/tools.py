@@ -54,6 +54,7 @@ def export(folder: str, file: str) -> None:
         except safetensors.SafetensorError as error:
             raise CheckpointError(f"{output} can't be written: {error}") from None
         if isinstance(output, Local):
+            Local(draft).sync()
             draft.replace(output.path)
         else:
             output.upload(draft)

@@ -1,5 +1,7 @@
 """Whatever happens to the files, the answer is an error on every rank and nothing is lost."""
 
+import contextlib
+import functools
 import gzip
 import io
 import json
@@ -10,6 +12,8 @@ import shutil
 import signal
 import warnings
 import zlib
+from concurrent import futures
+from unittest import mock
 
 import pytest
 import safetensors.torch
@@ -20,7 +24,9 @@ from hypothesis import strategies as st
 import metaopt
 from metaopt.checkpoint import files
 from metaopt.checkpoint.earlier_versions import RecordReader
+from metaopt.checkpoint.load_model import SavedWeights
 from metaopt.checkpoint.location import Local
+from metaopt.checkpoint.snapshot import Snapshot
 from metaopt.cli import main
 from metaopt.comm import codec
 from tests.reduce.test_awkward_parameters import Tied
@@ -139,8 +145,7 @@ def test_another_optimizer_is_offered_the_weights(cluster, tmp_path):
 @pytest.mark.parametrize("blocking", [True, False])
 def test_a_write_that_fails_on_one_rank_leaves_the_old_checkpoint(cluster, tmp_path, blocking):
     def save_and_wait():
-        if pending := metaopt.save(tmp_path, *run, "new", blocking=blocking):
-            pending.exception()
+        if metaopt.save(tmp_path, *run, "new", blocking=blocking):
             metaopt.load(tmp_path, *run)
 
     run = trained(cluster)
@@ -156,6 +161,59 @@ def test_a_write_that_fails_on_one_rank_leaves_the_old_checkpoint(cluster, tmp_p
     assert metaopt.load(tmp_path, *run) == "old"
     metaopt.save(tmp_path, *run, "newer")
     assert len(list(tmp_path.iterdir())) == 2
+
+
+@pytest.mark.ranks(2, 3)
+@pytest.mark.parametrize("told", ["all ranks", "rank 0", "no rank"])
+@pytest.mark.parametrize("rotating", [True, False])
+def test_a_background_save_that_failed_does_not_cost_the_next(cluster, tmp_path, told, rotating):
+    run, checkpoints = trained(cluster), metaopt.Checkpoints(tmp_path)
+    save = checkpoints.save if rotating else functools.partial(metaopt.save, tmp_path)
+    warnings.filterwarnings("ignore", "A background save")
+    with mock.patch.object(Snapshot, "write", side_effect=OSError("The disk is full")):
+        futures.wait([pending := save(*run, "lost", blocking=False)])
+    if told == "all ranks" or (told == "rank 0" and cluster.is_main):
+        with pytest.raises(metaopt.CheckpointError, match="The disk is full"):
+            pending.result()
+    is_news = told == "no rank"
+    with (
+        pytest.raises(metaopt.CheckpointError, match="full")
+        if is_news
+        else contextlib.nullcontext()
+    ):
+        save(*run, "at pre-emption")
+    load = checkpoints.resume if rotating else functools.partial(metaopt.load, tmp_path)
+    assert load(*run) == "at pre-emption"
+
+
+@pytest.mark.ranks(2, 3)
+@pytest.mark.parametrize("error", [metaopt.CheckpointError("It is gone."), MemoryError()], ids=repr)
+def test_a_run_that_is_partly_loaded_does_nothing_until_a_load_succeeds(cluster, tmp_path, error):
+    saved, (model, optimizer) = trained(cluster), jobs.compose(cluster, JOB)
+    metaopt.save(tmp_path, *saved)
+    failure = mock.patch.object(SavedWeights, "apply", side_effect=error)
+    with (
+        failure if cluster.rank else contextlib.nullcontext(),
+        pytest.raises((metaopt.MetaoptError, MemoryError)),
+    ):
+        metaopt.load(tmp_path, model, optimizer)
+    for call in [
+        optimizer.step,
+        optimizer.flush,
+        optimizer.state_dict,
+        lambda: optimizer.backward(*jobs.regression(model, 0, 0)),
+        lambda: metaopt.save(tmp_path, model, optimizer),
+        lambda: metaopt.Checkpoints(tmp_path / "root").save(model, optimizer),
+        lambda: metaopt.save_pretrained(model, tmp_path / "export"),
+        lambda: metaopt.full_state_dict(model),
+        lambda: metaopt.load(tmp_path, model, optimizer, weights_only=True),
+    ]:
+        with pytest.raises(metaopt.CheckpointError, match="partly loaded"):
+            call()
+    metaopt.load(tmp_path, model, optimizer)
+    for run in (saved, (model, optimizer)):
+        jobs.train(cluster, JOB, *run, [9])
+    jobs.assert_close(jobs.weights(optimizer), jobs.weights(saved[1]), 0)
 
 
 @pytest.mark.ranks(2)

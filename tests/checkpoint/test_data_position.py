@@ -182,27 +182,80 @@ def test_a_position_of_version_1():
     assert samplers.add(ShareSampler(9, 0, 1, False, 0)).epoch == 2
 
 
+class Shifted(TokenBudget):
+    def order(self):
+        return (100 + index for index in self.base)
+
+
+def one_ahead(loader):
+    for batch, _ in itertools.pairwise(itertools.chain(loader, [None])):
+        yield batch
+
+
+UNKNOWN = {
+    "a wrapper that fetches ahead": lambda c, s: c.iterate(one_ahead(loader_of(s, "fixed"))),
+    "other indices": lambda c, s: c.iterate(DataLoader(range(200), batch_sampler=Shifted(s))),
+    "a batch sampler in a plain loop": lambda c, s: iter(loader_of(s, "tokens")),
+    "out of order": lambda c, s: c.iterate(loader_of(s, "fixed", workers=1, in_order=False)),
+    "out of order in a plain loop": lambda c, s: iter(
+        loader_of(s, "fixed", workers=1, in_order=False)
+    ),
+}
+
+
 @pytest.mark.ranks(2)
-@pytest.mark.parametrize("hidden", ["in a wrapper", "behind other indices"])
-def test_a_position_that_cannot_be_known_is_a_warning(cluster, tmp_path, hidden):
-    class Shifted(TokenBudget):
-        def order(self):
-            return (100 + index for index in self.base)
+@pytest.mark.parametrize("case", UNKNOWN)
+def test_a_position_that_cannot_be_known_is_an_error_once_the_weights_are_safe(
+    cluster, tmp_path, case
+):
+    run, sampler = jobs.compose(cluster, jobs.Job()), cluster.sampler(ITEMS, seed=4)
+    next(batches := UNKNOWN[case](cluster, sampler))
+    with pytest.raises(metaopt.CheckpointError, match="pass the DataLoader itself"):
+        metaopt.save(tmp_path / "inside", *run, "saved")
+    list(batches)
+    metaopt.save(tmp_path / "between", *run)
+    assert metaopt.load(tmp_path / "inside", *run) == "saved"
+    with pytest.warns(metaopt.StrategyWarning, match="are left out"):
+        list(sampler)
 
-    def batches():
-        sampler = cluster.sampler(ITEMS, seed=4)
-        if hidden == "in a wrapper":
-            return cluster.iterate(enumerate(DataLoader(ITEMS, 2, sampler=sampler)))
-        return cluster.iterate(DataLoader(range(200), batch_sampler=Shifted(sampler)))
 
-    run, first = jobs.compose(cluster, jobs.Job()), batches()
-    next(first)
-    metaopt.save(tmp_path, *run)
-    first.close()
-    resumed = batches()
-    metaopt.load(tmp_path, *run)
-    with pytest.warns(metaopt.StrategyWarning, match="pass the DataLoader itself"):
-        list(resumed)
+LOOPS = {
+    "plain": lambda cluster, loader: loader,
+    "in a wrapper": lambda cluster, loader: cluster.iterate(batch for batch in loader),
+}
+
+
+@pytest.mark.ranks(2, 3)
+@pytest.mark.parametrize("loop", LOOPS)
+@pytest.mark.parametrize(
+    "options",
+    [
+        {},
+        {"workers": 2},
+        {"workers": 1, "persistent_workers": True},
+        {"workers": 1, "drop_last": True},
+    ],
+    ids=str,
+)
+def test_a_loop_that_iterate_does_not_count_gives_each_item_once(cluster, tmp_path, loop, options):
+    """Two workers have fetched the whole epoch before the loop has its first batch."""
+    run, sampler = jobs.compose(cluster, jobs.Job()), cluster.sampler(ITEMS, seed=5)
+    loader = loader_of(sampler, "fixed", **options)
+
+    def epoch(saves=()):
+        batches = []
+        for batch in LOOPS[loop](cluster, loader):
+            batches += [] if cluster.replaying else [batch.tolist()]
+            if len(batches) in saves:
+                metaopt.save(tmp_path / str(len(batches)), *run)
+        return batches
+
+    whole = epoch(saves=[1])
+    metaopt.save(tmp_path / "end", *run)
+    metaopt.load(tmp_path / "1", *run)
+    assert (sampler.epoch, epoch()) == (0, whole[1:])
+    metaopt.load(tmp_path / "end", *run)
+    assert sampler.epoch == 1
 
 
 @pytest.mark.ranks(2, 3)

@@ -13,6 +13,7 @@ from torch import nn
 
 import metaopt
 from metaopt.checkpoint.frozen import term_of
+from metaopt.checkpoint.tools import _open
 from metaopt.cli import main
 from metaopt.parameters.placement import Placement, Split
 from tests.checkpoint.test_damage import trained
@@ -164,10 +165,42 @@ def test_one_other_frozen_value_is_an_error_on_all_ranks(cluster, tmp_path, engi
             metaopt.load(tmp_path, *run, weights_only=weights_only)
     jobs.assert_close(metaopt.full_state_dict(run[0]), before, 0)
 
-    with torch.no_grad():
-        saved[0][0].bias.zero_()
-    with pytest.warns(metaopt.StrategyWarning, match=r"0\.bias is frozen, but has changed"):
-        metaopt.save(tmp_path, *saved, frozen=False)
+
+CHANGES = {
+    "in place": lambda model: model[0].weight.detach()[6, 4].zero_(),
+    "through data": lambda model: model[0].weight.data.mul_(0.9),
+    "by a load": lambda model: model[0].load_state_dict({"weight": torch.ones(7, 5)}, strict=False),
+}
+
+
+@pytest.mark.ranks(2, 3)
+@pytest.mark.parametrize("engine", ["data_parallel", "stage3"])
+@pytest.mark.parametrize("change", CHANGES)
+def test_a_frozen_weight_that_has_changed_is_saved(cluster, tmp_path, engine, change):
+    """So it is after a resume, where it does not change again."""
+    job = Job(ENGINES[engine], partly_frozen)
+    run = trained(cluster, job=job)
+    CHANGES[change](run[0])
+    expected = metaopt.full_state_dict(run[0])
+    for _ in range(2):
+        metaopt.save(tmp_path, *run, frozen=False)
+        assert left_out_of(tmp_path) == ["0.bias", "2.bias", "2.weight"]
+        metaopt.load(tmp_path, *(run := jobs.compose(cluster, job)))
+        jobs.assert_close(metaopt.full_state_dict(run[0]), expected, 0)
+
+
+@pytest.mark.ranks(2)
+def test_base_weights_that_are_loaded_before_training_are_left_out(cluster, tmp_path):
+    run = jobs.compose(cluster, job := Job(model=partly_frozen))
+    CHANGES["by a load"](run[0])
+    jobs.train(cluster, job, *run, [0])
+    metaopt.save(tmp_path, *run, frozen=False)
+    assert left_out_of(tmp_path) == ["0.bias", "0.weight", "2.bias", "2.weight"]
+
+
+def left_out_of(folder):
+    parameters = _open(str(folder)).summary["parameters"]
+    return sorted(name for name, saved in parameters.items() if "checksum" in saved)
 
 
 @pytest.mark.ranks(2)

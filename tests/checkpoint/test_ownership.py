@@ -19,7 +19,7 @@ import metaopt
 from metaopt.checkpoint import claim, files
 from metaopt.checkpoint.save import writer_of
 from metaopt.cli import main
-from tests.checkpoint.test_damage import JOB, flip, on_rank_0, trained
+from tests.checkpoint.test_damage import flip, on_rank_0, trained
 from tests.checkpoint.test_resize import FIXTURE_JOB
 from tests.support import commands, jobs
 from tests.support.warm import warm
@@ -110,15 +110,11 @@ def test_an_unfinished_copy_is_reported_and_never_pruned(cluster, tmp_path, miss
     run, root = trained(cluster), tmp_path / "copy"
     save_each(metaopt.Checkpoints(tmp_path / "source"), run, ["first", "second"])
     on_rank_0(cluster, copy)
-    strict = trained(cluster, job=jobs.Job({"strict": True}, optimizer=JOB.optimizer))
     with (
         contextlib.nullcontext() if "manifest" in missing else pytest.warns(match="Passing over"),
         pytest.raises(metaopt.CheckpointError, match=r"No checkpoint in .* can be read"),
     ):
-        metaopt.Checkpoints(root).resume(*strict)
-    with pytest.warns(metaopt.StrategyWarning) as caught:
-        assert metaopt.Checkpoints(root).resume(*run) is None
-    assert "START FROM THE BEGINNING" in str(caught[-1].message)
+        metaopt.Checkpoints(root).resume(*run)
     save_each(metaopt.Checkpoints(root, keep=1), run, range(2))
 
     # The copy ends, and a later job knows only what is in the root.

@@ -97,20 +97,6 @@ def test_from_deepspeed_to_our_engine(on_ranks, tmp_path):
     on_ranks(3, resume_and_check, job=job("native"), folder=tmp_path, tolerance=2e-6)
 
 
-def test_an_open_window_is_dropped_with_a_warning(on_ranks, tmp_path):
-    job = job_of(accumulate(2))
-
-    def resume(cluster):
-        model, optimizer = jobs.compose(cluster, job)
-        with pytest.warns(metaopt.StrategyWarning, match="1 micro-batches of its open window"):
-            metaopt.load(tmp_path, model, optimizer)
-        jobs.train(cluster, job, model, optimizer, range(4, job.steps))
-        jobs.assert_equals_oracle(cluster, optimizer, Oracle(job, 3).run())
-
-    on_ranks(2, train_and_save, job=job, folder=tmp_path, steps=5)
-    on_ranks(3, resume)
-
-
 def test_replicas_in_mid_block_go_on_from_their_mean(on_ranks, tmp_path):
     job = Job(jobs.BMUF, steps=4)
 

@@ -14,6 +14,7 @@ import fsspec
 import pytest
 import safetensors.torch
 import torch
+from fsspec.implementations.memory import MemoryFileSystem
 from torch import nn
 
 import metaopt
@@ -277,3 +278,32 @@ def test_other_urls(cluster, tmp_path):
     assert os.listdir(tmp_path) == ["checkpoint-000002"]
     with pytest.raises(metaopt.CheckpointError, match=r"nowhere://\*\*\*@host needs an fsspec"):
         metaopt.save("nowhere://user:secret@host?signature=secret", *run)
+
+
+class Remembering(MemoryFileSystem):
+    """It is not asynchronous, keeps its listings, and refuses as gcsfs does."""
+
+    protocol = "remembering"
+
+    @classmethod
+    def _strip_protocol(cls, path):
+        return path.removeprefix("remembering://").strip("/")
+
+    def ls(self, path, **options):
+        if path not in self.dircache:
+            self.dircache[path] = super().ls(path, **options)
+        return self.dircache[path]
+
+    def info(self, path, **options):
+        if "/" not in path:
+            raise OSError(f"Forbidden: b/{path}\nNo access to the bucket itself.")
+        return super().info(path, **options)
+
+
+def test_keys_for_one_prefix_and_a_driver_that_remembers_listings():
+    with mock.patch.dict(sys.modules["fsspec.registry"]._registry, remembering=Remembering):
+        root = paths.locate(f"remembering://bucket/{secrets.token_hex(4)}")
+        assert root.entries() == {}
+        for count in (1, 2):
+            (root / str(count)).write([b"."])
+            assert len(root.entries()) == count
