@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import os
+from collections.abc import Callable
 from pathlib import Path
 
 from torch import nn
@@ -13,8 +15,10 @@ from metaopt.cluster import init
 from metaopt.comm.agreement import together
 from metaopt.errors import CheckpointError
 from metaopt.export.folder import StagedFolder
+from metaopt.export.replicas import export_once
 from metaopt.export.writers import Writer, writer_for
 from metaopt.model.names import modules_in, names_in
+from metaopt.parameters.link import links_of
 from metaopt.parameters.placement import placement_of
 from metaopt.runtime.state_dict import WholeState
 
@@ -25,11 +29,14 @@ def save_pretrained(
     """Collective. Write what the model's own `save_pretrained` would write in one process.
 
     For a PEFT model that is the adapter alone, and for a plain module its state dict as
-    safetensors. Weights that `amp` halved are written in full precision. Rank 0 writes, and no
-    rank holds more than one whole tensor at a time, or for PEFT the adapter.
+    safetensors. Weights have the dtype in which the model was built, also if `amp` has halved
+    them. Rank 0 writes, and no rank holds more than one whole tensor at a time, or for PEFT the
+    adapter.
 
-    An earlier export in `folder` is replaced once the new one is complete, and other files stay.
-    A failure to write is a `CheckpointError` on every rank.
+    Statistics that differ between ranks, and the weights of replicas, are written as their mean.
+
+    An earlier export in `folder` is replaced in one step, and other files stay. A folder that
+    holds another model, and a failure to write, are a `CheckpointError` on every rank.
 
     Args:
         max_shard_size: The most bytes of tensors in one file. A larger tensor gets its own.
@@ -45,7 +52,25 @@ def export(
     with together(everyone, facts):
         _check_arguments(model, folder, max_shard_size)
         facts |= {name: str(placement_of(p).shape) for p, name in names_in(model).items()}
-    state, staged = WholeState(model), StagedFolder(Path(folder).expanduser())
+    path = Path(folder).expanduser()
+    write = functools.partial(_write, model, path, max_shard_size, writes)
+    with init()._replay.paused():
+        if job := next((link.elastic_job for link in links_of(model) if link.elastic_job), None):
+            export_once(job, path, write)
+        else:
+            write({}, lambda: None)
+
+
+def _write(
+    model: nn.Module,
+    folder: Path,
+    max_shard_size: int,
+    writes: bool,
+    further_files: dict[str, str],
+    check: Callable[[], None],
+) -> None:
+    everyone, patience = init()._everyone, init()._timeout.total_seconds() / 4
+    state, staged = WholeState(model, mean=True), StagedFolder(folder, patience)
     writer: Writer | None = None
     with contextlib.ExitStack() as stack:
         with together(everyone), staged.writing():
@@ -72,7 +97,9 @@ def export(
         with together(everyone), staged.writing():
             if writer:
                 writer.finish()
-                staged.commit()
+                for name, text in further_files.items():
+                    (staged.staging / name).write_text(text)
+                staged.commit(check)
 
 
 def _check_arguments(model: object, folder: object, max_shard_size: object) -> None:

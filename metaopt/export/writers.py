@@ -17,7 +17,8 @@ from typing import Any, Protocol
 import torch
 from torch import nn
 
-from metaopt.errors import CheckpointError, StrategyWarning
+from metaopt.errors import CheckpointError
+from metaopt.export.earlier import require_same_model
 from metaopt.export.folder import StagedFolder
 from metaopt.export.shards import ShardFiles
 from metaopt.export.tracing import Tensors, trace
@@ -49,6 +50,7 @@ class ModuleWriter:
 
     def __init__(self, model: nn.Module, state: WholeState, folder: StagedFolder, limit: int):
         stand_ins = _stand_ins(state)
+        require_same_model(folder.path, stand_ins.keys(), None)
         self.groups = [[name] for name in stand_ins]
         self._files = ShardFiles(folder.staging, stand_ins, limit, _count_parameters(model))
 
@@ -66,13 +68,6 @@ class TransformersWriter:
     def __init__(self, model: Any, state: WholeState, folder: StagedFolder, limit: int):
         from transformers.core_model_loading import revert_weight_conversion
 
-        if (folder.path / "adapter_config.json").exists():
-            warnings.warn(
-                f"{folder.path} holds an adapter, which from_pretrained will put on top of the "
-                "exported model. Move adapter_config.json away to load the model alone.",
-                StrategyWarning,
-                stacklevel=5,
-            )
         flatten = _flattener(model)
         stand_ins = _stand_ins(state, takes_subclasses=flatten is not _as_they_are)
         _, metadata = flatten(stand_ins)
@@ -89,6 +84,7 @@ class TransformersWriter:
             model, flatten(tensors)[0]
         )
         results, sources = trace(self._convert, stand_ins)
+        require_same_model(folder.path, results.keys(), model.config.model_type or None)
         self._files = ShardFiles(folder.staging, results, limit, _count_parameters(model), metadata)
         self._results: dict[frozenset[str], list[str]] = {}
         for name, group in _grouped(sources).items():
@@ -188,7 +184,7 @@ def _require_values(state: WholeState, names: set[str], takes_subclasses: bool =
         if not is_dense or (inner_tensors(value) and not takes_subclasses):
             raise CheckpointError(
                 f"The model's {name} is no dense tensor, which is all that safetensors can hold. "
-                "Use torch.save on metaopt.full_state_dict(model)."
+                "Use torch.save on metaopt.full_state_dict(model, main_only=True)."
             )
         if value.is_meta:
             raise CheckpointError(

@@ -11,8 +11,7 @@ from metaopt.errors import MetaoptError
 from metaopt.meta.qat import FakeQuantized
 from metaopt.model.checks import require_module
 from metaopt.model.forward import wrappers_of
-from metaopt.parameters.link import precise_weights
-from metaopt.parameters.placement import gathered
+from metaopt.runtime.state_dict import WholeState
 
 Model = TypeVar("Model", bound=nn.Module)
 
@@ -21,7 +20,7 @@ def quantize(model: Model) -> Model:
     """Collective. After `qat`, a plain copy of the model whose layers have torchao's integers.
 
     Every rank gets the whole copy, in evaluation mode. `model` stays as it is, and can train on.
-    With replicas, call `optimizer.synchronize()` first.
+    Statistics, and the weights of replicas, are their mean.
     """
     require_module(model, "quantize")
     forms = {
@@ -42,11 +41,9 @@ def quantize(model: Model) -> Model:
 
 def _plain_copy(model: Model) -> Model:
     """Collective. With whole weights in full precision, and nothing that `compose` has added."""
-    precise = precise_weights(model)
-    copies: dict[int, object] = {
-        id(p): nn.Parameter(precise[p].gather() if p in precise else gathered(p), False)
-        for p in model.parameters()
-    }
+    state = WholeState(model, mean=True)
+    copies: dict[int, object] = {id(b): state.whole(b) for b in model.buffers()}
+    copies |= {id(p): nn.Parameter(state.whole(p), False) for p in model.parameters()}
     wrapped = [
         (name, method, wrappers[-1])
         for name, module in model.named_modules()

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import copy
 import itertools
 from collections.abc import Mapping
@@ -12,6 +13,7 @@ from torch import nn
 
 from metaopt.cluster import init
 from metaopt.comm.agreement import together
+from metaopt.comm.group import Group
 from metaopt.comm.layout import flat_view
 from metaopt.errors import CheckpointError
 from metaopt.model.checks import require_module
@@ -19,6 +21,7 @@ from metaopt.model.names import names_in, plain_name
 from metaopt.parameters.drift import require_agreement, weight_facts
 from metaopt.parameters.link import links_of, precise_weights
 from metaopt.parameters.placement import gathered, inner_tensors, placement_of
+from metaopt.runtime.mean_of_ranks import average_over_replicas, mean_buffers
 from metaopt.runtime.optimizer_state import load_into
 from metaopt.runtime.state import RunState
 from metaopt.topology import AXES
@@ -31,13 +34,18 @@ _TORCHS_KEYS = ("state", "param_groups")
 class WholeState:
     """Collective. A model's state dict, whose entries are made whole one at a time.
 
-    Weights that should be the same on several ranks, and are not, are a `ClusterError`.
+    With `mean`, buffers and replicas' weights are their mean over the ranks. Weights that should be
+    the same on several ranks, and are not, are a `ClusterError`.
     """
 
-    def __init__(self, model: nn.Module) -> None:
-        names = names_in(model)
-        for link, modules in links_of(model).items():
+    def __init__(self, model: nn.Module, mean: bool) -> None:
+        names, links = names_in(model), links_of(model)
+        self._replicas: dict[torch.Tensor, Group] = {}
+        for link, modules in links.items():
+            link.require_whole()
             own = {names[p]: p for module in modules for p in module.parameters(recurse=False)}
+            if mean:
+                self._replicas |= dict.fromkeys(own.values(), link.topology.collectives("replica"))
             with together(link.topology.collectives(*AXES)):
                 require_agreement(
                     link.topology.collectives(*AXES[1:]), weight_facts(own, link.topology)
@@ -45,9 +53,11 @@ class WholeState:
         self.entries = {plain_name(k): v for k, v in model.state_dict(keep_vars=True).items()}
         """As the model holds them: sharded, split or in half precision."""
         self._precise = precise_weights(model)
+        everyone = [link.topology.collectives(*AXES) for link in links]
+        self._means = mean_buffers(model, everyone[0]) if mean and everyone else {}
 
     def dtype_of(self, tensor: torch.Tensor) -> torch.dtype:
-        """The one in which `gather` gives it."""
+        """The one in which the model was built, and in which `gather` gives it."""
         return self._precise[tensor].dtype if tensor in self._precise else tensor.dtype
 
     def stand_in(self, name: str) -> Any:
@@ -61,31 +71,49 @@ class WholeState:
         return torch.empty(placement_of(tensor).shape, dtype=self.dtype_of(tensor), device="meta")
 
     def gather(self, name: str) -> Any:
-        """Collective. A whole copy, as precise as is known."""
-        value = self.entries[name]
+        """Collective. A whole copy of an entry, for an export."""
+        whole = self.whole(value := self.entries[name])
+        return whole.to(self.dtype_of(value)) if torch.is_tensor(value) else whole
+
+    def whole(self, value: Any) -> Any:
+        """Collective. A whole copy of a parameter or a buffer, as precise as is known."""
         if not isinstance(value, torch.Tensor):
             return copy.deepcopy(value)
-        return self._precise[value].gather() if value in self._precise else gathered(value)
+        if value in self._means:
+            return self._means[value].clone()
+        whole = self._precise[value].gather() if value in self._precise else gathered(value)
+        if value in self._replicas:
+            average_over_replicas(whole, self._replicas[value])
+        return whole
 
 
 def full_state_dict(model: nn.Module, main_only: bool = False) -> dict[str, Any]:
     """Collective. A copy of the whole weights and buffers, which the plain model loads.
 
+    Each rank gets its own statistics and its replica's weights, from which its run can go on.
     Weights that should be the same on several ranks, and are not, are a `ClusterError`.
 
     Args:
-        main_only: Give rank 0 the tensors, on the CPU, and the other ranks an empty dict. Those
-            then hold one whole tensor at a time.
+        main_only: Make one copy, to export: the mean of the ranks' statistics and of the replicas'
+            weights. Rank 0 gets it, on the CPU, and the other ranks an empty dict. Those then hold
+            one whole tensor at a time.
     """
     require_module(model, "full_state_dict")
-    state, keeps = WholeState(model), not main_only or init().is_main
+    return copy_of_state(model, mean=main_only, main_only=main_only)
+
+
+def copy_of_state(model: nn.Module, *, mean: bool, main_only: bool) -> dict[str, Any]:
+    """Collective."""
+    keeps = not main_only or init().is_main
     copies: dict[int, Any] = {}  # By identity, so that tied weights stay one tensor.
-    for name, value in state.entries.items():
-        if id(value) not in copies:
-            whole = state.gather(name)
-            if main_only and isinstance(whole, torch.Tensor):
-                whole = whole.cpu() if keeps else None
-            copies[id(value)] = whole
+    with init()._replay.paused() if mean else contextlib.nullcontext():
+        state = WholeState(model, mean)
+        for value in state.entries.values():
+            if id(value) not in copies:
+                whole = state.whole(value)
+                if main_only and isinstance(whole, torch.Tensor):
+                    whole = whole.cpu() if keeps else None
+                copies[id(value)] = whole
     return {name: copies[id(value)] for name, value in state.entries.items()} if keeps else {}
 
 

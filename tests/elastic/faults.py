@@ -1,8 +1,9 @@
-"""A seeded run of kills, freezes and cut links among three replicas, and its replay in one process.
+"""A seeded run of faults among three replicas that save and export, and its replay in one process.
 
-    python -m tests.elastic.faults --faults 200 --ranks 2
+    python -m tests.elastic.faults --faults 200 --ranks 2 --form streaming
 
-Each replica has a network namespace of its own, so it needs root and iproute2.
+A replica is killed, frozen, cut off, or stalled until the others have finished the job, which then
+resumes. Each has a network namespace of its own, so this needs root and iproute2.
 """
 
 import argparse
@@ -15,106 +16,58 @@ import signal
 import subprocess
 import sys
 import tempfile
+import threading
 import time
 import uuid
 from pathlib import Path
 
-import torch
+import safetensors.torch
 
+import metaopt
+from metaopt.checkpoint.tools import _open
+from tests.elastic.fault_replay import FORMS, REPLICAS, check_exports, replay
+from tests.elastic.fault_replica import IS_BEHIND, be_a_replica
 from tests.support.commands import ROOT, wait_until
 from tests.support.hosts import _call, _remove
 from tests.support.warm import warm
 
-REPLICAS, BLOCK, LIGHTHOUSE = 3, 2, "10.78.0.1:29510"
-RATE, MOMENTUM, OUTER_RATE, OUTER_MOMENTUM = 0.02, 0.5, 0.7, 0.6
+LIGHTHOUSE, KEY = "10.78.0.1:29510", "the key of the fault run"
 
 
-def batch(window, data_rank):
-    generator = torch.Generator().manual_seed(100 * window + data_rank)
-    return torch.randn(3, 8, dtype=torch.float64, generator=generator).split([5, 3], dim=1)
+class Stored:
+    """Keeps reading the newest checkpoint and the export, as a user would."""
 
+    def __init__(self, folder, undo):
+        self._folder, self._stop = folder, threading.Event()
+        self.checkpoints, self.exports = [], []
+        watcher = threading.Thread(target=self._watch)
+        watcher.start()
+        undo.callback(watcher.join)
+        undo.callback(self._stop.set)
 
-def first_model():
-    torch.manual_seed(0)
-    return torch.nn.Linear(5, 3, bias=False).double()
+    def read(self):
+        """The windows of the checkpoint, and the export."""
+        export = safetensors.torch.load((self._folder / "export/model.safetensors").read_bytes())
+        export = {name: tensor.tolist() for name, tensor in export.items()}
+        return _open(str(self._folder / "run")).summary["windows"], export
 
+    def _watch(self):
+        while not self._stop.wait(0.03):
+            with contextlib.suppress(FileNotFoundError, metaopt.CheckpointError):  # It is changing.
+                for seen, now in zip((self.checkpoints, self.exports), self.read(), strict=True):
+                    seen += [now] if seen[-1:] != [now] else []
 
-def be_a_replica(log):
-    """Records each meeting as it ends, and the weights that the step then leaves."""
-    import metaopt
-    from metaopt.elastic.membership import Membership
-
-    cluster, meet = metaopt.init(), Membership._meet
-    file = os.open(log, os.O_WRONLY | os.O_APPEND)
-
-    def record(**fields):
-        fields |= {"replica": cluster._seat.replica, "time": time.monotonic(), "pid": os.getpid()}
-        if cluster.is_main or "rank" in fields:
-            os.write(file, json.dumps(fields).encode() + b"\n")
-
-    def recording(self, *arguments, **keywords):
-        before, received = self.report, meet(self, *arguments, **keywords)
-        if received is None:
-            record(lineage=self.report.lineage, donor=self.donor.number)
-        else:
-            where = {"parent": before.lineage, "windows": before.windows}
-            record(lineage=self.report.lineage, counted=self.counted, **where)
-        return received
-
-    record(rank=cluster.rank)
-    Membership._meet, model = recording, first_model()
-    outer = {"inner_steps": BLOCK, "outer_lr": OUTER_RATE, "outer_momentum": OUTER_MOMENTUM}
-    strategy = metaopt.DistributedStrategy(elastic=True, diloco=True, diloco_configs=outer)
-    strategy.elastic_configs, strategy.sharding = {"timeout": 10}, cluster.world_size > 1
-    inner = torch.optim.SGD(model.parameters(), RATE, MOMENTUM)
-    model, optimizer = metaopt.compose(model, inner, strategy)
-    while True:
-        x, y = batch(optimizer.windows, cluster.data_rank)
-        optimizer.minimize((model(x) - y).square().mean())
-        if optimizer.windows % BLOCK == 0:
-            record(lineage=optimizer._job.membership.report.lineage, weights=model.weight.tolist())
-            time.sleep(0.005)
-
-
-def replay(records, ranks):
-    """Requires every recorded weight from the recorded membership. Returns the largest gap."""
-    weight = first_model().weight.detach()
-    anchors, momenta, seen, gap = {}, {}, {}, 0.0
-    for each in (each for each in records if "counted" in each):
-        if (lineage := each["lineage"]) in anchors:
-            continue
-        donors = [r for r in records if "donor" in r and r["lineage"] == each["parent"]]
-        for healed in donors:
-            momenta[each["parent"], healed["replica"]] = momenta[each["parent"], healed["donor"]]
-        if not each["windows"]:
-            anchors[lineage] = weight, 0
-            momenta |= {(lineage, number): 0 for number in each["counted"]}
-            continue
-        anchor, velocity = anchors[each["parent"]]
-        drift = 0
-        for number in each["counted"]:
-            w, momentum = anchor, momenta[each["parent"], number]
-            for window in range(each["windows"] - BLOCK, each["windows"]):
-                batches = [batch(window, number * ranks + rank) for rank in range(ranks)]
-                x, y = map(torch.cat, zip(*batches, strict=True))
-                momentum = MOMENTUM * momentum + 2 * (x @ w.T - y).T @ x / y.numel()
-                w = w - RATE * momentum
-            momenta[lineage, number], drift = momentum, drift + (anchor - w) / len(each["counted"])
-        velocity = OUTER_MOMENTUM * velocity + drift
-        anchors[lineage] = anchor - OUTER_RATE * (drift + OUTER_MOMENTUM * velocity), velocity
-    for each in (each for each in records if "weights" in each):
-        assert seen.setdefault(each["lineage"], each["weights"]) == each["weights"], each
-        found = torch.tensor(each["weights"], dtype=torch.float64)
-        gap = max(gap, (found - anchors[each["lineage"]][0]).abs().max().item())
-    assert gap < 1e-9, gap
-    return gap
+    def require_never_back(self):
+        for windows in (self.checkpoints, [export["windows"] for export in self.exports]):
+            assert windows == sorted(windows), windows
 
 
 class Rig:
     """Replicas on a bridge, with the lighthouse in its middle."""
 
-    def __init__(self, folder, ranks, undo):
-        self._log, self._ranks, self._lives = folder / "log", ranks, {}
+    def __init__(self, folder, ranks, form, undo):
+        self._folder, self._ranks, self._form, self._lives = folder, ranks, form, {}
+        self._log, self.stored = folder / "log", Stored(folder, undo)
         self._log.touch()
         self._lines, self.records = undo.enter_context(self._log.open()), []
         self._hub, *self._hosts = (f"metaopt-{uuid.uuid4().hex[:8]}" for _ in range(REPLICAS + 1))
@@ -139,7 +92,7 @@ class Rig:
 
     def _run(self, namespace, *words, **variables):
         command = [sys.executable, *warm("-m", "tests.elastic.faults", *words)]
-        variables = os.environ | {"OMP_NUM_THREADS": "1"} | variables
+        variables = os.environ | {"OMP_NUM_THREADS": "1", "METAOPT_JOB_KEY": KEY} | variables
         return subprocess.Popen(
             ["ip", "netns", "exec", namespace, *command], env=variables, cwd=ROOT
         )
@@ -153,8 +106,9 @@ class Rig:
         }
         seat |= dict.fromkeys(["WORLD_SIZE", "LOCAL_WORLD_SIZE"], str(self._ranks))
         known, host = len(self.read()), self._hosts[number]
+        words = ["--folder", self._folder, "--form", self._form]
         processes = [
-            self._run(host, "--log", self._log, RANK=str(rank), LOCAL_RANK=str(rank), **seat)
+            self._run(host, *words, RANK=str(rank), LOCAL_RANK=str(rank), **seat)
             for rank in range(self._ranks)
         ]
 
@@ -169,11 +123,14 @@ class Rig:
         return self.records
 
     def wait_for_a_meeting_of(self, count):
-        """Returns the replicas in one that began from now on. No process may end meanwhile."""
+        """Returns the replicas in one that began from now on."""
         since, known = time.monotonic(), len(self.read())
 
         def meetings():
-            assert all(p.poll() is None for life in self._lives.values() for p in life[0])
+            for number, (processes, _) in list(self._lives.items()):
+                if any(process.poll() is not None for process in processes):
+                    assert self._statuses(number) == {IS_BEHIND}
+                    self.start(number)
             new = [r for r in self.read()[known:] if r.get("windows") and r["time"] > since]
             lineages = {each["lineage"] for each in new}
             return [r for r in new if r["parent"] in lineages and len(r["counted"]) >= count]
@@ -181,13 +138,42 @@ class Rig:
         wait_until(meetings, 60)
         return meetings()[-1]["counted"]
 
+    def _statuses(self, number):
+        return {process.wait(60) for process in self._lives.pop(number)[0]}
+
+    def _signal(self, number, action):
+        for pid in self._lives[number][1]:
+            with contextlib.suppress(ProcessLookupError):
+                os.kill(pid, action)
+
     def kill(self, number, chance):
-        processes, pids = self._lives.pop(number)
-        for pid in pids:
-            os.kill(pid, signal.SIGKILL)
-        for process in processes:
-            process.wait()
+        self._signal(number, signal.SIGKILL)
+        self._statuses(number)
         self.start(number)
+
+    def stall(self, number, chance):
+        """The others finish the job. Then it wakes, and must leave what they stored as it is."""
+        self.wait_for_a_meeting_of(REPLICAS)
+        self._signal(number, signal.SIGSTOP)
+        end = max(each.get("windows", 0) for each in self.read()) + 40
+        (self._folder / "next end").write_text(str(end))
+        (self._folder / "next end").replace(self._folder / "end")
+        others = [other for other in range(REPLICAS) if other != number]
+        deadline = time.monotonic() + 20  # It may have stalled in its turn to commit an export.
+        wait_until(lambda: self._have_ended(others) or time.monotonic() > deadline)
+        stored = self._have_ended(others) and self.stored.read()
+        self._signal(number, signal.SIGCONT)
+        assert [self._statuses(other) for other in others] == [{0}, {0}]
+        status = self._statuses(number)
+        if stored:
+            assert (status, self.stored.read()) == ({IS_BEHIND}, stored)
+            assert min(stored[0], stored[1]["windows"]) >= end
+        (self._folder / "end").unlink()
+        for each in range(REPLICAS):
+            self.start(each)
+
+    def _have_ended(self, numbers):
+        return all(p.poll() is not None for number in numbers for p in self._lives[number][0])
 
     def freeze(self, number, chance):
         pids = self._lives[number][1]
@@ -208,43 +194,53 @@ def _ip(namespace, *commands):
         _call("ip", "-n", namespace, *command.split())
 
 
-def fault_run(faults, ranks, seed=0):
+def fault_run(faults, ranks, form, seed=0):
     chance, counts = random.Random(seed), collections.Counter()
+    kinds = ["stall", *["kill", "freeze", "cut"] * 3]
     with tempfile.TemporaryDirectory() as folder, contextlib.ExitStack() as undo:
-        rig = Rig(Path(folder), ranks, undo)
+        rig = Rig(Path(folder), ranks, form, undo)
         current = rig.wait_for_a_meeting_of(REPLICAS)
-        for _ in range(faults):
+        for index in range(faults):
             time.sleep(chance.uniform(0, 0.2))
-            kind = chance.choice(["kill", "freeze", "cut"])
-            # One that has the state must be left, or the job would rightly start afresh.
+            if index % len(kinds) == 0:
+                chance.shuffle(kinds)
+            # One that has the state must be left, or the job would rightly go back to a checkpoint.
             victim = chance.choice([n for n in range(REPLICAS) if [n] != current])
-            getattr(rig, kind)(victim, chance)
+            getattr(rig, kind := kinds[index % len(kinds)])(victim, chance)
             counts[kind] += 1
             counts["while joining"] += victim not in current
             current = [n for n in current if n != victim]
-            if chance.random() < 0.6:  # Or the next fault comes before this one is over.
+            # Or the next fault comes before this one is over.
+            if chance.random() < 0.6 or kind == "stall":
                 current = rig.wait_for_a_meeting_of(1)
         rig.wait_for_a_meeting_of(REPLICAS)
         records = list(rig.read())
+    rig.stored.require_never_back()
+    check_exports(rig.stored.exports, records)
     counts["meetings"] = len({each["lineage"] for each in records if "counted" in each})
     counts["states taken"] = sum("donor" in each for each in records)
-    return dict(counts) | {"gap": replay(records, ranks)}
+    counts["ended as behind"] = sum("behind" in each for each in records)
+    counts["checkpoints seen"] = len(rig.stored.checkpoints)
+    counts["exports seen"] = len(rig.stored.exports)
+    return dict(counts) | {"gap": replay(records, ranks, form)}
 
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("--faults", type=int, default=200)
     parser.add_argument("--ranks", type=int, default=2, help="in each replica")
+    parser.add_argument("--form", choices=FORMS, default="streaming", help="of DiLoCo")
     parser.add_argument("--seed", type=int, default=0)
-    parser.add_argument("--log", help=argparse.SUPPRESS)
+    parser.add_argument("--folder", type=Path, help=argparse.SUPPRESS)
     parser.add_argument("--lighthouse", action="store_true", help=argparse.SUPPRESS)
     args = parser.parse_args()
     if args.lighthouse:
-        from metaopt.elastic import lighthouse
+        from metaopt.elastic.lighthouse import Lighthouse
+        from metaopt.options.job_key import JobKey
 
-        server = lighthouse.serve(LIGHTHOUSE, dead_after=0.7)
+        Lighthouse(LIGHTHOUSE, JobKey(KEY), dead_after=0.7)
         signal.pause()
-    elif args.log:
-        be_a_replica(args.log)
+    elif args.folder:
+        be_a_replica(args.folder, args.form)
     else:
-        print(fault_run(args.faults, args.ranks, args.seed))
+        print(fault_run(args.faults, args.ranks, args.form, args.seed))

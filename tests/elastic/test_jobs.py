@@ -115,7 +115,8 @@ def test_sharded_replicas_whose_gradients_meet(tmp_path):
     assert [seen[0] > 5 for *_, seen in endings] == [False, False, True, True]
 
 
-def test_with_the_lighthouse_gone_a_checkpoint_can_still_be_saved(tmp_path):
+def test_with_the_lighthouse_gone_a_checkpoint_can_still_be_saved(tmp_path, monkeypatch):
+    monkeypatch.setenv("METAOPT_JOB_KEY", "a key")
     lighthouse = start(sys.executable, *warm("-m", "metaopt", "lighthouse", "127.0.0.1:0"))
     port = lighthouse.stderr.readline().split()[-1].rstrip(".")
     options = ["--replicas=1", "--replica=0", f"--lighthouse=127.0.0.1:{port}", *DILOCO]
@@ -141,9 +142,11 @@ def test_replicas_without_the_toggle_do_not_train_apart(tmp_path):
 
 @pytest.mark.slow
 @needs_hosts
-def test_kills_freezes_and_cut_links():
-    counts = fault_run(faults=12, ranks=2)
-    assert all(counts[kind] for kind in ("kill", "freeze", "cut", "states taken"))
+@pytest.mark.parametrize(("form", "ranks"), [("plain", 1), ("streaming", 2)])
+def test_kills_freezes_cut_links_and_stalls(form, ranks):
+    counts = fault_run(faults=10, ranks=ranks, form=form)
+    assert all(counts[kind] for kind in ("kill", "freeze", "cut", "stall", "states taken"))
+    assert min(counts["checkpoints seen"], counts["exports seen"]) > 3
 
 
 @pytest.mark.slow
@@ -165,6 +168,11 @@ def test_the_manifest_has_a_job_for_each_replica_and_a_lighthouse():
     for each in objects:
         kubernetes_validate.validate(each, kubernetes_validate.latest_version(), strict=True)
     kinds = [(each["kind"], each["metadata"]["name"]) for each in objects]
-    assert kinds[3:] == [("Job", "train-1"), ("Service", "train"), ("Deployment", "train")]
+    assert kinds[3:] == [
+        ("Job", "train-1"),
+        ("Service", "train"),
+        ("Deployment", "train"),
+        ("Secret", "train"),
+    ]
     variables = objects[3]["spec"]["template"]["spec"]["containers"][0]["env"]
     assert [each["value"] for each in variables[-3:]] == ["1", "2", "train:29510"]

@@ -11,7 +11,8 @@ from torch import nn
 import metaopt
 from metaopt.cluster.sampler import Samplers
 from metaopt.cluster.seat import Seat, seat_in
-from metaopt.elastic import lighthouse
+from metaopt.elastic.lighthouse import Lighthouse
+from metaopt.options.job_key import JobKey
 from metaopt.runtime import healing
 from metaopt.runtime.compose import compose_on
 from tests.meta.test_streaming import FORMS, job_of
@@ -19,13 +20,18 @@ from tests.support import jobs
 from tests.support.jobs import CLIP, FLOAT16, LARS, Job, accumulate, toggle
 from tests.support.oracle import Oracle
 
+KEY = JobKey("the key of these tests")
+
 
 @contextlib.contextmanager
-def replicas(cluster):
+def replicas(cluster, key=KEY):
     """Yields this rank's `compose`. Rank 0 serves the lighthouse."""
-    _server, port = lighthouse.serve("127.0.0.1:0", 1.0) if cluster.is_main else (None, None)
-    address, alone = f"127.0.0.1:{cluster._everyone.gather_objects(port)[0]}", cluster._alone()
-    alone._seat = Seat(cluster.rank, cluster.world_size, address)
+    lighthouse = cluster.is_main and Lighthouse("127.0.0.1:0", KEY, 1.0)
+    port, alone = (
+        cluster._everyone.gather_objects(lighthouse and lighthouse.port)[0],
+        cluster._alone(),
+    )
+    alone._seat = Seat(cluster.rank, cluster.world_size, f"127.0.0.1:{port}", key)
 
     def compose(job, seed=cluster.rank, **configs):
         torch.manual_seed(seed)
@@ -39,6 +45,8 @@ def replicas(cluster):
     finally:
         if membership := healing._memberships.get(alone):
             membership.close()
+        if lighthouse:
+            lighthouse.close()
 
 
 def uneven(model, step, rank):
@@ -189,4 +197,5 @@ def test_variables_that_are_wrong(values, problem):
     names = "METAOPT_REPLICA", "METAOPT_REPLICAS", "METAOPT_LIGHTHOUSE"
     with pytest.raises(metaopt.ClusterError, match=problem):
         seat_in(dict(zip(names, values, strict=True)))
-    assert seat_in(dict(zip(names, ("1", "2", "http://[::1]:9"), strict=True))) == (1, 2, "[::1]:9")
+    variables = dict(zip(names, ("1", "2", "http://[::1]:9"), strict=True))
+    assert seat_in(variables | {"METAOPT_JOB_KEY": "a key"})[:3] == (1, 2, "[::1]:9")

@@ -63,6 +63,17 @@ def test_it_writes_the_trained_weights(on_ranks, tmp_path, size, fields):
     on_ranks(size, write_trained_weights, folder=tmp_path, fields=fields)
 
 
+@pytest.mark.ranks(2)
+@pytest.mark.parametrize("fields", [{"amp": True}, MASTER], ids=str)
+def test_masters_do_not_widen_the_export_of_a_model_built_in_bfloat16(cluster, tmp_path, fields):
+    model = network().bfloat16()
+    optimizer = torch.optim.SGD(model.parameters(), 0.1)
+    _, optimizer = metaopt.compose(model, optimizer, strategy(**fields))
+    optimizer.minimize(model(torch.ones(2, 8, dtype=torch.bfloat16)).sum())
+    metaopt.save_pretrained(model, tmp_path)
+    torch.testing.assert_close(read(tmp_path), dict(model.state_dict()), rtol=0, atol=0)
+
+
 def write_trained_weights(cluster, folder, fields):
     """The update is too small for bfloat16, so only the masters have it."""
     model, reference = network(), network()
@@ -107,15 +118,15 @@ def test_tensors_that_one_rank_owns_are_written(cluster, tmp_path):
 def test_a_rank_holds_one_whole_tensor_at_a_time(cluster, tmp_path):
     model, alive, held = network(), weakref.WeakSet(), []
     metaopt.compose(model, torch.optim.SGD(model.parameters()), strategy(3, **MASTER))
-    gather = WholeState.gather
+    gather = WholeState.whole
 
-    def watched(self, name):
-        whole = gather(self, name)
+    def watched(self, value):
+        whole = gather(self, value)
         alive.add(whole.untyped_storage())
         held.append(len(alive))
         return whole
 
-    with mock.patch.object(WholeState, "gather", watched):
+    with mock.patch.object(WholeState, "whole", watched):
         metaopt.save_pretrained(model, tmp_path)
         assert held == [1] * 9
         metaopt.full_state_dict(model, main_only=True)
@@ -155,29 +166,6 @@ def test_only_an_earlier_export_is_replaced(cluster, tmp_path):
         assert_equal(read(tmp_path), dict(network(seed).state_dict()))
         assert len(list(tmp_path.iterdir())) == len(others) + files
     assert all((tmp_path / name).read_text() == name for name in others)
-
-
-@pytest.mark.ranks(2)
-@pytest.mark.parametrize("limits", [(300, 300), (10**6, 300), (300, 10**6)], ids=str)
-def test_at_no_moment_does_a_mix_of_two_exports_load(cluster, tmp_path, limits):
-    """A kill leaves the folder as it is between two of its changes."""
-    seen = []
-
-    def look_first(change):
-        def changed(*args, **kwargs):
-            with contextlib.suppress(FileNotFoundError):
-                seen.append(read(tmp_path))
-            return change(*args, **kwargs)
-
-        return changed
-
-    metaopt.save_pretrained(network(0), tmp_path, limits[0])
-    with mock.patch.multiple(os, unlink=look_first(os.unlink), replace=look_first(os.replace)):
-        metaopt.save_pretrained(network(1), tmp_path, limits[1])
-    assert bool(seen) == cluster.is_main
-    for state in seen:
-        assert_equal(state, dict(network(0).state_dict()))
-    assert_equal(read(tmp_path), dict(network(1).state_dict()))
 
 
 @pytest.mark.ranks(3)

@@ -234,6 +234,7 @@ def test_adapters_leave_the_model_and_the_card_in_their_folder(cluster, tmp_path
     assert "Tuesday" in (tmp_path / "README.md").read_text()
     second = safetensors.torch.load_file(tmp_path / "second/adapter_model.safetensors")
     assert_equal(second, peft.get_peft_model_state_dict(model, adapter_name="second"))
-    # These ranks turn warnings into errors.
-    with pytest.raises((metaopt.StrategyWarning, metaopt.ClusterError), match="holds an adapter"):
-        metaopt.save_pretrained(base, tmp_path)
+    metaopt.save_pretrained(model, tmp_path)  # It replaces the files in both of its folders.
+    again = safetensors.torch.load_file(tmp_path / "second/adapter_model.safetensors")
+    assert_equal(again, second)
+    assert not any(path.is_symlink() for path in tmp_path.rglob("*"))
