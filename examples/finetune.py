@@ -102,7 +102,7 @@ def main() -> None:
     args = parse_arguments()
     checkpoints = resuming.checkpoints_in(args.checkpoints, frozen=False)
     cluster = metaopt.init(handle_signals=checkpoints is not None)
-    torch.manual_seed(cluster.rank)
+    torch.manual_seed(0)
     tokenizer = AutoTokenizer.from_pretrained(args.model)
     examples = read_examples(args.text, tokenizer, args.max_tokens)
 

@@ -20,10 +20,11 @@ from metaopt.cluster.seat import Seat
 from metaopt.comm.accelerator import is_accelerator
 from metaopt.comm.agreement import together
 from metaopt.comm.tensors import broadcast_tensors
-from metaopt.errors import MetaoptError, StrategyError, StrategyWarning
+from metaopt.errors import CheckpointError, MetaoptError, StrategyError, StrategyWarning
 from metaopt.model.blocks import find_blocks
 from metaopt.model.forward import unwrap_forwards
 from metaopt.model.names import names_in, shared_buffers
+from metaopt.parameters import saved_shares
 from metaopt.parameters.initial_values import InitialValues
 from metaopt.parameters.link import Link, unlink
 from metaopt.parameters.loading.files import WeightFiles
@@ -44,6 +45,7 @@ from metaopt.runtime import preflight
 from metaopt.runtime.healing import new_membership
 from metaopt.runtime.layers import build_stack
 from metaopt.runtime.optimizer import ComposedOptimizer
+from metaopt.runtime.own_draws import OwnDraws, draw_alike
 from metaopt.runtime.same_batch import SameBatch
 from metaopt.strategy import DistributedStrategy
 from metaopt.topology import AXES, MODEL_AXES, Topology
@@ -134,7 +136,13 @@ def compose_on(
                 f"This job is one of {seat.replicas} replicas, and would train by itself without "
                 f"elastic. But {why}"
             )
-        plan = dataclasses.replace(plan, initialised=files.new if files else ())
+        if files is not None:
+            plan = dataclasses.replace(plan, initialised=files.new, unused=files.unused)
+        if plan.unused and strategy.strict:
+            raise CheckpointError(
+                f"weights= has {len(plan.unused)} tensors for which the model has no place: "
+                f"{plan.unused[:3]}. (This is an error because strategy.strict is on.)"
+            )
         preflight.check_for_ranks(model, plan._innermost())
         facts["init's handle_signals"] = str(cluster._handles_signals)
         facts["the plan"] = ", ".join(name for _, name, _ in plan._member_rows)
@@ -144,20 +152,24 @@ def compose_on(
 
     if plan._settings().stage == 3 and cluster._replay.models:
         gc.collect()  # A sharded model is a reference cycle, with process groups in it.
+    readers = plan._innermost().grid.readers
+    shares_draws = seat is not None or (len(readers) > 1 and draw_alike(cluster._everyone, readers))
     unlink(model)
     unwrap_forwards(model)
     job = _start(cluster, plan, ParameterTable(model, optimizers), device, files)
-    cluster._replay.models.add(model)
     if seat and optimizers:
         job.membership = new_membership(cluster, facts, plan.strategy.elastic_configs._config)
+        job.link.elastic_job, job.reducer.gradient_may_be_final = job, False
         if not any(member.tier == "replica" for member, _ in plan._stack):
             job.window.meet = lambda message: job.meet("gradients", message, True, False)()
     with torch.no_grad():
         stack = build_stack(plan, job, ["model"] if optimizer is None else registry.TIERS)
+        own_draws = OwnDraws(model, job.topology.data_rank, device) if shares_draws else None
+        cluster._replay.models[model] = shares_draws
         same_batch = SameBatch(model, job.topology.collectives(*MODEL_AXES))
         if optimizer is None:
             return model, None
-        composed = ComposedOptimizer(plan, *stack, job, cluster, same_batch)
+        composed = ComposedOptimizer(plan, *stack, job, cluster, same_batch, own_draws)
         cluster._follow(job.topology)
         if composed._healing is not None:
             composed._healing.join()
@@ -217,11 +229,13 @@ def _start(
     is_only_axis = reducer.group.size == grid.size(*AXES[1:])
     replica = reducer.group if is_only_axis else topology.collectives(*AXES[1:])
     window = Window(reducer, shards, topology, replica)
-    job = Job(topology, table, shards, reducer, window, cluster._replay)
+    precise_weights = shards.precise_weights if settings.half_weights else dict
+    link = Link(topology, precise_weights, is_transformed)
+    job = Job(topology, table, shards, reducer, window, cluster._replay, link)
     job.refresh()
     job.window.accept_parameters()
-    precise_weights = shards.precise_weights if settings.half_weights else dict
-    Link(topology, precise_weights, is_transformed).attach(table.model)
+    link.attach(table.model)
+    saved_shares.watch(table.model, replica.ranks)
     return job
 
 

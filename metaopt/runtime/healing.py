@@ -15,13 +15,14 @@ from metaopt.cluster import Cluster
 from metaopt.cluster.seat import JOINED
 from metaopt.elastic.meeting import START
 from metaopt.elastic.membership import Membership
+from metaopt.elastic.standing import Standing
 from metaopt.errors import ClusterError
 from metaopt.model.names import persistent_buffers
 from metaopt.parameters.drift import checksum
 from metaopt.parameters.placement import inner_tensors, stored_values
 from metaopt.runtime import state_dict as packing
 from metaopt.runtime.scheduler import WrappedScheduler
-from metaopt.runtime.state import RunState, Stateful
+from metaopt.runtime.state import RunState
 
 _memberships: weakref.WeakKeyDictionary[Cluster, Membership] = weakref.WeakKeyDictionary()
 
@@ -51,7 +52,6 @@ class Healing:
         self._run, self._membership = run, membership
         self._joined_at: int | None = None
         self._schedulers: list[tuple[Any, int]] = []
-        self._tracked: dict[str, Any] = {}
 
     def join(self) -> None:
         """Collective."""
@@ -65,7 +65,7 @@ class Healing:
         if state is not None and membership.donor and membership.donor.purpose != START:
             # The script has yet to make these, and each replica reads as far as its donor has.
             self._joined_at = run.job.window.closed
-            self._schedulers, self._tracked = state["schedulers"], state["tracked"]
+            self._schedulers, run.unclaimed = state["schedulers"], state["tracked"]
             positions = run.cluster._everyone.gather_objects(state["samplers"])
             samplers = run.cluster._samplers
             samplers.saved_replicas = samplers.replicas
@@ -85,20 +85,16 @@ class Healing:
             scheduler._fall_behind(behind)
         return True
 
-    @property
-    def has_just_joined(self) -> bool:
-        """Whether its state is that of a running job, and so newer than any checkpoint."""
-        return self._joined_at == self._run.job.window.closed
+    def has_joined_since(self, stored: Standing | None) -> bool:
+        """Whether it has just taken the state of a running job, which is not behind `stored`."""
+        is_behind = stored is not None and self._membership.standing.is_behind(stored)
+        return self._joined_at == self._run.job.window.closed and not is_behind
 
     def catch_up_scheduler(self, scheduler: WrappedScheduler) -> None:
         if self._schedulers:
             saved, behind = self._schedulers.pop(0)
             scheduler.load_state_dict(saved)
             scheduler._resume(behind)
-
-    def catch_up_tracked(self, name: str, thing: Stateful) -> None:
-        if name in self._tracked:
-            thing.load_state_dict(self._tracked.pop(name))
 
     def _hand_over(self) -> Any:
         """Give a state to those who wait for one. Or load the one that has come, and return it."""

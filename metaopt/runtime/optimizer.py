@@ -20,6 +20,7 @@ from metaopt.errors import MetaoptError
 from metaopt.model.batch import Batch, LossFunction, checked_loss
 from metaopt.optim.needs import needs_of
 from metaopt.parameters.drift import require_agreement
+from metaopt.parameters.frozen_values import FrozenValues
 from metaopt.parameters.placement import is_dtensor, is_sharded
 from metaopt.parameters.shard import Shard
 from metaopt.parameters.table import Param
@@ -32,6 +33,7 @@ from metaopt.runtime import inner_optimizer
 from metaopt.runtime import state_dict as packing
 from metaopt.runtime.healing import Healing
 from metaopt.runtime.monitor import Monitor, layer_norms
+from metaopt.runtime.own_draws import OwnDraws
 from metaopt.runtime.same_batch import SameBatch
 from metaopt.runtime.scheduler import WrappedScheduler
 from metaopt.runtime.state import RunState, Stateful
@@ -63,17 +65,18 @@ class ComposedOptimizer(Optimizer):
         job: Job,
         cluster: Cluster,
         same_batch: SameBatch,
+        own_draws: OwnDraws | None,
     ) -> None:
         self.plan = plan
         """What `compose` made of the strategy. Print it to see a table."""
         self._stack, self._members, self._job, self._cluster = stack, members, job, cluster
         self._window, self._optimizers = job.window, job.table.optimizers
         self._state = RunState(job, members, cluster)
-        self._same_batch, self._should_stop = same_batch, False
+        self._same_batch, self._own_draws, self._should_stop = same_batch, own_draws, False
         self._needs_train_batch = next((m.name for m in members if m.needs_train_batch), None)
         self._has_replica_tier = any(member.tier == "replica" for member in members)
         self._state_is_fresh = self._holds_averages = False
-        self._monitor = Monitor(job, members)
+        self._monitor, self._frozen_values = Monitor(job, members), FrozenValues(job.table)
         self._begin_outcome()
         # Not `__init__`, which would make groups of its own. This sets up the hook tables alone.
         super().__setstate__({})
@@ -88,6 +91,8 @@ class ComposedOptimizer(Optimizer):
 
     def __getattr__(self, name: str) -> Any:
         """What the user's optimizer adds to torch's. In a list, a method is called on each."""
+        if name == torch_private.ASKED_BY_GRAD_SCALER and "_stack" in vars(self):
+            self._require_own_scaler_to_work()
         optimizers = vars(self).get("_optimizers", ()) if name[0] != "_" else ()
         found = [getattr(each, name) for each in optimizers if hasattr(each, name)]
         # Trainers that find an optimizer inside this one would go around the stack.
@@ -221,6 +226,10 @@ class ComposedOptimizer(Optimizer):
         with (
             self._same_batch.checked(job.table.model, batch.args, batch.kwargs),
             ending_job_on_error() if is_shared else contextlib.nullcontext(),
+            # A pipeline calls the model several times, and derives all their seeds from one.
+            self._own_draws.forked()
+            if self._own_draws and size("pipeline") > 1
+            else contextlib.nullcontext(),
             torch.enable_grad(),
         ):
             counts = not self._cluster.replaying
@@ -236,6 +245,7 @@ class ComposedOptimizer(Optimizer):
     def flush(self) -> None:
         """Collective. Apply a short last window, and advance wrapped schedulers for it."""
         self._window.require_between_micro_batches("flush")
+        self._job.link.require_whole()
         if self._window.micro_batches:
             self._catch_up()
             in_use = [scheduler for scheduler in self._state.schedulers if not scheduler._behind()]
@@ -321,7 +331,7 @@ class ComposedOptimizer(Optimizer):
         """Have checkpoints save and load `thing` too, for each data rank. Returns `thing`.
 
         It is anything with `state_dict` and `load_state_dict`, such as a `StatefulDataLoader` or a
-        `ReduceLROnPlateau`. Call this before `load`. Tracking a name again replaces its thing.
+        `ReduceLROnPlateau`. It may come after the `load`. Tracking a name again replaces its thing.
         """
         if not all(callable(getattr(thing, m, None)) for m in ("state_dict", "load_state_dict")):
             raise MetaoptError(
@@ -330,8 +340,8 @@ class ComposedOptimizer(Optimizer):
         if not isinstance(name, str):
             raise MetaoptError(f"track needs a string for a name, but got {name!r:.80}.")
         self._state.tracked[name] = thing
-        if self._healing is not None:
-            self._healing.catch_up_tracked(name, thing)
+        if name in self._state.unclaimed:
+            thing.load_state_dict(self._state.unclaimed.pop(name))
         return thing
 
     def add_param_group(self, param_group: dict[str, Any]) -> None:
@@ -365,6 +375,7 @@ class ComposedOptimizer(Optimizer):
         """Clear `.grad`. The window's sum stays."""
         for optimizer in self._optimizers:
             optimizer.zero_grad(set_to_none)
+        self._job.reducer.stamped.clear()
 
     def state_dict(self) -> dict[str, Any]:
         """This rank's state, an open window included. It involves no other rank."""
@@ -383,6 +394,16 @@ class ComposedOptimizer(Optimizer):
         for scheduler in self._state.schedulers:
             scheduler._skip_to_now()
 
+    def _require_own_scaler_to_work(self) -> None:
+        is_alone = self._cluster.world_size == 1 and self._job.membership is None
+        if not (is_alone and self._window.grad_is_final(self._schedule())):
+            raise MetaoptError(
+                "A GradScaler would skip step() for one rank's or one micro-batch's overflow, and "
+                "the others would go on without it. Remove the scaler and autocast, set "
+                "strategy.amp = True with amp_configs = {'dtype': 'float16'}, and call "
+                "optimizer.backward(loss) and optimizer.step()."
+            )
+
     def _require_agreement(self) -> None:
         """Collective over the replica. Raise if its ranks differ in their weights or settings."""
         require_agreement(self._window.group, self._window.drift.all_facts())
@@ -390,6 +411,7 @@ class ComposedOptimizer(Optimizer):
     def _loaded_weights(self, params: Sequence[Param]) -> None:
         """A checkpoint has replaced these weights, and no other state."""
         self._job.table.loaded.update(params)
+        self._job.table.was_loaded = True
         self._window.drift.note_versions()
         self._state_is_fresh = False
 
@@ -410,14 +432,19 @@ class ComposedOptimizer(Optimizer):
             self._job.publish()
         self._job.shards.masters.release()
 
-    def _catch_up(self, admit: bool = True) -> None:
+    def _catch_up(self, replaces_state: bool = False) -> None:
         """Notice what the user has done to the model and the groups since the last call."""
         if self._holds_averages:
             raise MetaoptError(
                 "The model holds averaged weights, so it can't be trained, saved or loaded now. "
                 "Leave averaged_weights() first. metaopt.full_state_dict(model) works inside it."
             )
-        self._job.refresh(admit)
+        if not replaces_state:
+            self._job.link.require_whole()
+        self._job.refresh(admit=not replaces_state)
+        if self._job.table.was_loaded and not (self.windows or self._window.micro_batches):
+            self._frozen_values.note()  # A restart loads them too, before it resumes.
+        self._job.table.was_loaded = False
         if loaded := self._job.table.loaded:
             # Weights that are loaded together with our state are the ones that it belongs to.
             if not self._state_is_fresh:

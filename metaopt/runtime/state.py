@@ -57,6 +57,8 @@ class RunState:
     cluster: Cluster
     schedulers: list[WrappedScheduler] = field(default_factory=list)
     tracked: dict[str, Stateful] = field(default_factory=dict)
+    unclaimed: dict[str, Any] = field(default_factory=dict)
+    """The states that a load or a donor has brought for things that are not tracked yet."""
 
     def counters(self) -> list[Item]:
         job, window = self.job, self.job.window

@@ -93,6 +93,8 @@ def verify(
             if not (isinstance(updates, int) and updates > 0):
                 raise MetaoptError(f"updates must be a whole number above 0, but is {updates!r}.")
             strategy, built = copy.deepcopy(strategy), build()
+            # Both runs seed each micro-batch, so `compose` must not give forward other seeds.
+            torch.default_generator.manual_seed(cluster.rank)
             is_elastic = registry.is_on(strategy, "elastic")
             for member in registry.members():
                 lacks_twin = member.tier in _NO_TWIN or (is_elastic and member.name == "elastic")

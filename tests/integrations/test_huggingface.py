@@ -67,15 +67,15 @@ def weights(trainer):
 
 
 def most_whole_tensors_held_by(call):
-    gather, alive, held = WholeState.gather, weakref.WeakSet(), []
+    gather, alive, held = WholeState.whole, weakref.WeakSet(), []
 
-    def watched(self, name):
-        whole = gather(self, name)
+    def watched(self, value):
+        whole = gather(self, value)
         alive.add(whole.untyped_storage())
         held.append(len(alive))
         return whole
 
-    with mock.patch.object(WholeState, "gather", watched):
+    with mock.patch.object(WholeState, "whole", watched):
         call()
     return max(held)
 

@@ -51,6 +51,8 @@ def test_documented_names_exist_and_take_the_same_calls():
     # `None` leaves the timeout to `init`, whose default is the number that this one had.
     lightning = broken.pop("metaopt.integrations.lightning.MetaoptStrategy")
     assert lightning == ["strategy=None", "*", "timeout=None"]
+    # By default a rank still has weight 1, unless it repeats a batch.
+    assert broken.pop("metaopt.Cluster.mean")[-2:] == ["value", "weight=None"]
     assert broken == {}
     for name in ("StrategyError", "ClusterError", "CheckpointError", "NonFiniteError"):
         assert issubclass(getattr(metaopt, name), metaopt.MetaoptError)

@@ -11,6 +11,7 @@ from torch.optim import lr_scheduler
 import metaopt
 from tests.scripts.optimizers import Lookahead, ScheduleFree, WarmingSGD
 from tests.support import jobs
+from tests.support.injections import INJECTIONS, side_loss
 
 STEPS = 9
 
@@ -44,6 +45,8 @@ HABITS = [
     "a side loss",
     "a penalty on a weight",
     "layers that some batches skip",
+    "an injected gradient",
+    "a gradient that crosses ranks",
 ]
 """These hold for a whole script."""
 EVENTS = [
@@ -87,6 +90,8 @@ class Script:
 def draw(seed):
     rng = random.Random(seed)
     habits = rng.sample(HABITS, rng.randint(2, 5))
+    if seed % 5 == 0:  # These two must meet often.
+        habits = list(dict.fromkeys([*habits, *HABITS[-2:]]))
     stage, bucket = rng.randrange(4), rng.choice([jobs.TINY_BUCKETS, {}])
     strategy = jobs.toggle("sharding", stage=stage, **bucket) if stage else {}
     strategy |= jobs.accumulate(rng.choice([1, 2, 2, 4])) | {"data_parallel_configs": bucket}
@@ -96,6 +101,9 @@ def draw(seed):
         toggles[-1] = rng.choice([toggles[-1], jobs.FLOAT16, jobs.FLOAT16])
     for fields in toggles:
         strategy |= fields if rng.random() < 0.35 else {}
+    if "a gradient that crosses ranks" in habits:
+        # It needs every rank's backward, and one process has no form of one rank's share of it.
+        habits = [h for h in habits if h not in ("plain backward", "a hook that clamps a gradient")]
     # What one rank does alone can't use sharded weights, or change any.
     is_shared = stage == 3 or "a layer that renormalises its weight" in habits
     possible = [event for event in EVENTS if not (is_shared and event == "evaluate on one rank")]
@@ -111,13 +119,18 @@ def draw(seed):
 
 class Layer(nn.Linear):
     renormalises = has_side_loss = False
+    injection = None
+    """In one process it is `side_loss`, which the script then adds to its loss."""
 
     def forward(self, x):
         if self.renormalises:  # A second call changes nothing, so one process may make several.
             self.weight.data.clamp_(-0.3, 0.3)
         y = super().forward(x)
         self.side_loss = super().forward(y).square().mean() if self.has_side_loss else 0.0
-        return y
+        if self.injection is side_loss:
+            self.injected = side_loss(y)
+            return y
+        return y if self.injection is None else self.injection(y)
 
 
 class Net(nn.Module):
@@ -143,7 +156,7 @@ def clamp_weights(optimizer, *_):
             p.clamp_(-0.4, 0.4)
 
 
-def build(script):
+def build(script, injection):
     torch.manual_seed(script.seed)
     model, habits = Net(), script.habits
     if "tied weights" in habits:
@@ -154,6 +167,8 @@ def build(script):
         model.head.weight.register_hook(lambda gradient: gradient.clamp(-0.05, 0.05))
     model.layers[1].renormalises = "a layer that renormalises its weight" in habits
     model.layers[1].has_side_loss = "a side loss" in habits
+    if "an injected gradient" in habits:
+        model.layers[0].injection = injection
     if "a forward hook" in habits:
         model.layers[1].register_forward_hook(lambda _, inputs, output: output + inputs[0])
     if "a layer that starts frozen" in habits:
@@ -178,7 +193,7 @@ class Run:
     def __init__(self, script, cluster):
         self.script, self.cluster = script, cluster
         self.k_steps = script.strategy["gradient_accumulation_configs"]["k_steps"]
-        self.model, self.optimizer, self.scheduler = build(script)
+        self.model, self.optimizer, self.scheduler = build(script, self.injection())
         self.first_weights = copy.deepcopy(self.model.state_dict())
         self.outputs = []
 
@@ -242,11 +257,17 @@ class Run:
         skipped = 2 if "layers that some batches skip" in habits and step > 4 + rank else None
         loss, rows = jobs.regression(self.model, step, rank, branches, skipped)
         loss = loss + self.model.layers[1].side_loss
+        loss = loss + getattr(self.model.layers[0], "injected", 0)
+        if "a gradient that crosses ranks" in habits:
+            loss = loss + (self.keys(step, rank) @ self.all_keys(step).T).logsumexp(1).mean()
         if "a penalty on a weight" in habits:
             loss = loss + 0.1 * self.model.layers[0].weight[:2].abs().sum()
         if "empty batches" in habits and (step + rank) % 3 == 0 and step < STEPS - 1:
             return loss, 0
         return loss, 1 if "plain backward" in habits else rows
+
+    def keys(self, step, rank):
+        return self.model.head(jobs.batch(step, rank)[0])
 
     def touch_gradients(self, mistake):
         if mistake == "clip by hand":
@@ -263,6 +284,12 @@ class InOneProcess(Run):
     def __init__(self, script, cluster):
         super().__init__(script, cluster)
         self.sums, self.total = {}, 0
+
+    def injection(self):
+        return side_loss
+
+    def all_keys(self, step):
+        return torch.cat([self.keys(step, rank) for rank in range(self.cluster.world_size)])
 
     def micro_batch(self, step, mistake):
         for rank in range(self.cluster.world_size):
@@ -300,6 +327,14 @@ class OnTheRanks(Run):
         self.folder, self.is_last_rank = folder, cluster.rank == cluster.world_size - 1
         self.compose()
 
+    def injection(self):
+        # A hook on an activation sees the loss scale, as it does under a GradScaler.
+        names = [name for name in INJECTIONS if name != "hook" or "amp" not in self.script.strategy]
+        return INJECTIONS[names[self.script.seed % len(names)]]
+
+    def all_keys(self, step):
+        return self.cluster.gather(self.keys(step, self.cluster.rank))
+
     def compose(self):
         strategy = metaopt.DistributedStrategy(**self.script.strategy)
         self.model, self.optimizer = metaopt.compose(self.model, self.optimizer, strategy)
@@ -330,7 +365,7 @@ class OnTheRanks(Run):
     def restart(self):
         """Build everything anew, and add and freeze what the script had added and frozen."""
         old = self.model
-        self.model, self.optimizer, self.scheduler = build(self.script)
+        self.model, self.optimizer, self.scheduler = build(self.script, self.injection())
         self.compose()
         if old.adapter.weight.requires_grad:
             self.add_group()

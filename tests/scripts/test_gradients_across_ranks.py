@@ -16,7 +16,6 @@ import metaopt
 from tests.scripts import plain
 from tests.support import jobs
 from tests.support.jobs import FLOAT16, Job, accumulate, below_stage_3, each_engine, toggle
-from tests.support.pool import Pool
 
 
 class CentredLayer(nn.Linear):
@@ -245,20 +244,3 @@ def test_gathered_rows_stay_inside_a_replica(cluster):
     jobs.compose(cluster, Job(toggle("localsgd", k_steps=2)))
     z = torch.full((2, 3), float(cluster.rank), requires_grad=True)
     jobs.assert_close(cluster.gather(z, grad=True), z, 0)
-
-
-def test_gather_warns_once_that_it_detaches():
-    def script(cluster):
-        z = torch.ones(2, 3, requires_grad=True)
-        with torch.no_grad():
-            cluster.gather(z)
-        cluster.gather(z.detach())
-        with pytest.warns(metaopt.StrategyWarning, match="grad=True"):
-            assert not cluster.gather(z).requires_grad
-        cluster.gather(z)
-
-    pool = Pool(2)  # New ranks, since the shared ones may have had their warning.
-    try:
-        assert pool.run(script, {}) is None
-    finally:
-        pool.close()

@@ -61,8 +61,7 @@ def test_an_optimizer_that_wraps_another(cluster, way, tmp_path):
 @pytest.mark.parametrize("stage", ["stage1", "stage2", "stage3"])
 def test_a_sharded_optimizer_that_wraps_another(cluster, stage, tmp_path):
     job = Job(ENGINES[stage], optimizer=lambda model: ShardedLookahead(jobs.adamw(model)))
-    with plain.may_be_refused():
-        check_resume(cluster, job, "checkpoint", tmp_path)
+    check_resume(cluster, job, "checkpoint", tmp_path)
 
 
 @pytest.mark.ranks(3)
@@ -145,6 +144,15 @@ def test_what_is_tracked_and_was_not_saved_is_named(cluster, tmp_path):
     loaded[1].track("tokens", Meter(0))
     with pytest.raises((CheckpointError, StrategyWarning), match="tokens"):
         carry("checkpoint", tmp_path, saved, loaded)
+
+
+@pytest.mark.ranks(2)
+def test_what_is_tracked_after_the_load_gets_its_state_then(cluster, tmp_path):
+    saved, loaded = jobs.compose(cluster, Job()), jobs.compose(cluster, Job())
+    saved[1].track("tokens", Meter(7 + cluster.rank))
+    with pytest.warns(StrategyWarning, match="'tokens', which is not loaded until you track it"):
+        carry("checkpoint", tmp_path, saved, loaded)
+    assert loaded[1].track("tokens", Meter(0)).total == 7 + cluster.rank
 
 
 class Centring(nn.Module):

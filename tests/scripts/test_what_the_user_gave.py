@@ -6,7 +6,7 @@ import torch.nn.functional as F
 from torch import nn
 
 import metaopt
-from metaopt import DistributedStrategy, MetaoptError, StrategyWarning
+from metaopt import DistributedStrategy, MetaoptError
 from tests.scripts import plain
 from tests.scripts.optimizers import ScheduleFree, WarmingSGD
 from tests.support import jobs
@@ -134,11 +134,39 @@ def bfloat16_job(fields):
     return Job(fields, lambda: jobs.mlp().bfloat16(), adamw)
 
 
-@pytest.mark.ranks(2)
+@pytest.mark.ranks(2, 3)
 @plain.at_stages(0, 3)
-def test_a_bfloat16_model_is_told_of_master_weights(cluster, engine):
-    with pytest.warns(StrategyWarning, match="master"):
-        jobs.compose(cluster, bfloat16_job(engine | {"amp": True}))
+@pytest.mark.parametrize("form", ["bfloat16", "float16", "float32 head", "unfrozen later"])
+def test_amp_keeps_masters_for_weights_that_come_in_half_precision(cluster, engine, form):
+    """One process has them in float32. Without masters, hardly any weight would move."""
+    dtype = "float16" if form == "float16" else "bfloat16"
+
+    def build():
+        model = jobs.mlp().to(getattr(torch, dtype))
+        if form not in ("bfloat16", "float16"):
+            model[4].float()
+        return model.requires_grad_(form != "unfrozen later").apply(unfreeze_head)
+
+    def unfreeze_head(module):
+        if getattr(module, "out_features", None) == 3:
+            module.requires_grad_()
+
+    def adam(model):
+        return torch.optim.Adam(model.parameters(), lr=2e-5)
+
+    scale = {"init_loss_scaling": 64.0}
+    job = Job(engine | toggle("amp", dtype=dtype, **scale), build, adam, steps=6)
+    job.before = lambda model, *_: model.requires_grad_()
+    model, optimizer = jobs.compose(cluster, job)
+    jobs.train(cluster, job, model, optimizer, range(job.steps))
+    assert [p.dtype for p in model.parameters()] == [p.dtype for p in build().parameters()]
+
+    job.model = lambda: build().float()
+    (expected, plain_optimizer), start = plain.build(job), plain.build(job)[0].state_dict()
+    plain.train(cluster, job, expected, plain_optimizer, range(job.steps))
+    for name, value in metaopt.full_state_dict(model).items():
+        end = expected.state_dict()[name]
+        assert (value - end).norm() < 0.1 * (start[name] - end).norm(), name
 
 
 @pytest.mark.ranks(2)

@@ -54,6 +54,17 @@ def require_loss_by_rows(trainer: Any) -> None:
         )
 
 
+def require_offline(trainer: type, args: Any) -> None:
+    """For a job in which several ranks read each batch, which TRL's online trainers don't know."""
+    generates = ("_generate", "generate_on_policy")
+    if hasattr(args, "num_generations") or any(name.startswith(generates) for name in dir(trainer)):
+        raise StrategyError(
+            f"{trainer.__name__} gives every rank prompts of its own to generate from, but under "
+            "tensor_parallel, context_parallel and pipeline several ranks must read each batch. "
+            "Turn those off, and use sharding."
+        )
+
+
 def merged_strategy(args: Any, strategy: DistributedStrategy) -> DistributedStrategy:
     strategy = copy.deepcopy(strategy)
     if (k := args.gradient_accumulation_steps) > 1:

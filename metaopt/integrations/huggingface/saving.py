@@ -15,7 +15,7 @@ from metaopt.cluster import Cluster
 from metaopt.comm.agreement import together
 from metaopt.errors import CheckpointError
 from metaopt.export.save import export
-from metaopt.runtime.state_dict import full_state_dict
+from metaopt.runtime.state_dict import copy_of_state
 
 _STATE_FOLDER = "metaopt"
 _ADAPTER_FILE = "adapter_model.safetensors"
@@ -53,7 +53,7 @@ class SavingTrainer(transformers.Trainer):
 
     def _save_as_subclass_does(self, folder: str) -> None:
         """Its own `_save` takes the whole state dict."""
-        state = full_state_dict(self.model, main_only=not self.args.save_on_each_node)
+        state = copy_of_state(self.model, mean=True, main_only=not self.args.save_on_each_node)
         with together(self._cluster._everyone):
             if not self.args.should_save:
                 return

@@ -26,6 +26,7 @@ from metaopt.integrations.huggingface.arguments import (
     merged_strategy,
     refuse_unsupported,
     require_loss_by_rows,
+    require_offline,
 )
 from metaopt.integrations.huggingface.meta_device import (
     building_without_values,
@@ -35,7 +36,8 @@ from metaopt.integrations.huggingface.meta_device import (
 from metaopt.integrations.huggingface.optimizer import Endings, WindowOptimizer
 from metaopt.integrations.huggingface.readers import follow_grid, grid_for, without_gathering
 from metaopt.integrations.huggingface.saving import SavingTrainer
-from metaopt.model.batch import Batch, count_labels
+from metaopt.model.batch import Batch
+from metaopt.model.loss_items import count_labels, items_in_loss
 from metaopt.parameters.link import links_of
 from metaopt.runtime.compose import compose
 from metaopt.runtime.optimizer import ComposedOptimizer
@@ -101,6 +103,8 @@ class Trainer(SavingTrainer):
         with together(self._cluster._everyone):
             refuse_unsupported(self.args, self._cluster.world_size)
             merged_strategy(self.args, self._strategy)
+            if self.get_tp_size() > 1:
+                require_offline(type(self), self.args)
             if self._grid.size("pipeline") > 1:
                 require_loss_by_rows(type(self))
             super().create_accelerator_and_postprocess()
@@ -188,6 +192,13 @@ class Trainer(SavingTrainer):
     ) -> nn.Module:
         """Collective. The trained model waits for its optimizer. Others are references."""
         if evaluation_mode and model is not self.model and not links_of(model):
+            if is_on_meta(model) and model is not getattr(self, "ref_model", None):
+                raise StrategyError(
+                    f"The {type(model).__name__} that is to serve as a teacher or a reward "
+                    "model is on the meta device, and weights= covers only the trained model and "
+                    "its reference. Load it with from_pretrained, or give it its values with "
+                    "metaopt.compose(teacher, None, strategy, weights=...)."
+                )
             if is_on_meta(model) and self._weights is None:
                 raise StrategyError(
                     "The reference model is on the meta device, where it has no values. Give the "
@@ -254,7 +265,10 @@ class Trainer(SavingTrainer):
             else:
                 loss = self._mean_loss(model, inputs, items)
         if not self.optimizer.optimizer._needs_train_batch:
-            self.optimizer.backward(loss, weight=items)
+            weight: float | None = items
+            if self._has_stock_loss(inputs):  # It may be a mean over rows, or a sum.
+                weight = items_in_loss(model, inputs, loss)
+            self.optimizer.backward(loss, weight=1 if weight is None else weight)
         if not items:
             return torch.zeros((), device=loss.device)
         share = items * len(self._grid.readers) / (num_items_in_batch or items)
@@ -264,11 +278,16 @@ class Trainer(SavingTrainer):
         count = torch.tensor(max(items, 1), device=self.args.device)
         return self.compute_loss(model, inputs, num_items_in_batch=count)
 
-    def _batch_of(self, model: nn.Module, inputs: dict[str, Any]) -> Batch:
-        """For a strategy that divides the batch itself."""
+    def _has_stock_loss(self, inputs: dict[str, Any]) -> bool:
+        """Whether the loss is the model's own, from `labels`, and the user has not counted it."""
         cls, stock = type(self), transformers.Trainer.compute_loss
         is_own = self.label_smoother or self.compute_loss_func or cls.compute_loss is not stock
-        if not is_own and cls.count_items is Trainer.count_items and "labels" in inputs:
+        has_labels = torch.is_tensor(inputs.get("labels"))
+        return not is_own and cls.count_items is Trainer.count_items and has_labels
+
+    def _batch_of(self, model: nn.Module, inputs: dict[str, Any]) -> Batch:
+        """For a strategy that divides the batch itself."""
+        if self._has_stock_loss(inputs):
             return Batch.of(model, inputs, None, None)
 
         def loss(part: dict[str, Any]) -> tuple[torch.Tensor, int]:

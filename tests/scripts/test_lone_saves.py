@@ -1,0 +1,77 @@
+"""`torch.save(model.state_dict())` on one rank, where each rank has only a share of the model."""
+
+import copy
+import io
+import sys
+
+import pytest
+import torch
+
+import metaopt
+from tests.support import jobs
+from tests.support.commands import run, script
+from tests.support.jobs import ENGINES, Job, toggle
+from tests.support.warm import warm
+
+SPLIT = toggle("tensor_parallel", degree=2, plan={"0": "colwise", "2": "rowwise"})
+FORMS = {
+    "as it is": lambda model: model.state_dict(),
+    "a copy": lambda model: copy.deepcopy(model.state_dict()),
+    "a part": lambda model: {"model": model[0].state_dict(), "step": 3},
+    "a new dict": lambda model: dict(model.state_dict()),
+}
+
+
+def even():
+    layers = [torch.nn.Linear(5, 6), torch.nn.Tanh(), torch.nn.Linear(6, 3)]
+    return torch.nn.Sequential(*layers).double()
+
+
+@pytest.mark.parametrize(
+    ("size", "fields", "form"),
+    [*((3, ENGINES["stage3"], form) for form in FORMS), (2, SPLIT, "as it is")],
+    ids=str,
+)
+def test_it_is_an_error_as_the_next_window_closes(on_ranks, size, fields, form):
+    def train(cluster):
+        model, optimizer = jobs.compose(cluster, job := Job(fields, even))
+        for turn in range(cluster.world_size):  # Every rank may save its own, also in turn.
+            if turn == cluster.rank:
+                torch.save(FORMS[form](model), file := io.BytesIO())
+            cluster.barrier()
+        assert b"metaopt.param" not in file.getvalue()
+        jobs.train(cluster, job, model, optimizer, [0])
+        with metaopt.gathered(model):
+            if cluster.is_main:
+                torch.save(model.state_dict(), io.BytesIO())
+        jobs.train(cluster, job, model, optimizer, [1])
+
+        if cluster.is_main:
+            torch.save(FORMS[form](model), io.BytesIO())
+        with pytest.raises(metaopt.MetaoptError, match="save_pretrained"):
+            jobs.train(cluster, job, model, optimizer, [2])
+
+    on_ranks(size, train)
+
+
+AT_THE_END = """
+import sys, time, torch, metaopt
+
+cluster, model = metaopt.init(), torch.nn.Linear(4, 4)
+strategy = metaopt.DistributedStrategy(sharding=True, sharding_configs={"stage": 3})
+metaopt.compose(model, torch.optim.SGD(model.parameters()), strategy)
+time.sleep(0.5 * cluster.rank)
+if str(cluster.rank) in sys.argv[1]:
+    torch.save(model.state_dict(), f"{cluster.rank}.pt")
+torch.distributed.destroy_process_group()
+"""
+
+
+@pytest.mark.parametrize(("savers", "status"), [("0", 1), ("01", 0)])
+def test_or_as_the_job_ends(tmp_path, savers, status):
+    words = ["-m", "metaopt", "launch", "--procs-per-node=2"]
+    result = run(
+        sys.executable, *warm(*words, *warm(script(tmp_path, AT_THE_END), savers)), cwd=tmp_path
+    )
+    assert result.returncode == status, result.stderr
+    assert ("save_pretrained" in result.stderr) == bool(status)
