@@ -109,7 +109,7 @@ MEMBERS = {
     "Cluster": "rank world_size local_rank local_world_size device launcher is_main ...",
     "ComposedOptimizer": "param_groups state ...",
     "MetaOptimizer": "inner config context job ...",
-    "Plan": "applied disabled lowered chosen suggested strategy",
+    "Plan": "applied disabled lowered chosen suggested initialised unused strategy",
     "Report": "updates tolerance differing problems unchecked",
     "Refusal": "reason",
     "Context": "strategy model optimizer_class optimizer_classes groups parameter_shapes members "
