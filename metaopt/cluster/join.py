@@ -144,7 +144,7 @@ def _set_timeout(cluster: Cluster, timeout: timedelta) -> None:
     if not is_rehearsal():  # The fake backend never waits, and has no timeout to set.
         cluster._groups.set_timeout(cluster._timeout)
     if faults.heartbeat is not None:
-        faults.heartbeat.timeout = timeout
+        faults.heartbeat.set_timeout(timeout)
 
 
 def _check_for_copies(launcher: Launcher) -> None:

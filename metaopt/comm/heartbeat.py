@@ -64,7 +64,7 @@ class Heartbeat:
         self._rank = rank
         self._watch, self._end, self._on_gpu = watch, end, on_gpu
         self._wake, self._answered = threading.Event(), threading.Event()
-        self._asked = False
+        self._asked = self._is_over = False
         self._own_reason: str | None = None
         self._silent: list[int] | None = None
         self.farewell = ""
@@ -76,13 +76,18 @@ class Heartbeat:
         self._thread = threading.Thread(target=self._run, name="metaopt-heartbeat", daemon=True)
         self._thread.start()
 
+    def set_timeout(self, timeout: timedelta) -> None:
+        """The next beat comes at once, or others would take the rest of a long one for silence."""
+        self.timeout = timeout
+        self._wake.set()
+
     def find_silent(self) -> list[int] | None:
         """The ranks that have stopped counting. `None` if the store itself does not answer.
 
         Several threads may ask at once, as training and a background save do.
         """
         self._asked = True
-        self._wake.set()
+        self._stop_beating()
         self._answered.wait(_ANSWER_BEATS * beat_seconds(self.timeout))
         self._answered.set()
         return self._silent
@@ -97,13 +102,22 @@ class Heartbeat:
         self.farewell, self._asking = farewell, asking
 
     def stop(self) -> None:
-        self._wake.set()
+        self._stop_beating()
         lingering = 2 * beat_seconds(self.timeout) * bool(self._silent)
         self._thread.join(1.0 + lingering + _FAREWELL_SECONDS * bool(self._asking))
 
+    def _stop_beating(self) -> None:
+        self._is_over = True
+        self._wake.set()
+
+    def _wait_for_beat(self) -> bool:
+        self._wake.wait(beat_seconds(self.timeout))
+        self._wake.clear()
+        return not self._is_over
+
     def _run(self) -> None:
         with contextlib.suppress(RuntimeError):
-            while not self._wake.wait(beat_seconds(self.timeout)):
+            while self._wait_for_beat():
                 self._beat()
             if self._asked:
                 self._answer()
@@ -127,7 +141,7 @@ class Heartbeat:
             self._store.compare_set(_REASON, "", reason)
         if self._store.check([_REASON]) and not self._own_reason:
             reason = self._store.get(_REASON).decode()
-            self._wake.set()
+            self._stop_beating()
             self._end(reason, _SILENT_BEATS * beat_seconds(self.timeout))
 
     def _watch_next_rank(self) -> str | None:

@@ -1,5 +1,6 @@
 """On GPUs a silent rank ends the job, since NCCL tells of no death."""
 
+import threading
 from datetime import timedelta
 from unittest import mock
 
@@ -27,3 +28,15 @@ def test_a_silent_rank_is_named_before_the_timeout():
 
 def test_a_job_that_was_suspended_for_longer_than_the_timeout_goes_on():
     assert not any(verdicts([1, 1, 3600, 1, 1]))
+
+
+def test_a_shorter_timeout_ends_the_beat_that_is_under_way():
+    has_beaten = threading.Event()
+    with mock.patch.object(heartbeat, "beat_seconds", timedelta.total_seconds):
+        own = heartbeat.Heartbeat(
+            dist.HashStore(), 0, 1, timedelta(hours=1), watch=has_beaten.set, end=None, on_gpu=False
+        )
+        assert not has_beaten.wait(0.05)
+        own.set_timeout(timedelta(seconds=1))
+        assert has_beaten.wait(30)
+        own.stop()
