@@ -110,11 +110,14 @@ class Meetings:
             is_patient = own.purpose == START and waited < min(GATHERING_SECONDS, self.timeout / 2)
             own = replace(own, nonce=secrets.token_hex(16), is_patient=is_patient)
             quorum = Quorum(self.client.quorum(asdict(own), self.longest_wait))
+            gathers = all(r.is_patient and not r.received for r in quorum.admitted)
             if own.setup != quorum.leader.setup:
-                raise self._refusal(own, quorum.leader)
+                if not gathers or quorum.size >= self.replicas:
+                    raise self._refusal(own, quorum.leader)
+                time.sleep(0.05)  # Those that are yet to come may outnumber the leader's side.
+                continue
             quorum.require_own_number(own)
             count = len(quorum.admitted)
-            gathers = all(r.is_patient and not r.received for r in quorum.admitted)
             if count >= (self.replicas if gathers else self.min_replicas):
                 return quorum
             if count < self.min_replicas and time.monotonic() - start > self.timeout:

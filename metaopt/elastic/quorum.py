@@ -62,6 +62,7 @@ class Quorum:
                 *(setups[r.setup], positions[r.position]),
             ),
         )
+        self.size = len(reports)
         self.admitted = [report for report in reports if report.setup == self.leader.setup]
         self.current = [report for report in reports if report.position == self.leader.position]
         self.behind = [report for report in self.admitted if report not in self.current]

@@ -2,6 +2,7 @@
 
 import contextlib
 import itertools
+import time
 from dataclasses import replace
 
 import pytest
@@ -126,9 +127,11 @@ def test_one_that_is_behind_takes_all_that_a_donor_has(cluster, form):
 
 
 @pytest.mark.ranks(3)
-def test_one_that_differs_is_refused_and_the_others_go_on(cluster):
+@pytest.mark.parametrize("lateness", [0, 0.5])
+def test_one_that_differs_is_refused_and_the_others_go_on(cluster, lateness):
     job = Job(toggle("localsgd", k_steps=2 + (cluster.rank == 0)))
     with replicas(cluster) as compose:
+        time.sleep(lateness * (cluster.rank == 2))  # Until it comes, neither side is the majority.
         if cluster.rank == 0:
             with pytest.raises(metaopt.ClusterError, match=r"\['k_steps'\]: 3 here, 2 there"):
                 compose(job, timeout=4)
