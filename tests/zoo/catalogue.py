@@ -1,0 +1,74 @@
+"""The names of the models in the zoo, and how to build each model and its batches."""
+
+import functools
+
+import transformers
+from transformers.models.auto.modeling_auto import (
+    MODEL_FOR_CAUSAL_LM_MAPPING_NAMES,
+    MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING_NAMES,
+)
+
+from . import batches, others
+from .configs import shrink
+
+MAPPINGS = {
+    "causal": MODEL_FOR_CAUSAL_LM_MAPPING_NAMES,
+    "vision-language": MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING_NAMES,
+}
+
+# Models that cannot be built, or cannot train in one plain process, with the reason.
+UNBUILDABLE = {}
+
+# Vision-language models whose batches have no images.
+TEXT_ONLY = set()
+
+# Models that compute no mean over their labels, so that the batch brings the loss.
+OUTSIDE_LOSS = set()
+
+
+@functools.cache
+def mapped_classes():
+    """Returns the name of the class for each entry from the mappings. Each class appears once."""
+
+    def preference(entry):
+        kind, model_type, class_name = entry
+        stem = model_type.replace("_", "").replace("-", "").removesuffix("text")
+        is_alias = not class_name.replace("_", "").lower().startswith(stem)
+        return kind == "causal", is_alias, not model_type.endswith("_text")
+
+    entries = [(kind, *item) for kind, mapping in MAPPINGS.items() for item in mapping.items()]
+    chosen = {}
+    for kind, model_type, class_name in sorted(entries, key=preference):
+        chosen.setdefault(class_name, f"{kind}/{model_type}")
+    return dict(sorted((name, class_name) for class_name, name in chosen.items()))
+
+
+def names():
+    """Returns the names of the models that train here, in a fixed order."""
+    everything = [*mapped_classes(), *others.TRANSFORMERS, *others.DIFFUSERS]
+    return [name for name in everything if name not in UNBUILDABLE]
+
+
+def build(name):
+    """Returns the model in float32 and in training mode, with weights from torch's global seed."""
+    if name not in mapped_classes():
+        return others.build(name).float().train()
+    model_class = getattr(transformers, mapped_classes()[name])
+    config_class = model_class.config_class
+    # BERT and its relatives attend in both directions unless they are told otherwise.
+    is_decoder = name.startswith("causal/") and hasattr(config_class, "is_decoder")
+    config = shrink(config_class, own={"is_decoder": True} if is_decoder else {})
+    return model_class(config).float().train()
+
+
+def batch(name, model, seed):
+    """Returns `(inputs, targets, loss_fn)`, from `seed` and the model's config alone.
+
+    If `loss_fn` is None, the loss is `model(**inputs).loss`. Otherwise
+    `loss_fn(model(**inputs), targets)` returns the mean loss and the number of items in that mean.
+    """
+    random = batches.generator(seed)
+    if name not in mapped_classes():
+        return others.batch(name, model.config, seed, random)
+    inputs = batches.text(model.config, seed, random)
+    return batches.with_outside_loss(inputs) if name in OUTSIDE_LOSS else (inputs, None, None)
