@@ -38,6 +38,14 @@ def text(config, seed, random):
     return {"input_ids": ids, "attention_mask": mask, "labels": labels_of(ids)}
 
 
+def codebooks(config, seed, random):
+    """MusicGen takes one row of ids for each codebook, and labels with the codebooks last."""
+    ids, mask = padded_words(config, length(seed), random)
+    ids = torch.stack([ids, ids.flip(0).clamp(min=FIRST_WORD) * mask], dim=1)
+    labels = F.pad(labels_of(ids)[..., 1:], (0, 1), value=IGNORED).transpose(1, 2).contiguous()
+    return {"input_ids": ids.flatten(0, 1), "attention_mask": mask, "labels": labels}
+
+
 def answers(config, seed, random):
     """Returns the labels of a decoder, which are shorter than the input of its encoder."""
     return labels_of(padded_words(config, length(seed) - 6, random)[0])

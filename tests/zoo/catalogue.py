@@ -1,14 +1,16 @@
 """The names of the models in the zoo, and how to build each model and its batches."""
 
 import functools
+import inspect
 
+import torch
 import transformers
 from transformers.models.auto.modeling_auto import (
     MODEL_FOR_CAUSAL_LM_MAPPING_NAMES,
     MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING_NAMES,
 )
 
-from . import batches, others
+from . import batches, images, others
 from .configs import shrink
 
 MAPPINGS = {
@@ -17,10 +19,18 @@ MAPPINGS = {
 }
 
 # Models that cannot be built, or cannot train in one plain process, with the reason.
-UNBUILDABLE = {}
+UNBUILDABLE = {
+    "causal/gemma4_assistant": "a draft head that needs the keys and values of its backbone",
+    "causal/gemma4_unified_assistant": "a draft head that needs the keys and values of its backbone",
+    "vision-language/fast_vlm": "its vision tower needs timm",
+    "vision-language/gemma3n": "its vision tower needs timm",
+    "vision-language/perception_lm": "its vision tower needs timm",
+}
 
 # Vision-language models whose batches have no images.
-TEXT_ONLY = set()
+TEXT_ONLY = {
+    "vision-language/mistral4",  # The mapping names a language model that has no vision tower.
+}
 
 # Models that compute no mean over their labels, so that the batch brings the loss.
 OUTSIDE_LOSS = set()
@@ -51,14 +61,22 @@ def names():
 
 def build(name):
     """Returns the model in float32 and in training mode, with weights from torch's global seed."""
-    if name not in mapped_classes():
-        return others.build(name).float().train()
+    model = build_mapped(name) if name in mapped_classes() else others.build(name)
+    with torch.no_grad():
+        for parameter in model.parameters():
+            # A gate or a projection that starts at zero keeps all gradient from the layers behind.
+            if parameter.requires_grad and not parameter.any():
+                parameter.normal_(std=0.1)
+    return model.float().train()
+
+
+def build_mapped(name):
     model_class = getattr(transformers, mapped_classes()[name])
     config_class = model_class.config_class
     # BERT and its relatives attend in both directions unless they are told otherwise.
     is_decoder = name.startswith("causal/") and hasattr(config_class, "is_decoder")
     config = shrink(config_class, own={"is_decoder": True} if is_decoder else {})
-    return model_class(config).float().train()
+    return model_class(config)
 
 
 def batch(name, model, seed):
@@ -70,5 +88,13 @@ def batch(name, model, seed):
     random = batches.generator(seed)
     if name not in mapped_classes():
         return others.batch(name, model.config, seed, random)
-    inputs = batches.text(model.config, seed, random)
+    kind, model_type = name.split("/")
+    if kind == "vision-language" and name not in TEXT_ONLY:
+        forward = getattr(transformers, mapped_classes()[name]).forward
+        arguments = inspect.signature(forward).parameters
+        inputs = images.batch(model_type, model.config, arguments, seed, random)
+    elif model_type.startswith("musicgen"):
+        inputs = batches.codebooks(model.config, seed, random)
+    else:
+        inputs = batches.text(model.config, seed, random)
     return batches.with_outside_loss(inputs) if name in OUTSIDE_LOSS else (inputs, None, None)

@@ -72,6 +72,7 @@ TEXT_SIZES = table(
         "image_size": 8,
         "patch_size image_seq_length mm_tokens_per_image num_query_tokens latent_query_num": 4,
         "projection_dim projector_hidden_size text_hidden_size out_hidden_size output_dim": 32,
+        "adapter_out_dim": 32,
     }
 )
 
@@ -85,9 +86,16 @@ SIDE_SIZES = TEXT_SIZES | table(
         "encoder_hidden_size output_channels num_position_embeddings": 16,
         "pos_emb_height pos_emb_width posemb_grid_size num_patches": 4,
         "num_mel_bins": 8,
+        "depth resampler_depth resampler_n_heads resampler_heads num_global_layers": 2,
+        "resampler_n_latents resampler_num_latents num_image_tokens": 4,
+        "resampler_head_dim resampler_dim_head": 8,
+        "patch_embed_hidden_size": 48,
+        "window_size": 2,
+        "downsample_hidden_size": 8,
+        "max_image_size max_img_size": 32,
     }
 )
-MAIN_TOWER = re.compile("text|vlm|dit|^decoder|attn_config|ffn_config|global")
+MAIN_TOWER = re.compile("text|vlm|dit|global|attn|ffn|^decoder$")
 
 # These are set even where the default is None. Other sizes are then off, or derived.
 REQUIRED = {"num_key_value_heads", "vocab_size", *EXPERTS.split(), *TOP_K.split()}
@@ -116,19 +124,22 @@ def shrink(config_class, sizes=TEXT_SIZES, given=None, own=None):
     own = OVERRIDES.get(config_class.__name__.removesuffix("Config"), {}) | (own or {})
     given = copy.deepcopy(given or {})
     default = config_class(**copy.deepcopy(given))
-    fields = {field.name for field in dataclasses.fields(config_class)}
-    values = {field: value for field, value in vars(default).items() if field in fields}
+    values = {
+        field.name: vars(default).get(config_class.attribute_map.get(field.name, field.name))
+        for field in dataclasses.fields(config_class)
+    }
     depth = next((values[field] for field in LAYERS.split() if values.get(field)), None)
 
     small = {
         field: value
         for field, value in given.items()
-        if field in fields and not isinstance(value, list)
+        if field in values and not isinstance(value, list)
     }
     for field, value in values.items():
-        if field in config_class.sub_configs_defaults:
-            continue
-        if field in sizes and (type(value) is int or (value is None and field in REQUIRED)):
+        spec = config_class.sub_configs_defaults.get(field)
+        if isinstance(value, PreTrainedConfig) or (spec and field in own):
+            small[field] = shrink_part(field, spec, value, own.pop(field, {}))
+        elif field in sizes and (field in REQUIRED if value is None else is_size(value)):
             small[field] = sizes[field]
         elif RANDOMNESS.search(field) and type(value) in (int, float):
             small[field] = type(value)(0)
@@ -142,26 +153,19 @@ def shrink(config_class, sizes=TEXT_SIZES, given=None, own=None):
             small[field] = []
         elif isinstance(value, list | tuple) and len(value) == depth and field.endswith("types"):
             small[field] = shrink_pattern(value, sizes["num_layers"])
+    return config_class(**small | copy.deepcopy(own))
 
-    for field, spec in config_class.sub_configs_defaults.items():
-        if field in own and own[field] is None:
-            continue
-        if values.get(field) is not None or field in own:
-            small[field] = shrink_part(field, spec, values.get(field), own.get(field, {}))
-    plain = {k: v for k, v in own.items() if v is None or k not in config_class.sub_configs}
-    return config_class(**small | copy.deepcopy(plain))
+
+def is_size(value):
+    """Zero and negative values turn a feature off, and lists hold a size for each stage."""
+    return type(value) is int and value > 0
 
 
 def shrink_part(field, spec, default, own):
-    """Shrinks the sub-config that its parent declares with `spec`."""
-    if default is not None:
-        config_class = type(default)
-    elif issubclass(spec.config_class, PreTrainedConfig):
-        config_class = spec.config_class
-    else:
-        config_class = CONFIG_MAPPING[spec.model_type]
+    """Shrinks a sub-config. If it is optional, only the parent's `spec` knows its class."""
+    config_class = CONFIG_MAPPING[spec.model_type] if default is None else type(default)
     sizes = TEXT_SIZES if MAIN_TOWER.search(field) else SIDE_SIZES
-    return shrink(config_class, sizes, spec.init_kwargs, own)
+    return shrink(config_class, sizes, spec and spec.init_kwargs, own)
 
 
 def shrink_pattern(kinds, depth):
