@@ -42,7 +42,7 @@ def codebooks(config, seed, random):
     """MusicGen takes one row of ids for each codebook, and labels with the codebooks last."""
     ids, mask = padded_words(config, length(seed), random)
     ids = torch.stack([ids, ids.flip(0).clamp(min=FIRST_WORD) * mask], dim=1)
-    labels = F.pad(labels_of(ids)[..., 1:], (0, 1), value=IGNORED).transpose(1, 2).contiguous()
+    labels = shifted(labels_of(ids)).transpose(1, 2).contiguous()
     return {"input_ids": ids.flatten(0, 1), "attention_mask": mask, "labels": labels}
 
 
@@ -56,7 +56,6 @@ def token_loss(output, targets):
     return loss, int((targets != IGNORED).sum())
 
 
-def with_outside_loss(inputs):
-    """Takes the labels out of `inputs`, and shifts them for a loss on the next token."""
-    targets = F.pad(inputs.pop("labels")[:, 1:], (0, 1), value=IGNORED)
-    return inputs, targets, token_loss
+def shifted(labels):
+    """Returns for each position the label of the next one."""
+    return F.pad(labels[..., 1:], (0, 1), value=IGNORED)

@@ -20,8 +20,8 @@ MAPPINGS = {
 
 # Models that cannot be built, or cannot train in one plain process, with the reason.
 UNBUILDABLE = {
-    "causal/gemma4_assistant": "a draft head that needs the keys and values of its backbone",
-    "causal/gemma4_unified_assistant": "a draft head that needs the keys and values of its backbone",
+    "causal/gemma4_assistant": "a draft head that needs the states of its backbone",
+    "causal/gemma4_unified_assistant": "a draft head that needs the states of its backbone",
     "vision-language/fast_vlm": "its vision tower needs timm",
     "vision-language/gemma3n": "its vision tower needs timm",
     "vision-language/perception_lm": "its vision tower needs timm",
@@ -32,8 +32,30 @@ TEXT_ONLY = {
     "vision-language/mistral4",  # The mapping names a language model that has no vision tower.
 }
 
-# Models that compute no mean over their labels, so that the batch brings the loss.
-OUTSIDE_LOSS = set()
+# Models that compute no loss, so that the batch brings one.
+OUTSIDE_LOSS = {"vision-language/diffusion_gemma"}
+
+# Models that compare each position with its own label, so that the batch must shift the labels.
+UNSHIFTED = {
+    f"causal/{model_type}"
+    for model_type in [
+        "bart",
+        "bigbird_pegasus",
+        "blenderbot",
+        "blenderbot-small",
+        "cpmant",
+        "marian",
+        "mbart",
+        "mvp",
+        "pegasus",
+        "plbart",
+        "prophetnet",
+        "trocr",
+        "whisper",
+        "xlm",
+        "xlnet",
+    ]
+}
 
 
 @functools.cache
@@ -64,8 +86,8 @@ def build(name):
     model = build_mapped(name) if name in mapped_classes() else others.build(name)
     with torch.no_grad():
         for parameter in model.parameters():
-            # A gate or a projection that starts at zero keeps all gradient from the layers behind.
-            if parameter.requires_grad and not parameter.any():
+            # A gate or a projection that starts near zero keeps gradient from the layers behind it.
+            if parameter.requires_grad and (parameter.abs() < 1e-3).all():
                 parameter.normal_(std=0.1)
     return model.float().train()
 
@@ -97,4 +119,8 @@ def batch(name, model, seed):
         inputs = batches.codebooks(model.config, seed, random)
     else:
         inputs = batches.text(model.config, seed, random)
-    return batches.with_outside_loss(inputs) if name in OUTSIDE_LOSS else (inputs, None, None)
+    if name in UNSHIFTED:
+        inputs["labels"] = batches.shifted(inputs["labels"])
+    if name in OUTSIDE_LOSS:
+        return inputs, inputs.pop("labels"), batches.token_loss
+    return inputs, None, None

@@ -176,7 +176,8 @@ WINDOWED = {"fullatt_block_indexes": [1], "window_size": 16}
 SAM = {"image_size": 32, "global_attn_indexes": [1]}
 MINICPM = {"insert_layer_id": 0, "vision_config": {"image_size": 16}}
 MOLMO_ADAPTER = {"vision_feature_layer": [1, 0]}
-MOLMO_  # Image tokenizers have 8 codes, whose ids lie among the special tokens. Their norms have 32 groups.
+MOLMO_VISION = {"image_size": [8, 8], "num_position_embeddings": 4}
+# Image tokenizers have 8 codes, with ids among the special tokens. Their norms have 32 groups.
 TOKENIZER = {
     "base_channels": 32,
     "channel_multiplier": [1, 1],
@@ -196,6 +197,7 @@ VISION = {
     "Apertus1p5VisionTokenizer": TOKENIZER | {"codebook_size": 8, "channel_multiplier": [1] * 4},
     "Chameleon": {"vocabulary_map": CHAMELEON_CODES | {"<image>": IMAGE}},
     "ChameleonVQVAE": TOKENIZER | {"num_embeddings": 8, "resolution": 4},
+    "CohereCompassVision": DEEPSTACK,
     "DeepseekOcr2Text": SPARSE,
     "DiffusionGemma": {"canvas_length": 8},
     "Dots3NoteAudio": {"adapter_input_size": 16, "feature_size": 8},
@@ -229,6 +231,7 @@ VISION = {
         "spatial_target_layers": [2, 3],
     },
     "GraniteDoclingVision": DEEPSTACK | {"image_size": 16, "scale_factor": 2},
+    "InklingAudio": {"n_mel_bins": 8, "mel_vocab_size": 8},
     "InstructBlipVideo": {"video_token_index": 5},
     "JanusVQVAE": TOKENIZER | {"num_embeddings": 8, "image_token_embed_dim": 32},
     "MistralLarge4Text": LATENT,
