@@ -89,6 +89,11 @@ def build(name):
             # A gate or a projection that starts near zero keeps gradient from the layers behind it.
             if parameter.requires_grad and (parameter.abs() < 1e-3).all():
                 parameter.normal_(std=0.1)
+        for module in model.modules():
+            # The table by which DeepSeek V4 routes each token id starts with expert 0 everywhere.
+            if hasattr(module, "tid2eid"):
+                order = torch.rand(len(module.tid2eid), module.num_experts).argsort()
+                module.tid2eid.copy_(order[:, : module.top_k])
     return model.float().train()
 
 

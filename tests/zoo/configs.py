@@ -92,7 +92,7 @@ SIDE_SIZES = TEXT_SIZES | table(
         "patch_embed_hidden_size": 48,
         "window_size": 2,
         "downsample_hidden_size": 8,
-        "max_image_size max_img_size": 32,
+        "max_image_size max_img_size max_num_patches seq_len": 32,
     }
 )
 MAIN_TOWER = re.compile("text|vlm|dit|global|attn|ffn|^decoder$")

@@ -172,6 +172,12 @@ def fuyu(scene):
     return scene.text(4) | {"pixel_values": scene.normal(1, 4 * scene.total, PATCH_VALUES)}
 
 
+def formulanet(scene):
+    inputs = image_to_text(32)(scene)
+    previous = F.pad(inputs["labels"][:, :-1].clamp(min=0), (1, 0), value=SPECIAL_IDS["bos"])
+    return inputs | {"decoder_input_ids": previous}
+
+
 def gemma3(scene):
     inputs = squares(side=16)(scene)
     return inputs | {"token_type_ids": placeholders(inputs)}
@@ -299,7 +305,8 @@ def molmo(scene):
 
 
 def molmo3(scene):
-    return molmo(scene) | {"image_position_ids": coordinates(2, 2).repeat(2 * scene.total, 1, 1)}
+    places = F.pad(coordinates(2, 2), (1, 0))  # The first coordinate is the time.
+    return molmo(scene) | {"image_position_ids": places.repeat(2 * scene.total, 1, 1)}
 
 
 def robot(scene):
@@ -351,7 +358,7 @@ def video_llama(scene):
 
 # The layouts by model type. The others take `flat_patches()` if they take a grid, else `squares()`.
 LAYOUTS = {
-    "apertus1p5": padded_images(merged),
+    "apertus1p5": padded_images(merged, patch=1),
     "aria": aria,
     "aya_vision": squares(side=16),
     "blip": captions,
@@ -359,7 +366,7 @@ LAYOUTS = {
     "chameleon": squares(side=4),
     "cohere2_vision": squares(side=16),
     "cosmos3_edge": flat_patches((PATCH_VALUES,)),
-    "deepseek_ocr2": squares(5, side=32),
+    "deepseek_ocr2": squares(145, side=32),  # The code fixes 144 queries, and adds a separator.
     "deepseek_vl_hybrid": deepseek_hybrid,
     "diffusion_gemma": diffusion_gemma,
     "dots3_note": flat_patches((PATCH_VALUES,)),
@@ -411,7 +418,7 @@ LAYOUTS = {
     "pi0": robot,
     "pi05": robot,
     "pix2struct": pix2struct,
-    "pp_formulanet": image_to_text(32),
+    "pp_formulanet": formulanet,
     "qianfan_ocr": squares(side=16),
     "smolvlm": padded_rows,
     "step3p7": squares(side=32),

@@ -65,7 +65,7 @@ TEXT = {
     # A smaller window would choose among keys whose scores are nearly tied.
     "Doge": {"keep_window_size": 128},
     "Dory": {"n_input_layers": 1, "n_recurrent_layers": 2, "n_output_layers": 1},
-    "Dots1": {"n_shared_experts": 1},
+    "Dots1": {"n_shared_experts": 1, "layer_types": SLIDING_AND_FULL},
     "Dots3NoteText": LATENT
     | {
         "head_dim": 16,
@@ -112,10 +112,12 @@ TEXT = {
         "index_num_local_tokens": 4,
         "index_num_sink_tokens": 2,
     },
+    "Laguna": {"layer_types": SLIDING_AND_FULL},
     "Lfm2": {"layer_types": ["conv", "full_attention"] * 2, "block_multiple_of": 16},
     "Lfm2Moe": {"layer_types": ["conv", "full_attention"] * 2},
     "LongcatFlash": LATENT | {"zero_expert_num": 2},
     "Mamba2": {"num_heads": 8},
+    "Mellum": {"layer_types": SLIDING_AND_FULL},
     "MiniCPM3": LATENT | {"dim_model_base": 16},
     "Ministral": HEAD,
     "Mistral4": LATENT,
@@ -195,7 +197,7 @@ SPARSE = {"mlp_layer_types": ["sparse"] * 4}
 
 VISION = {
     "Apertus1p5": {"image_token_offset": 20, "audio_token_offset": 28},
-    "Apertus1p5VisionTokenizer": TOKENIZER | {"codebook_size": 8, "channel_multiplier": [1] * 4},
+    "Apertus1p5VisionTokenizer": TOKENIZER | {"codebook_size": 8, "base_channels": 64},
     "Aria": {"projector_patch_to_query_dict": {4: 4}},
     "AyaVision": LARGE,
     "Chameleon": {"vocabulary_map": CHAMELEON_CODES | {"<image>": IMAGE}},
@@ -204,7 +206,7 @@ VISION = {
     "CohereCompassVision": DEEPSTACK,
     "Cosmos3EdgeText": mrope(),
     "DeepseekOcr2SamVision": SAM | {"downsample_channels": [16, 16]},
-    "DeepseekOcr2Text": SPARSE,
+    "DeepseekOcr2Text": SPARSE | {"max_position_embeddings": 512},
     "DiffusionGemma": {"canvas_length": 8},
     "Dots3NoteAudio": {"adapter_input_size": 16, "feature_size": 8},
     "Dots3NoteVision": {"adapter_in_dim": 16, "mlp_layer_types": ["dense", "sparse"]},
@@ -230,7 +232,10 @@ VISION = {
         "num_groups": [2, 2],
     },
     "Gemma3": LARGE,
-    "Gemma4": {"vision_config": {}},
+    "Gemma4": {
+        "vision_config": {},
+        "text_config": {"enable_moe_block": True, "moe_intermediate_size": 48},
+    },
     "Gemma4Unified": {"vision_config": {}},
     "Gemma4UnifiedVision": {
         "pooling_kernel_size": 2,
@@ -303,8 +308,9 @@ VISION = {
     "MuseGlimmer": {"out_hidden_size": 64},
     "MuseSpark": {"out_hidden_size": 64},
     "MuseSparkAudio": {"patch_sizes": [4, 2], "hidden_sizes": [8, 16], "depths": [1, 1]},
+    "MuseSparkText": {"moe_hidden_size": 16},
     "NemotronH_Omni_Reasoning_V3_": {"vision_hidden_size": 16},
-    "Ovis2_5Vision": {"window_size": 16, "layer_types": ["sliding_attention", "full_attention"]},
+    "Ovis2_5Vision": {"window_size": 16, "layer_types": ["window_attention", "full_attention"]},
     "PaddleOCRText": mrope(),
     "PI0": ROBOT | {"max_state_dim": 8},
     "PI05": ROBOT,
