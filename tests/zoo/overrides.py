@@ -62,7 +62,7 @@ TEXT = {
         "compress_rates": {"compressed_sparse_attention": 2, "heavily_compressed_attention": 8},
     },
     "DiffusionGemmaText": GEMMA4 | {"moe_intermediate_size": 48},
-    # A smaller window would choose among keys whose scores are nearly tied.
+    # A smaller window would choose among the keys of repeated tokens, whose scores are tied.
     "Doge": {"keep_window_size": 128},
     "Dory": {"n_input_layers": 1, "n_recurrent_layers": 2, "n_output_layers": 1},
     "Dots1": {"n_shared_experts": 1, "layer_types": SLIDING_AND_FULL},
@@ -309,7 +309,7 @@ VISION = {
     "MuseGlimmer": {"out_hidden_size": 64},
     "MuseSpark": {"out_hidden_size": 64},
     "MuseSparkAudio": {"patch_sizes": [4, 2], "hidden_sizes": [8, 16], "depths": [1, 1]},
-    "MuseSparkText": {"moe_hidden_size": 16, "initializer_range": 0.05},
+    "MuseSparkText": {"moe_hidden_size": 16},
     "NemotronH_Omni_Reasoning_V3_": {"vision_hidden_size": 16},
     "Ovis2_5": {"image_start_token_id": 7, "image_end_token_id": 8},
     "Ovis2_5Vision": {"window_size": 16, "layer_types": ["window_attention", "full_attention"]},
