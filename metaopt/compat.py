@@ -56,18 +56,6 @@ _AFTER_TORCHS_OWN = 1709
 """A priority among the functions that restore storages. No two may have the same."""
 
 
-def tensor_plan_of(module: torch.nn.Module) -> dict[str, str]:
-    """A model's own `tp_plan`, without the experts, which most plans include before 5.25."""
-    plan: dict[str, str] = getattr(module, "tp_plan", None) or {}
-    holders = {pattern for pattern, style in plan.items() if style == "moe_tp_experts"}
-
-    def is_of_experts(pattern: str) -> bool:
-        parent = pattern.rpartition(".")[0]
-        return pattern in holders or parent in holders or parent.endswith(".experts")
-
-    return {pattern: style for pattern, style in plan.items() if not is_of_experts(pattern)}
-
-
 def trainer_follows_tp_size() -> bool:
     """Whether `Trainer` divides its count of items and its loss's factor by `get_tp_size`."""
     import transformers

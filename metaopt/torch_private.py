@@ -7,6 +7,7 @@ import contextvars
 import copy
 import functools
 import sys
+import types
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import AbstractContextManager
 from datetime import timedelta
@@ -259,6 +260,30 @@ def intercepting_custom_backward(
         base.apply = original
 
 
+def prepare_custom_function_inputs(
+    prepare: Callable[[type, tuple[Any, ...]], Sequence[Any]],
+) -> None:
+    """For good, `function.apply(*args)` takes `prepare(function, args)` for its arguments.
+
+    No protocol tells a tensor subclass that a custom function takes it. A checkpoint is left out,
+    since it only keeps its inputs.
+    """
+    base: Any = torch.autograd.function._SingleLevelFunction
+    keeps_inputs = getattr(torch.utils.checkpoint, "_NoopSaveInputs", None)
+
+    def apply(function: type, *args: Any, **kwargs: Any) -> Any:
+        given = args if function is keeps_inputs else prepare(function, args)
+        return super(base, function).apply(*given, **kwargs)  # type: ignore[arg-type]
+
+    base.apply = classmethod(starts_no_graph(apply, recursive=False))
+
+
+def without_overrides(function: Any) -> Any:
+    """A function of `torch.nn.functional` that runs its own code, also on a tensor subclass."""
+    names = function.__globals__ | {"has_torch_function": lambda _: False}
+    return types.FunctionType(function.__code__, names, argdefs=function.__defaults__)
+
+
 @contextlib.contextmanager
 def surrounding_recomputation(
     context: Callable[[], AbstractContextManager[None]],
@@ -447,6 +472,11 @@ def tensor_tables(module: torch.nn.Module) -> tuple[Any, Any]:
     return module._parameters, module._buffers
 
 
+def count_forward_hooks(module: torch.nn.Module) -> int:
+    """Nothing public lists a module's hooks."""
+    return len(module._forward_hooks) + len(module._forward_pre_hooks)
+
+
 def copy_with_children(module: Any, replace: Callable[[Any], Any]) -> torch.nn.Module:
     """A shallow copy with other submodules. `copy.copy` alone would share their table."""
     twin = copy.copy(module)
@@ -516,6 +546,18 @@ def fused_sgd(
         found_inf=skip,
     )
     torch.autograd.graph.increment_version(w)
+
+
+def new_hollow(kind: Any, shape: Sequence[int], dtype: torch.dtype, device: torch.device) -> Any:
+    """A contiguous `HollowTensor` of that class."""
+    return torch.Tensor._make_wrapper_subclass(kind, shape, dtype=dtype, device=device)
+
+
+def graph_position(tensor: torch.Tensor | None = None) -> int:
+    """Autograd numbers the nodes that a thread makes. That of a tensor's node, or the next one."""
+    if tensor is None:
+        return torch._C._autograd._get_sequence_nr()
+    return tensor.grad_fn._sequence_nr()  # type: ignore[union-attr]
 
 
 class HollowTensor(torch.Tensor):

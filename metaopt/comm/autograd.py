@@ -28,6 +28,11 @@ def sum_gradient(tensor: torch.Tensor, group: Group) -> torch.Tensor:
     return _apply(tensor, lambda t: t.view_as(t), lambda gradient: _sum(gradient, group), group)
 
 
+def scale_gradient(tensor: torch.Tensor, factor: float) -> torch.Tensor:
+    """A copy, whose gradient is multiplied in backward. It sends nothing."""
+    return _apply(tensor, torch.clone, lambda gradient: gradient * factor, None)
+
+
 def all_gather(
     tensor: torch.Tensor, group: Group, dim: int, sizes: Sequence[int], *, replicated: bool
 ) -> torch.Tensor:
@@ -73,17 +78,18 @@ def all_to_all(
 
 
 class _Linear(torch.autograd.Function):
-    """A linear operation, given with its transpose."""
+    """A linear operation, given with its transpose. So its backward has a backward too."""
 
     @staticmethod
     def forward(ctx: Any, tensor: torch.Tensor, forward: _Operation, *rest: Any) -> Any:
-        ctx.transpose, ctx.group = rest
+        ctx.operation, (ctx.transpose, ctx.group) = forward, rest
         return forward(tensor)
 
     @staticmethod
-    @torch.autograd.function.once_differentiable
     @never_compiled
     def backward(ctx: Any, gradient: torch.Tensor) -> Any:
+        if torch.is_grad_enabled():  # As for a gradient penalty, which is a part of forward.
+            return _apply(gradient, ctx.transpose, ctx.operation, ctx.group), None, None, None
         if ctx.group is None:
             return ctx.transpose(gradient), None, None, None
         note_if_unweighted(ctx.group)

@@ -100,6 +100,8 @@ def _has_float8(context: Context) -> bool:
 class _InFloat8(WrappedForward):
     """torchao's layer runs on the weights of the user's, which stays in the model."""
 
+    slot, toggle = "layer", "float8"
+
     def __init__(self, layer: nn.Linear, config: Any) -> None:
         from torchao.float8 import convert_to_float8_training
 

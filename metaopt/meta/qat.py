@@ -77,6 +77,8 @@ class Qat(ModelTier):
 
 
 class FakeQuantized(WrappedForward):
+    slot, toggle = "layer", "qat"
+
     def __init__(self, layer: nn.Module, config: Qat.Config) -> None:
         from torchao.quantization.qat import IntxFakeQuantizeConfig, IntxFakeQuantizer
 

@@ -1,5 +1,6 @@
 """Activation checkpointing."""
 
+import collections
 import contextlib
 import copy
 import functools
@@ -18,7 +19,9 @@ from metaopt.plugin import (
     ModelTier,
     Refusal,
     WrappedForward,
+    families,
     find_blocks,
+    local_of,
     option,
     register,
     tensors_in,
@@ -38,7 +41,7 @@ class Recompute(ModelTier):
     """
 
     name = "recompute"
-    order = 0
+    order = -1
     automatic = True
 
     @dataclass
@@ -75,6 +78,8 @@ class _Recomputed(WrappedForward):
     The second run gets copies of them as they were, so that nothing is added twice.
     """
 
+    slot, toggle = "recompute", "recompute"
+
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         if not torch.is_grad_enabled():
             return self.__wrapped__(*args, **kwargs)
@@ -103,7 +108,9 @@ class _Recomputed(WrappedForward):
             {"context_fn": lambda: contexts} if any(True for _ in self.module.buffers()) else {}
         )
         # torch finds the generators to restore from the devices of positional tensors.
-        output = checkpoint(run, *tensors_in((args, kwargs)), use_reentrant=False, **options)
+        output = checkpoint(
+            run, *map(local_of, tensors_in((args, kwargs))), use_reentrant=False, **options
+        )
         if versions != torch_private.versions(cached):
             raise MetaoptError(
                 f"{type(self.module).__name__} wrote into its cache in place, so recompute can't "
@@ -113,14 +120,18 @@ class _Recomputed(WrappedForward):
 
 
 def _copy_containers(value: Any, cached: list[torch.Tensor], in_cache: bool = False) -> Any:
-    """Copy lists, dicts and Hugging Face's caches, but no tensor. List the caches' in `cached`."""
+    """Copy lists, dicts and Hugging Face's caches. List the caches' tensors in `cached`."""
     if type(value) in (list, tuple):
         return type(value)(_copy_containers(item, cached, in_cache) for item in value)
     if type(value) is dict:
         return {key: _copy_containers(item, cached, in_cache) for key, item in value.items()}
+    if isinstance(value, collections.UserDict):  # As the keys are that later layers share.
+        return type(value)(_copy_containers(value.data, cached, in_cache))
     if isinstance(value, torch.Tensor):
-        cached += [value] * in_cache
-    elif hasattr(value, "get_seq_length") and not isinstance(value, type):
+        if in_cache and not value.ndim:  # A recurrent layer counts its positions in place.
+            return value.clone()
+        cached += [local_of(value)] if in_cache else []
+    elif families.is_cache(value):
         value = copy.copy(value)
         vars(value).update(_copy_containers(vars(value), cached, in_cache=True))
     return value

@@ -84,12 +84,16 @@ def _layers_in(model: nn.Module) -> list[nn.Module]:
 class _AsPlainLayer(WrappedForward):
     """torch's own synchronised layer takes only CUDA tensors."""
 
+    slot, toggle = "layer", "sync_batch_norm"
+
     def __call__(self, input: torch.Tensor) -> Any:
         return nn.BatchNorm1d.forward(self.module, input)  # type: ignore[arg-type]
 
 
 class _Synchronized(WrappedForward):
     """The layer's own forward runs, since a subclass may add to it."""
+
+    slot, toggle = "layer", "sync_batch_norm"
 
     def __init__(self, layer: nn.Module, member: SyncBatchNorm) -> None:
         super().__init__(layer)

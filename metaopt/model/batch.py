@@ -2,18 +2,20 @@
 
 from __future__ import annotations
 
+import functools
 import itertools
 import numbers
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import torch
 from torch import nn
 
 from metaopt.errors import MetaoptError
-from metaopt.model.forward import map_tensors, tensors_in
-from metaopt.model.loss_items import items_in_loss
+from metaopt.model.families.transformers_loss import items_in_loss
+from metaopt.model.rows import Rows
+from metaopt.model.split.tensor import SplitTensor, whole_of
 from metaopt.torch_private import resuming_compiler
 
 LossFunction = Callable[[Any, Any], tuple[torch.Tensor, float | torch.Tensor]]
@@ -33,11 +35,17 @@ class Batch:
     """Returns the mean loss and its weight."""
     forward: Callable[..., Any] | None = None
     """Is called in the place of the model, which it must call once."""
+    model: nn.Module | None = field(default=None, repr=False)
+    """The one that it is for, which says to which rows its images belong."""
 
     @classmethod
-    def computed_by(cls, loss: Callable[[Any], Any], inputs: Any) -> Batch:
+    def computed_by(
+        cls, loss: Callable[[Any], Any], inputs: Any, model: nn.Module | None = None
+    ) -> Batch:
         """For code that runs the model itself: `loss(inputs)` returns a mean and its weight."""
-        return cls((inputs,), {}, None, lambda result, _: result, loss)
+        if not isinstance(inputs, dict):
+            return cls((inputs,), {}, None, lambda result, _: result, loss, model)
+        return cls((), inputs, None, lambda result, _: result, lambda **own: loss(own), model)
 
     @classmethod
     def of(cls, model: nn.Module, inputs: Any, targets: Any, loss_fn: LossFunction | None) -> Batch:
@@ -51,27 +59,36 @@ class Batch:
                 raise MetaoptError(
                     "train_batch needs a loss_fn, or a Hugging Face model and its labels."
                 )
-        return cls(() if isinstance(inputs, Mapping) else args, kwargs, targets, loss_fn)
+        return cls(
+            () if isinstance(inputs, Mapping) else args, kwargs, targets, loss_fn, None, model
+        )
 
     @property
     def rows(self) -> int:
-        """The length of the first tensor among the inputs."""
-        return next((len(t) for t in tensors_in((self.args, self.kwargs)) if t.ndim), 0)
+        """The length of `input_ids`, or else of the first tensor among the inputs."""
+        return self._rows.count
+
+    @property
+    def obstacle(self) -> str | None:
+        """Why it can't be cut into rows, if it can't."""
+        return self._rows.obstacle
 
     def split(self, parts: int) -> list[Batch]:
-        """Into so many, as evenly as can be, but with at least one row in each."""
-        size, longer = divmod(self.rows, parts := max(min(self.rows, parts), 1))
+        """Into so many, as evenly as can be, with at least one row in each. One if it can't be cut."""
+        if (parts := min(self.rows, parts)) <= 1 or self.obstacle:
+            return [self]
+        size, longer = divmod(self.rows, parts)
         starts = (index * size + min(index, longer) for index in range(parts + 1))
         return [self.select(slice(*ends)) for ends in itertools.pairwise(starts)]
 
     def select(self, rows: slice) -> Batch:
-        """With these rows of every tensor that has as many as the batch. Others stay whole."""
-        count = self.rows
-        args, kwargs, targets = map_tensors(
-            lambda tensor: tensor[rows] if tensor.shape[:1] == (count,) else tensor,
-            (self.args, self.kwargs, self.targets),
-        )
+        """With these rows of every tensor that has the batch's, and with their images."""
+        args, kwargs, targets = self._rows.select(rows)
         return replace(self, args=args, kwargs=kwargs, targets=targets)
+
+    @functools.cached_property
+    def _rows(self) -> Rows:
+        return Rows(self.model, self.args, self.kwargs, self.targets)
 
     def loss(self, model: nn.Module) -> tuple[torch.Tensor, float]:
         """Run forward. Returns the mean loss and its weight."""
@@ -101,4 +118,4 @@ def checked_loss(loss: Any, weight: Any) -> tuple[torch.Tensor, float]:
     number = weight.item() if isinstance(weight, torch.Tensor) and weight.numel() == 1 else weight
     if not isinstance(number, numbers.Real):
         raise MetaoptError(f"weight must be a single number, but got {weight!r:.80}.")
-    return loss, float(number)
+    return whole_of(loss) if isinstance(loss, SplitTensor) else loss, float(number)

@@ -9,6 +9,8 @@ from dataclasses import dataclass
 import torch
 from torch import nn
 
+from metaopt.model.families.plain import repeated_layers
+from metaopt.model.families.transformers import declared_blocks
 from metaopt.model.forward import entry_points
 from metaopt.model.names import labels_of, plain_name
 
@@ -24,8 +26,8 @@ class Unit:
 def find_units(model: nn.Module, wrap: Collection[str] = ()) -> list[Unit]:
     """The blocks in the model's order, and then the roots, which have what is left.
 
-    Blocks are the outermost modules that `wrap` names, else those that the model names in Hugging
-    Face's `_no_split_modules`, else the layers of which a list holds several of one class.
+    Blocks are the outermost modules that `wrap` names, else those that the model declares, as
+    Hugging Face's do, else the layers of which a list holds several of one class.
     """
     names = {module: plain_name(name) for name, module in model.named_modules()}
     chosen = _candidates(names, wrap)
@@ -155,16 +157,6 @@ def shardable(
 
 
 def _candidates(names: dict[nn.Module, str], labels: Collection[str]) -> set[nn.Module]:
-    named = set(labels) or {
-        label for module in names for label in getattr(module, "_no_split_modules", None) or ()
-    }
+    named = set(labels) or {label for module in names for label in declared_blocks(module)}
     chosen = {m for m, name in names.items() if named and named & labels_of(name, type(m))}
-    return chosen or {layer for module in names for layer in _repeated(module)}
-
-
-def _repeated(module: nn.Module) -> list[nn.Module]:
-    if not isinstance(module, nn.ModuleList | nn.Sequential):
-        return []
-    layers = [child for child in module.children() if next(child.parameters(), None) is not None]
-    counts = collections.Counter(map(type, layers))
-    return [layer for layer in layers if counts[type(layer)] > 1]
+    return chosen or {layer for module in names for layer in repeated_layers(module)}

@@ -15,11 +15,12 @@ import torch
 from torch import nn
 
 from metaopt import torch_private
+from metaopt.model.chain import Wrapper, install, unwrap_forwards  # noqa: F401
 
 _FRAMEWORKS = r"(torch|lightning|pytorch_lightning|peft|huggingface_hub|transformers(?!\.models))\b"
 
 
-class WrappedForward:
+class WrappedForward(Wrapper):
     """Takes the place of `module.forward`, or of another method.
 
     Override `__call__`, and call `self.__wrapped__` there. A later `compose` takes it off again.
@@ -28,13 +29,16 @@ class WrappedForward:
 
     method = "forward"
     """The name of the method whose place it takes."""
+    slot = "plugin"
+    """Its place among the module's other wrappers: one of `SLOTS`."""
+    toggle = ""
+    """The name under which the plan shows it. By default, that of its class."""
 
     def __init__(self, module: nn.Module, method: str = "forward") -> None:
-        self.__wrapped__ = getattr(module, method)  # `inspect.signature` follows this name.
         self.module = module
         """The one whose forward this is."""
-        self.method, self.was_attribute = method, method in vars(module)
-        setattr(module, method, self)
+        self.method = method
+        install(self, module, method)  # `inspect.signature` follows the name `__wrapped__`.
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         return self.__wrapped__(*args, **kwargs)
@@ -47,26 +51,8 @@ class WrappedForward:
     def without(self, *names: str) -> Any:
         """For `__reduce_ex__`: a copy that lacks these attributes, and only passes calls on."""
         state = {name: value for name, value in vars(self).items() if name not in names}
+        state["slot"] = self.slot
         return copyreg._reconstructor, (WrappedForward, object, None), state  # type: ignore[attr-defined]
-
-
-def wrappers_of(module: nn.Module, method: str = "forward") -> list[WrappedForward]:
-    """Those that have taken the place of a module's method, from the outside in."""
-    wrappers, inner = [], vars(module).get(method)
-    while isinstance(inner := inner.__self__ if inspect.ismethod(inner) else inner, WrappedForward):
-        wrappers.append(inner)
-        inner = inner.__wrapped__
-    return wrappers
-
-
-def unwrap_forwards(model: nn.Module) -> None:
-    """Take off what an earlier `compose` put on."""
-    for module in model.modules():
-        for method in list(attributes := vars(module)):
-            for innermost in wrappers_of(module, method)[-1:]:
-                attributes[method] = innermost.__wrapped__
-                if not innermost.was_attribute:
-                    del attributes[method]
 
 
 def prepare_to_compile(block: nn.Module) -> None:

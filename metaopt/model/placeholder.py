@@ -21,6 +21,13 @@ _VIEWS = {"T", "mT", "H", "mH", "data", "real", "imag"}
 """Attributes that hold values."""
 
 
+class MissingValues(MetaoptError):
+    """A placeholder's values were needed."""
+
+    origins: frozenset[Any] = frozenset()
+    """Those of the placeholder."""
+
+
 class Placeholder(torch_private.HollowTensor):
     """Has a shape, a dtype and a device, so code that asks for no more runs on it.
 
@@ -30,6 +37,8 @@ class Placeholder(torch_private.HollowTensor):
 
     source: str
     """What the values are or come from, for messages."""
+    origins: frozenset[Any] = frozenset()
+    """Names, of its maker's choice, for the values from which it could be computed."""
     fetch: Callable[[], torch.Tensor | None] | None = None
     """Is called for each operation that needs the values."""
 
@@ -47,13 +56,15 @@ class Placeholder(torch_private.HollowTensor):
         fetch = tensor.fetch if isinstance(tensor, Placeholder) else None
         return tensor if fetch is None or (values := fetch()) is None else values
 
-    def refuse(self, use: str) -> NoReturn:
-        """Raise an error that says where the values are. `use` is what needs them."""
-        raise MetaoptError(
+    def refuse(self, use: str, origins: frozenset[Any] = frozenset()) -> NoReturn:
+        """Raise `MissingValues`, which says where the values are. `use` is what needs them."""
+        error = MissingValues(
             f"{use} needs values that come from {self.source}, which another stage of the pipeline "
-            "holds. A stage gets only the arguments of its first block, so choose other "
+            "holds. A stage gets what it needed in the first batch of each form, so choose other "
             "split_points. To read weights, use metaopt.gathered or metaopt.full_state_dict."
         )
+        error.origins = self.origins | origins
+        raise error
 
     def __repr__(self) -> str:  # type: ignore[override]
         return f"<a placeholder from {self.source}, {self.dtype} {tuple(self.shape)}>"
@@ -88,10 +99,11 @@ class Placeholder(torch_private.HollowTensor):
     @torch_private.never_compiled
     def __torch_dispatch__(cls, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
         kwargs, given = kwargs or {}, torch_private.tensor_leaves((args, kwargs))
-        first = next(tensor for tensor in given if isinstance(tensor, Placeholder))
+        first, *others = (tensor for tensor in given if isinstance(tensor, Placeholder))
+        origins = first.origins.union(*(other.origins for other in others))
         if written := torch_private.written_by(op, args, kwargs):
             if not all(isinstance(tensor, Placeholder) for tensor in written):
-                first.refuse(f"{op}, in place,")
+                first.refuse(f"{op}, in place,", origins)
             return None if isinstance(args[0], list) else written[0]
         device = kwargs.get("device") or first.device
         args, kwargs = torch_private.map_leaves(_on_meta, (args, kwargs))
@@ -100,10 +112,13 @@ class Placeholder(torch_private.HollowTensor):
         try:
             result = op(*args, **kwargs | ({"device": "meta"} if "device" in kwargs else {}))
         except (NotImplementedError, RuntimeError):  # Its result depends on the values.
-            first.refuse(str(op))
+            first.refuse(str(op), origins)
 
         def wrap(leaf: Any) -> Any:
-            return Placeholder(leaf, device, first.source) if torch.is_tensor(leaf) else leaf
+            if torch.is_tensor(leaf):
+                leaf = Placeholder(leaf, device, first.source)
+                leaf.origins = origins
+            return leaf
 
         return torch_private.map_leaves(wrap, result)
 

@@ -180,6 +180,19 @@ def _split_axis(parameter: Any) -> str | None:
     return "expert" if parameter.device_mesh.mesh_dim_names == ("expert",) else "tensor"
 
 
+def split_axis_of(parameter: torch.Tensor) -> Any:
+    """The `SplitAxis` of a parameter that a member has split, or `None`."""
+    return getattr(parameter, "split_axis", None)
+
+
+def from_local(local: torch.Tensor, mesh: Any, placements: Any, axis: Any) -> torch.Tensor:
+    """A DTensor which, if there is a `SplitAxis`, behaves as the whole tensor."""
+    from metaopt.model.split.parameter import DTensor, SplitParameter  # It is slow to import.
+
+    dtensor = DTensor.from_local(local, mesh, placements)
+    return dtensor if axis is None else SplitParameter.of(dtensor, axis)
+
+
 def is_dtensor(tensor: torch.Tensor) -> bool:
     return hasattr(tensor, "device_mesh")  # Importing the class takes a second.
 
@@ -210,7 +223,9 @@ def attributes_of(parameter: torch.Tensor) -> dict[str, Any]:
     if (share := share_of(parameter)) is not None:
         return share.attributes  # type: ignore[no-any-return]
     own = {} if inner_tensors(parameter) else vars(parameter)
-    return {key: value for key, value in own.items() if key not in ("_is_param", HOME)}
+    return {
+        key: value for key, value in own.items() if key not in ("_is_param", HOME, "split_axis")
+    }
 
 
 def row_range(shape: torch.Size, rank: int, ranks: int) -> range:
@@ -292,5 +307,7 @@ def replace_local(tensor: Any, local: torch.Tensor) -> None:
         return
     if isinstance(tensor, torch.nn.Parameter):
         values = torch.nn.Parameter(values, tensor.requires_grad)
+    if split_axis_of(tensor):
+        values.__class__ = type(tensor)
     vars(values).update(vars(tensor))
     torch.utils.swap_tensors(tensor, values)

@@ -14,7 +14,15 @@ from metaopt.errors import MetaoptError
 from metaopt.model.blocks import is_ordinary
 from metaopt.model.placeholder import Placeholder
 from metaopt.parameters.master_weights import MasterWeights
-from metaopt.parameters.placement import HOME, Home, attributes_of, is_dtensor, is_remote
+from metaopt.parameters.placement import (
+    HOME,
+    Home,
+    attributes_of,
+    from_local,
+    is_dtensor,
+    is_remote,
+    split_axis_of,
+)
 from metaopt.parameters.table import ParameterTable, all_tensors
 
 
@@ -25,10 +33,7 @@ class RemoteParameter(Placeholder):
 
     def from_local(self, local: torch.Tensor) -> torch.Tensor:
         """Its holder's local tensor, as the kind of tensor that the parameter is there."""
-        if self._split is None:
-            return local
-        kind, mesh, placements = self._split
-        return kind.from_local(local, mesh, placements)  # type: ignore[no-any-return]
+        return local if self._split is None else from_local(local, *self._split)
 
     @property
     def local_shape(self) -> torch.Size:
@@ -72,7 +77,7 @@ def _stand_in(name: str, old: Any, masters: MasterWeights, device: torch.device)
     vars(new).update(attributes_of(old), **{HOME: getattr(old, HOME)})
     new._local_shape = old.shape
     if is_dtensor(old):
-        new._split = type(old), old.device_mesh, old.placements
+        new._split = old.device_mesh, old.placements, split_axis_of(old)
         new._local_shape = torch_private.local_tensor(old).shape
     if isinstance(old, nn.Parameter):
         torch_private.mark_as_parameter(new)

@@ -6,8 +6,13 @@ from metaopt.comm.crossing import exchange_gradient
 from metaopt.comm.faults import ending_job_on_error
 from metaopt.comm.group import Group, Transfer
 from metaopt.comm.tensors import average_tensors, broadcast_tensors, gather_tensors, sum_tensors
+from metaopt.model.anatomy import Anatomy, Matrix, Tower, matrices_in
 from metaopt.model.batch import Batch
-from metaopt.model.blocks import find_blocks, find_layers
+from metaopt.model.blocks import find_blocks, find_layers, is_ordinary
+from metaopt.model.chain import SLOTS, wrappers_of
+from metaopt.model.fallbacks import note_fallback
+from metaopt.model.families.transformers import recorded_outputs
+from metaopt.model.families.transformers_loss import is_causal
 from metaopt.model.forward import (
     WrappedForward,
     entry_points,
@@ -16,19 +21,26 @@ from metaopt.model.forward import (
     prepare_to_compile,
     substituted,
     tensors_in,
-    wrappers_of,
 )
-from metaopt.model.loss_items import is_causal
-from metaopt.model.names import labels_of, modules_in, persistent_buffers
-from metaopt.model.placeholder import Placeholder
+from metaopt.model.names import labels_of, modules_in, persistent_buffers, shared_buffers
+from metaopt.model.placeholder import MissingValues, Placeholder
 from metaopt.model.precision import full_float32
-from metaopt.model.recorded import recorded_outputs
+from metaopt.model.rows import pairs_rows
+from metaopt.model.split.axis import SplitAxis
+from metaopt.model.split.modules import (
+    follow_splits,
+    keeping_outputs_split,
+    on_own_rows,
+    split_parameters,
+)
+from metaopt.model.split.tensor import SplitTensor, local_of
 from metaopt.options.typed import option, suggest
 from metaopt.parameters.master_weights import HalfWeights
 from metaopt.parameters.placement import unsharded
 from metaopt.parameters.remote import RemoteParameter
 from metaopt.parameters.shard import Piece, Shard
 from metaopt.parameters.table import Param
+from metaopt.plugin import families
 from metaopt.plugin.base import MetaOptimizer, Refusal
 from metaopt.plugin.context import Context, Strategy
 from metaopt.plugin.footprint import Footprint
@@ -51,6 +63,8 @@ from metaopt.reduce.settings import Capabilities, ReducerSettings
 from metaopt.topology import Topology
 
 __all__ = [
+    "SLOTS",
+    "Anatomy",
     "AnchoredReplicaTier",
     "AverageTier",
     "BackwardPasses",
@@ -65,7 +79,9 @@ __all__ = [
     "Group",
     "HalfWeights",
     "JobView",
+    "Matrix",
     "MetaOptimizer",
+    "MissingValues",
     "ModelTier",
     "Outcome",
     "ParallelTier",
@@ -79,8 +95,11 @@ __all__ = [
     "ReplicaTier",
     "RuleTier",
     "Shard",
+    "SplitAxis",
+    "SplitTensor",
     "Strategy",
     "Topology",
+    "Tower",
     "Transfer",
     "WindowTier",
     "WrappedForward",
@@ -90,20 +109,31 @@ __all__ = [
     "ending_job_on_error",
     "entry_points",
     "exchange_gradient",
+    "families",
     "find_blocks",
     "find_layers",
+    "follow_splits",
     "full_float32",
     "gather_tensors",
     "is_causal",
+    "is_ordinary",
+    "keeping_outputs_split",
     "labels_of",
+    "local_of",
     "map_tensors",
+    "matrices_in",
     "modules_in",
+    "note_fallback",
+    "on_own_rows",
     "option",
     "own_methods",
+    "pairs_rows",
     "persistent_buffers",
     "prepare_to_compile",
     "recorded_outputs",
     "register",
+    "shared_buffers",
+    "split_parameters",
     "substituted",
     "suggest",
     "sum_tensors",

@@ -15,7 +15,8 @@ from metaopt import torch_private
 from metaopt.cluster.generators import ForkedGenerators, is_in_stream
 from metaopt.comm.group import Group
 from metaopt.model.blocks import find_blocks
-from metaopt.model.forward import WrappedForward, entry_points, wrappers_of
+from metaopt.model.chain import wrappers_of
+from metaopt.model.forward import WrappedForward, entry_points
 
 
 def draw_alike(everyone: Group, readers: Sequence[int]) -> bool:
@@ -68,10 +69,16 @@ def _parts_that_may_draw(model: nn.Module) -> Iterator[nn.Module]:
 
 
 class _ForkedForward(WrappedForward):
+    slot, toggle = "draws", "own draws"
+
     def __init__(self, module: nn.Module, draws: OwnDraws) -> None:
         super().__init__(module)
         self.draws = draws
-        if not (self.was_attribute or hasattr(module, "__prepare_scriptable__")):
+        if not (
+            self.was_attribute
+            or len(wrappers_of(module)) > 1
+            or hasattr(module, "__prepare_scriptable__")
+        ):
             vars(module)["__prepare_scriptable__"] = functools.partial(_with_own_forwards, module)
 
     def __reduce_ex__(self, protocol: Any) -> Any:

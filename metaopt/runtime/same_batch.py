@@ -59,6 +59,8 @@ class SameBatch:
 
 
 class _CheckedForward(WrappedForward):
+    slot, toggle = "check", "same batch"
+
     def __init__(self, module: nn.Module, same_batch: SameBatch) -> None:
         super().__init__(module)
         self.same_batch = same_batch

@@ -28,6 +28,8 @@ class Place(NamedTuple):
 
 
 class _Wrapper(WrappedForward):
+    slot, toggle = "gather", "sharding"
+
     def __init__(self, module: nn.Module, gatherer: Gatherer, method: str = "forward") -> None:
         super().__init__(module, method)
         self.gatherer = gatherer

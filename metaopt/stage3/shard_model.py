@@ -32,7 +32,7 @@ from metaopt.parameters.table import ParameterTable, all_tensors
 from metaopt.stage3.forward import GatheredForward, GuardedExport, Place, ServedMethod
 from metaopt.stage3.gatherer import Gatherer
 from metaopt.stage3.share import Share, allocate
-from metaopt.stage3.tensor import LazyTensor, ShardedTensor
+from metaopt.stage3.tensor import LazyTensor, ShardedTensor, SplitLazyTensor, SplitShardedTensor
 
 INNER_DIM = "metaopt_inner"
 """The name of the mesh dimension along which a parameter is split."""
@@ -162,7 +162,7 @@ def _order_of(share: Share) -> tuple[int, bool]:
 def _stand_in(share: Share, submesh: Callable[[tuple[str, ...]], DeviceMesh]) -> LazyTensor:
     like = torch.empty(share.placement.shape, dtype=share.dtype, device="meta")
     if share.owner is not None:
-        return LazyTensor(like, share.group.device)
+        return (SplitLazyTensor if share.split_axis else LazyTensor)(like, share.group.device)
     dims, placements = (SHARD_DIM,), [Shard(0)]
     if share.tensor_axis:
         dims, placements = (SHARD_DIM, INNER_DIM), [Shard(0), *share.tensor_axis[1]]  # type: ignore[assignment]
@@ -171,7 +171,8 @@ def _stand_in(share: Share, submesh: Callable[[tuple[str, ...]], DeviceMesh]) ->
     plain = DTensor.from_local(
         share.local, submesh(dims), placements, shape=like.shape, stride=like.stride()
     )
-    return torch_private.as_dtensor(ShardedTensor, plain, share.local)  # type: ignore[no-any-return]
+    kind = SplitShardedTensor if share.split_axis else ShardedTensor
+    return torch_private.as_dtensor(kind, plain, share.local)  # type: ignore[no-any-return]
 
 
 def _take_over(old: torch.Tensor, new: LazyTensor) -> None:

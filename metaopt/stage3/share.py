@@ -9,11 +9,16 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
-from torch.distributed.tensor import DTensor
 
 from metaopt import torch_private
 from metaopt.comm.group import Group
-from metaopt.parameters.placement import Placement, is_dtensor, local_tensor
+from metaopt.parameters.placement import (
+    Placement,
+    from_local,
+    is_dtensor,
+    local_tensor,
+    split_axis_of,
+)
 
 
 class Share:
@@ -35,6 +40,7 @@ class Share:
         self.dtype = dtype
         self.tensor_axis: Any = is_dtensor(like) and (like.device_mesh, like.placements)  # type: ignore[attr-defined]
         """The mesh and the placements of a parameter that came as a DTensor."""
+        self.split_axis = split_axis_of(like)
         shape = placement.local_shape
         self.whole_bytes = shape.numel() * dtype.itemsize
         rows = -(-shape[0] // group.size)
@@ -70,11 +76,11 @@ class Share:
         flat = local_tensor(whole).detach().reshape(-1)
         return flat[stored.start : stored.stop].view(self.values.shape)
 
-    def dressed(self, whole: torch.Tensor) -> torch.Tensor:
+    def dressed(self, whole: torch.Tensor, behaves_as_whole: bool = True) -> torch.Tensor:
         """`whole` as the kind of tensor that the parameter was before it was sharded."""
         if not self.tensor_axis:
             return whole.detach()
-        return DTensor.from_local(whole, *self.tensor_axis)
+        return from_local(whole, *self.tensor_axis, self.split_axis if behaves_as_whole else None)
 
     def gather(self) -> torch.Tensor:
         """Collective, and outside the order of passes. A fresh copy."""

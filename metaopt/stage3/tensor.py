@@ -16,11 +16,12 @@ from torch.distributed.tensor import DTensor
 
 from metaopt import compat, torch_private
 from metaopt.errors import MetaoptError
+from metaopt.model.split.parameter import BehavesAsWhole
+from metaopt.model.split.whole import WholeTensor
 from metaopt.parameters import saved_shares
 from metaopt.parameters.placement import is_dtensor, is_sharded, local_tensor
 from metaopt.stage3.gatherer import Gatherer
 from metaopt.stage3.share import Share
-from metaopt.stage3.whole import WholeTensor
 
 aten = torch.ops.aten
 View = Callable[[torch.Tensor], torch.Tensor]
@@ -55,7 +56,7 @@ class LazyTensor(torch_private.HollowTensor):
         return tensor
 
     def _alias(self) -> LazyTensor:
-        return self._like(LazyTensor(self), self._view)
+        return self._like(type(self)(self), self._view)
 
     def _alias_in_forward(self) -> LazyTensor:
         alias = self._like(LazyTensor(self), None)
@@ -63,7 +64,7 @@ class LazyTensor(torch_private.HollowTensor):
         return alias
 
     def _values_in(self, whole: torch.Tensor) -> torch.Tensor:
-        values = self._metaopt_share.dressed(whole)
+        values = self._metaopt_share.dressed(whole, behaves_as_whole=False)
         return values if self._view is None else self._view(values)
 
     def _refuse_change(self, change: str) -> MetaoptError:
@@ -179,6 +180,27 @@ class ShardedTensor(LazyTensor, compat.dtensor_base()):  # type: ignore[misc]
     def __reduce_ex__(self, protocol: Any) -> Any:
         saved_shares.note_save()
         return self.__deepcopy__({}).__reduce_ex__(protocol)
+
+
+class _AlsoSplit(BehavesAsWhole):
+    """One that the tensor or the expert axis has split, before stage 3 has sharded its part."""
+
+    _metaopt_share: Share
+
+    @property
+    def split_axis(self) -> Any:  # type: ignore[override]
+        return self._metaopt_share.split_axis
+
+    def as_dtensor(self) -> Any:
+        return self.clone()  # type: ignore[attr-defined]
+
+
+class SplitLazyTensor(_AlsoSplit, LazyTensor):  # type: ignore[misc]
+    pass
+
+
+class SplitShardedTensor(_AlsoSplit, ShardedTensor):  # type: ignore[misc]
+    pass
 
 
 def _refuse_plain_alias(target: torch.Tensor, source: torch.Tensor) -> None:

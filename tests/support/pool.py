@@ -31,14 +31,21 @@ def start_method(uses_gpu):
 
 def run(size, test, arguments, keep=True, backend="gloo", uses_gpu=False):
     """Call `test` on every rank of a pool, which the next test gets too unless this one fails."""
+    if failure := attempt(size, test, arguments, keep, backend, uses_gpu):
+        pytest.fail(failure, pytrace=False)
+
+
+def attempt(size, test, arguments, keep=True, backend="gloo", uses_gpu=False):
+    """Like `run`, but it returns the report of a failure."""
     key = size, backend, uses_gpu
     pool = _pools.pop(key, None) or Pool(size, backend, uses_gpu=uses_gpu)
     if failure := pool.run(test, arguments):
-        pytest.fail(failure, pytrace=False)
+        return failure
     if keep:
         _pools[key] = pool
     else:
         pool.close()
+    return None
 
 
 def close_all():

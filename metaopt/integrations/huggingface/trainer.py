@@ -37,7 +37,7 @@ from metaopt.integrations.huggingface.optimizer import Endings, WindowOptimizer
 from metaopt.integrations.huggingface.readers import follow_grid, grid_for, without_gathering
 from metaopt.integrations.huggingface.saving import SavingTrainer
 from metaopt.model.batch import Batch
-from metaopt.model.loss_items import count_labels, items_in_loss
+from metaopt.model.families.transformers_loss import count_labels, items_in_loss
 from metaopt.parameters.link import links_of
 from metaopt.runtime.compose import compose
 from metaopt.runtime.optimizer import ComposedOptimizer

@@ -63,6 +63,8 @@ def cast_forwards(
 
 
 class _InPrecision(WrappedForward):
+    slot, toggle = "precision", "amp"
+
     def __init__(
         self,
         module: nn.Module,

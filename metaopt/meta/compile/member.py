@@ -40,7 +40,7 @@ class Compile(ModelTier):
     """
 
     name = "compile"
-    order = 0  # It takes a block's own forward, before the context axis wraps that.
+    order = 0
     automatic = True
 
     @dataclass
@@ -101,6 +101,8 @@ def _blocks_of(model: nn.Module) -> list[nn.Module]:
 
 
 class _Compiled(WrappedForward):
+    slot, toggle = "compile", "compile"
+
     def __init__(self, block: nn.Module, config: Compile.Config, most_graphs: int) -> None:
         super().__init__(block)
         self.config, self.most_graphs = config, most_graphs

@@ -2,58 +2,85 @@
 
 from __future__ import annotations
 
-import contextlib
 import inspect
-from collections.abc import Iterator, Sequence
-from typing import Any, NoReturn
+from collections.abc import Sequence
+from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import nn
-from torch.distributed.tensor import DTensor
 
 from metaopt.errors import MetaoptError
-from metaopt.meta.splitting import split_parameter
-from metaopt.plugin import Group, Topology, WrappedForward, autograd, substituted, unsharded
+from metaopt.meta.expert_parallel.own_experts import only_experts, runs_on_some_experts
+from metaopt.plugin import (
+    SplitAxis,
+    Topology,
+    WrappedForward,
+    autograd,
+    families,
+    note_fallback,
+    on_own_rows,
+    split_parameters,
+    substituted,
+    unsharded,
+)
 from metaopt.torch_private import never_compiled
 
 
 def split_experts(model: nn.Module, modules: Sequence[nn.Module], topology: Topology) -> None:
-    """It sends nothing: every rank has the whole weights, or they are on the meta device."""
-    group, mesh = topology.collectives("expert"), topology.mesh_of("expert")
+    axis = SplitAxis(topology, "expert", _Dispatch.toggle)
+    split_parameters(model, {p: 0 for m in modules for p in m.parameters(recurse=False)}, axis)
     for module in modules:
-        for name, parameter in list(module.named_parameters(recurse=False)):
-            setattr(module, name, split_parameter(parameter, mesh, 0))
-        _Dispatch(module, group)
-    for module in model.modules():
-        if hasattr(module, "generate") and hasattr(module, "generation_config"):
-            _Generate(module, "generate")
-            if hasattr(module, "prepare_inputs_for_generation"):
-                _InputsOfFinishedRank(module, "prepare_inputs_for_generation")
+        _Dispatch(module, axis)
+    families.generate_in_step(model)
 
 
 class _Dispatch(WrappedForward):
-    """The module's own forward runs on the tokens that come, with one expert of weight 1 each."""
+    """The module's own forward runs on the tokens that come, with one expert of weight 1 each.
 
-    def __init__(self, module: nn.Module, group: Group) -> None:
+    If that would give another result, the experts come to the tokens instead.
+    """
+
+    slot, toggle = "tokens", "expert_parallel"
+
+    def __init__(self, module: nn.Module, axis: SplitAxis) -> None:
         self.signature = inspect.signature(module.forward)
         super().__init__(module)
-        self.group, self.count = group, len(next(module.parameters()))
-
-    def __reduce__(self) -> NoReturn:
-        raise MetaoptError("A split model can't be pickled or copied. Use metaopt.full_state_dict.")
+        self.axis, self.group, self.count = axis, axis.group, len(next(module.parameters()))
+        self.sends_tokens = True if families.takes_routed_tokens(module) else None
 
     @never_compiled
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        given = self.signature.bind(*args, **kwargs)
-        tokens, indices, weights, *rest = given.args
         own: Any = {name: unsharded(p) for name, p in self.module.named_parameters(recurse=False)}
-        if not all(isinstance(each, DTensor) for each in own.values()):  # In metaopt.gathered.
+        if not all(hasattr(each, "to_local") for each in own.values()):  # In metaopt.gathered.
             return self.__wrapped__(*args, **kwargs)
+        given = self.signature.bind(*args, **kwargs)
+        if self.sends_tokens is None:
+            self.sends_tokens = runs_on_some_experts(
+                self.module, given, self.count // self.group.size
+            )
+        if not self.sends_tokens:
+            reason = "gathers its experts, since it gives another result on some of them"
+            note_fallback(self.module, self.toggle, reason)
+            with substituted(self.module, {name: p.full_tensor() for name, p in own.items()}):
+                return self.__wrapped__(*args, **kwargs)
+        local, rest = {name: p.to_local() for name, p in own.items()}, given.args[3:]
+
+        def run(tokens: torch.Tensor, experts: torch.Tensor, weights: torch.Tensor) -> Any:
+            size = self.count // self.group.size
+            with only_experts(self.module, local, self.count, self.group.rank * size):
+                return self.__wrapped__(tokens, experts, weights, *rest, **given.kwargs)
+
+        return on_own_rows(lambda *routed: self._send(run, *routed), *given.args[:3])
+
+    def _send(
+        self, run: Any, tokens: torch.Tensor, indices: torch.Tensor, weights: torch.Tensor
+    ) -> torch.Tensor:
+        """Collective. `run` gets the tokens that have come for this rank's experts."""
         if not (tokens.ndim == 2 and indices.ndim == 2 and indices.shape == weights.shape):
             raise MetaoptError(
                 f"{type(self.module).__name__} must get tokens of shape (n, features), and indices "
-                f"and weights of shape (n, k), but got {[tuple(t.shape) for t in given.args[:3]]}."
+                f"and weights of shape (n, k), but got {[tuple(t.shape) for t in (tokens, indices, weights)]}."
             )
         experts, order = indices.flatten().sort(stable=True)
         sent, received, local = self._exchange_counts(experts)
@@ -61,9 +88,7 @@ class _Dispatch(WrappedForward):
 
         if not (size := len(arrived)):  # The weights must still get a gradient, as in one process.
             arrived, local = F.pad(arrived, (0, 0, 0, 1)), F.pad(local, (0, 1))
-        with self._only_own_experts({name: p.to_local() for name, p in own.items()}):
-            ones = weights.new_ones(len(arrived), 1)
-            results = self.__wrapped__(arrived, local[:, None], ones, *rest, **given.kwargs)[:size]
+        results = run(arrived, local[:, None], weights.new_ones(len(arrived), 1))[:size]
 
         returned = autograd.all_to_all(results, self.group, received, sent)
         terms = returned[order.argsort()].view(*indices.shape, returned.shape[-1])
@@ -86,35 +111,3 @@ class _Dispatch(WrappedForward):
             raise MetaoptError(f"A token goes to expert {stray} of {self.count}.")
         own = torch.arange(outgoing.shape[1], device=experts.device).repeat(group.size)
         return sent, received, own.repeat_interleave(incoming.flatten(), output_size=sum(received))
-
-    @contextlib.contextmanager
-    def _only_own_experts(self, local: dict[str, torch.Tensor]) -> Iterator[None]:
-        module: Any = self.module
-        earlier = vars(module).get("num_experts")
-        if earlier is not None:
-            module.num_experts = self.count // self.group.size
-        try:
-            with substituted(module, local):
-                yield
-        finally:
-            if earlier is not None:
-                module.num_experts = earlier
-
-
-class _Generate(WrappedForward):
-    """A rank that has finished goes on running forward, since the others need its experts."""
-
-    def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        return self.__wrapped__(*args, **kwargs | {"synced_gpus": True})
-
-
-class _InputsOfFinishedRank(WrappedForward):
-    """Such a rank's mask goes on growing while its tokens don't. Only a cache makes up for that."""
-
-    def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        inputs = self.__wrapped__(*args, **kwargs)
-        side = "decoder_" if self.module.config.is_encoder_decoder else ""  # type: ignore[union-attr]
-        ids, mask = inputs.get(f"{side}input_ids"), inputs.get(f"{side}attention_mask")
-        if kwargs.get("use_cache") is False and ids is not None and getattr(mask, "ndim", 0) == 2:
-            inputs[f"{side}attention_mask"] = mask[:, : ids.shape[1]]
-        return inputs

@@ -1,14 +1,14 @@
 """The `expert_parallel` toggle."""
 
-import fnmatch
-import inspect
 from dataclasses import dataclass
 
 import torch
 from torch import nn
 
 from metaopt.errors import StrategyError
+from metaopt.meta.expert_parallel.dispatch import split_experts
 from metaopt.plugin import (
+    Anatomy,
     Context,
     ModelTier,
     Refusal,
@@ -40,7 +40,7 @@ class ExpertParallel(ModelTier):
     class Config:
         degree: int = option(2, "Ranks over which the experts are spread.", at_least=2)
         experts: list[str | type] = option(
-            [], "The modules that hold experts, by name or class. Empty takes the model's own plan."
+            [], "The modules that hold experts, by name or class. Empty finds them."
         )
 
     config: Config
@@ -88,10 +88,6 @@ class ExpertParallel(ModelTier):
 
     @classmethod
     def transform_model(cls, model: nn.Module, topology: Topology, context: Context) -> None:
-        from metaopt.meta.expert_parallel.dispatch import (
-            split_experts,  # DTensor is slow to import.
-        )
-
         split_experts(model, cls._experts(context), topology)
 
     @classmethod
@@ -100,34 +96,25 @@ class ExpertParallel(ModelTier):
         if config.experts:
             labels = set(config.experts)
             names = [name for name, m in modules.items() if labels & labels_of(name, type(m))]
-        elif not (names := _own_plan(modules)):
+        else:
+            found = Anatomy.of(context.model).experts
+            names = [name for name, module in modules.items() if module in found]
+        if not names:
             raise StrategyError(
-                "the model has no plan of its own. Set expert_parallel_configs['experts']."
+                "no module was found that holds experts, in parameters with one row for each. If "
+                "there is one, name it in expert_parallel_configs['experts']."
             )
         for name in names:
             _check(name, modules[name], config.degree)
         return [modules[name] for name in names]
 
 
-def _own_plan(modules: dict[str, nn.Module]) -> list[str]:
-    """The holders of the parameters that a Hugging Face model's `ep_plan` splits."""
-    patterns = {
-        f"{prefix}.{pattern.rpartition('.')[0]}".lstrip(".")
-        for prefix, module in modules.items()
-        for pattern, style in (getattr(module, "_ep_plan", None) or {}).items()
-        if style == "grouped_gemm"
-    }
-    return [name for name in modules if any(fnmatch.fnmatchcase(name, p) for p in patterns)]
-
-
 def _check(name: str, module: nn.Module, degree: int) -> None:
-    parameters = list(module.parameters(recurse=False))
-    counts = {len(p) if p.ndim else 0 for p in parameters}
-    arguments = inspect.signature(module.forward).parameters
-    if len(counts) != 1 or len(parameters) != len(list(module.parameters())) or len(arguments) < 3:
+    counts = {len(p) if p.ndim else 0 for p in module.parameters(recurse=False)}
+    if len(counts) != 1 or 0 in counts:
         raise StrategyError(
-            f"{name} is no module of experts. Its parameters must be its own, with one row for "
-            "each expert, and its forward must take tokens, their experts and their weights."
+            f"{name} is no module of experts. It must have parameters of its own, with one row for "
+            "each expert."
         )
     if (count := counts.pop()) % degree:
         raise StrategyError(

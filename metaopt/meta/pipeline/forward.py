@@ -1,14 +1,17 @@
 """Runs the model's own forward as one stage of it.
 
-Up to the stage's first block, weights are placeholders and blocks are skipped, so that only what
-needs neither is computed, such as masks and positions. That block's arguments come from the stage
-before. At the first block of a later stage, an exception ends the run with that block's arguments.
+Up to the stage's first block, modules with weights are skipped and give placeholders, so that only
+what needs no weights is computed, such as masks and positions. That block's arguments come from the
+stage before, and so do the results of skipped calls that a trial run has shown to be needed later.
+At the first block of a later stage, an exception ends the run with that block's arguments.
 """
 
 from __future__ import annotations
 
+import collections
 import contextlib
-from collections.abc import Callable, Collection, Mapping
+import itertools
+from collections.abc import Callable, Mapping, MutableSet
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -17,91 +20,78 @@ from torch import nn
 
 from metaopt import torch_private
 from metaopt.errors import MetaoptError
+from metaopt.meta.pipeline.calls import Effects, Key, Value, Watch, containers_in, contents, refill
 from metaopt.meta.pipeline.channel import with_leaf
-from metaopt.meta.pipeline.packing import pack, unpack
+from metaopt.meta.pipeline.needs import Findings, Needs
+from metaopt.meta.pipeline.packing import Form, pack, unpack
 from metaopt.plugin import (
     ForkedGenerators,
     Placeholder,
     WrappedForward,
+    local_of,
     map_tensors,
-    recorded_outputs,
     substituted,
     tensors_in,
     wrappers_of,
 )
-
-Key = int | str
-"""An argument's position or name."""
 
 
 @dataclass
 class Handover:
     """What a stage sends to the next."""
 
-    outputs: list[bytes] = field(default_factory=list)
-    """The form of what each block has returned so far."""
+    calls: list[tuple[str, bytes]] = field(default_factory=list)
+    """The name of each module that has been called so far, and the form of the call's effects."""
     counts: dict[Key, int] = field(default_factory=dict)
     """The number of tensors in each argument of the next block."""
     arguments: dict[Key, list[torch.Tensor]] = field(default_factory=dict)
-    recorded: dict[str, list[Any]] = field(default_factory=dict)
+    values: dict[Value, torch.Tensor] = field(default_factory=dict)
+    """Those that a later stage needs."""
 
 
-class StageEnded(Exception):
-    """Takes the handover out through the model's code."""
+class StageEnded(BaseException):
+    """Takes the handover out through the model's code, which must not catch it."""
 
 
 @dataclass(eq=False)
-class Outside:
-    """What the modules outside the blocks hold on this rank."""
-
-    masks: dict[nn.Module, dict[str, Placeholder]]
-    """A placeholder for each parameter."""
-    buffers: Callable[[], list[torch.Tensor]]
-
-
 class StageRun:
-    """One micro-batch in one stage.
+    """One micro-batch in one stage."""
 
-    Args:
-        incoming: From the stage before. The first stage gets none, nor does one in a rehearsal.
-        borrowed: For each module, the tensors that take the place of its remote parameters.
-        known: The arguments that the next stage computes by itself.
-    """
-
-    def __init__(
-        self,
-        stage: int,
-        incoming: Handover | None,
-        outside: Outside,
-        borrowed: Mapping[nn.Module, Mapping[str, torch.Tensor]],
-        known: Collection[Key],
-        generators: ForkedGenerators,
-        part: int,
-    ) -> None:
-        self.stage, self.is_active = stage, False
-        self.computed: set[Key] = set()
-        """The arguments of its first block for which it needed nothing from the stage before."""
-        self.leaves: list[torch.Tensor | None] = []
-        """In a rehearsal, those of the arguments that it has made up."""
-        self._incoming, self._outside, self._borrowed = incoming, outside, borrowed
-        self._known, self._generators, self._part = known, generators, part
-        self._outputs: list[bytes] = []
-        self._undo = contextlib.ExitStack()
+    stage: int
+    incoming: Handover | None
+    """From the stage before. The first stage gets none, nor does one in a rehearsal."""
+    needs: Needs
+    findings: Findings | None
+    """In a trial run, where to note what it shows."""
+    borrowed: Mapping[nn.Module, Mapping[str, torch.Tensor]]
+    """For each module, the tensors that take the place of its remote parameters."""
+    buffers: list[torch.Tensor]
+    """Those that the code between the skipped modules may change."""
+    computes: MutableSet[nn.Module]
+    """The modules that this rank has ever run."""
+    generators: ForkedGenerators
+    part: int
+    is_inside: bool = False
+    """Whether a staged module is running, so that what it calls is a part of it."""
 
     def run(self, call: Callable[[], Any]) -> Handover | tuple[Any]:
         """The handover or, if the call has come to its end, its result."""
-        with self._undo, self._generators.stream(self._part):
-            self._unmasked = {}
-            self._buffers = [(b, b.clone()) for b in self._outside.buffers() if self.stage]
-            for module, masks in self._outside.masks.items() if self.stage else ():
-                self._unmasked[module] = {name: getattr(module, name) for name in masks}
-                self._undo.enter_context(substituted(module, masks))
-            if not self.stage:
-                self._activate()
+        self.is_active = not self.stage
+        self.leaves: list[torch.Tensor | None] = []
+        """In a rehearsal, those of the arguments that it has made up."""
+        self._calls: list[tuple[str, bytes]] = []
+        self._counts = collections.Counter[str]()
+        self._values = dict(self.incoming.values) if self.incoming else {}
+        self._earlier = [(buffer, buffer.clone()) for buffer in self.buffers if self.stage]
+        with contextlib.ExitStack() as self._undo, self.generators.stream(self.part):
+            for module, tensors in self.borrowed.items():
+                self._undo.enter_context(substituted(module, tensors))
             try:
                 result = call()
             except StageEnded as ended:
                 return ended.args[0]  # type: ignore[no-any-return]
+            finally:
+                self.incoming, self._values = None, {}
             if not self.is_active:
                 raise MetaoptError(
                     f"The forward pass of stage {self.stage} ended before its first block, though "
@@ -109,60 +99,80 @@ class StageRun:
                 )
             return (result,)
 
-    def call_block(self, block: BlockForward, args: Any, kwargs: Any) -> Any:
-        if not self.is_active and block.stage < self.stage:
-            output = self._skip(block, args, kwargs)
-        else:
-            if not self.is_active:
-                self._take_over(block, args, kwargs)
-            if block.stage > self.stage:
-                raise StageEnded(self._hand_over(block, args, kwargs))
-            if block.stage < self.stage:
-                raise MetaoptError(
-                    f"{block.name} is in stage {block.stage}, but runs after a block of stage "
-                    f"{self.stage}. A pipeline needs blocks that run in the model's order."
-                )
-            output = block.compute(args, kwargs)
-            self._outputs.append(pack(output)[0])
+    def call(self, staged: StagedForward, args: Any, kwargs: Any) -> Any:
+        """A module of an earlier stage that runs this late does so here, on borrowed weights."""
+        if not self.is_active and staged.stage >= self.stage:
+            self._take_over(staged, args, kwargs)
+        if self.is_active and staged.stage > self.stage:
+            raise StageEnded(self._hand_over(staged, args, kwargs))
+        output = (self._compute if self.is_active else self._skip)(staged, args, kwargs)
+        self._counts[staged.name] += 1
         # So that what the model draws between its blocks is the same in all stages.
-        self._generators.seed(self._part, len(self._outputs))
+        self.generators.seed(self.part, len(self._calls))
         return output
 
-    def _skip(self, block: BlockForward, args: Any, kwargs: Any) -> Any:
-        if self._incoming is None:
-            self._outputs.append(pack(block.guess_output(args, kwargs))[0])
-        elif len(self._outputs) < len(self._incoming.outputs):
-            self._outputs.append(self._incoming.outputs[len(self._outputs)])
-        else:
-            raise _other_path(block)
-        return unpack(
-            self._outputs[-1],
-            lambda form: Placeholder(form.empty("meta"), block.device, block.name),
-        )[0]
+    def _compute(self, staged: StagedForward, args: Any, kwargs: Any) -> Any:
+        name, findings, start = staged.name, self.findings, torch_private.graph_position()
+        args, kwargs = staged.with_values(args, kwargs)
+        known = None if findings else self.needs.attributes.get(name, ())
+        watch = Watch(staged.module, args, kwargs, known)
+        effects = watch.effects(staged.compute(args, kwargs))
+        data, tensors = pack(effects)
+        self._calls.append((name, data))
+        self.computes.add(staged.module)
+        for index, tensor in enumerate(tensors):
+            if (
+                self.needs.values.get(value := Value(name, self._counts[name], index), 0)
+                > self.stage
+            ):
+                self._values[value] = tensor.clone()  # The code that follows may edit it in place.
+        if findings:
+            findings.note_call(name, staged.module, effects, start, [*map(local_of, tensors)])
+        return effects.output
 
-    def _take_over(self, block: BlockForward, args: Any, kwargs: Any) -> None:
-        arguments, incoming = (
-            _tensors_by_key(args, kwargs),
-            self._incoming or self._made_up(args, kwargs),
-        )
+    def _skip(self, staged: StagedForward, args: Any, kwargs: Any) -> Any:
+        name, indices = staged.name, itertools.count()
+        if self.incoming is None:
+            call = name, pack(Effects(staged.guess_output(args, kwargs), {}, {}, {}))[0]
+        elif (call := next(iter(self.incoming.calls[len(self._calls) :]), ("", b"")))[0] != name:
+            raise _other_path(staged)
+        self._calls.append(call)
+
+        def make(form: Form) -> torch.Tensor:
+            if (value := Value(name, self._counts[name], next(indices))) in self._values:
+                return self._values[value].clone()
+            placeholder = Placeholder(form.empty("meta"), staged.device, name)
+            placeholder.origins = frozenset([value])
+            return placeholder
+
+        effects: Effects = unpack(call[1], make)[0]
+        for inner, attribute in effects.attributes if staged.module in self.computes else ():
+            own = vars(staged.module.get_submodule(inner))  # An earlier stage of this rank set it.
+            self._undo.callback(own.__setitem__, attribute, own.get(attribute))
+        return effects.repeat(staged.module, args, kwargs)
+
+    def _take_over(self, staged: StagedForward, args: Any, kwargs: Any) -> None:
+        arguments = _tensors_by_key(args, kwargs)
+        incoming = self.incoming or self._made_up(arguments)
         counts = {key: len(tensors) for key, tensors in arguments.items()}
-        if (counts, len(self._outputs)) != (incoming.counts, len(incoming.outputs)):
-            raise _other_path(block)
+        if (counts, len(self._calls)) != (incoming.counts, len(incoming.calls)):
+            raise _other_path(staged)
+        computed = set[Key]()
         for key, tensors in arguments.items():
-            lacking = {i: t for i, t in enumerate(tensors) if isinstance(t, Placeholder)}
+            lacking = {i: t for i, t in enumerate(tensors) if type(t) is Placeholder}
             if not lacking:
-                self.computed.add(key)
+                computed.add(key)
             elif key not in incoming.arguments:
-                raise _other_path(block)
+                raise _other_path(staged)
             for index, placeholder in lacking.items():
-                if placeholder.fetch is None:  # A weight has its own way to its values.
-                    placeholder.fetch = _always(incoming.arguments[key][index])
-        for key, entries in recorded_outputs().items():
-            entries[:] = incoming.recorded.get(key, entries)
-        self._incoming = None
-        self._activate()
+                placeholder.fetch = _always(incoming.arguments[key][index])
+        if self.findings:
+            self.findings.needs.computed[self.stage, staged.name] = computed
+        self.is_active = True
+        for buffer, earlier in self._earlier:  # The stages before have made those changes.
+            buffer.data.copy_(earlier)
 
-    def _made_up(self, args: Any, kwargs: Any) -> Handover:
+    def _made_up(self, arguments: dict[Key, list[torch.Tensor]]) -> Handover:
         def make_up(tensor: torch.Tensor) -> torch.Tensor:
             if not isinstance(tensor, Placeholder):
                 return tensor
@@ -172,43 +182,41 @@ class StageRun:
                 self.leaves.append(leaf)
             return values
 
-        arguments = map_tensors(make_up, _tensors_by_key(args, kwargs))
-        return Handover(
-            self._outputs, {key: len(each) for key, each in arguments.items()}, arguments
-        )
+        counts = {key: len(each) for key, each in arguments.items()}
+        return Handover(self._calls, counts, map_tensors(make_up, arguments))
 
-    def _activate(self) -> None:
-        self.is_active = True
-        for buffer, earlier in self._buffers:  # The stages before have made those changes.
-            buffer.data.copy_(earlier)
-        for module, tensors in (*self._unmasked.items(), *self._borrowed.items()):
-            self._undo.enter_context(substituted(module, tensors))
-
-    def _hand_over(self, block: BlockForward, args: Any, kwargs: Any) -> Handover:
-        def values_of(tensor: torch.Tensor) -> torch.Tensor:
-            return plain_values(tensor, f"The call of {block.name}")
-
+    def _hand_over(self, staged: StagedForward, args: Any, kwargs: Any) -> Handover:
         arguments = _tensors_by_key(args, kwargs)
+        known = () if self.findings else self.needs.computed.get((self.stage + 1, staged.name), ())
+        sent = {key: tensors for key, tensors in arguments.items() if key not in known}
+        later = {key: t for key, t in self._values.items() if self.needs.values[key] > self.stage}
+        counts = {key: len(tensors) for key, tensors in arguments.items()}
         return Handover(
-            self._outputs,
-            {key: len(tensors) for key, tensors in arguments.items()},
-            {
-                k: list(map(values_of, each))
-                for k, each in arguments.items()
-                if k not in self._known
-            },
-            map_tensors(values_of, recorded_outputs()),
+            self._calls, counts, *plain_values((sent, later), f"The call of {staged.name}")
         )
 
 
-def plain_values(tensor: Any, use: str) -> torch.Tensor:
-    """A tensor that can be sent. `use` says what needs it."""
-    if isinstance(tensor := Placeholder.resolve(tensor), Placeholder):
-        tensor.refuse(use)
-    return tensor.full_tensor() if hasattr(tensor, "full_tensor") else tensor
+def plain_values(tree: Any, use: str) -> Any:
+    """With tensors that can be sent. `use` says what needs them."""
+    require_values(tensors_in(tree), use)
+    tree = map_tensors(Placeholder.resolve, tree)
+    return map_tensors(lambda t: t.full_tensor() if hasattr(t, "full_tensor") else t, tree)
 
 
-class BlockForward(WrappedForward):
+def require_values(tensors: list[torch.Tensor], use: str) -> None:
+    """One error for all, so that one more trial run does."""
+    if lacking := [t for t in map(Placeholder.resolve, tensors) if isinstance(t, Placeholder)]:
+        lacking[0].refuse(use, frozenset().union(*(each.origins for each in lacking)))
+
+
+class StagedForward(WrappedForward):
+    """On a block, or on a module outside the blocks that has weights and no blocks inside it.
+
+    `stage` is a block's own. The others have -1, and run in whichever stage comes to them.
+    """
+
+    slot, toggle = "stage", "pipeline"
+
     def __init__(
         self,
         module: nn.Module,
@@ -222,21 +230,40 @@ class BlockForward(WrappedForward):
 
     @torch_private.pausing_compiler
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        if (run := self.current()) is None:  # As when backward computes the block again.
-            return self.compute(args, kwargs)
-        return run.call_block(self, args, kwargs)
+        if (run := self.current()) is None or run.is_inside:  # As when backward runs it again.
+            return self.compute(*self.with_values(args, kwargs))
+        run.is_inside = True
+        try:
+            return run.call(self, args, kwargs)
+        finally:
+            run.is_inside = False
 
     def compute(self, args: Any, kwargs: Any) -> Any:
-        if any(
-            type(tensor) is Placeholder for tensor in torch_private.tensor_leaves((args, kwargs))
-        ):
-            args, kwargs = map_tensors(self._values_of, (args, kwargs))
         return torch_private.resuming_compiler(self.__wrapped__, args, kwargs)
+
+    def with_values(self, args: Any, kwargs: Any) -> tuple[Any, Any]:
+        """Containers stay the objects that they are, since the module may add to them."""
+        arguments = _tensors_by_key(args, kwargs)
+        keys = {k for k, each in arguments.items() if any(type(t) is Placeholder for t in each)}
+        if not keys:
+            return args, kwargs
+        require_values([t for key in keys for t in arguments[key]], f"The call of {self.name}")
+        for key, container in containers_in(args, kwargs):
+            if key in keys:
+                refill(container, map_tensors(Placeholder.resolve, contents(container)))
+                keys.remove(key)
+
+        def own(key: Key, value: Any) -> Any:
+            return map_tensors(Placeholder.resolve, value) if key in keys else value
+
+        return tuple(itertools.starmap(own, enumerate(args))), {
+            k: own(k, v) for k, v in kwargs.items()
+        }
 
     def guess_output(self, args: Any, kwargs: Any) -> Any:
         """For a rehearsal, where no other stage says. Blocks tend to return their input's form."""
-        first = tensors_in((args, kwargs))[0]
-        if any(map(wrappers_of, list(self.module.modules())[1:])):
+        first = next(iter(tensors_in((args, kwargs))), None)
+        if self.stage >= 0 and any(map(wrappers_of, list(self.module.modules())[1:])):
             return first
         with contextlib.suppress(MetaoptError), torch.no_grad():
             args, kwargs = map_tensors(
@@ -246,39 +273,25 @@ class BlockForward(WrappedForward):
             return type(self.module).forward(self.module, *args, **kwargs)
         return first
 
-    def _values_of(self, tensor: torch.Tensor) -> torch.Tensor:
-        if type(tensor) is not Placeholder:
-            return tensor
-        if isinstance(values := Placeholder.resolve(tensor), Placeholder):
-            values.refuse(f"The call of {self.name}")
-        return values
-
-
-class OutsideForward(WrappedForward):
-    """Before the stage starts, it goes around what other members have put on a layer."""
-
-    def __init__(self, module: nn.Module, current: Callable[[], StageRun | None]) -> None:
-        super().__init__(module)
-        self.current = current
-
-    def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        if (run := self.current()) is None or run.is_active:
-            return self.__wrapped__(*args, **kwargs)
-        return type(self.module).forward(self.module, *args, **kwargs)
-
 
 def _tensors_by_key(args: Any, kwargs: Any) -> dict[Key, list[torch.Tensor]]:
-    pairs = (*enumerate(args), *kwargs.items())
-    return {key: tensors for key, value in pairs if (tensors := tensors_in(value))}
+    given = dict(enumerate(args)) | kwargs
+    given |= {key: contents(container) for key, container in containers_in(args, kwargs)}
+    return {key: tensors for key, value in given.items() if (tensors := _tensors_of(value))}
+
+
+def _tensors_of(value: Any) -> list[torch.Tensor]:
+    if isinstance(value, torch.Tensor):
+        return [value]
+    return [] if value is None or isinstance(value, int | float | str) else tensors_in(value)
 
 
 def _always(values: torch.Tensor) -> Callable[[], torch.Tensor]:
     return lambda: values
 
 
-def _other_path(block: BlockForward) -> MetaoptError:
+def _other_path(staged: StagedForward) -> MetaoptError:
     return MetaoptError(
-        f"Two stages of the pipeline came to {block.name} with other arguments, or after other "
-        "blocks. All stages must take the same path, and a block must pass on what it computes by "
-        "returning it, not by changing one of its arguments."
+        f"Two stages of the pipeline came to {staged.name} with other arguments, or after other "
+        "modules. All stages must take the same path."
     )

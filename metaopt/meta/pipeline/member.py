@@ -1,28 +1,31 @@
 """The `pipeline` toggle."""
 
 import collections
-import functools
 import itertools
 from dataclasses import dataclass, replace
 
 import torch
+from torch import nn
 
 from metaopt.errors import MetaoptError, StrategyError
-from metaopt.meta.pipeline.model import Needs, StagedModel
+from metaopt.meta.pipeline.model import StagedModel
+from metaopt.meta.pipeline.parts import Parts
 from metaopt.meta.pipeline.schedule import INTERLEAVED, Mode
 from metaopt.meta.pipeline.stages import Stages, make_stages
 from metaopt.meta.pipeline.timetable import timetables
-from metaopt.meta.pipeline.training import BatchRun, Part
+from metaopt.meta.pipeline.training import BatchRun
 from metaopt.plugin import (
     BackwardPasses,
     Batch,
     Context,
     ModelTier,
     Refusal,
+    families,
     modules_in,
     option,
     register,
     tensors_in,
+    wrappers_of,
 )
 
 
@@ -43,7 +46,7 @@ class Pipeline(ModelTier):
     """
 
     name = "pipeline"
-    order = -2  # A block that a stage skips runs nothing of the other members.
+    order = -4
     needs_train_batch = True
 
     @dataclass
@@ -126,17 +129,11 @@ class Pipeline(ModelTier):
         return make_stages(context.model, config.degree * each, config.split_points)
 
     def setup(self) -> None:
-        topology, extras = (
-            self.job.topology,
-            [p for g in self.job.param_groups for p in g["params"]],
-        )
-        stages = self._stages(self.context)
-        self._staged, self._blocks = (
-            StagedModel(self.model, stages, topology, extras),
-            stages.blocks,
-        )
-        self._replica = topology.collectives("pipeline", "data", "context", "tensor")
-        self._needs: dict[bool, Needs] = {}
+        extras = [p for group in self.job.param_groups for p in group["params"]]
+        stages, topology = self._stages(self.context), self.job.topology
+        self._staged = StagedModel(self.model, stages, topology, extras)
+        self._blocks = stages.blocks
+        self._parts = Parts(self.model, self._staged, topology, self.inner.compute_loss)
 
     def run_batch(self, batch: Batch, passes: BackwardPasses) -> torch.Tensor:
         if any(t.requires_grad for t in tensors_in((batch.args, batch.kwargs, batch.targets))):
@@ -144,22 +141,14 @@ class Pipeline(ModelTier):
                 "Under pipeline, no gradient reaches the inputs of train_batch. Detach them, or "
                 "make what computes them a part of the model."
             )
-        staged, parts, mode = self._staged, self._cut(batch), self.config.schedule_mode
-        if (training := self.model.training) not in self._needs:
-            self._needs[training] = staged.survey(parts[0].compute_loss, self._replica)
-        # The second half of a split backward would compute each block again for every weight.
-        recomputes = self.context.strategy.recompute or any(
-            getattr(block, "gradient_checkpointing", False) for block in self._blocks
-        )
+        staged, mode = self._staged, self.config.schedule_mode
+        parts, needs = self._parts.of(batch, self.config.micro_batches)
         timetable = timetables(mode, staged.group.size, staged.count, len(parts))[staged.group.rank]
-        return BatchRun(staged, self._needs[training], parts, passes, not recomputes).run(timetable)
+        # The second half of a split backward would compute each block again for every weight.
+        splits_backward = mode == "ZeroBubble" and not any(map(_is_recomputed, self._blocks))
+        return BatchRun(staged, needs, parts, passes, splits_backward).run(timetable)
 
-    def _cut(self, batch: Batch) -> list[Part]:
-        """Collective. All data ranks run as many micro-batches, since they reduce together."""
-        own = batch.split(self.config.micro_batches)
-        (count,) = self.job.topology.collectives("data").largest([len(own)])
-        fillers = [batch.select(slice(1)) for _ in range(count - len(own))]
-        return [
-            Part(functools.partial(self.inner.compute_loss, each), is_filler=index >= len(own))
-            for index, each in enumerate([*own, *fillers])
-        ]
+
+def _is_recomputed(block: nn.Module) -> bool:
+    slots = {wrapper.slot for module in block.modules() for wrapper in wrappers_of(module)}
+    return "recompute" in slots or families.checkpoints_itself(block)

@@ -10,6 +10,7 @@ from typing import Any, NamedTuple, NoReturn
 import torch
 
 from metaopt.errors import MetaoptError
+from metaopt.plugin import families
 
 NO_CACHE = (
     "Under pipeline, each stage would fill only its own layers of a key-value cache. Pass "
@@ -26,11 +27,6 @@ class Form(NamedTuple):
 
     def empty(self, device: torch.device | str) -> torch.Tensor:
         return torch.empty(self.shape, dtype=self.dtype, device=device)
-
-
-def is_cache(value: object) -> bool:
-    """Whether it is one of Hugging Face's key-value caches."""
-    return hasattr(type(value), "get_seq_length")
 
 
 def pack(value: Any) -> tuple[bytes, list[torch.Tensor]]:
@@ -53,7 +49,7 @@ class _Pickler(pickle.Pickler):
 
     def persistent_id(self, item: Any) -> Any:
         if not isinstance(item, torch.Tensor):
-            return "cache" if is_cache(item) else None
+            return "cache" if families.is_cache(item) else None
         index, _ = self.tensors.setdefault(id(item), (len(self.tensors), item))
         return index, tuple(item.shape), item.dtype, item.requires_grad
 

@@ -11,14 +11,14 @@ import torch
 from torch import nn
 
 from metaopt.errors import StrategyError
-from metaopt.plugin import entry_points, find_blocks, modules_in, suggest
+from metaopt.plugin import Anatomy, entry_points, modules_in, suggest
 
 
 @dataclass(frozen=True)
 class Stages:
     count: int
     blocks: dict[nn.Module, int]
-    """The stage of each, in the model's order. A stage starts where its first block is called."""
+    """The stage of each. A stage starts at the first call of one of its blocks."""
     modules: dict[nn.Module, int]
     """The stage of every module. One outside the blocks goes with the block before it."""
 
@@ -33,29 +33,36 @@ class Stages:
 
 def make_stages(model: nn.Module, count: int, split_points: Sequence[str]) -> Stages:
     """Raises a `StrategyError` that says why the model can't be cut so."""
-    blocks = _at(model, count, split_points) if split_points else _balanced(model, count)
+    anatomy = Anatomy.of(model)
+    blocks = _at(model, anatomy, count, split_points) if split_points else _balanced(anatomy, count)
     modules, stage = {}, 0
     for module in model.modules():
         modules[module] = stage = blocks.get(module, stage)
+    if anatomy.head is not None and anatomy.head not in blocks:
+        modules |= dict.fromkeys(anatomy.head.modules(), count - 1)
     return Stages(count, blocks, modules)
 
 
-def _balanced(model: nn.Module, count: int) -> dict[nn.Module, int]:
-    blocks = find_blocks(model)
+def _balanced(anatomy: Anatomy, count: int) -> dict[nn.Module, int]:
+    """A tower that only some batches pass through, as one for images, is not cut if it need not be."""
+    blocks = anatomy.blocks
     if len(blocks) < count:
         raise StrategyError(
             f"it makes {count} stages, but the model has {len(blocks)} repeated blocks. Make fewer "
             "stages, or name the modules at which they start in split_points."
         )
     ends = list(itertools.accumulate(sum(p.numel() for p in b.parameters()) for b in blocks))
-    starts: list[int] = []
+    beside = sum(len(tower.blocks) for tower in anatomy.towers if not tower.is_main)
+    first, starts = max(min(beside, len(blocks) - count + 1), 1), list[int]()
     for stage in range(1, count):
-        possible = range(starts[-1] + 1 if starts else 1, len(blocks) - count + stage + 1)
+        possible = range(starts[-1] + 1 if starts else first, len(blocks) - count + stage + 1)
         starts.append(min(possible, key=lambda i: abs(ends[i - 1] * count - ends[-1] * stage)))
     return {block: bisect.bisect(starts, index) for index, block in enumerate(blocks)}
 
 
-def _at(model: nn.Module, count: int, split_points: Sequence[str]) -> dict[nn.Module, int]:
+def _at(
+    model: nn.Module, anatomy: Anatomy, count: int, split_points: Sequence[str]
+) -> dict[nn.Module, int]:
     modules = modules_in(model)
     for name in split_points:
         if not (name and name in modules and entry_points(modules[name])):
@@ -75,9 +82,7 @@ def _at(model: nn.Module, count: int, split_points: Sequence[str]) -> dict[nn.Mo
             f"the split_points {list(split_points)} must be in the model's order, with none inside "
             "another."
         )
-    others = {
-        b for b in find_blocks(model) if b not in inside and {*firsts}.isdisjoint(b.modules())
-    }
+    others = {b for b in anatomy.blocks if b not in inside and {*firsts}.isdisjoint(b.modules())}
     blocks, stage = {}, 0
     for module in modules.values():
         stage += module in firsts

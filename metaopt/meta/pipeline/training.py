@@ -10,14 +10,14 @@ from typing import NamedTuple
 
 import torch
 
-from metaopt.errors import MetaoptError
 from metaopt.meta.pipeline.backward import backward_for_inputs
-from metaopt.meta.pipeline.forward import Handover
+from metaopt.meta.pipeline.forward import Handover, plain_values
 from metaopt.meta.pipeline.loans import Loans
-from metaopt.meta.pipeline.model import Needs, StagedModel
+from metaopt.meta.pipeline.model import StagedModel
+from metaopt.meta.pipeline.needs import Needs
 from metaopt.meta.pipeline.schedule import Action
 from metaopt.meta.pipeline.timetable import Exchange, Message, Timetable
-from metaopt.plugin import BackwardPasses, ForkedGenerators, Placeholder
+from metaopt.plugin import BackwardPasses, ForkedGenerators
 
 ComputeLoss = Callable[[], tuple[torch.Tensor, float]]
 
@@ -66,7 +66,7 @@ class BatchRun:
         """Collective. Returns the batch's loss."""
         model, group = self.model, self.model.group
         self._generators = ForkedGenerators(group.device)
-        with model.sharing_buffers(), model.lending(self.needs) as loans:
+        with model.buffers.shared(), model.lending(self.needs) as loans:
             self._loans: Loans = loans
             is_owed = any(lent.requires_grad for lent in loans.lent.values())
             self._passes_left = len(self.parts) * len(model.own) + is_owed
@@ -91,24 +91,20 @@ class BatchRun:
     def _forward(self, stage: int, index: int) -> None:
         model, part = self.model, self.parts[index]
         received = model.channel.take(Message(stage - 1, stage, index)) if stage else None
-        incoming = received and received.value
-        with model.keeping_buffers() if part.is_filler else contextlib.nullcontext():
-            run, result = model.run_stage(
-                stage, part.compute_loss, incoming, self.needs, self._generators, index
-            )
-        leaves = received.leaves if received else run.leaves
-        if isinstance(result, Handover):
+        result, leaves = received if received else (None, [])
+        if not isinstance(result, tuple):  # Or the pass has ended early, and its loss goes on.
+            with model.buffers.kept() if part.is_filler else contextlib.nullcontext():
+                run, result = model.run_stage(
+                    stage, part.compute_loss, result, self.needs, self._generators, index
+                )
+            leaves = leaves or run.leaves
+        if not isinstance(result, Handover):
+            result = plain_values(result, "The loss")
+        if stage + 1 < model.count:
             outputs = model.channel.put(Message(stage, stage + 1, index), result)
             self._in_flight[stage, index] = _InFlight(leaves, outputs)
             return
-        if stage + 1 < model.count:
-            raise MetaoptError(
-                f"The forward pass ended in stage {stage} of {model.count}, and never called a "
-                "block of the later ones. Set split_points to modules that it always calls."
-            )
         loss, weight = result[0]
-        if isinstance(loss, Placeholder):
-            loss.refuse("The loss")
         scaled, weight = self.passes.scaled(
             loss, 0.0 if part.is_filler else weight, len(self.parts)
         )

@@ -1,13 +1,31 @@
 """The `tensor_parallel` toggle."""
 
 from dataclasses import dataclass
+from typing import Any
 
 import torch
 from torch import nn
 
 from metaopt.errors import StrategyError
-from metaopt.meta.tensor_parallel.plan import STYLES, SplitPlan, given_mesh, make_split_plan
-from metaopt.plugin import Context, ModelTier, Refusal, Topology, option, register, suggest
+from metaopt.meta.tensor_parallel.plan import SplitPlan, given_mesh, make_split_plan
+from metaopt.meta.tensor_parallel.styles import STYLES
+from metaopt.plugin import (
+    Anatomy,
+    Context,
+    ModelTier,
+    Refusal,
+    SplitAxis,
+    SplitTensor,
+    Topology,
+    WrappedForward,
+    follow_splits,
+    map_tensors,
+    option,
+    register,
+    split_parameters,
+    suggest,
+)
+from metaopt.torch_private import never_compiled
 
 
 @register
@@ -27,13 +45,13 @@ class TensorParallel(ModelTier):
     """
 
     name = "tensor_parallel"
-    order = -1  # Other members wrap the layers that this one has split.
+    order = -2
 
     @dataclass
     class Config:
         degree: int = option(2, "Ranks over which each matrix is split.", at_least=2)
         plan: dict[str, str] = option(
-            {}, "From a pattern of module names to a style. Empty takes the model's own plan."
+            {}, "From a pattern of module names to a style. Empty finds a plan."
         )
         sequence_parallel: bool = option(
             False, "Between the split layers of a block, each rank keeps a part of the sequence."
@@ -88,8 +106,12 @@ class TensorParallel(ModelTier):
     @classmethod
     def notes(cls, context: Context) -> list[str]:
         degree, plan = cls.claim_axis(context)[1], cls._plan(context)
-        layers = f"{len(plan.styles)} layers split" if plan.styles else "the model came split"
-        return [f"{layers} over {degree} ranks, which read the same batch"]
+        split = f"{len(plan.dims)} parameters split" if plan.dims else "the model came split"
+        whole = f"{len(plan.whole)} layers can't be split and stay whole, such as {plan.whole[:1]}"
+        return [
+            f"{split} over {degree} ranks, which read the same batch",
+            *[whole] * bool(plan.whole),
+        ]
 
     @classmethod
     def local_sizes(cls, context: Context) -> dict[torch.Tensor, int]:
@@ -98,10 +120,34 @@ class TensorParallel(ModelTier):
 
     @classmethod
     def transform_model(cls, model: nn.Module, topology: Topology, context: Context) -> None:
-        from metaopt.meta.tensor_parallel.apply import split_model  # DTensor is slow to import.
-
-        split_model(model, cls._plan(context), topology)
+        config, plan = cls.config_in(context), cls._plan(context)
+        if not plan.dims:
+            return
+        cuts = config.sequence_parallel
+        axis = SplitAxis(topology, "tensor", cls.name, cuts, keeps_logits=config.loss_parallel)
+        split_parameters(model, plan.dims, axis)
+        follow_splits(model, set(Anatomy.of(model).blocks), axis, cuts)
+        for layer in plan.gathering:
+            _Gathering(layer)
 
     @classmethod
     def _plan(cls, context: Context) -> SplitPlan:
-        return make_split_plan(context.model, cls.config_in(context))
+        claims = [member.claim_axis(context) for member in context.members]
+        splits_experts = all(claim[0] != "expert" for claim in claims if claim)
+        return make_split_plan(context.model, cls.config_in(context), splits_experts)
+
+
+class _Gathering(WrappedForward):
+    slot, toggle = "layer", "tensor_parallel"
+
+    @never_compiled
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        return map_tensors(_with_all_features, self.__wrapped__(*args, **kwargs))
+
+
+def _with_all_features(tensor: torch.Tensor) -> torch.Tensor:
+    if not isinstance(tensor, SplitTensor):
+        return tensor
+    if tensor.axis.name == "tensor":
+        return tensor.full_tensor()
+    return SplitTensor(_with_all_features(tensor.local), tensor.parts, tensor.axis)

@@ -1,66 +1,32 @@
-"""Decides how each module is split, and finds what can't be. Nothing here changes the model."""
+"""Decides how each parameter is split, and finds what can't be. Nothing here changes the model."""
 
 from __future__ import annotations
 
-import collections
 import fnmatch
+from collections.abc import Collection, Iterator
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch import nn
 
-from metaopt import compat
 from metaopt.errors import StrategyError
-from metaopt.plugin import find_blocks, modules_in, suggest
+from metaopt.meta.tensor_parallel.finder import find_other_dims, find_styles
+from metaopt.meta.tensor_parallel.styles import COLWISE, ROWWISE, STYLES, Style
+from metaopt.plugin import Anatomy, Matrix, families, is_ordinary, matrices_in, modules_in, suggest
 
-
-class Style(NamedTuple):
-    splits: str | None
-    """Which side of the layer is split: `"output"`, `"input"`, or neither."""
-    is_closed: bool = False
-    """Whether the layer takes and gives whole activations, and so needs no partner."""
-    is_packed: bool = False
-    """Whether the output is several projections side by side, such as query, key and value."""
-    sums_gradient: bool = False
-    """Whether it is not split, but sees only a part of the activations."""
-
-
-STYLES = {
-    "colwise": Style("output"),
-    "colwise_gather_output": Style("output", is_closed=True),
-    "packed_colwise": Style("output", is_packed=True),
-    "rowwise": Style("input"),
-    "rowwise_split_input": Style("input", is_closed=True),
-    "embedding_colwise": Style("output", is_closed=True),
-    "embedding_rowwise": Style("input", is_closed=True),
-    "replicated_with_grad_allreduce": Style(None, sums_gradient=True),
-    "replicate": Style(None),
-}
-
-_BERT_ATTENTION = dict.fromkeys(["query", "key", "value"], "colwise")
-_KNOWN_MODULES = {
-    "GPT2Attention": {"c_attn": "packed_colwise", "q_attn": "colwise", "c_proj": "rowwise"},
-    "GPT2MLP": {"c_fc": "colwise", "c_proj": "rowwise"},
-    "BertSelfAttention": _BERT_ATTENTION,
-    "BertCrossAttention": _BERT_ATTENTION,
-    "BertSelfOutput": {"dense": "rowwise"},
-    "BertIntermediate": {"dense": "colwise"},
-    "BertOutput": {"dense": "rowwise"},
-}
-"""The styles of the children of Hugging Face modules that come with no plan."""
+_ENOUGH = 0.85
+"""Where a model's own plan splits less than this share of a block, its other layers are split too."""
 
 
 @dataclass
 class SplitPlan:
-    styles: dict[str, Style] = field(default_factory=dict)
-    """By the module's name, in the model's order."""
     dims: dict[torch.Tensor, int] = field(default_factory=dict)
     """The dimension along which each parameter is split."""
-    sequence_blocks: list[nn.Module] = field(default_factory=list)
-    """The blocks that split the sequence."""
-    head: str | None = None
-    """The layer whose logits stay split."""
+    gathering: list[nn.Module] = field(default_factory=list)
+    """The layers whose output is gathered at once."""
+    whole: list[str] = field(default_factory=list)
+    """The layers that stay whole because the degree does not divide them."""
 
 
 def given_mesh(model: nn.Module) -> Any:
@@ -70,49 +36,132 @@ def given_mesh(model: nn.Module) -> Any:
     )
 
 
-def make_split_plan(model: nn.Module, config: Any) -> SplitPlan:
+def make_split_plan(model: nn.Module, config: Any, splits_experts: bool) -> SplitPlan:
     """Raises a `StrategyError` that says what is wrong with it."""
     if (mesh := given_mesh(model)) is not None:
         _check_given_split(model, mesh, config)
         return SplitPlan()
-    modules = modules_in(model)
-    chosen = _match(config.plan, modules) if config.plan else _own_plan(modules, config.degree)
-    _follow_ties(chosen, modules)
-    plan = SplitPlan({name: chosen[name] for name in modules if name in chosen})
-    for name, style in plan.styles.items():
-        if style.splits:
-            _check_layer(name, modules, style, config.degree)
-            for parameter, dim in _split_dims(modules[name], style).items():
-                if plan.dims.setdefault(parameter, dim) != dim:
-                    raise StrategyError(
-                        f"{name} shares its weight with a layer that the plan splits the other way."
-                    )
-    if not plan.dims:
+    planner = _Planner(model, config.degree)
+    if config.plan:
+        planner.follow(config.plan)
+    else:
+        planner.find(splits_experts)
+    if not planner.plan.dims:
         raise StrategyError(
-            "the model has no plan of its own. Set tensor_parallel_configs['plan']."
+            "the plan splits no layer."
+            if config.plan
+            else f"the model has no linear layer whose features {config.degree} ranks divide."
         )
-    if config.sequence_parallel:
-        plan.sequence_blocks = _sequence_blocks(model, modules, plan)
+    if config.sequence_parallel and not planner.anatomy.blocks:
+        raise StrategyError("sequence_parallel needs repeated blocks, and the model has none.")
     if config.loss_parallel:
-        plan.head = _head(modules, plan)
-    return plan
+        planner.plan.gathering.remove(planner.head())
+    return planner.plan
 
 
-def packed_parts(layer: nn.Module, parent: nn.Module) -> int:
-    """GPT-2's attention says how wide each projection is. Otherwise they are a gate and an up."""
-    width = layer.weight.shape[_output_dim(layer)]  # type: ignore[index]
-    return int(width // getattr(parent, "split_size", width // 2))
+class _Planner:
+    def __init__(self, model: nn.Module, degree: int) -> None:
+        self.model, self.degree, self.plan = model, degree, SplitPlan()
+        self.anatomy, self.modules = Anatomy.of(model), modules_in(model)
+        self.matrices = {matrix.name: matrix for matrix in matrices_in(model)}
+        for name, module in self.modules.items():
+            if isinstance(module, nn.Embedding):
+                self.matrices[name] = Matrix(name, module, 1, [], [])
 
+    def follow(self, patterns: dict[str, str]) -> None:
+        """The user's plan, in which all that can't be done is an error."""
+        chosen: dict[str, Style] = {}
+        for pattern, style in patterns.items():
+            if not (names := [name for name in self.modules if _matches(name, pattern)]):
+                hint = suggest(pattern, self.modules)
+                raise StrategyError(f"the plan's pattern {pattern!r} matches no module. {hint}")
+            chosen |= dict.fromkeys(names, STYLES[style])
+        for name, style in chosen.items():
+            if style.splits and (problem := self._add(name, style)):
+                raise StrategyError(problem)
 
-def _match(patterns: dict[str, str], modules: dict[str, nn.Module]) -> dict[str, Style]:
-    chosen: dict[str, Style] = {}
-    for pattern, style in patterns.items():
-        if not (names := [name for name in modules if _matches(name, pattern)]):
+    def find(self, splits_experts: bool) -> None:
+        """The model's own plan, and our own for what that leaves. The rest stays whole."""
+        for name, style in self._own_styles():
+            self._try(name, style)
+        names, experts = {m: name for name, m in self.modules.items()}, self.anatomy.experts
+        for block in self.anatomy.blocks or [self.model]:
+            for parameter, dim in find_other_dims(block, experts if splits_experts else ()).items():
+                if is_ordinary(parameter) and parameter.shape[dim] % self.degree == 0:
+                    self.plan.dims[parameter] = dim
+            if not self._is_split_enough(block, () if splits_experts else experts):
+                for matrix, style in find_styles(block, experts):
+                    self._try(f"{names[block]}.{matrix.name}".strip("."), style)
+        if self.plan.dims and self.anatomy.head in names:
+            self._try(names[self.anatomy.head], STYLES["colwise_gather_output"])
+
+    def head(self) -> nn.Module:
+        heads = [layer for layer in self.plan.gathering if not isinstance(layer, nn.Embedding)]
+        if not (heads := [layer for layer in heads if self.anatomy.head in (None, layer)]):
             raise StrategyError(
-                f"the plan's pattern {pattern!r} matches no module. {suggest(pattern, modules)}"
+                "loss_parallel needs the output layer to be split as 'colwise_gather_output', so "
+                "the degree must divide the vocabulary."
             )
-        chosen |= dict.fromkeys(names, STYLES[style])
-    return chosen
+        return heads[-1]
+
+    def _own_styles(self) -> Iterator[tuple[str, Style]]:
+        for prefix, module in self.modules.items():
+            if not (own := families.tensor_plan(module)):
+                continue
+            start = f"{prefix}.".lstrip(".")
+            inside = [name for name in self.matrices if name.startswith(start)]
+            for pattern, style in own.items():
+                side = COLWISE if "colwise" in style else ROWWISE if "rowwise" in style else None
+                for name in inside if side else ():
+                    is_outer = self.modules[name] in (self.anatomy.head, self.anatomy.embeddings)
+                    if side and _matches(name.removeprefix(start), pattern):
+                        yield name, side._replace(gathers=is_outer and side == COLWISE)
+
+    def _is_split_enough(self, block: nn.Module, spared: Collection[nn.Module]) -> bool:
+        own = [p for m in block.modules() if m not in spared for p in m.parameters(recurse=False)]
+        split = sum(p.numel() for p in own if p in self.plan.dims)
+        has_layers = any(matrix.layer.weight in self.plan.dims for matrix in matrices_in(block))
+        return has_layers and split >= _ENOUGH * sum(p.numel() for p in own)
+
+    def _try(self, name: str, style: Style) -> None:
+        if name in self.matrices and self.matrices[name].layer.weight in self.plan.dims:
+            if style.gathers and self.modules[name] not in self.plan.gathering:  # A tied head.
+                self.plan.gathering.append(self.modules[name])
+        elif self._add(name, style) and name not in self.plan.whole:
+            self.plan.whole.append(name)
+
+    def _add(self, name: str, style: Style) -> str | None:
+        """Split a layer, or say why it can't be."""
+        matrix = self.matrices.get(name)
+        weight = getattr(matrix and matrix.layer, "weight", None)
+        if matrix is None or not (isinstance(weight, nn.Parameter) and is_ordinary(weight)):
+            return (
+                f"{name} is a {type(self.modules[name]).__name__}, but only a Linear, a Conv1D or "
+                "an Embedding with a plain weight can be split."
+            )
+        dims = _split_dims(matrix, style)
+        if (size := weight.shape[dims[weight]]) % self.degree:
+            is_rows = isinstance(matrix.layer, nn.Embedding) and style.splits == "input"
+            return (
+                f"{name} has {size} {'rows' if is_rows else 'features'}, which a degree of "
+                f"{self.degree} does not divide. Choose another degree, or a plan that leaves it "
+                "whole."
+            )
+        if any(self.plan.dims.get(parameter, dim) != dim for parameter, dim in dims.items()):
+            return f"{name} shares its weight with a layer that the plan splits the other way."
+        self.plan.dims |= dims
+        for other in self.matrices.values() if style.gathers or self._is_tied(weight) else ():
+            is_by_output = other.layer.weight is weight and dims[weight] == other.output_dim
+            module = self.modules[other.name]
+            if is_by_output and (style.gathers or other is not matrix):
+                self.plan.gathering += [module] * (module not in self.plan.gathering)
+        return None
+
+    def _is_tied(self, weight: torch.Tensor) -> bool:
+        return any(
+            isinstance(matrix.layer, nn.Embedding) and matrix.layer.weight is weight
+            for matrix in self.matrices.values()
+        )
 
 
 def _matches(name: str, pattern: str) -> bool:
@@ -120,115 +169,15 @@ def _matches(name: str, pattern: str) -> bool:
     return name.count(".") == pattern.count(".") and fnmatch.fnmatchcase(name, pattern)
 
 
-def _own_plan(modules: dict[str, nn.Module], degree: int) -> dict[str, Style]:
-    chosen: dict[str, Style] = {}
-    for prefix, module in modules.items():
-        own = compat.tensor_plan_of(module) or _KNOWN_MODULES.get(type(module).__name__, {})
-        inside = (
-            {name: f"{prefix}.{name}".lstrip(".") for name, _ in module.named_modules()}
-            if own
-            else {}
-        )
-        for pattern, style in own.items():
-            if style not in STYLES:
-                raise StrategyError(
-                    f"the model's own plan gives {pattern} the style {style!r}, which metaopt "
-                    "lacks. Set tensor_parallel_configs['plan'] to the layers that it should split."
-                )
-            chosen |= {inside[n]: STYLES[style] for n in inside if _matches(n, pattern)}
-    # Where we make the plan, the vocabulary is split too if it can be.
-    head = _output_embeddings(modules)
-    if chosen and head and head not in chosen and modules[head].weight.shape[0] % degree == 0:  # type: ignore[index]
-        chosen[head] = STYLES["colwise_gather_output"]
-    return chosen
-
-
-def _output_embeddings(modules: dict[str, nn.Module]) -> str | None:
-    getters = (getattr(module, "get_output_embeddings", None) for module in modules.values())
-    head = next((found for getter in getters if getter and (found := getter()) is not None), None)
-    return next((name for name, module in modules.items() if module is head), None)
-
-
-def _follow_ties(chosen: dict[str, Style], modules: dict[str, nn.Module]) -> None:
-    """A layer that shares the weight of a split layer is split too, along the same dimension."""
-    holders = collections.defaultdict(list)
-    for name, module in modules.items():
-        if _is_layer(module):
-            holders[module.weight].append(name)
-    for name, style in list(chosen.items()):
-        if style.splits and _is_layer(layer := modules[name]):
-            dim = _split_dims(layer, style)[layer.weight]  # type: ignore[index]
-            for other in holders[layer.weight]:
-                side = "output" if dim == _output_dim(modules[other]) else "input"
-                chosen.setdefault(other, Style(side, is_closed=True))
-
-
-def _is_layer(module: nn.Module) -> bool:
-    """Whether its forward is known to be linear in its weight."""
-    forward, name = type(module).forward, type(module).__name__
-    if isinstance(module, nn.Embedding):
-        return forward is nn.Embedding.forward or name.endswith("ScaledWordEmbedding")
-    # MultiheadAttention reads the weight of its own kind of Linear, and never calls it.
-    return name == "Conv1D" or (forward is nn.Linear.forward and not name.startswith("NonDynamic"))
-
-
-def _output_dim(layer: nn.Module) -> int:
-    return 0 if isinstance(layer, nn.Linear) else 1
-
-
-def _split_dims(layer: Any, style: Style) -> dict[torch.Tensor, int]:
+def _split_dims(matrix: Matrix, style: Style) -> dict[Any, int]:
+    """Of each adapter, the layer on the side that is split goes with the base."""
+    layer: Any = matrix.layer
     if style.splits == "input":
-        return {layer.weight: 1 - _output_dim(layer)}
+        downs = {down.weight: 1 for down in matrix.downs if isinstance(down, nn.Linear)}
+        return {layer.weight: 1 - matrix.output_dim} | downs
+    ups = [p for up in matrix.ups if isinstance(up, nn.Linear) for p in up.parameters()]
     bias = getattr(layer, "bias", None)
-    return {layer.weight: _output_dim(layer)} | ({} if bias is None else {bias: 0})
-
-
-def _check_layer(name: str, modules: dict[str, nn.Module], style: Style, degree: int) -> None:
-    layer: Any = modules[name]
-    parent = modules[name.rpartition(".")[0]]
-    if not _is_layer(layer) or not isinstance(layer.weight, nn.Parameter):
-        raise StrategyError(
-            f"{name} is a {type(layer).__name__}, but only a Linear, a Conv1D or an Embedding with "
-            "a plain weight can be split."
-        )
-    if getattr(layer, "scale_grad_by_freq", False) or getattr(layer, "max_norm", None):
-        raise StrategyError(f"{name} has scale_grad_by_freq or max_norm, so it can't be split.")
-    size = layer.weight.shape[_split_dims(layer, style)[layer.weight]]
-    size //= packed_parts(layer, parent) if style.is_packed else 1
-    noun = "rows" if isinstance(layer, nn.Embedding) and style.splits == "input" else "features"
-    head_dim = getattr(parent, "head_dim", None) or getattr(parent, "attention_head_size", None)
-    if head_dim and style.splits == "output" and not style.is_closed and size % head_dim == 0:
-        size, noun = size // head_dim, "heads"
-    if size % degree:
-        raise StrategyError(
-            f"{name} has {size} {noun}, which a degree of {degree} does not divide. Choose another "
-            "degree, or a plan that leaves it whole."
-        )
-
-
-def _sequence_blocks(
-    model: nn.Module, modules: dict[str, nn.Module], plan: SplitPlan
-) -> list[nn.Module]:
-    rowwise = {modules[name] for name, style in plan.styles.items() if style == STYLES["rowwise"]}
-    if blocks := [block for block in find_blocks(model) if not rowwise.isdisjoint(block.modules())]:
-        return blocks
-    raise StrategyError("sequence_parallel needs repeated blocks with a rowwise layer in them.")
-
-
-def _head(modules: dict[str, nn.Module], plan: SplitPlan) -> str:
-    heads = [
-        name
-        for name, style in plan.styles.items()
-        if style == STYLES["colwise_gather_output"] and not isinstance(modules[name], nn.Embedding)
-    ]
-    if (own := _output_embeddings(modules)) is not None:
-        heads = [name for name in heads if name == own]
-    if not heads:
-        raise StrategyError(
-            "loss_parallel needs the output layer to be split as 'colwise_gather_output', so the "
-            "degree must divide the vocabulary."
-        )
-    return heads[-1]
+    return {layer.weight: matrix.output_dim} | dict.fromkeys(ups + [bias] * (bias is not None), 0)
 
 
 def _check_given_split(model: nn.Module, mesh: Any, config: Any) -> None:

@@ -1,3 +1,0 @@
-from metaopt.meta.context_parallel.member import ContextParallel
-
-__all__ = ["ContextParallel"]

@@ -1,0 +1,27 @@
+"""What we know of PEFT's models and layers."""
+
+from __future__ import annotations
+
+from typing import Any, NamedTuple
+
+from torch import nn
+
+
+class Adapted(NamedTuple):
+    """A layer with low-rank adapters. It gives `base(x) + up(down(x))` for each pair."""
+
+    base: nn.Module
+    downs: list[nn.Module]
+    ups: list[nn.Module]
+
+
+def adapted(module: Any) -> Adapted:
+    """Any other module is its own base."""
+    if not (hasattr(type(module), "get_base_layer") and hasattr(module, "base_layer")):
+        return Adapted(module, [], [])
+    downs, ups = (list(getattr(module, name, {}).values()) for name in ("lora_A", "lora_B"))
+    return Adapted(module.get_base_layer(), downs, ups)
+
+
+def base_model(model: Any) -> Any:
+    return model.get_base_model() if hasattr(type(model), "get_base_model") else model
