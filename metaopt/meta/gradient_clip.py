@@ -3,7 +3,8 @@
 from dataclasses import dataclass
 from typing import Any
 
-from metaopt.optim.on_device import DeviceUpdate
+import torch
+
 from metaopt.plugin import (
     GradientTier,
     Refusal,
@@ -25,6 +26,7 @@ class GradientClip(GradientTier):
     name = "gradient_clip"
     order = 10
     needs = "elementwise"
+    runs_ahead = True
 
     @dataclass
     class Config:
@@ -47,26 +49,22 @@ class GradientClip(GradientTier):
 
     def setup(self) -> None:
         self.edits_gradient = self.config.max_value is not None
-        self._seen = self._clipped = 0
+        self._seen = 0
+        self._clipped: torch.Tensor | int = 0
 
     def step(self) -> None:
         if (limit := self.config.max_value) is not None:
             for shard in self.shards():
                 shard.gradient.clamp_(-limit, limit)
-        else:
-            factor = min(self.config.max_norm / (self.gradient_norm() + 1e-6), 1.0)
-            self.scale_gradient(factor)
-            self._seen, self._clipped = self._seen + 1, self._clipped + (factor < 1)
+            self.inner.step()
+            return
+        norm = self.gradient_norm_on_device()
+        factor = torch.div(self.config.max_norm, norm + 1e-6).clamp_(max=1.0)
+        self.scale_gradient(factor)
         self.inner.step()
-
-    def _can_queue(self, may_skip: bool) -> bool:
-        return self.config.max_value is None and self.inner._can_queue(may_skip)
-
-    def _queue(self, update: DeviceUpdate) -> None:
-        factor = self.config.max_norm / (update.norm * update.factor + 1e-6)
-        update.factor = update.factor * factor.clamp(max=1.0)
-        self.inner._queue(update)
+        if not self.is_skipped():
+            self._seen, self._clipped = self._seen + 1, (factor < 1).long() + self._clipped
 
     def stats(self) -> dict[str, float]:
-        share, self._seen, self._clipped = self._clipped / max(self._seen, 1), 0, 0
+        share, self._seen, self._clipped = int(self._clipped) / max(self._seen, 1), 0, 0
         return {"clipped_share": share} if self.config.max_value is None else {}

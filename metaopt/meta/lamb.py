@@ -11,7 +11,6 @@ from metaopt.optim.adam import Adam, AdamW
 from metaopt.optim.batch import Entry
 from metaopt.optim.eight_bit import has_eight_bit_state
 from metaopt.optim.lamb import lamb_step
-from metaopt.optim.on_device import DeviceUpdate
 from metaopt.plugin import (
     Context,
     Refusal,
@@ -45,6 +44,7 @@ class Lamb(RuleTier):
     name = "lamb"
     order = 10
     needs = "elementwise"  # It sums its norms across ranks.
+    runs_ahead = True
 
     @dataclass
     class Config:
@@ -89,18 +89,12 @@ class Lamb(RuleTier):
         return notes
 
     def step(self) -> None:
-        self._update(skip=None)
-
-    def _can_queue(self, may_skip: bool) -> bool:
-        return not any(group.get("state_dtype") for group in self.job.param_groups)
-
-    def _queue(self, update: DeviceUpdate) -> None:
-        self._update(update.skip)
-
-    def _update(self, skip: torch.Tensor | None) -> None:
         shards, groups = self.shards(), self.job.param_groups
         if problem := _unsupported(groups):
             raise StrategyError(problem)
+        if any(group.get("state_dtype") for group in groups) and self.is_skipped():
+            return  # The kernels for such state take no flag.
+        skip = self.skip_flag()
         settings = {
             (id(group), excluded): self._settings(group, excluded)
             for group in groups

@@ -10,7 +10,7 @@ from metaopt.errors import StrategyError
 from metaopt.optim.batch import Entry, batches
 from metaopt.optim.lars import add_decay, batch_step, momentum_step, trust_ratios
 from metaopt.optim.norms import squared_norms
-from metaopt.optim.on_device import DeviceUpdate, to_device
+from metaopt.optim.on_device import to_device
 from metaopt.plugin import (
     Context,
     Refusal,
@@ -43,6 +43,7 @@ class Lars(RuleTier):
     name = "lars"
     order = 0
     needs = "elementwise"  # It sums its norms across ranks.
+    runs_ahead = True
 
     @dataclass
     class Config:
@@ -86,19 +87,13 @@ class Lars(RuleTier):
         return notes
 
     def step(self) -> None:
-        self._update(skip=None)
-
-    def _can_queue(self, may_skip: bool) -> bool:
-        groups = self.job.param_groups
-        return all(group["momentum"] > 0 and not group.get("state_dtype") for group in groups)
-
-    def _queue(self, update: DeviceUpdate) -> None:
-        self._update(update.skip)
-
-    def _update(self, skip: torch.Tensor | None) -> None:
         config, groups = self.config, self.job.param_groups
         if problem := _unsupported(groups):
             raise StrategyError(problem)
+        takes_flag = all(group["momentum"] > 0 and not group.get("state_dtype") for group in groups)
+        if not takes_flag and self.is_skipped():
+            return
+        skip = self.skip_flag()
         if config.lars_weight_decay is not None and any(group["weight_decay"] for group in groups):
             shards = self.shards()
             decays = [float(shard.group["weight_decay"]) for shard in shards]

@@ -1,11 +1,11 @@
 """No update from a gradient that holds inf or NaN."""
 
+import math
 from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
 from metaopt.errors import NonFiniteError
-from metaopt.optim.on_device import DeviceUpdate
 from metaopt.plugin import (
     Context,
     GradientTier,
@@ -50,25 +50,14 @@ class SkipNonFinite(GradientTier):
         self._in_a_row = 0
 
     def step(self) -> None:
-        if self.gradient_is_finite():
-            self._in_a_row = 0
-            self.inner.step()
-            return
-        self.outcome.reason = "nonfinite"
-        self._in_a_row += 1
+        self.step_if(self.gradient_norm_on_device() < math.inf, otherwise="nonfinite")
+        self._in_a_row = self._in_a_row + 1 if self.outcome.reason == "nonfinite" else 0
         if self._in_a_row >= self.config.max_in_a_row:
             raise NonFiniteError(
                 f"The gradient held inf or NaN in {self._in_a_row} windows in a row, and none of "
                 "them was applied. Check the data and the loss, or lower the learning rate. The "
                 "limit is skip_nonfinite_configs['max_in_a_row']."
             )
-
-    def _can_queue(self, may_skip: bool) -> bool:
-        return self.inner._can_queue(may_skip=True)
-
-    def _queue(self, update: DeviceUpdate) -> None:
-        update.skip = update.norm.isfinite().logical_not().float()
-        self.inner._queue(update)
 
     def state_dict(self) -> dict[str, Any]:
         return {"in_a_row": self._in_a_row}

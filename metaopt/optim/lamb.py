@@ -71,7 +71,7 @@ def lamb_step(
     """Update `entries`, whose groups have `Lamb`'s settings, and return their trust ratios.
 
     Where they are slices, `sum_per_tensor` is called once, with a row for each. Until it returns,
-    the gradients' memory holds the directions. `skip` is as in `DeviceUpdate`.
+    the gradients' memory holds the directions. Where `skip`, a float32, is 1, nothing changes.
     """
     ratios = torch.ones(len(entries), dtype=torch.float64, device=device)
     table, waiting = ratios.new_zeros(len(entries), 2), []

@@ -100,7 +100,8 @@ def momentum_step(
     On an accelerator it takes few launches and never waits for `rates`. On a CPU it is
     faster to finish each tensor while it is in the cache.
 
-    `skip` is as in `DeviceUpdate`. It needs momenta above 0, and tensors that are laid out alike.
+    Where `skip`, a float32, is 1, nothing changes. That needs momenta above 0, and tensors that are
+    laid out alike.
     """
     if weights and not is_accelerator(weights[0].device):
         for w, g, v, rate, momentum, decay in zip(

@@ -1,9 +1,8 @@
-"""What an update needs in order to be queued before the host knows the gradient's norm."""
+"""Arithmetic for which the host does not wait for the device."""
 
 from __future__ import annotations
 
 from collections.abc import Sequence
-from dataclasses import dataclass
 from typing import Any
 
 import torch
@@ -13,18 +12,6 @@ from metaopt.comm.layout import pack
 
 _OWN_LAUNCH = 2**21
 """From this many elements on, a kernel takes longer than its launch."""
-
-
-@dataclass
-class DeviceUpdate:
-    """What the members decide about one update, in tensors of one element on the device."""
-
-    norm: torch.Tensor
-    """The gradient's, as it was reduced. It is finite if and only if all elements are."""
-    factor: torch.Tensor | float = 1.0
-    """Multiplies the gradient."""
-    skip: torch.Tensor | None = None
-    """In float32, as fused kernels take it: 1 if the update must change nothing, else 0."""
 
 
 def to_device(numbers: Any, dtype: torch.dtype, device: torch.device) -> torch.Tensor:

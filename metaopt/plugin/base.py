@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Collection, Mapping, Sequence, Set
 from dataclasses import dataclass
 from typing import Any, ClassVar
@@ -12,14 +13,12 @@ from torch import nn
 from metaopt.errors import MetaoptError
 from metaopt.model.batch import Batch
 from metaopt.optim.needs import Needs
-from metaopt.optim.on_device import DeviceUpdate
 from metaopt.parameters.shard import Piece, Shard
 from metaopt.plugin.context import Context, Strategy
 from metaopt.plugin.footprint import Footprint
 from metaopt.plugin.job import Job, JobView, Outcome
 from metaopt.plugin.registry import TIERS
 from metaopt.reduce.gradient import Gradient
-from metaopt.reduce.micro_batch import Compression
 from metaopt.reduce.passes import BackwardPasses
 from metaopt.reduce.settings import ReducerSettings
 from metaopt.topology import Topology
@@ -74,23 +73,6 @@ class Layer:
         """
         return self.inner.run_batch(batch, passes)
 
-    def _compression(self) -> Compression:
-        return self.inner._compression()
-
-    def _can_queue(self, may_skip: bool) -> bool:
-        """Whether `_queue` does all that `step` would do to the weights. All ranks answer alike.
-
-        `may_skip` says whether a layer further out will set `update.skip`.
-        """
-        return self.inner._can_queue(may_skip)
-
-    def _queue(self, update: DeviceUpdate) -> None:
-        """Collective. Inside the `parallel` tier, make the update with no look at the device.
-
-        `step` follows once the host has the norm. It keeps the counts, and reaches no rule.
-        """
-        self.inner._queue(update)
-
 
 class MetaOptimizer(Layer):
     """Wraps the next one as `self.inner`. The innermost wraps the user's optimizer.
@@ -127,7 +109,12 @@ class MetaOptimizer(Layer):
     """Whether it must see the batch, so that `optimizer.backward` is an error."""
     edits_gradient: bool = True
     """Whether it may change a `shard.gradient`. If not, the gradient's norm is not taken again."""
-    _norm_may_be_stale = True
+    runs_ahead: ClassVar[bool] = False
+    """Whether `step` may run before the host knows if a member further out skips the update.
+
+    The gradient may then hold inf or NaN, and a skipped update must leave no trace: see
+    `skip_flag` and `is_skipped`. If false, the host waits for that decision first.
+    """
 
     @dataclass
     class Config:
@@ -282,15 +269,6 @@ class MetaOptimizer(Layer):
         else:
             self.step()
 
-    def _can_queue(self, may_skip: bool) -> bool:
-        return type(self).step is Layer.step and self.inner._can_queue(may_skip)
-
-    def __init_subclass__(cls, **kwargs: Any) -> None:
-        super().__init_subclass__(**kwargs)
-        # A `_queue` that was written for one class does not stand for its subclasses.
-        if "_can_queue" not in vars(cls):
-            cls._can_queue = MetaOptimizer._can_queue  # type: ignore[method-assign]
-
     # What the stack offers.
 
     @property
@@ -300,7 +278,11 @@ class MetaOptimizer(Layer):
 
     @property
     def outcome(self) -> Outcome:
-        """Of the current step. To skip an update, set `reason` and don't call `inner.step`."""
+        """Of the current step. To skip an update, set `reason` and don't call `inner.step`.
+
+        Inside the `parallel` tier, the host waits here for the gradient's norm.
+        """
+        self._job.settle()
         return self._job.outcome
 
     @property
@@ -342,11 +324,14 @@ class MetaOptimizer(Layer):
         """
         self._job.publish()
 
-    def scale_gradient(self, factor: float) -> None:
-        """Multiply the window's gradient, at no cost. All ranks must give the same factor."""
+    def scale_gradient(self, factor: float | torch.Tensor) -> None:
+        """Multiply the window's gradient, at no cost. All ranks must give the same factor.
+
+        It may be a tensor of one element on the device.
+        """
         window = self._job.window
         if window.gradient is None:
-            window.factor *= factor
+            window.factor *= float(factor)
         else:
             window.gradient.scale(factor)
 
@@ -356,16 +341,53 @@ class MetaOptimizer(Layer):
 
     def gradient_norm(self) -> float:
         """Collective. The 2-norm of the replica's whole gradient, as it is now."""
-        return self._measured().norm
+        return self._measured().norm()
+
+    def gradient_norm_on_device(self) -> torch.Tensor:
+        """Collective. `gradient_norm` in a float64 tensor, for which the host does not wait.
+
+        It is finite if `gradient_is_finite`.
+        """
+        return self._measured().norm_on_device()
 
     def gradient_is_finite(self) -> bool:
         """Collective. Whether every element on every rank of the replica is finite."""
-        return self._measured().is_finite
+        return math.isfinite(self._measured().measured.item())
+
+    def step_if(self, condition: torch.Tensor, otherwise: str) -> None:
+        """Collective. Call `inner.step()`, or skip the update with `otherwise` as the reason.
+
+        For members inside the `parallel` tier. `condition` is one boolean on the device, the same
+        on all ranks of the replica. Where it can, the stack queues the update before the host reads
+        that. `outcome` is final when this returns.
+        """
+        job, gradient = self._job, self._job.gradient
+        gradient.skip.unless(condition, otherwise, wait=not gradient.runs_ahead)
+        if gradient.skip.reason is None:
+            self.inner.step()
+            job.settle()
+        else:
+            job.outcome.reason = gradient.skip.reason
+
+    def skip_flag(self) -> torch.Tensor | None:
+        """Under `runs_ahead`: a float32 on the device that is 1 if the update is skipped, else 0.
+
+        It is `None` if no skip is possible. Where it is 1, change no tensor that outlives the
+        update. Entries that you put in a `shard.state` after this call are then taken back for you.
+        """
+        return self._job.gradient.skip.flag()
+
+    def is_skipped(self) -> bool:
+        """Under `runs_ahead`: whether a `step_if` skips this update. The host waits to know.
+
+        After `inner.step()` it knows already.
+        """
+        return self._job.is_skipped()
 
     def _measured(self) -> Gradient:
         # The stack decides whether to measure again, since only one rank may have made an edit.
         gradient = self._job.gradient
-        if self._norm_may_be_stale:
+        if self.name in self._job.behind_edits:
             gradient.read()
             gradient.measure()
         return gradient

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
@@ -21,7 +20,7 @@ from metaopt.parameters.placement import home_of
 from metaopt.parameters.shard import Shard
 from metaopt.parameters.shard_set import ShardSet
 from metaopt.parameters.table import Param, ParameterTable
-from metaopt.reduce.gradient import Gradient
+from metaopt.reduce.gradient import Gradient, Norm
 from metaopt.reduce.reducer import Reducer
 from metaopt.reduce.window import Window
 from metaopt.topology import Topology
@@ -45,7 +44,8 @@ class Outcome:
 class LastGradient:
     """What this rank knows of the last window that had a gradient."""
 
-    norm: float = math.nan
+    norm: Norm | None = None
+    """As the gradient was reduced."""
     params: Sequence[Param] = ()
     squares: torch.Tensor = field(default_factory=lambda: torch.zeros(0, dtype=torch.float64))
     """This rank's term of the sum of squares of each of `params`."""
@@ -69,6 +69,8 @@ class Job:
     updates: int = 0
     outcome: Outcome = field(default_factory=Outcome)
     last_gradient: LastGradient = field(default_factory=LastGradient)
+    behind_edits: set[str] = field(default_factory=set)
+    """The members that may find the gradient edited, by themselves or by one further out."""
 
     def refresh(self, admit: bool = True) -> None:
         """Note what is frozen, and take in parameters that were added or unfrozen."""
@@ -121,6 +123,20 @@ class Job:
             for buffer, rows in zip(buffers, received.rows[-len(buffers) :], strict=True):
                 buffer.data.copy_(mean_of_rows(rows).view(buffer.shape))
         return exchange
+
+    def settle(self) -> None:
+        """During an update, wait until `outcome` has the norm and what the device has decided."""
+        if (gradient := self.window.gradient) is None or self.last_gradient.norm is None:
+            return
+        self.outcome.grad_norm = self.last_gradient.norm.item()
+        if gradient.skip.is_possible and (reason := gradient.skip.wait()):
+            self.outcome.reason, self.last_gradient.trust_ratios = reason, None
+
+    def is_skipped(self) -> bool:
+        """Whether a condition of this update is false. It waits only if that is possible."""
+        if (skip := self.gradient.skip).is_possible:
+            self.settle()
+        return skip.reason is not None
 
     @property
     def gradient(self) -> Gradient:

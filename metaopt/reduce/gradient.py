@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+import sys
 from collections.abc import Mapping, Sequence
 
 import torch
@@ -14,6 +15,21 @@ from metaopt.comm.readback import Readback
 from metaopt.optim.norms import squared_norms
 from metaopt.parameters.shard import Shard
 from metaopt.parameters.table import Param
+from metaopt.reduce.skip import Skip
+
+
+class Norm:
+    """One measurement of a gradient. It is finite if and only if all elements on all ranks are."""
+
+    def __init__(self, tensor: torch.Tensor, value: float | None = None) -> None:
+        self.tensor = tensor
+        self._value = Readback(tensor) if value is None else value
+
+    def item(self) -> float:
+        """Waits for the measurement, but for nothing that was queued after it."""
+        if isinstance(self._value, Readback):
+            self._value = self._value.wait().item()
+        return self._value
 
 
 class Gradient:
@@ -26,6 +42,8 @@ class Gradient:
         buffers: The memory behind those gradients, in few tensors.
         owned: The gradients that this rank counts. Over the group, they cover each element once.
         factor: What turns the values into the gradient.
+        runs_ahead: Whether numbers stay on the device until someone needs them on the host. It
+            takes gradients in float32, whose sum of squares in float64 can't overflow.
     """
 
     def __init__(
@@ -35,27 +53,36 @@ class Gradient:
         owned: Mapping[Param, torch.Tensor],
         factor: float,
         group: Group,
+        runs_ahead: bool,
     ) -> None:
         self.shards = shards
         self._buffers = buffers
         self._owned, self._values = list(owned), list(owned.values())
         self._factor: torch.Tensor | float = factor
         self._group = group
-        self.norm = math.nan
-        """As `measure` found it, times the factors since."""
-        self.is_finite = False
-        """Whether `measure` found every element on every rank finite."""
-        self.is_spent = False
-        """Whether the update from it has been queued, ahead of the host's decision."""
         self._squares: torch.Tensor | None = None
+        self.runs_ahead = runs_ahead
+        self.skip = Skip(shards)
+        self.measured: Norm
+        """What the latest `measure` found."""
+        self._factors_since: list[torch.Tensor | float] = []
 
-    def scale(self, factor: float) -> None:
+    def scale(self, factor: torch.Tensor | float) -> None:
+        if isinstance(factor, torch.Tensor):
+            factor = factor.reshape(()) if self.runs_ahead else factor.item()
         self._factor = self._factor * factor
-        self.norm *= abs(factor)
+        self._factors_since.append(factor)
 
-    def scale_on_device(self, factor: torch.Tensor | float) -> None:
-        """For gradients in float32, and a factor that the host need not know. `norm` stays."""
-        self._factor = self._factor * factor
+    def norm(self) -> float:
+        """As `measure` found it, times the factors since."""
+        return math.prod((abs(float(f)) for f in self._factors_since), start=self.measured.item())
+
+    def norm_on_device(self) -> torch.Tensor:
+        """The same as `norm`, with no wait."""
+        norm = self.measured.tensor.clone()
+        for factor in self._factors_since:
+            norm.mul_(factor).abs_()
+        return norm
 
     def take_divisor(self) -> torch.Tensor | None:
         """In place of `read`, for a kernel that itself divides the gradients, in place."""
@@ -87,26 +114,17 @@ class Gradient:
             self._squares = squared_norms(self._values, self._group.device)
         return self._owned, self._squares * self._factor**2
 
-    def measure(self) -> None:
-        """Collective."""
-        self.start_measuring()
-        self.finish_measuring()
-
-    def start_measuring(self) -> torch.Tensor:
-        """Collective. Returns the norm on the device, and sends it on its way to the host."""
+    def measure(self) -> Norm:
+        """Collective. Unless it runs ahead, the host waits for the result."""
         norm = self._root_of_sum(self.owned_squares()[1])
-        self._readback = Readback(norm)
-        return norm
-
-    def finish_measuring(self, may_overflow: bool = True) -> None:
-        """Collective. `may_overflow` says whether finite elements can have an infinite norm."""
-        self.norm = self._readback.wait().item()
-        self.is_finite = math.isfinite(self.norm)
-        if may_overflow and not self.is_finite:
+        value = None if self.runs_ahead else norm.item()
+        if value is not None and not math.isfinite(value):
             self.read()
-            self.norm, self.is_finite = self._measure_with_care()
+            norm.fill_(value := self._measure_with_care())
+        self.measured, self._factors_since = Norm(norm, value), []
+        return self.measured
 
-    def _measure_with_care(self) -> tuple[float, bool]:
+    def _measure_with_care(self) -> float:
         """Squares overflow long before the elements do, so an infinite norm proves nothing."""
         extremes = torch.zeros(2, dtype=torch.float64, device=self._group.device)
         if peaks := [part.abs().max().double() for part in self._values if part.numel()]:
@@ -114,9 +132,9 @@ class Gradient:
             extremes = torch.stack([peak.nan_to_num(0.0, math.inf), peak.isnan().double()])
         largest, has_nan = self._group.all_reduce(extremes, dist.ReduceOp.MAX).tolist()
         if has_nan or largest == math.inf:
-            return math.nan if has_nan else math.inf, False
+            return math.nan if has_nan else math.inf
         squares = squared_norms([part / largest for part in self._values], self._group.device)
-        return largest * self._root_of_sum(squares).item(), True
+        return min(float(largest) * self._root_of_sum(squares).item(), sys.float_info.max)
 
     def _root_of_sum(self, squares: torch.Tensor) -> torch.Tensor:
         return self._group.all_reduce(squares.sum(0, keepdim=True))[0].sqrt()

@@ -20,6 +20,7 @@ import torch
 import torch.distributed as dist
 
 from metaopt import torch_private
+from metaopt.comm.accelerator import is_accelerator
 from metaopt.comm.agreement import agree
 from metaopt.comm.group import Group
 from metaopt.comm.layout import flat_view
@@ -332,15 +333,17 @@ class Window:
             update(None)
 
     def _run(self, update: Update, reduced: Reduced | None) -> None:
+        ahead = is_accelerator(self.group.device) and self._shards.are_float32
+        ahead = ahead and not self._shards.offload
         if reduced is None:
             nan = torch.full((1,), math.nan, device=self.group.device)
-            gradient = Gradient([], [], {self._table.params[0]: nan}, 1.0, self.group)
+            gradient = Gradient([], [], {self._table.params[0]: nan}, 1.0, self.group, ahead)
         else:
             shards = [shard for shard in self._shards.all if shard in reduced.gradients]
             for shard in shards:
                 shard.attach(reduced.gradients[shard])
             owned = {s.param: s.gradient for s in shards if s in self._shards.owned}
-            gradient = Gradient(shards, reduced.buffers, owned, reduced.factor, self.group)
+            gradient = Gradient(shards, reduced.buffers, owned, reduced.factor, self.group, ahead)
         self.gradient = gradient
         try:
             if (tensor_axis := self._topology.collectives("tensor")).size > 1:

@@ -9,7 +9,6 @@ import torch
 
 from metaopt.comm.meter import span
 from metaopt.model.batch import Batch
-from metaopt.optim.on_device import DeviceUpdate
 from metaopt.parameters.update import step_on_shards
 from metaopt.planning.plan import Plan
 from metaopt.plugin.base import Layer, MetaOptimizer
@@ -33,14 +32,19 @@ def build_stack(
                 layer = member(layer, job, context)
                 layer.setup()
                 members.insert(0, layer)
+                if _sees_gradient(layer) and not (member.runs_ahead or member.step is Layer.step):
+                    layer = WaitForSkip(layer, job)
         if tier in _AROUND:
             layer = _AROUND[tier](layer, job)
 
-    is_edited = False
-    for each in members:
-        sees_gradient = TIERS.index(each.tier) > TIERS.index("parallel")
-        is_edited = each._norm_may_be_stale = is_edited or (sees_gradient and each.edits_gradient)
+    for each in filter(_sees_gradient, members):
+        if each.edits_gradient or job.behind_edits:
+            job.behind_edits.add(each.name)
     return layer, members
+
+
+def _sees_gradient(member: MetaOptimizer) -> bool:
+    return TIERS.index(member.tier) > TIERS.index("parallel")
 
 
 class UserOptimizer(Layer):
@@ -50,30 +54,15 @@ class UserOptimizer(Layer):
         self._job, self._members = job, members
 
     def step(self) -> None:
-        self._step(skip=None)
-
-    def _can_queue(self, may_skip: bool) -> bool:
-        """Whether only the user's optimizers see the gradient. To skip, they must be fused."""
-        job = self._job
-        if job.shards.offload or job.window.has_step_hooks:
-            return False
-        if any(type(m).update_shards is not MetaOptimizer.update_shards for m in self._members):
-            return False
-        return not may_skip or (
-            all(type(optimizer) in _FUSED for optimizer in job.table.optimizers)
-            and all(group.get("fused") for group in job.table.groups)
-            and job.shards.are_float32
-        )
-
-    def _queue(self, update: DeviceUpdate) -> None:
-        self._step(update.skip)
-
-    def _step(self, skip: torch.Tensor | None) -> None:
         gradient, handed = self._job.gradient, {}
-        if self._can_queue(may_skip=True):  # Fused kernels divide too, which spares a pass.
+        if self._is_fused():  # Those kernels skip and divide too, which spares a wait and a pass.
             shards = list(gradient.shards)
-            handed = {"grad_scale": gradient.take_divisor(), "found_inf": skip}
+            handed = {"grad_scale": gradient.take_divisor(), "found_inf": gradient.skip.flag()}
+        elif self._job.is_skipped():
+            return
         else:
+            if self._job.window.has_step_hooks:
+                self._job.settle()  # They may read `last_step`.
             shards = gradient.read()
             for member in self._members:
                 shards = member.update_shards(shards)
@@ -85,6 +74,17 @@ class UserOptimizer(Layer):
             finally:
                 for name in handed:
                     delattr(optimizer, name)
+
+    def _is_fused(self) -> bool:
+        """Whether only torch's fused kernels see the gradient. All ranks answer alike."""
+        job = self._job
+        return (
+            job.shards.are_float32
+            and not (job.shards.offload or job.window.has_step_hooks)
+            and all(type(optimizer) in _FUSED for optimizer in job.table.optimizers)
+            and all(group.get("fused") for group in job.table.groups)
+            and all(type(m).update_shards is MetaOptimizer.update_shards for m in self._members)
+        )
 
     def synchronize(self) -> None:
         pass
@@ -101,32 +101,27 @@ class UserOptimizer(Layer):
     def run_batch(self, batch: Batch, passes: BackwardPasses) -> None:
         return None
 
-    def _compression(self) -> Compression:
-        return Compression()
+
+class WaitForSkip(Layer):
+    """Sits just outside a member without `runs_ahead`, which so never sees a skipped update."""
+
+    def step(self) -> None:
+        if not self._job.is_skipped():
+            self.inner.step()
 
 
 class CountUpdates(Layer):
-    """Sits just outside the `rule` tier: a step that gets this far is an update."""
+    """Sits just outside the `rule` tier. Once the update is queued, the host waits here."""
 
     def step(self) -> None:
-        job, gradient = self._job, self._job.gradient
-        if not gradient.is_spent:
-            on_host = job.shards.on_host(gradient.read()) if job.shards.offload else nullcontext()
-            with span("update"), on_host:
-                self.inner.step()
+        job = self._job
+        on_host = job.shards.on_host(job.gradient.read()) if job.shards.offload else nullcontext()
+        with span("update"), on_host:
+            self.inner.step()
+        job.settle()
         if job.outcome.reason is None:  # A rule may skip the update too.
             job.outcome.applied = True
             job.updates += 1
-
-    def _can_queue(self, may_skip: bool) -> bool:
-        return not self._job.shards.offload and self.inner._can_queue(may_skip)
-
-    def _queue(self, update: DeviceUpdate) -> None:
-        gradient = self._job.gradient
-        gradient.scale_on_device(update.factor)
-        with span("update"):
-            self.inner._queue(update)
-        gradient.is_spent = True
 
 
 class DropSkippedWindow(Layer):

@@ -35,7 +35,7 @@ class Monitor:
             "skipped_windows": window.closed - job.updates,
             "updates_per_second": (job.updates - self._updates) / seconds,
             "items_per_second": (window.items - self._items) / seconds,
-            "grad_norm": job.last_gradient.norm,
+            "grad_norm": math.nan if (norm := job.last_gradient.norm) is None else norm.item(),
             "loss_scale": job.outcome.loss_scale,
             "bytes_sent_per_window": (meter.bytes_sent - self._meter.bytes_sent) / windows,
             "collectives_per_window": (meter.collectives - self._meter.collectives) / windows,

@@ -27,6 +27,7 @@ from metaopt.parameters.table import Param
 from metaopt.planning.plan import Plan
 from metaopt.plugin.base import Layer, MetaOptimizer
 from metaopt.plugin.job import Job, Outcome
+from metaopt.plugin.tiers.compression import compression_in
 from metaopt.reduce.micro_batch import Schedule
 from metaopt.reduce.passes import BackwardPasses
 from metaopt.runtime import inner_optimizer
@@ -458,7 +459,7 @@ class ComposedOptimizer(Optimizer):
 
     def _schedule(self) -> Schedule:
         stack = self._stack
-        return Schedule(stack.loss_scale(), stack.closes_window(), stack._compression())
+        return Schedule(stack.loss_scale(), stack.closes_window(), compression_in(stack))
 
     def _counted(self, weight: float) -> float:
         return 0.0 if self._cluster.replaying else weight

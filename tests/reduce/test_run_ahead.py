@@ -1,6 +1,8 @@
 """Updates that are queued before the host knows the norm, and kernels that scale the gradient."""
 
+import contextlib
 import copy
+import dataclasses
 import math
 from unittest import mock
 
@@ -11,11 +13,14 @@ from torch import nn
 
 import metaopt
 from metaopt.comm.group import Group
+from metaopt.comm.readback import Readback
 from metaopt.reduce.bucket import Bucket
 from metaopt.reduce.gradient import Gradient
+from metaopt.runtime import layers
 from tests.support import jobs
 from tests.support.jobs import CLIP, ENGINES, LARS, Job, accumulate, toggle
 from tests.support.measure import on_accelerator_path
+from tests.support.plugins import registered
 from tests.support.spread import spread
 
 TOLERANCE = 2e-6  # float32's
@@ -58,6 +63,36 @@ def state_of(optimizer):
     return copy.deepcopy((jobs.weights(optimizer), state, optimizer.updates))
 
 
+@contextlib.contextmanager
+def watching_updates():
+    """On the accelerator's path. Yields, for each update, whether it came before any wait."""
+
+    def noting(event, function):
+        def noted(*args):
+            result = function(*args)
+            events.append(event)
+            return result
+
+        return noted
+
+    def measure(gradient):
+        events.clear()
+        return original_measure(gradient)
+
+    def count(layer):
+        with mock.patch.object(layer.inner, "step", noting("queued", layer.inner.step)):
+            original_count(layer)
+        ahead.append(events[0] == "queued")
+
+    events, ahead = [], []
+    original_measure, original_count = Gradient.measure, layers.CountUpdates.step
+    with on_accelerator_path(), pytest.MonkeyPatch.context() as patch:
+        patch.setattr(Gradient, "measure", measure)
+        patch.setattr(layers.CountUpdates, "step", count)
+        patch.setattr(Readback, "wait", noting("waited", Readback.wait))
+        yield ahead
+
+
 @spread(update=UPDATES)
 def test_a_nonfinite_update_changes_nothing_and_the_others_equal_the_oracle(cluster, update):
     def loop(model, optimizer, loss, weight):
@@ -71,16 +106,98 @@ def test_a_nonfinite_update_changes_nothing_and_the_others_equal_the_oracle(clus
         if is_spoiled:
             jobs.assert_close(state_of(optimizer), before, 0)
 
-    def scale_on_device(gradient, factor):
-        queued.append(factor)
-        original(gradient, factor)
-
-    spoiled, queued, original = (0, 3), [], Gradient.scale_on_device
+    spoiled = (0, 3)
     job = Job(update[0], model, update[1], times(dict.fromkeys(spoiled, math.inf)), steps=6)
-    with on_accelerator_path(), pytest.MonkeyPatch.context() as patch:
-        patch.setattr(Gradient, "scale_on_device", scale_on_device)
+    with watching_updates() as ahead:
         jobs.check(cluster, job, loop, TOLERANCE)
-    assert len(queued) == job.steps
+    assert ahead == [True] * job.steps
+
+
+class Watching(metaopt.MetaOptimizer):
+    """It has a `step` of its own, which changes no result."""
+
+    name = "watching"
+    tier = "gradient"
+    needs = "elementwise"
+    edits_gradient = False
+
+    def setup(self):
+        self.norms = []
+
+    def step(self):
+        self.norms.append(self.gradient_norm_on_device())
+        self.inner.step()
+
+    def stats(self):
+        return {"watched": len(self.norms)}
+
+
+class WatchingOutside(Watching):
+    tier = "precision"
+
+
+class WatchingAhead(Watching):
+    runs_ahead = True
+
+
+class ReadingOutside(WatchingOutside):
+    def step(self):
+        assert self.outcome.grad_norm is not None
+        super().step()
+
+
+class ReadingAhead(WatchingAhead):
+    def step(self):
+        assert (self.outcome.reason is None) == math.isfinite(self.outcome.grad_norm)
+        super().step()
+
+
+@spread(
+    case={
+        # The plugin, whether updates are queued before the host waits, and the steps that it sees.
+        "outside the check": (WatchingOutside, True, 4),
+        "inside, and says that it can": (WatchingAhead, True, 4),
+        "inside, and does not say so": (Watching, False, 3),
+        "reads a number outside": (ReadingOutside, False, 4),
+        "reads a number inside": (ReadingAhead, False, 4),
+    }
+)
+def test_a_plugin_makes_the_host_wait_only_if_it_must(cluster, case):
+    member, is_ahead, seen = case
+    job = Job(ENGINES["stage1"] | CLIP, model, fused_adamw, times({1: math.inf}), steps=4)
+    with registered(member), watching_updates() as ahead:
+        watched = dataclasses.replace(job, strategy=job.strategy | {"watching": True})
+        net, optimizer = jobs.compose(cluster, watched)
+        jobs.train(cluster, job, net, optimizer, range(job.steps))
+    assert (set(ahead), optimizer.stats()["watched"]) == ({is_ahead}, seen)
+    jobs.assert_ends_as(optimizer, jobs.oracle_ending(cluster, job), TOLERANCE)
+
+
+class SkipSpikes(metaopt.MetaOptimizer):
+    name = "skip_spikes"
+    tier = "gradient"
+    order = 5
+    needs = "elementwise"
+    runs_ahead = True
+
+    def step(self):
+        self.step_if(self.gradient_norm_on_device() < 1e3, otherwise="spike")
+
+
+@spread(update=UPDATES, path={"cpu": contextlib.nullcontext, "accelerator": watching_updates})
+def test_a_plugin_skips_on_the_device_and_the_outermost_reason_counts(cluster, update, path):
+    loss, reasons = times({0: 1e8, 2: math.nan, 3: 1e8}), []
+    job = Job(update[0] | {"skip_spikes": True}, model, update[1], loss)
+    with registered(SkipSpikes), path() as ahead:
+        net, optimizer = jobs.compose(cluster, job)
+        for step in range(5):
+            before = state_of(optimizer)
+            jobs.train(cluster, job, net, optimizer, [step])
+            reasons.append(optimizer.last_step.reason)
+            if reasons[-1]:
+                jobs.assert_close(state_of(optimizer), before, 0)
+    assert reasons == ["spike", None, "nonfinite", "spike", None]
+    assert ahead in (None, [True] * 5)
 
 
 @pytest.mark.ranks(2)
@@ -136,12 +253,9 @@ class LazySGD(torch.optim.Optimizer):
 )
 def test_without_the_check_any_optimizer_is_queued_and_equals_the_oracle(cluster, update):
     job = Job(update[0] | {"skip_nonfinite": False}, model, update[1])
-    spy = mock.patch.object(
-        Gradient, "scale_on_device", autospec=True, side_effect=Gradient.scale_on_device
-    )
-    with on_accelerator_path(), spy as queued:
+    with watching_updates() as ahead:
         _, optimizer = jobs.check(cluster, job, tolerance=TOLERANCE)
-    assert queued.call_count == optimizer.updates > 0
+    assert ahead == [True] * optimizer.updates != []
 
 
 @spread(engine=ENGINES)

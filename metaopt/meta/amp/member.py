@@ -1,5 +1,6 @@
 """The `amp` toggle: its options, and the loss scale."""
 
+import math
 from collections.abc import Mapping
 from dataclasses import asdict, dataclass, replace
 from typing import Any, Literal
@@ -175,20 +176,21 @@ class Amp(PrecisionTier):
         return inner if self._scale is None else self._scale.value * (inner or 1.0)
 
     def step(self) -> None:
-        config = self.config
-        if self._scale is not None and config.use_dynamic_loss_scaling:
-            if self.gradient_is_finite():
-                self._scale = self._scale.after_success(
-                    config.incr_every_n_steps, config.incr_ratio, config.max_loss_scaling
-                )
-            else:
-                self._scale = self._scale.after_overflow(
-                    config.decr_every_n_nan_or_inf, config.decr_ratio, config.min_loss_scaling
-                )
-        self.inner.step()
+        try:
+            self.inner.step()
+        finally:  # The scale shrinks for an overflow that is raised as a `NonFiniteError` too.
+            if self._scale is not None and self.config.use_dynamic_loss_scaling:
+                self._scale = self._next(self._scale)
 
-    def _can_queue(self, may_skip: bool) -> bool:
-        return self.inner._can_queue(may_skip)  # Its `step` only keeps the scale.
+    def _next(self, scale: LossScale) -> LossScale:
+        config, outcome = self.config, self.outcome
+        if outcome.reason == "nonfinite" or not math.isfinite(outcome.grad_norm or 0.0):
+            return scale.after_overflow(
+                config.decr_every_n_nan_or_inf, config.decr_ratio, config.min_loss_scaling
+            )
+        return scale.after_success(
+            config.incr_every_n_steps, config.incr_ratio, config.max_loss_scaling
+        )
 
     def state_dict(self) -> dict[str, Any]:
         return {} if self._scale is None else asdict(self._scale)

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 
 from metaopt.parameters.table import Param
-from metaopt.plugin.base import MetaOptimizer, Refusal
+from metaopt.plugin.base import Layer, MetaOptimizer, Refusal
 from metaopt.plugin.context import Context
 from metaopt.reduce.micro_batch import Compression
 
@@ -112,3 +112,11 @@ class FeedbackCompressor(CompressionTier):
             name: {key: value.to(self.job.device) for key, value in memory.items()}
             for name, memory in copy.deepcopy(state["memory"]).items()
         }
+
+
+def compression_in(stack: Layer) -> Compression:
+    """How the open window's gradients are to be sent."""
+    layer: Layer | None = stack
+    while layer is not None and not isinstance(layer, CompressionTier):
+        layer = getattr(layer, "inner", None)
+    return Compression() if layer is None else layer._compression()

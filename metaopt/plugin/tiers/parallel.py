@@ -3,19 +3,17 @@
 from __future__ import annotations
 
 import collections
-import math
 
-from metaopt.comm.accelerator import is_accelerator
 from metaopt.comm.agreement import agree
 from metaopt.comm.exchange import Message
 from metaopt.comm.meter import span
 from metaopt.comm.tensors import average_buffers, broadcast_tensors
 from metaopt.model.names import describe_buffers, persistent_buffers
-from metaopt.optim.on_device import DeviceUpdate
 from metaopt.parameters.drift import is_plain
 from metaopt.parameters.placement import is_sharded, placement_of, stored_values
 from metaopt.plugin.base import MetaOptimizer
 from metaopt.plugin.job import LastGradient
+from metaopt.plugin.tiers.compression import compression_in
 from metaopt.reduce.gradient import Gradient
 
 
@@ -31,7 +29,7 @@ class ParallelTier(MetaOptimizer):
     closes_windows = True
 
     def step(self) -> None:
-        self._job.window.close(self._update, self.inner._compression())
+        self._job.window.close(self._update, compression_in(self.inner))
 
     def _update(self, gradient: Gradient | None) -> None:
         if gradient is None:
@@ -39,34 +37,16 @@ class ParallelTier(MetaOptimizer):
             return
         job = self._job
         with span("norm"):
-            norm = gradient.start_measuring()
-        last = job.last_gradient = LastGradient(
-            math.nan, *gradient.owned_squares(), gradient.shards
-        )
-        gains = is_accelerator(self.job.device) and job.shards.are_float32
-        if gains and self.inner._can_queue(may_skip=False):
-            self._run_ahead(gradient, DeviceUpdate(norm))
-        else:
-            gradient.finish_measuring()
-        self.outcome.grad_norm = last.norm = gradient.norm
-        self.inner.step()
-        if self.outcome.applied:
-            self._job.publish(everything=False)
-
-    def _run_ahead(self, gradient: Gradient, update: DeviceUpdate) -> None:
-        """Queue the update first, so that the device has work while the host waits for the norm."""
-        skippable = gradient.shards if self.inner._can_queue(may_skip=True) else ()
-        states = [(shard, dict(shard.state)) for shard in skippable]
-        self.inner._queue(update)
-        gradient.finish_measuring(may_overflow=False)
-        if update.skip is not None and not gradient.is_finite:
-            # The kernels have changed nothing, but the host may have counted, or made new state.
-            self._job.last_gradient.trust_ratios = None
-            for shard, state in states:
-                shard.state.clear()
-                shard.state.update(state)
-                if not state:
-                    del shard.param.optimizer.state[shard.param.tensor]
+            norm = gradient.measure()
+        job.last_gradient = LastGradient(norm, *gradient.owned_squares(), gradient.shards)
+        if not gradient.runs_ahead:
+            job.settle()
+        try:
+            self.inner.step()
+        finally:
+            job.settle()
+        if job.outcome.applied:
+            job.publish(everything=False)
 
     def synchronize(self) -> None:
         job = self._job
