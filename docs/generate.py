@@ -106,7 +106,8 @@ def engines_page() -> str:
 EXPORTED = {*metaopt.__all__, *plugin.__all__}
 
 MEMBERS = {
-    "Cluster": "rank world_size local_rank local_world_size device launcher is_main ...",
+    "Cluster": "rank world_size local_rank local_world_size device launcher is_main "
+    "data_rank data_size replaying print barrier mean gather sampler iterate",
     "ComposedOptimizer": "param_groups state ...",
     "MetaOptimizer": "inner config context job ...",
     "Plan": "applied disabled lowered chosen suggested initialised unused strategy",

@@ -41,15 +41,16 @@ _ALWAYS_LISTED = {
 class Configs(Mapping[str, Any]):
     """The options of one meta-optimizer. Every write is checked, and is whole or not at all."""
 
-    __slots__ = ("_config", "_label")
+    __slots__ = ("_label", "typed")
 
     def __init__(self, label: str, config: Any) -> None:
         self._label = label
-        self._config = config
+        self.typed = config
+        """The member's `Config`, which has the values."""
 
     def __getitem__(self, key: str) -> Any:
         self._option(key)
-        return getattr(self._config, key)
+        return getattr(self.typed, key)
 
     def __setitem__(self, key: str, value: Any) -> None:
         self.update({key: value})
@@ -67,7 +68,7 @@ class Configs(Mapping[str, Any]):
         return repr(dict(self))
 
     def get(self, key: str, default: Any = None) -> Any:
-        return getattr(self._config, key) if key in self else default
+        return getattr(self.typed, key) if key in self else default
 
     def update(self, values: Mapping[str, Any] | None = None, /, **more: Any) -> None:
         """Change the given options and keep the rest."""
@@ -76,13 +77,13 @@ class Configs(Mapping[str, Any]):
             with located(values, key):
                 checked[key] = self._option(key).check(value, f"{self._label}[{key!r}]")
         try:
-            self._config = dataclasses.replace(self._config, **checked)
+            self.typed = dataclasses.replace(self.typed, **checked)
         except ValueError as error:  # from the Config's own __post_init__
             raise StrategyError(f"{self._label}: {error}") from None
 
     @property
     def _options(self) -> dict[str, Option]:
-        return options_of(self._config.__class__)
+        return options_of(self.typed.__class__)
 
     def _option(self, key: str) -> Option:
         if key not in self:
@@ -264,10 +265,6 @@ class DistributedStrategy:
             for name in Option(list[str]).check(fields.get(_TURNED_OFF, []), _TURNED_OFF):
                 self._mark(_canonical(name), turned_off=not getattr(self, name))
 
-    def _is_turned_off(self, name: str) -> bool:
-        """Whether the toggle was set to False, as opposed to being off by default."""
-        return _canonical(name) in self._turned_off
-
     def _mark(self, toggle: str, *, turned_off: bool) -> None:
         others = self._turned_off - {toggle}
         object.__setattr__(self, "_turned_off", others | {toggle} if turned_off else others)
@@ -295,7 +292,22 @@ class DistributedStrategy:
 
 def config_of(strategy: DistributedStrategy, name: str) -> Any:
     """The `Config` instance behind `strategy.NAME_configs`."""
-    return getattr(strategy, f"{name}_configs")._config
+    return getattr(strategy, f"{name}_configs").typed
+
+
+def assign(strategy: DistributedStrategy, fields: Mapping[str, Any]) -> None:
+    """Set the fields of a mapping such as `to_dict` gives. Errors say where in a file they are."""
+    strategy._assign(fields)
+
+
+def turned_off(strategy: DistributedStrategy) -> frozenset[str]:
+    """The toggles that were set to False, as opposed to being off by default."""
+    return strategy._turned_off
+
+
+def fields_in_use(strategy: DistributedStrategy) -> dict[str, Any]:
+    """What `save` would write."""
+    return strategy._in_use()
 
 
 def _fields() -> list[str]:

@@ -31,12 +31,15 @@ from metaopt.comm.agreement import together
 from metaopt.comm.layout import flat_view
 from metaopt.elastic.standing import Standing
 from metaopt.errors import CheckpointError, MetaoptError, StrategyWarning
-from metaopt.plugin.base import MetaOptimizer
-from metaopt.runtime.optimizer import ComposedOptimizer
+from metaopt.runtime.driver import Driver
+from metaopt.runtime.optimizer import ComposedOptimizer, driver_of
 from metaopt.runtime.optimizer_state import load_into
-from metaopt.runtime.state import Item, Scope
+from metaopt.runtime.state import SCHEDULERS, TRACKED, Item, Owner, Scope, tracked_among
 
 Change = Callable[[], object]
+
+_OF_SHARDS = (Scope.ELEMENTS, Scope.WINDOW, Scope.SHARDS, Scope.RANK)
+"""Items of these scopes are read once this rank has the shards with which it will go on."""
 
 
 def load(
@@ -53,7 +56,7 @@ def load(
     weights and buffers are taken.
     """
     cluster = init()
-    with together(cluster._everyone):
+    with together(cluster.everyone):
         location = locate(folder, patience_of(cluster))
     return load_from(location, model, optimizer, weights_only)
 
@@ -63,26 +66,27 @@ def load_from(
 ) -> Any:
     cluster = init()
     writer_of(cluster).finish()
-    with torch.no_grad(), cluster._replay.paused():
-        with together(cluster._everyone, {"weights_only": str(weights_only)}):
+    with torch.no_grad(), cluster.replay.paused():
+        with together(cluster.everyone, {"weights_only": str(weights_only)}):
             require_composed(model, optimizer, "load")
-            optimizer._catch_up(replaces_state=not weights_only)
+            driver_of(optimizer).catch_up(replaces_state=not weights_only)
         manifest = _shared_manifest(folder, cluster)
-        standing, link = standing_in(manifest), optimizer._job.link
-        if optimizer._healing is not None and optimizer._healing.has_joined_since(standing):
-            with together(cluster._everyone):
+        driver = driver_of(optimizer)
+        standing, link = standing_in(manifest), driver.job.link
+        if driver.healing is not None and driver.healing.has_joined_since(standing):
+            with together(cluster.everyone):
                 return Reader(folder, manifest).value(0, "extra")
-        with together(cluster._everyone, {"the checkpoint that they found": manifest["data"]}):
-            restoration = _Restoration(Reader(folder, manifest), model, optimizer, weights_only)
-        with together(cluster._everyone):
+        with together(cluster.everyone, {"the checkpoint that they found": manifest["data"]}):
+            restoration = _Restoration(Reader(folder, manifest), model, driver, weights_only)
+        with together(cluster.everyone):
             restoration.weights.check_frozen()
         with contextlib.ExitStack() as undo:
-            with together(cluster._everyone):
+            with together(cluster.everyone):
                 restoration.run_user_code(undo)
             undo.pop_all()
         link.is_partly_loaded = True
         try:
-            with together(cluster._everyone):
+            with together(cluster.everyone), driver.job.using_shards():
                 restoration.commit(standing)
         except CheckpointError as error:  # Not `Damaged`, after which `resume` would go on.
             raise CheckpointError(
@@ -97,13 +101,13 @@ def load_from(
 def _shared_manifest(folder: Location, cluster: Cluster) -> dict[str, Any]:
     """Collective. One that only some ranks find is not damaged, and must not be passed over."""
     missing = None
-    with together(cluster._everyone):
+    with together(cluster.everyone):
         try:
             manifest = read_manifest(folder)
         except Missing as error:
             missing = error
     number = cluster.rank + 1
-    finds, lacks = cluster._everyone.largest([0, number] if missing else [number, 0])
+    finds, lacks = cluster.everyone.largest([0, number] if missing else [number, 0])
     if finds and lacks:
         raise CheckpointError(
             f"Rank {finds - 1} finds {folder / MANIFEST}, but rank {lacks - 1} does not. All ranks "
@@ -118,11 +122,11 @@ class _Restoration:
     """Reads and checks. Then comes what may fail and can be undone, and last what can't be."""
 
     def __init__(
-        self, reader: Reader, model: nn.Module, optimizer: ComposedOptimizer, weights_only: bool
+        self, reader: Reader, model: nn.Module, driver: Driver, weights_only: bool
     ) -> None:
         self.remarks: list[str] = []
-        self._reader, self._model, self._optimizer = reader, model, optimizer
-        self._run, self._job, self._weights_only = optimizer._state, optimizer._job, weights_only
+        self._reader, self._model, self._driver = reader, model, driver
+        self._run, self._job, self._weights_only = driver.state, driver.job, weights_only
         self._contents, self._sources = Contents(model, self._run), Sources(reader, self._run)
         replica = None if weights_only else self._sources.replica
         self.weights = SavedWeights(reader, self._contents, self._job, replica, weights_only)
@@ -134,9 +138,10 @@ class _Restoration:
             return
 
         self._check_optimizer()
-        self._user_changes = self._read(self._run.of_user())
-        self._own_changes = self._read([*self._run.counters(), *self._run.of_process()])
-        self._schedulers = reader.value(self._sources.twin, "schedulers")
+        self._user_changes = self._read(self._run.items(Owner.USER))
+        own = self._run.items(Owner.OPTIMIZER, Owner.DATA, Owner.PROCESS)
+        self._own_changes = self._read([item for item in own if item.scope not in _OF_SHARDS])
+        self._schedulers = reader.value(self._sources.twin, SCHEDULERS)
         self._kept, self._generations = self._plan_generations()
         if not self._generations:
             self._read_sharded_state()
@@ -158,7 +163,7 @@ class _Restoration:
             load_buffers(self._model, self._buffers, self._reader)
             if self._weights_only:
                 return
-            for item in self._run.of_user():
+            for item in self._run.items(Owner.USER):
                 undo.callback(_try_to_load, item, copy.deepcopy(item.save()))
             for change in self._user_changes:
                 change()
@@ -175,7 +180,7 @@ class _Restoration:
         job = self._job
         if self._weights_only:
             self.weights.apply()
-            self._optimizer._loaded_weights(
+            self._driver.note_loaded_weights(
                 [p for p in job.table.params if p.name in self.weights.names]
             )
             return
@@ -194,14 +199,12 @@ class _Restoration:
             member.weights_loaded({param.name for param in job.table.params})
         for change in (*self._own_changes, *self._sharded_changes):
             change()
-        for member in self._run.members:
-            self._fill_pieces(member)
-        for scheduler, (_, behind) in zip(self._run.schedulers, self._schedulers, strict=True):
-            scheduler._resume(behind)
+        self._fill_pieces()
+        self._run.resume_schedulers(self._schedulers)
         if job.membership is not None:
             job.membership.note_load(standing)
         self._run.unclaimed, job.table.was_loaded = self._unclaimed, False
-        self._optimizer._resumed()
+        self._driver.note_resumed()
 
     def _check_optimizer(self) -> None:
         reader, saved, run = self._reader, self._reader.summary, self._run
@@ -213,19 +216,18 @@ class _Restoration:
                 f"its {len(saved['groups'])} parameter groups are not this optimizer's. "
                 f"Add the groups that the run added before you load. {OFFER}",
             )
-        if (count := len(reader.value(self._sources.twin, "schedulers"))) != len(run.schedulers):
+        if (count := len(reader.value(self._sources.twin, SCHEDULERS))) != len(run.schedulers):
             raise misfit(
                 reader,
                 f"it has {count} wrapped schedulers, but this optimizer has "
                 f"{len(run.schedulers)}. Call wrap_scheduler before you load. {OFFER}",
             )
-        keys = reader.own(self._sources.twin)["values"]
-        there = {key.removeprefix("tracked/") for key in keys if key.startswith("tracked/")}
+        there = tracked_among(reader.own(self._sources.twin)["values"])
         self._unclaimed: dict[str, Any] = {}
         for name in sorted(there - run.tracked.keys()):
             self.remarks.append(f"it holds {name!r}, which is not loaded until you track it.")
-            for rank in self._sources.of(f"tracked/{name}", Scope.DATA_RANK):
-                self._unclaimed[name] = reader.value(rank, f"tracked/{name}")
+            for rank in self._sources.of(TRACKED + name, Scope.DATA_RANK):
+                self._unclaimed[name] = reader.value(rank, TRACKED + name)
         for name in sorted(run.tracked.keys() - there):
             self.remarks.append(f"it holds nothing for {name!r}, which starts afresh.")
 
@@ -272,26 +274,32 @@ class _Restoration:
         """All that depends on which shards this rank has."""
         reader, sources, job = self._reader, self._sources, self._job
         self._optimizers = SavedOptimizers(reader, sources, job)
-        count, layout = reader.summary["micro_batches"], sources.place["layout"]
-        window = reader.value(sources.twin, "window") if sources.same_layout else None
-        if count and not sources.same_layout:
-            window = carried_window(reader, sources, job)
-            if window is None:
-                self.remarks.append(
-                    f"the {count} micro-batches of its open window are dropped, since metaopt 0.1 "
-                    "saved them in a form that fits only the same ranks and sharding."
-                )
-        self._sharded_changes: list[Change] = [
-            functools.partial(job.window.load_state_dict, window, layout),
-            *self._read(self._run.of_members()),
-        ]
+        self._sharded_changes: list[Change] = []
+        for item in self._run.items(Owner.OPTIMIZER, layout=sources.place["layout"]):
+            if item.scope is Scope.WINDOW:
+                self._sharded_changes.append(functools.partial(item.load, self._window(item)))
+            elif item.scope in (Scope.SHARDS, Scope.RANK):
+                self._sharded_changes += self._read([item])
 
-    def _fill_pieces(self, member: MetaOptimizer) -> None:
-        """One at a time, since the member holds as much already."""
+    def _window(self, item: Item) -> dict[str, Any] | None:
+        reader, sources = self._reader, self._sources
+        if sources.same_layout:
+            return reader.value(sources.twin, item.key)  # type: ignore[no-any-return]
+        if not (count := reader.summary["micro_batches"]):
+            return None
+        if (window := carried_window(reader, sources, self._job)) is None:
+            self.remarks.append(
+                f"the {count} micro-batches of its open window are dropped, since metaopt 0.1 "
+                "saved them in a form that fits only the same ranks and sharding."
+            )
+        return window
+
+    def _fill_pieces(self) -> None:
+        """One at a time, since the members hold as much already."""
         placements = {param.name: param.placement for param in self._job.table.params}
-        for key, name, part, values, of_replica in member.pieces():
+        for kind, (_, name, part, values, of_replica) in self._run.pieces():
             replica = self._sources.origin if of_replica else None
-            saved = self._reader.part(f"{member.name}/{key}", name, placements[name], part, replica)
+            saved = self._reader.part(kind, name, placements[name], part, replica)
             if saved is not None:
                 flat_view(values).copy_(saved)
 

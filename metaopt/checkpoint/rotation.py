@@ -33,7 +33,7 @@ from metaopt.checkpoint.save import (
 from metaopt.cluster import Cluster, init
 from metaopt.comm.agreement import together
 from metaopt.errors import CheckpointError, StrategyWarning
-from metaopt.runtime.optimizer import ComposedOptimizer
+from metaopt.runtime.optimizer import ComposedOptimizer, driver_of
 
 _claims_of: weakref.WeakKeyDictionary[ComposedOptimizer, set[Claim]] = weakref.WeakKeyDictionary()
 """Keeps a run's claims alive when its script makes a new `Checkpoints` for every call."""
@@ -73,12 +73,12 @@ class Checkpoints:
             if not is_writer(optimizer, cluster):
                 return nothing_to_save(blocking)
             root = locate(self.root, patience_of(cluster))
-            with together(cluster._everyone, {"the checkpoint's folder": self._label}):
+            with together(cluster.everyone, {"the checkpoint's folder": self._label}):
                 require_composed(model, optimizer, "save")
                 claim = _keep_alive(claim_on(root), optimizer)
-                is_replica = optimizer._job.membership is not None
+                is_replica = driver_of(optimizer).job.membership is not None
                 name = _reserve(root, claim, writer.job, is_replica) if cluster.is_main else ""
-            name = cluster._everyone.gather_objects(name)[0]
+            name = cluster.everyone.gather_objects(name)[0]
             prune = functools.partial(self._prune, claim, is_replica)
             target = Target(root / name, name, functools.partial(_newest_manifest, claim), prune)
             return save_to(target, model, optimizer, extra, blocking, self._frozen)
@@ -95,16 +95,17 @@ class Checkpoints:
         # Rank 0's view counts, since a network file system may show the others an older one.
         found: dict[str, bool] = {}
         in_use = False
-        with together(cluster._everyone):
+        with together(cluster.everyone):
             require_composed(model, optimizer, "resume")
             claim = _keep_alive(claim_on(root), optimizer)
             if cluster.is_main:
                 with reading(root):
-                    in_use = optimizer._job.membership is None and claim.is_held_by_another()
+                    is_replica = driver_of(optimizer).job.membership is not None
+                    in_use = not is_replica and claim.is_held_by_another()
                     saved = filter(Folder.was_committed, checkpoints_in(root, root.entries()))
                     found = {folder.location.name: folder.has_manifest for folder in saved}
                     claim.newest_seen = max((_number(n) for n in found if found[n]), default=0)
-        found, in_use = cluster._everyone.gather_objects((found, in_use))[0]
+        found, in_use = cluster.everyone.gather_objects((found, in_use))[0]
         if in_use:
             _warn_or_raise(
                 optimizer,
@@ -124,7 +125,7 @@ class Checkpoints:
                     )
         if found:
             # A read-only root is not pruned either.
-            with together(cluster._everyone), contextlib.suppress(OSError):
+            with together(cluster.everyone), contextlib.suppress(OSError):
                 for name in found.keys() if cluster.is_main else ():
                     if _pin_of(name) not in root.entries():
                         (root / _pin_of(name)).write([])
@@ -193,7 +194,7 @@ def _newest_manifest(claim: Claim) -> dict[str, Any] | None:
 
 def _require_empty_for_all(root: Location, cluster: Cluster) -> None:
     """Collective. Rank 0 finds nothing, which must not be because it looks in another store."""
-    with together(cluster._everyone), reading(root):
+    with together(cluster.everyone), reading(root):
         if not cluster.is_main and any(
             f.has_manifest for f in checkpoints_in(root, root.entries())
         ):

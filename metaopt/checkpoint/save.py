@@ -29,7 +29,7 @@ from metaopt.comm.agreement import together
 from metaopt.comm.faults import LostContact
 from metaopt.elastic.standing import Superseded
 from metaopt.errors import CheckpointError
-from metaopt.runtime.optimizer import ComposedOptimizer
+from metaopt.runtime.optimizer import ComposedOptimizer, driver_of
 
 
 def save(
@@ -55,7 +55,7 @@ def save(
     model under an adapter. `load` then checks that the model has the same values in them.
     """
     cluster = init()
-    with together(cluster._everyone):
+    with together(cluster.everyone):
         location = locate(folder, patience_of(cluster))
     with writer_of(cluster).after_last_save():
         if not is_writer(optimizer, cluster):
@@ -84,16 +84,17 @@ def save_to(
 ) -> Future[None] | None:
     """Collective. No earlier save may be under way."""
     cluster = init()
-    everyone, writer = cluster._everyone, writer_of(cluster)
+    everyone, writer = cluster.everyone, writer_of(cluster)
     facts = {"the checkpoint's folder": target.name}
     with together(everyone, facts | {"blocking": str(blocking), "frozen": str(frozen)}):
         require_composed(model, optimizer, "save")
-        optimizer._catch_up()
+        driver = driver_of(optimizer)
+        driver.catch_up()
         target.folder.connect()
-    with together(everyone, facts), torch.no_grad(), cluster._replay.paused():
-        optimizer._require_agreement()
-        unchanged = None if frozen else optimizer._frozen_values.unchanged(everyone)
-        snapshot = Snapshot(model, optimizer._state, extra, copy=not blocking, unchanged=unchanged)
+    with together(everyone, facts), driver.job.using_shards(), cluster.replay.paused():
+        driver.require_agreement()
+        unchanged = None if frozen else driver.frozen_values.unchanged(everyone)
+        snapshot = Snapshot(model, driver.state, extra, copy=not blocking, unchanged=unchanged)
         facts |= {key: str(snapshot.summary[key]) for key in ("windows", "micro_batches")}
         facts["the number of parameters to leave out"] = str(
             sum("checked_as" in each for each in snapshot.summary["parameters"].values())
@@ -101,21 +102,22 @@ def save_to(
     with torch.no_grad():
         snapshot.add_checksums()
         snapshot.add_open_window()
-    job = optimizer._job
+    job = driver.job
     replicas = ReplicasSave(job, target.folder, target.newest) if job.membership else None
     write = functools.partial(_write, target, snapshot, writer, replicas)
     pending = write() if blocking else writer.start(write)
     with together(everyone):
-        cluster._samplers.require_exact_positions()
+        cluster.samplers.require_exact_positions()
     return pending
 
 
 def is_writer(optimizer: object, cluster: Cluster) -> bool:
     """Collective. Under `elastic` the lowest live replica writes, in the name of all."""
-    if not isinstance(optimizer, ComposedOptimizer) or optimizer._job.membership is None:
+    job = driver_of(optimizer).job if isinstance(optimizer, ComposedOptimizer) else None
+    if job is None or (membership := job.membership) is None:
         return True
-    writer_of(cluster).job = optimizer._job.membership.standing.job
-    return optimizer._job.membership.is_lowest()
+    writer_of(cluster).job = membership.standing.job
+    return membership.is_lowest()
 
 
 def nothing_to_save(blocking: bool) -> Future[None] | None:
@@ -125,14 +127,16 @@ def nothing_to_save(blocking: bool) -> Future[None] | None:
 
 
 def patience_of(cluster: Cluster) -> float:
-    return cluster._timeout.total_seconds()
+    return cluster.timeout.total_seconds()
 
 
 def require_composed(model: nn.Module, optimizer: object, call: str) -> None:
     modules = model.modules() if isinstance(model, nn.Module) else ()
-    if not (isinstance(optimizer, ComposedOptimizer) and optimizer._job.table.model in modules):
+    if not (
+        isinstance(optimizer, ComposedOptimizer) and driver_of(optimizer).job.table.model in modules
+    ):
         raise CheckpointError(f"{call} needs a model and an optimizer that came from one compose.")
-    optimizer._window.require_between_micro_batches(call)
+    driver_of(optimizer).job.window.require_between_micro_batches(call)
 
 
 class Writer:
@@ -140,7 +144,9 @@ class Writer:
 
     def __init__(self, cluster: Cluster) -> None:
         # Its own group, since training's collectives go on meanwhile.
-        self.group = cluster._groups.private([range(cluster.world_size)], torch.device("cpu"))
+        self.group = cluster.process_groups.private(
+            [range(cluster.world_size)], torch.device("cpu")
+        )
         self.job = secrets.token_hex(8)
         """Rank 0's goes into each manifest, to tell this job's checkpoints from another's."""
         self._executor = ThreadPoolExecutor(1, "metaopt-save")

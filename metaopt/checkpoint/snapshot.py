@@ -21,7 +21,7 @@ from metaopt.comm.layout import flat_view
 from metaopt.parameters.placement import Placement, owned_by, placement_of, stored_values
 from metaopt.parameters.shard import Shard, SolePiece
 from metaopt.runtime.optimizer_state import take_apart
-from metaopt.runtime.state import RunState, Scope
+from metaopt.runtime.state import Owner, RunState, Scope
 
 _COMPARED = (Scope.SHARDS, Scope.RANK, Scope.DATA_RANK)
 
@@ -64,10 +64,10 @@ class Snapshot:
         self._add_weights({n: p for n, p in contents.parameters.items() if n not in left_out})
         self._add_optimizers()
         self._add_pieces_of_members()
-        for item in (items := run.items()):
+        items = [item for item in run.items(*Owner) if item.scope is not Scope.ELEMENTS]
+        for item in items:
             self._add_value(item.key, item.save(), compared=item.scope in _COMPARED)
         self._for_all = [item.key for item in items if item.scope is Scope.ALL_DATA_RANKS]
-        self._add_value("window", job.window.state_dict())
         buffers = {
             key: value
             for key, value in contents.buffers.items()
@@ -79,7 +79,7 @@ class Snapshot:
         own = files.pack({"place": run.place(), "values": self._values})
         self._own = self._tensors.add(tensor_of(own))
 
-        grid, masters = job.topology._grid, job.shards.masters
+        grid, masters = job.topology.grid, job.shards.masters
         generations = {param.name: param.generation for param in job.table.params}
         self.summary: dict[str, Any] = {
             "world_size": run.cluster.world_size,
@@ -118,7 +118,7 @@ class Snapshot:
         for shard in self._owned_shards():
             if (values := carried.sums.get(shard.name)) is not None:
                 self._add_piece(WINDOW, shard.name, shard.param.placement, shard.elements, values)
-        weights = self._run.cluster._everyone.gather_objects(carried.weight)
+        weights = self._run.cluster.everyone.gather_objects(carried.weight)
         self.summary["window_weights"] = [weights[ranks[0]] for ranks in self.summary["replicas"]]
 
     def write(self, folder: Location) -> dict[str, Any]:
@@ -180,11 +180,10 @@ class Snapshot:
     def _add_pieces_of_members(self) -> None:
         owned = {shard.name for shard in self._owned_shards()}
         placements = {param.name: param.placement for param in self._run.job.table.params}
-        for member in self._run.members:
-            for piece in member.pieces():
-                key, name, part, values, of_replica = piece
-                if not of_replica or name in owned or isinstance(piece, SolePiece):
-                    self._add_piece(f"{member.name}/{key}", name, placements[name], part, values)
+        for kind, piece in self._run.pieces():
+            _, name, part, values, of_replica = piece
+            if not of_replica or name in owned or isinstance(piece, SolePiece):
+                self._add_piece(kind, name, placements[name], part, values)
 
     def _owned_shards(self) -> list[Shard]:
         shards = self._run.job.shards

@@ -12,12 +12,12 @@ class Sources:
     def __init__(self, reader: Reader, run: RunState) -> None:
         self._reader, self._run = reader, run
         topology, rank = run.job.topology, run.cluster.rank
-        replicas, own = topology._grid.replicas, topology._grid.coordinate(rank, "replica")
+        replicas, own = topology.grid.replicas, topology.grid.coordinate(rank, "replica")
         self.replica = own if len(replicas) == len(reader.replicas) else None
         """The saved replica that this one continues, if there is one."""
         self.origin = self.replica or 0
         """That replica, or else the first."""
-        self.same_ranks = (replicas, topology._grid.readers) == (reader.replicas, reader.readers)
+        self.same_ranks = (replicas, topology.grid.readers) == (reader.replicas, reader.readers)
         self.twin = rank if self.same_ranks else reader.replicas[self.origin][0]
         """The saved rank whose own values this one takes."""
         self.place = reader.own(self.twin)["place"]
@@ -29,7 +29,7 @@ class Sources:
 
     def of(self, key: str, scope: Scope) -> Sequence[int]:
         """The saved ranks to load an item from. There are none if it does not fit this job."""
-        reader, grid, rank = self._reader, self._run.job.topology._grid, self._run.cluster.rank
+        reader, grid, rank = self._reader, self._run.job.topology.grid, self._run.cluster.rank
         match scope:
             case Scope.PROCESS:
                 return [rank] if rank < reader.world_size else []

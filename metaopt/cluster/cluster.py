@@ -53,18 +53,18 @@ class Cluster:
         """The one on which this rank should train."""
         self.launcher = launcher
         """The name of what started the job."""
-        # These are for the rest of the package, not for users.
-        self._hosts = hosts
-        self._timeout = timeout
-        self._groups = ProcessGroups(rank, hosts, timeout, group)
-        self._everyone = self._groups.everyone
+        # The rest is for metaopt's other packages. The API reference lists what is for users.
+        self.hosts = hosts
+        self.timeout = timeout
+        self.process_groups = ProcessGroups(rank, hosts, timeout, group)
+        self.everyone = self.process_groups.everyone
         self._topology: Topology | None = None
         self._readers: Sequence[int] = range(self.world_size)
-        self._replay = Replay(device)
-        self._seat = seat
+        self.replay = Replay(device)
+        self.seat = seat
         replica, replicas = seat[:2] if seat else (0, 1)
-        self._samplers = Samplers(replica * len(hosts) + rank, replicas * len(hosts), replicas)
-        self._handles_signals = False
+        self.samplers = Samplers(replica * len(hosts) + rank, replicas * len(hosts), replicas)
+        self.handles_signals = False
 
     def __repr__(self) -> str:
         return f"Cluster(rank {self.rank} of {self.world_size}, {self.device}, {self.launcher})"
@@ -77,17 +77,17 @@ class Cluster:
     @property
     def data_rank(self) -> int:
         """Which of the job's distinct batches this rank reads, as the latest `compose` has it."""
-        return self._samplers.share[0]
+        return self.samplers.share[0]
 
     @property
     def data_size(self) -> int:
         """The number of distinct batches. Under `elastic`, dead replicas count too."""
-        return self._samplers.share[1]
+        return self.samplers.share[1]
 
     @property
     def replaying(self) -> bool:
         """Whether the current batch of `iterate` is a repeat, which your own sums should skip."""
-        return self._replay.active
+        return self.replay.active
 
     def print(self, *args: Any, **kwargs: Any) -> None:
         """`print`, on rank 0 only."""
@@ -97,7 +97,7 @@ class Cluster:
     @never_compiled
     def barrier(self) -> None:
         """Collective. Wait for all ranks."""
-        self._everyone.all_reduce(torch.zeros(1, device="cpu"))
+        self.everyone.all_reduce(torch.zeros(1, device="cpu"))
 
     @overload
     def mean(self, value: float, weight: float | torch.Tensor | None = None) -> float: ...
@@ -113,8 +113,8 @@ class Cluster:
         weight 0 is left out even if it is NaN. If all weights are 0, the mean is NaN.
         """
         local = torch.as_tensor(value, dtype=torch.float64).detach().tolist()
-        weight = not self._samplers.is_repeating if weight is None else weight
-        shares = self._of_each_batch((local, float(weight)))
+        weight = not self.samplers.is_repeating if weight is None else weight
+        shares = self.of_each_batch((local, float(weight)))
         values = [torch.tensor(share[0], dtype=torch.float64, device="cpu") for share in shares]
         weights = [share[1] for share in shares]
         _require_equal("cluster.mean needs one shape", [tuple(each.shape) for each in values])
@@ -147,10 +147,10 @@ class Cluster:
         detached. By default, gradients flow if any rank's tensor requires them.
         """
         rows = torch.atleast_1d(tensor)
-        rows = rows[:0] if self._samplers.is_repeating and not repeats else rows
+        rows = rows[:0] if self.samplers.is_repeating and not repeats else rows
         if grad is None:
             needs_grad = tensor.requires_grad and torch.is_grad_enabled()
-            grad = bool(self._everyone.largest([needs_grad])[0])
+            grad = bool(self.everyone.largest([needs_grad])[0])
             if grad and self._topology is not None and self._topology.size("replica") > 1:
                 raise MetaoptError(
                     "cluster.gather got a tensor that requires grad, but no gradient flows between "
@@ -160,7 +160,7 @@ class Cluster:
         if grad:
             return self._gather_with_gradient(rows)
         # A copy, because a view would be sent with all of its storage.
-        parts = self._of_each_batch(rows.detach().to("cpu", copy=True))
+        parts = self.of_each_batch(rows.detach().to("cpu", copy=True))
         _require_equal("cluster.gather needs one kind of row", list(map(_kind_of_row, parts)))
         return torch.cat(parts).to(tensor.device)
 
@@ -169,7 +169,7 @@ class Cluster:
 
         Checkpoints hold its position. To evaluate on the same data, make a second sampler.
         """
-        return self._samplers.add(
+        return self.samplers.add(
             ShareSampler(len(dataset), self.rank, self.world_size, shuffle, seed)
         )
 
@@ -179,18 +179,18 @@ class Cluster:
         A rank that has run out repeats its last batch, with `replaying` true. Composed optimizers
         give that batch weight 0, and it leaves no trace in their models' buffers.
         """
-        return iterate(loader, self._everyone, self._replay, self._samplers)
+        return iterate(loader, self.everyone, self.replay, self.samplers)
 
     @property
-    def _signalled(self) -> bool:
+    def signalled(self) -> bool:
         """Whether this rank knows of a stop signal. It is set once all ranks know."""
         return signals.received or signals.agreed
 
-    @_signalled.setter
-    def _signalled(self, agreed: bool) -> None:
+    @signalled.setter
+    def signalled(self, agreed: bool) -> None:
         signals.agreed = agreed
 
-    def _alone(self) -> Cluster:
+    def alone(self) -> Cluster:
         """This rank as a job of its own, for a stack that sends nothing."""
         return Cluster(
             rank=0,
@@ -198,26 +198,26 @@ class Cluster:
             local_world_size=1,
             device=self.device,
             launcher=self.launcher,
-            hosts=(self._hosts[self.rank],),
-            timeout=self._timeout,
-            group=self._everyone.handle,
+            hosts=(self.hosts[self.rank],),
+            timeout=self.timeout,
+            group=self.everyone.handle,
         )
 
-    def _follow(self, topology: Topology) -> None:
+    def follow(self, topology: Topology) -> None:
         """From now on, data is split and metrics are taken as this topology has it."""
-        self._topology, self._readers = topology, topology._grid.readers
-        self._samplers.split_over(topology.data_rank, topology.data_size)
+        self._topology, self._readers = topology, topology.grid.readers
+        self.samplers.split_over(topology.data_rank, topology.data_size)
 
-    def _of_each_batch(self, value: Any) -> list[Any]:
+    def of_each_batch(self, value: Any) -> list[Any]:
         """Collective. The value of one rank for each of the job's distinct batches."""
-        values = self._everyone.gather_objects(value)
+        values = self.everyone.gather_objects(value)
         return [values[rank] for rank in self._readers]
 
     def _gather_with_gradient(self, rows: torch.Tensor) -> torch.Tensor:
         if self._topology is not None:
             group = self._topology.collectives("data")
         else:
-            group = self._groups.shared([range(self.world_size)], self.device)
+            group = self.process_groups.shared([range(self.world_size)], self.device)
         own = (len(rows), _kind_of_row(rows), rows.requires_grad)
         sizes, kinds, wanted = zip(*group.gather_objects(own), strict=True)
         _require_equal("cluster.gather needs one kind of row", kinds)

@@ -71,7 +71,7 @@ def init(
         )
     if handle_signals or signals.handling:
         signals.handle()
-        cluster._handles_signals = True
+        cluster.handles_signals = True
     return cluster
 
 
@@ -140,9 +140,9 @@ def _wants_gpu(backend: str | None) -> bool:
 
 
 def _set_timeout(cluster: Cluster, timeout: timedelta) -> None:
-    cluster._timeout = collective_timeout(timeout)
+    cluster.timeout = collective_timeout(timeout)
     if not is_rehearsal():  # The fake backend never waits, and has no timeout to set.
-        cluster._groups.set_timeout(cluster._timeout)
+        cluster.process_groups.set_timeout(cluster.timeout)
     if faults.heartbeat is not None:
         faults.heartbeat.set_timeout(timeout)
 

@@ -25,7 +25,7 @@ from metaopt.optim import Schedule
 from metaopt.runtime.compose import Model, compose
 from metaopt.runtime.optimizer import ComposedOptimizer
 from metaopt.runtime.scheduler import WrappedScheduler
-from metaopt.strategy import DistributedStrategy
+from metaopt.strategy import DistributedStrategy, assign, turned_off
 
 Toggles: TypeAlias = DistributedStrategy | Mapping[str, Any] | str | os.PathLike[str]
 
@@ -61,7 +61,7 @@ def from_config(
     """
     cluster = init()
     facts: dict[str, str] = {}
-    with together(cluster._everyone, facts):
+    with together(cluster.everyone, facts):
         if not (isinstance(model, nn.Module) and isinstance(loss, nn.Module | None)):
             raise MetaoptError("from_config needs a torch.nn.Module as the model, and as the loss.")
         converted = convert(
@@ -130,8 +130,8 @@ def _lay_over(base: DistributedStrategy, top: Toggles) -> None:
             for field, value in top.to_dict().items()
             if value != defaults.get(field, value)
         }
-        fields |= {name: False for name in top._turned_off if not getattr(base, name)}
-    base._assign(fields)
+        fields |= {name: False for name in turned_off(top) if not getattr(base, name)}
+    assign(base, fields)
 
 
 @contextlib.contextmanager

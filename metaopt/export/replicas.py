@@ -27,8 +27,8 @@ def export_once(job: Job, folder: Path, write: Write) -> None:
     membership = job.membership
     assert membership is not None
     buffers = list(persistent_buffers(job.table.model).values())
-    weights = [shard.weight.detach().to("cpu", copy=True) for shard in job.shards.all]
-    job.shards.masters.release()
+    with job.using_shards():
+        weights = [shard.weight.detach().to("cpu", copy=True) for shard in job.shards.all]
     statistics = [buffer.detach().to("cpu", copy=True) for buffer in buffers]
     own, offered = [*weights, *(each.clone() for each in statistics)], [*weights, *statistics]
     average_buffers(job.window.group, statistics)
@@ -41,12 +41,11 @@ def export_once(job: Job, folder: Path, write: Write) -> None:
             raise Superseded
 
     def put(values: list[torch.Tensor]) -> None:
-        with torch.no_grad():
+        with job.using_shards():
             places = [*(shard.weight for shard in job.shards.all), *(b.data for b in buffers)]
             for place, each in zip(places, values, strict=True):
                 place.copy_(each)
             job.publish()
-        job.shards.masters.release()
 
     with round_.turn(), contextlib.suppress(Superseded):
         with together(job.window.group):

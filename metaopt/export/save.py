@@ -48,13 +48,13 @@ def export(
     model: nn.Module, folder: str | os.PathLike[str], max_shard_size: int, *, writes: bool
 ) -> None:
     """Collective. `writes` is true on rank 0, and may be on one rank of each other file system."""
-    everyone, facts = init()._everyone, dict[str, str]()
+    everyone, facts = init().everyone, dict[str, str]()
     with together(everyone, facts):
         _check_arguments(model, folder, max_shard_size)
         facts |= {name: str(placement_of(p).shape) for p, name in names_in(model).items()}
     path = Path(folder).expanduser()
     write = functools.partial(_write, model, path, max_shard_size, writes)
-    with init()._replay.paused():
+    with init().replay.paused():
         if job := next((link.elastic_job for link in links_of(model) if link.elastic_job), None):
             export_once(job, path, write)
         else:
@@ -69,7 +69,7 @@ def _write(
     further_files: dict[str, str],
     check: Callable[[], None],
 ) -> None:
-    everyone, patience = init()._everyone, init()._timeout.total_seconds() / 4
+    everyone, patience = init().everyone, init().timeout.total_seconds() / 4
     state, staged = WholeState(model, mean=True), StagedFolder(folder, patience)
     writer: Writer | None = None
     with contextlib.ExitStack() as stack:

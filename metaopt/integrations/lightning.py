@@ -34,7 +34,7 @@ from metaopt.integrations import settings
 from metaopt.parameters.placement import is_sharded
 from metaopt.plugin import registry
 from metaopt.runtime.compose import compose
-from metaopt.runtime.optimizer import ComposedOptimizer
+from metaopt.runtime.optimizer import ComposedOptimizer, driver_of
 from metaopt.runtime.state_dict import full_state_dict
 from metaopt.strategy import DistributedStrategy
 
@@ -95,7 +95,7 @@ class MetaoptStrategy(DDPStrategy):
         """That of the latest `fit`, if it was this module's."""
         root = vars(self._module).get(_ROOT)
         ours = (o for o in self.optimizers if isinstance(o, ComposedOptimizer))
-        return next((o for o in ours if o._job.table.model is root), None)
+        return next((o for o in ours if driver_of(o).job.table.model is root), None)
 
     # Setting up
 
@@ -110,7 +110,7 @@ class MetaoptStrategy(DDPStrategy):
                 f"num_nodes make {self.world_size}."
             )
         if self._module.trainer.state.fn == "fit":
-            with together(self._cluster._everyone):
+            with together(self._cluster.everyone):
                 self._refuse_unsupported()
                 self._merged = self._take_over_settings(self._module.trainer)
 
@@ -161,7 +161,7 @@ class MetaoptStrategy(DDPStrategy):
         self.model = vars(self._module).setdefault(_ROOT, _Root(self._module))
 
     def setup_optimizers(self, trainer: pl.Trainer) -> None:
-        with together(self._cluster._everyone):
+        with together(self._cluster.everyone):
             super().setup_optimizers(trainer)
         _, optimizer = compose(vars(self._module)[_ROOT], self.optimizers[0], self._merged)
         self.optimizers = [optimizer]
@@ -197,7 +197,7 @@ class MetaoptStrategy(DDPStrategy):
             # ReduceLROnPlateau on a metric that was logged without sync_dist would part them.
             "the learning rates": str([float(group["lr"]) for group in optimizer.param_groups]),
         }
-        agree(self._cluster._everyone, facts)
+        agree(self._cluster.everyone, facts)
 
     def training_step(self, *args: Any, **kwargs: Any) -> Any:
         output = super().training_step(*args, **kwargs)
@@ -240,7 +240,7 @@ class MetaoptStrategy(DDPStrategy):
     def _start_pass(self, batches: object) -> None:
         if any(map(is_sharded, self._module.parameters())):
             field = "the number of batches, for each of which stage 3 gathers weights"
-            agree(self._cluster._everyone, {field: str(batches)})
+            agree(self._cluster.everyone, {field: str(batches)})
         settings.synchronize(self._composed)
 
     # Saving. The file has whole weights, and names a checkpoint of ours in a folder beside it.
@@ -271,8 +271,9 @@ class MetaoptStrategy(DDPStrategy):
             if "://" in str(filepath):
                 raise CheckpointError(f"{filepath} is no path in a folder that all ranks share.")
             name = checkpoint["optimizer_states"][0]["metaopt"]
-            save(self.broadcast(_beside(filepath) / name), optimizer._job.table.model, optimizer)
-        with together(self._cluster._everyone):
+            model = driver_of(optimizer).job.table.model
+            save(self.broadcast(_beside(filepath) / name), model, optimizer)
+        with together(self._cluster.everyone):
             super().save_checkpoint(checkpoint, filepath, storage_options)
         # Only now, so that a kill at any moment leaves a file together with the state it names.
         if self.is_global_zero:
@@ -291,7 +292,7 @@ class MetaoptStrategy(DDPStrategy):
             return
         path = Path(str(self._module.trainer.ckpt_path))
         folder = _beside(path.resolve()) / state["metaopt"]  # last.ckpt may be a link.
-        with together(self._cluster._everyone):
+        with together(self._cluster.everyone):
             if state["version"] > FORMAT_VERSION:
                 raise CheckpointError(
                     f"{path} has version {state['version']}, but this metaopt reads up to "
@@ -302,7 +303,7 @@ class MetaoptStrategy(DDPStrategy):
                     f"The optimizer's state of {path} belongs in {folder}, which is missing. Copy "
                     "or rename a checkpoint together with the folder beside it."
                 )
-        load(folder, optimizer._job.table.model, optimizer)
+        load(folder, driver_of(optimizer).job.table.model, optimizer)
 
 
 class _Root(nn.Module):

@@ -7,7 +7,7 @@ from typing import Any
 
 from metaopt.errors import StrategyError
 from metaopt.plugin import registry
-from metaopt.runtime.optimizer import ComposedOptimizer
+from metaopt.runtime.optimizer import ComposedOptimizer, driver_of
 from metaopt.strategy import DistributedStrategy
 
 
@@ -61,5 +61,5 @@ def holds_schedule(optimizer: ComposedOptimizer) -> bool:
 
 def synchronize(optimizer: ComposedOptimizer | None) -> None:
     """Collective. Give all ranks one model to evaluate. Inside `averaged_weights` they have one."""
-    if optimizer is not None and not optimizer._holds_averages:
+    if optimizer is not None and not driver_of(optimizer).holds_averages:
         optimizer.synchronize()

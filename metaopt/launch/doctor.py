@@ -28,7 +28,7 @@ def examine(timeout: float, shared: Path | None = None) -> int:
     try:
         cluster = init(timeout=timeout)
         own = check_host(cluster)
-        reports: list[HostReport] = cluster._everyone.gather_objects(own)
+        reports: list[HostReport] = cluster.everyone.gather_objects(own)
         links, problems = _measure(cluster)
         problems += _check_folder(cluster, shared) if shared else []
     except ClusterError as error:
@@ -37,7 +37,7 @@ def examine(timeout: float, shared: Path | None = None) -> int:
         print(report([("this host", own.facts)], [Problem(str(error), remedy), *own.problems]))
         return 1
 
-    hosts = cluster._hosts
+    hosts = cluster.hosts
     by_host = {host: reports[hosts.index(host)] for host in hosts}
     sections = [(host, each.facts) for host, each in by_host.items()]
     job = {"launcher": cluster.launcher, "ranks": f"{len(hosts)}, on {len(by_host)} host(s)"}
@@ -73,7 +73,7 @@ def _measure(cluster: Cluster) -> tuple[dict[str, str], list[Problem]]:
     """Collective. Time the links from rank 0 to one rank of each host, then an all-reduce."""
     facts: dict[str, str] = {}
     problems = []
-    hosts = cluster._hosts
+    hosts = cluster.hosts
     if cluster.world_size == 1:
         return {"network": "not measured. Run this under a launcher for that"}, []
     for peer in sorted({hosts.index(host, 1) for host in hosts[1:]}):
@@ -81,7 +81,7 @@ def _measure(cluster: Cluster) -> tuple[dict[str, str], list[Problem]]:
             _round_trip(cluster, peer, 1, _PINGS),
             _round_trip(cluster, peer, _PAYLOAD_BYTES, 3),
         ]
-        ping, transfer = cluster._everyone.gather_objects(timings)[0]
+        ping, transfer = cluster.everyone.gather_objects(timings)[0]
         rate = 8 * _PAYLOAD_BYTES / transfer
         link = f"rank 0 to rank {peer} on {hosts[peer]}"
         facts[link] = f"latency {ping / 2 * 1e3:.3f} ms, bandwidth {rate / 1e6:,.0f} Mbit/s"
@@ -116,11 +116,11 @@ def _round_trip(cluster: Cluster, peer: int, size: int, repeats: int) -> float:
 
     def exchange() -> None:
         if cluster.is_main:
-            dist.send(payload, peer, cluster._everyone.handle)
-            dist.recv(receipt, peer, cluster._everyone.handle)
+            dist.send(payload, peer, cluster.everyone.handle)
+            dist.recv(receipt, peer, cluster.everyone.handle)
         else:
-            dist.recv(payload, 0, cluster._everyone.handle)
-            dist.send(receipt, 0, cluster._everyone.handle)
+            dist.recv(payload, 0, cluster.everyone.handle)
+            dist.send(receipt, 0, cluster.everyone.handle)
 
     return _median_seconds(exchange, repeats)
 
@@ -144,13 +144,13 @@ def _check_folder(cluster: Cluster, folder: Path) -> list[Problem]:
     except OSError:
         own = None
     try:
-        files = cluster._everyone.gather_objects(own and os.path.basename(own))
+        files = cluster.everyone.gather_objects(own and os.path.basename(own))
         seen = os.listdir(folder) if cluster.is_main and own else []
-        seen = cluster._everyone.gather_objects(seen)[0]
+        seen = cluster.everyone.gather_objects(seen)[0]
     finally:
         if own:
             os.unlink(own)
-    hosts = cluster._hosts
+    hosts = cluster.hosts
     if unwritable := {host for host, name in zip(hosts, files, strict=True) if name is None}:
         return [Problem(f"{folder} can't be written on {', '.join(sorted(unwritable))}.", remedy)]
     if apart := {host for host, name in zip(hosts, files, strict=True) if name not in seen}:

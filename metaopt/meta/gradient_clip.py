@@ -58,7 +58,7 @@ class GradientClip(GradientTier):
                 shard.gradient.clamp_(-limit, limit)
             self.inner.step()
             return
-        norm = self.gradient_norm_on_device()
+        norm = self.gradient_norm_tensor()
         factor = torch.div(self.config.max_norm, norm + 1e-6).clamp_(max=1.0)
         self.scale_gradient(factor)
         self.inner.step()

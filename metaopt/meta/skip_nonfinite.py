@@ -50,7 +50,7 @@ class SkipNonFinite(GradientTier):
         self._in_a_row = 0
 
     def step(self) -> None:
-        self.step_if(self.gradient_norm_on_device() < math.inf, otherwise="nonfinite")
+        self.step_if(self.gradient_norm_tensor() < math.inf, otherwise="nonfinite")
         self._in_a_row = self._in_a_row + 1 if self.outcome.reason == "nonfinite" else 0
         if self._in_a_row >= self.config.max_in_a_row:
             raise NonFiniteError(

@@ -13,7 +13,7 @@ from torch.optim import Optimizer
 from metaopt.planning.plan import Plan, make_plan
 from metaopt.plugin.context import Context
 from metaopt.plugin.footprint import Footprint
-from metaopt.strategy import DistributedStrategy
+from metaopt.strategy import DistributedStrategy, fields_in_use
 from metaopt.topology import AXES
 
 _PARTS = ("weights", "gradients", "state", "buffers")
@@ -74,7 +74,7 @@ class Forecast:
         return float(sum(getattr(self.footprint, part) for part in _PARTS))
 
     def to_dict(self) -> dict[str, Any]:
-        plan, footprint, context = self.plan, self.footprint, self.plan._innermost()
+        plan, footprint, context = self.plan, self.footprint, self.plan.innermost()
         return {
             "version": 1,
             "ranks": context.world_size,
@@ -86,7 +86,7 @@ class Forecast:
             "disabled": dict(plan.disabled),
             "chosen": dict(plan.chosen),
             "suggested": dict(plan.suggested),
-            "strategy": plan.strategy._in_use(),
+            "strategy": fields_in_use(plan.strategy),
             "memory_per_rank": {part: round(getattr(footprint, part)) for part in _PARTS},
             "activations_per_rank": self.peak and round(self.peak.activations),
             "peak_memory_per_rank": self.peak and round(self.peak.total),
@@ -130,7 +130,7 @@ class Forecast:
         return "\n".join(lines)
 
     def _verdict(self) -> list[str]:
-        limit, remedy = self.plan._innermost().memory, self.remedy
+        limit, remedy = self.plan.innermost().memory, self.remedy
         if not 0 < limit < self.needed:
             return [f"That fits in {_size(limit)}."] if limit and self.peak else []
         lines = [f"That does not fit in {_size(limit)}."]
@@ -160,17 +160,17 @@ def forecast(
     plan = make_plan(
         Context.of(model, optimizers, strategy, hosts=hosts, device=device, memory=memory)
     )
-    inside = plan._innermost()
+    inside = plan.innermost()
     sizes: dict[torch.Tensor, int] = {}
     experts: set[torch.Tensor] = set()
-    for member, context in plan._stack:
+    for member, context in plan.stack:
         own, claim = member.local_sizes(context), member.claim_axis(context)
         sizes |= {p: min(size, sizes.get(p, size)) for p, size in own.items()}
         experts.update(own if claim and claim[0] == "expert" else ())
     footprint = Footprint(
         model,
         optimizers,
-        plan._settings(),
+        plan.reducer_settings(),
         hosts=hosts,
         grid=inside.grid,
         local_sizes=sizes,
@@ -180,7 +180,7 @@ def forecast(
         passes=inside.passes,
         autocasts="amp" in plan.applied and "compile" not in plan.applied,
     )
-    for member, context in reversed(plan._stack):
+    for member, context in reversed(plan.stack):
         member.estimate(footprint, context)
     return Forecast(plan, footprint)
 

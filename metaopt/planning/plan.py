@@ -19,7 +19,7 @@ from metaopt.plugin import registry
 from metaopt.plugin.base import MetaOptimizer, Refusal
 from metaopt.plugin.context import Context
 from metaopt.reduce.settings import ReducerSettings
-from metaopt.strategy import DistributedStrategy
+from metaopt.strategy import DistributedStrategy, turned_off
 from metaopt.topology import MODEL_AXES
 
 Member = type[MetaOptimizer]
@@ -60,7 +60,7 @@ class Plan:
     """Each toggle that was left out, with the reason."""
     strategy: DistributedStrategy
     """A copy, after the `disable` hooks ran."""
-    _stack: Sequence[Placed] = field(repr=False, compare=False)
+    stack: Sequence[Placed] = field(repr=False, compare=False)
     chosen: Mapping[str, str] = field(default_factory=dict)
     """Each toggle that `auto` turned on, with the reason."""
     suggested: Mapping[str, str] = field(default_factory=dict)
@@ -72,30 +72,30 @@ class Plan:
     unused: Sequence[str] = ()
     """The tensors of `weights=` for which the model has no place, such as another task's head."""
 
-    def _settings(self) -> ReducerSettings:
+    def reducer_settings(self) -> ReducerSettings:
         settings = ReducerSettings()
-        for member, context in self._stack:
+        for member, context in self.stack:
             settings = member.configure_reducer(settings, context)
         return settings
 
-    def _warnings(self) -> list[str]:
+    def warnings(self) -> list[str]:
         return [
             *(f"{name} is left out: {reason}" for name, reason in self.disabled.items()),
             *(f"{name} {reason}" for name, reason in self.lowered.items()),
-            *(f"{m.name}: {text}" for m, context in self._stack for text in m.warnings(context)),
+            *(f"{m.name}: {text}" for m, context in self.stack for text in m.warnings(context)),
         ]
 
-    def _innermost(self) -> Context:
-        return _inside(*self._stack[-1])
+    def innermost(self) -> Context:
+        return _inside(*self.stack[-1])
 
     @functools.cached_property
-    def _member_rows(self) -> list[tuple[str, str, str]]:
+    def member_rows(self) -> list[tuple[str, str, str]]:
         """Members describe the model as it was given, so `compose` asks before it changes that."""
-        return [(member.tier, member.name, _details(member, at)) for member, at in self._stack]
+        return [(member.tier, member.name, _details(member, at)) for member, at in self.stack]
 
     def __str__(self) -> str:
-        context = self._stack[0].context
-        rows = list(self._member_rows)
+        context = self.stack[0].context
+        rows = list(self.member_rows)
         rows.append(("optimizer", ", ".join(c.__name__ for c in context.optimizer_classes), ""))
         rows += [("left out", name, reason) for name, reason in self.disabled.items()]
         rows += [("lowered", name, reason) for name, reason in self.lowered.items()]
@@ -116,7 +116,7 @@ class Plan:
                 subsequent_indent=" " * len(head),
                 break_long_words=False,
             ) or [head.rstrip()]
-        return "\n".join([*lines, *draw_layout(self._innermost().grid)])
+        return "\n".join([*lines, *draw_layout(self.innermost().grid)])
 
 
 def make_plan(context: Context) -> Plan:
@@ -131,10 +131,10 @@ def _improve(plan: Plan, context: Context) -> Plan:
     for member in registry.members():
         if member.name in plan.applied or member.name in plan.disabled:
             continue
-        if context.strategy._is_turned_off(member.name):
+        if member.name in turned_off(context.strategy):
             continue
         trial = copy.deepcopy(plan.strategy)
-        inside = dataclasses.replace(plan._innermost(), strategy=trial)
+        inside = dataclasses.replace(plan.innermost(), strategy=trial)
         if (reason := member.advice(inside)) is None:
             continue
         if member.config_in(inside) == member.Config():
@@ -148,7 +148,7 @@ def _improve(plan: Plan, context: Context) -> Plan:
         if member.automatic:
             chosen[member.name] = reason
             applied = [each.name for each, _ in stack]
-            plan = dataclasses.replace(plan, applied=applied, strategy=trial, _stack=stack)
+            plan = dataclasses.replace(plan, applied=applied, strategy=trial, stack=stack)
         else:
             suggested[member.name] = reason
     return dataclasses.replace(plan, chosen=chosen, suggested=suggested)

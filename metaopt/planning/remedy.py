@@ -21,8 +21,8 @@ def find_remedy(forecast: Forecast, needed: Needed) -> Remedy:
 
     Each trial may be a rehearsal, so this makes about six and does not search all combinations.
     """
-    plan, context = forecast.plan, forecast.plan._innermost()
-    first, stage = forecast.peak and forecast.peak.batch, plan._settings().stage
+    plan, context = forecast.plan, forecast.plan.innermost()
+    first, stage = forecast.peak and forecast.peak.batch, plan.reducer_settings().stage
     trials = {repr(([], first)): Remedy([], first, forecast.needed)}
 
     def attempt(changes: Changes, batch: Batch | None, exact: bool = False) -> Remedy:

@@ -134,7 +134,7 @@ class MetaOptimizer(Layer):
     @classmethod
     def config_in(cls, context: Context) -> Any:
         """This class's `Config`, as the context's strategy has it."""
-        return getattr(context.strategy, f"{cls.name}_configs")._config
+        return getattr(context.strategy, f"{cls.name}_configs").typed
 
     @classmethod
     def can_apply(cls, context: Context) -> bool | Refusal:
@@ -327,7 +327,7 @@ class MetaOptimizer(Layer):
     def scale_gradient(self, factor: float | torch.Tensor) -> None:
         """Multiply the window's gradient, at no cost. All ranks must give the same factor.
 
-        It may be a tensor of one element on the device.
+        It may be a tensor of one element, for which the host does not wait.
         """
         window = self._job.window
         if window.gradient is None:
@@ -343,12 +343,13 @@ class MetaOptimizer(Layer):
         """Collective. The 2-norm of the replica's whole gradient, as it is now."""
         return self._measured().norm()
 
-    def gradient_norm_on_device(self) -> torch.Tensor:
+    def gradient_norm_tensor(self) -> torch.Tensor:
         """Collective. `gradient_norm` in a float64 tensor, for which the host does not wait.
 
-        It is finite if `gradient_is_finite`.
+        It has no dimensions, and is on the device unless the host has the number already. It is
+        finite if `gradient_is_finite`.
         """
-        return self._measured().norm_on_device()
+        return self._measured().norm_tensor()
 
     def gradient_is_finite(self) -> bool:
         """Collective. Whether every element on every rank of the replica is finite."""
@@ -357,12 +358,13 @@ class MetaOptimizer(Layer):
     def step_if(self, condition: torch.Tensor, otherwise: str) -> None:
         """Collective. Call `inner.step()`, or skip the update with `otherwise` as the reason.
 
-        For members inside the `parallel` tier. `condition` is one boolean on the device, the same
+        For members inside the `parallel` tier. `condition` is a tensor of one boolean, the same
         on all ranks of the replica. Where it can, the stack queues the update before the host reads
         that. `outcome` is final when this returns.
         """
         job, gradient = self._job, self._job.gradient
-        gradient.skip.unless(condition, otherwise, wait=not gradient.runs_ahead)
+        is_on_device = gradient.runs_ahead and condition.device.type == self.job.device.type
+        gradient.skip.unless(condition, otherwise, wait=not is_on_device)
         if gradient.skip.reason is None:
             self.inner.step()
             job.settle()

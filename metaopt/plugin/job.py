@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+import contextlib
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -72,9 +73,29 @@ class Job:
     behind_edits: set[str] = field(default_factory=set)
     """The members that may find the gradient edited, by themselves or by one further out."""
 
+    @contextlib.contextmanager
+    def using_shards(self) -> Iterator[None]:
+        """Whatever reads or writes a `shard.weight` runs inside, with no autograd.
+
+        Outside, the user's code may edit the model. So masters take in those edits when they are
+        first read inside, and are closed again at the end.
+        """
+        self.shards.masters.release()
+        try:
+            with torch.no_grad():
+                yield
+        finally:
+            self.shards.masters.release()
+
+    def put_weights(self, weights: Mapping[Shard, torch.Tensor]) -> None:
+        """Collective. Give these shards other values, and publish them."""
+        with self.using_shards():
+            for shard, values in weights.items():
+                shard.weight.copy_(values)
+            self.publish()
+
     def refresh(self, admit: bool = True) -> None:
         """Note what is frozen, and take in parameters that were added or unfrozen."""
-        self.shards.masters.release()
         if (new := self.table.find_new()) and admit:
             self.admit(new)
 

@@ -33,7 +33,7 @@ def create_reducer(
     device: torch.device,
 ) -> Reducer:
     """Collective. Tensors that are still on the meta device get their values from `initial`."""
-    model, groups, data = table.model, cluster._groups, grid.partition("data")
+    model, groups, data = table.model, cluster.process_groups, grid.partition("data")
     masters = MasterWeights(model, settings.half_weights)
     if settings.stage < 3 or engine == "deepspeed":
         for tensors in [unit.parameters for unit in find_units(model)]:

@@ -21,15 +21,16 @@ from metaopt.reduce.skip import Skip
 class Norm:
     """One measurement of a gradient. It is finite if and only if all elements on all ranks are."""
 
-    def __init__(self, tensor: torch.Tensor, value: float | None = None) -> None:
-        self.tensor = tensor
-        self._value = Readback(tensor) if value is None else value
+    def __init__(self, value: torch.Tensor | float) -> None:
+        self.value = value
+        """A number if the host has waited for it, and otherwise a tensor on the device."""
+        self._on_host = Readback(value) if isinstance(value, torch.Tensor) else value
 
     def item(self) -> float:
         """Waits for the measurement, but for nothing that was queued after it."""
-        if isinstance(self._value, Readback):
-            self._value = self._value.wait().item()
-        return self._value
+        if isinstance(self._on_host, Readback):
+            self._on_host = self._on_host.wait().item()
+        return self._on_host
 
 
 class Gradient:
@@ -77,9 +78,11 @@ class Gradient:
         """As `measure` found it, times the factors since."""
         return math.prod((abs(float(f)) for f in self._factors_since), start=self.measured.item())
 
-    def norm_on_device(self) -> torch.Tensor:
+    def norm_tensor(self) -> torch.Tensor:
         """The same as `norm`, with no wait."""
-        norm = self.measured.tensor.clone()
+        if not isinstance(self.measured.value, torch.Tensor):
+            return torch.scalar_tensor(self.norm(), dtype=torch.float64, device="cpu")
+        norm = self.measured.value.clone()
         for factor in self._factors_since:
             norm.mul_(factor).abs_()
         return norm
@@ -116,12 +119,11 @@ class Gradient:
 
     def measure(self) -> Norm:
         """Collective. Unless it runs ahead, the host waits for the result."""
-        norm = self._root_of_sum(self.owned_squares()[1])
-        value = None if self.runs_ahead else norm.item()
-        if value is not None and not math.isfinite(value):
+        norm: torch.Tensor | float = self._root_of_sum(self.owned_squares()[1])
+        if not self.runs_ahead and not math.isfinite(norm := float(norm)):
             self.read()
-            norm.fill_(value := self._measure_with_care())
-        self.measured, self._factors_since = Norm(norm, value), []
+            norm = self._measure_with_care()
+        self.measured, self._factors_since = Norm(norm), []
         return self.measured
 
     def _measure_with_care(self) -> float:

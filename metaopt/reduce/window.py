@@ -73,7 +73,7 @@ class Window:
         can_watch = group.has_real_peers and not reducer.uses_shared_groups
         others = frozenset(group.ranks if can_watch else ()) - self._own_batch
         self._unweighted = UnweightedCollectives(
-            topology.collectives("data"), others, topology._groups.is_private
+            topology.collectives("data"), others, topology.process_groups.is_private
         )
         reducer.gradient_may_be_final = group.size == 1
         self._agreed: list[Param] = []

@@ -42,6 +42,7 @@ from metaopt.reduce.graph_splitting import split_compiled_graphs
 from metaopt.reduce.reducer import Reducer
 from metaopt.reduce.window import Window
 from metaopt.runtime import preflight
+from metaopt.runtime.driver import Driver
 from metaopt.runtime.healing import new_membership
 from metaopt.runtime.layers import build_stack
 from metaopt.runtime.optimizer import ComposedOptimizer
@@ -96,7 +97,7 @@ def compose(
     why. With `strategy.strict` it is a `StrategyError`.
     """
     cluster = init()
-    return compose_on(cluster, model, optimizer, strategy, weights, cluster._seat)
+    return compose_on(cluster, model, optimizer, strategy, weights, cluster.seat)
 
 
 def compose_on(
@@ -109,8 +110,8 @@ def compose_on(
 ) -> tuple[Model, Any]:
     """Collective over `cluster`."""
     facts: dict[str, str] = {}
-    memory = -cluster._everyone.largest([-memory_of(cluster.device, cluster.local_world_size)])[0]
-    with together(cluster._everyone, facts):
+    memory = -cluster.everyone.largest([-memory_of(cluster.device, cluster.local_world_size)])[0]
+    with together(cluster.everyone, facts):
         if not isinstance(strategy, DistributedStrategy):
             raise StrategyError(f"compose needs a DistributedStrategy, but got {strategy!r:.80}.")
         facts |= preflight.describe_strategy(strategy)
@@ -125,12 +126,12 @@ def compose_on(
         files = None if weights is None else WeightFiles(weights, model, optimizers)
         facts |= preflight.describe_training(model, optimizers)
         context = Context.of(
-            model, optimizers, strategy, hosts=cluster._hosts, device=device, memory=memory
+            model, optimizers, strategy, hosts=cluster.hosts, device=device, memory=memory
         )
         plan = make_plan(
             dataclasses.replace(context, elastic_replicas=seat.replicas if seat else 0)
         )
-        if seat and optimizers and not plan._innermost().is_elastic:
+        if seat and optimizers and not plan.innermost().is_elastic:
             why = plan.disabled.get("elastic", "it is off. Set strategy.elastic = True.")
             raise StrategyError(
                 f"This job is one of {seat.replicas} replicas, and would train by itself without "
@@ -143,37 +144,38 @@ def compose_on(
                 f"weights= has {len(plan.unused)} tensors for which the model has no place: "
                 f"{plan.unused[:3]}. (This is an error because strategy.strict is on.)"
             )
-        preflight.check_for_ranks(model, plan._innermost())
-        facts["init's handle_signals"] = str(cluster._handles_signals)
-        facts["the plan"] = ", ".join(name for _, name, _ in plan._member_rows)
-        facts["what the stack needs to see"] = plan._stack[0].context.needs
-        for warning in plan._warnings():
+        preflight.check_for_ranks(model, plan.innermost())
+        facts["init's handle_signals"] = str(cluster.handles_signals)
+        facts["the plan"] = ", ".join(name for _, name, _ in plan.member_rows)
+        facts["what the stack needs to see"] = plan.stack[0].context.needs
+        for warning in plan.warnings():
             warnings.warn(warning, StrategyWarning, stacklevel=3)
 
-    if plan._settings().stage == 3 and cluster._replay.models:
+    if plan.reducer_settings().stage == 3 and cluster.replay.models:
         gc.collect()  # A sharded model is a reference cycle, with process groups in it.
-    readers = plan._innermost().grid.readers
-    shares_draws = seat is not None or (len(readers) > 1 and draw_alike(cluster._everyone, readers))
+    readers = plan.innermost().grid.readers
+    shares_draws = seat is not None or (len(readers) > 1 and draw_alike(cluster.everyone, readers))
     unlink(model)
     unwrap_forwards(model)
     job = _start(cluster, plan, ParameterTable(model, optimizers), device, files)
     if seat and optimizers:
-        job.membership = new_membership(cluster, facts, plan.strategy.elastic_configs._config)
+        job.membership = new_membership(cluster, facts, plan.strategy.elastic_configs.typed)
         job.link.elastic_job, job.reducer.gradient_may_be_final = job, False
-        if not any(member.tier == "replica" for member, _ in plan._stack):
+        if not any(member.tier == "replica" for member, _ in plan.stack):
             job.window.meet = lambda message: job.meet("gradients", message, True, False)()
-    with torch.no_grad():
+    with job.using_shards():
         stack = build_stack(plan, job, ["model"] if optimizer is None else registry.TIERS)
         own_draws = OwnDraws(model, job.topology.data_rank, device) if shares_draws else None
-        cluster._replay.models[model] = shares_draws
+        cluster.replay.models[model] = shares_draws
         same_batch = SameBatch(model, job.topology.collectives(*MODEL_AXES))
         if optimizer is None:
             return model, None
-        composed = ComposedOptimizer(plan, *stack, job, cluster, same_batch, own_draws)
-        cluster._follow(job.topology)
-        if composed._healing is not None:
-            composed._healing.join()
-            composed._resumed()
+        driver = Driver(*stack, job, cluster, same_batch, own_draws)
+        composed = ComposedOptimizer(plan, driver)
+        cluster.follow(job.topology)
+        if driver.healing is not None:
+            driver.healing.join()
+            driver.note_resumed()
     return model, composed
 
 
@@ -195,9 +197,11 @@ def _start(
     files: WeightFiles | None,
 ) -> Job:
     """Collective. Give the model its values and its final form, and set up the window."""
-    grid, settings = plan._innermost().grid, plan._settings()
-    seat = cluster._seat if plan._innermost().is_elastic else None
-    topology = Topology(grid, cluster._groups, device, seat and (seat.replica, seat.replicas))
+    grid, settings = plan.innermost().grid, plan.reducer_settings()
+    seat = cluster.seat if plan.innermost().is_elastic else None
+    topology = Topology(
+        grid, cluster.process_groups, device, seat and (seat.replica, seat.replicas)
+    )
     initial = InitialValues(table, files, topology)
     stays_meta = settings.stage == 3 or grid.size("pipeline", "expert", "tensor") > 1
     tensors = all_tensors(table.model, table.optimizers).values()
@@ -205,7 +209,7 @@ def _start(
     untransformed = set(table.model.parameters())
     _transform(plan, table, topology)
     if (pipeline := topology.collectives("pipeline")).size > 1:
-        ranks = {p: rank for m, at in plan._stack for p, rank in m.place_parameters(at).items()}
+        ranks = {p: rank for m, at in plan.stack for p, rank in m.place_parameters(at).items()}
         give_homes(table, ranks, pipeline)
     is_transformed = pipeline.size > 1 or untransformed != set(table.model.parameters())
 
@@ -231,7 +235,7 @@ def _start(
     window = Window(reducer, shards, topology, replica)
     precise_weights = shards.precise_weights if settings.half_weights else dict
     link = Link(topology, precise_weights, is_transformed)
-    job = Job(topology, table, shards, reducer, window, cluster._replay, link)
+    job = Job(topology, table, shards, reducer, window, cluster.replay, link)
     job.refresh()
     job.window.accept_parameters()
     link.attach(table.model)
@@ -241,9 +245,9 @@ def _start(
 
 def _gains_from_split_graphs(plan: Plan, reducer: Reducer) -> bool:
     """Whether buckets travel during backward, and nothing else parts the model's graph."""
-    grid, group = plan._innermost().grid, reducer.group
+    grid, group = plan.innermost().grid, reducer.group
     is_parted = (
-        plan._settings().stage == 3
+        plan.reducer_settings().stage == 3
         or grid.size(*MODEL_AXES) * grid.size("expert") > 1
         or ("compile" in plan.applied and find_blocks(reducer.table.model))
     )
@@ -252,7 +256,7 @@ def _gains_from_split_graphs(plan: Plan, reducer: Reducer) -> bool:
 
 def _transform(plan: Plan, table: ParameterTable, topology: Topology) -> None:
     """Collective. Let each member change the model, and have the optimizers follow."""
-    for member, context in plan._stack:
+    for member, context in plan.stack:
         before, buffers = names_in(table.model), set(table.model.buffers())
         with together(topology.collectives(*AXES)), torch.no_grad():
             member.transform_model(table.model, topology, context)

@@ -22,25 +22,25 @@ from metaopt.parameters.drift import checksum
 from metaopt.parameters.placement import inner_tensors, stored_values
 from metaopt.runtime import state_dict as packing
 from metaopt.runtime.scheduler import WrappedScheduler
-from metaopt.runtime.state import RunState
+from metaopt.runtime.state import SCHEDULERS, TRACKED, Owner, RunState, Scope, tracked_among
 
 _memberships: weakref.WeakKeyDictionary[Cluster, Membership] = weakref.WeakKeyDictionary()
 
 
 def new_membership(cluster: Cluster, setup: Mapping[str, str], config: Any) -> Membership:
     """Collective. A job is one replica, so this ends the membership of an earlier `compose`."""
-    assert cluster._seat is not None
+    assert cluster.seat is not None
     if (earlier := _memberships.pop(cluster, None)) is not None:
         earlier.close()
-    group = cluster._groups.private([range(cluster.world_size)], torch.device("cpu"))
-    sizes = {"the number of ranks": cluster.world_size, "METAOPT_REPLICAS": cluster._seat.replicas}
+    group = cluster.process_groups.private([range(cluster.world_size)], torch.device("cpu"))
+    sizes = {"the number of ranks": cluster.world_size, "METAOPT_REPLICAS": cluster.seat.replicas}
     _memberships[cluster] = Membership(
-        cluster._seat,
+        cluster.seat,
         group,
         {**setup, **{key: str(size) for key, size in sizes.items()}},
         min_replicas=config.min_replicas,
         timeout=config.timeout,
-        longest_wait=0.9 * cluster._timeout.total_seconds(),  # The other ranks wait for the first.
+        longest_wait=0.9 * cluster.timeout.total_seconds(),  # The other ranks wait for the first.
     )
     return _memberships[cluster]
 
@@ -65,11 +65,14 @@ class Healing:
         if state is not None and membership.donor and membership.donor.purpose != START:
             # The script has yet to make these, and each replica reads as far as its donor has.
             self._joined_at = run.job.window.closed
-            self._schedulers, run.unclaimed = state["schedulers"], state["tracked"]
-            positions = run.cluster._everyone.gather_objects(state["samplers"])
-            samplers = run.cluster._samplers
-            samplers.saved_replicas = samplers.replicas
-            samplers.restore([positions[rank] for rank in run.job.topology._grid.readers])
+            self._schedulers = state[SCHEDULERS]
+            run.unclaimed = {name: state[TRACKED + name] for name in tracked_among(state)}
+            for item in run.items(Owner.DATA):
+                value = state[item.key]
+                if item.scope is Scope.ALL_DATA_RANKS:
+                    values = run.cluster.everyone.gather_objects(value)
+                    value = [values[rank] for rank in run.job.topology.grid.readers]
+                item.load(value)
         if marker := os.environ.get(JOINED):
             with contextlib.suppress(OSError):
                 Path(marker).touch()
@@ -78,9 +81,7 @@ class Healing:
         """Collective. Returns whether the state has been replaced."""
         if (state := self._hand_over()) is None:
             return False
-        for scheduler, (saved, behind) in zip(
-            self._run.schedulers, state["schedulers"], strict=True
-        ):
+        for scheduler, (saved, behind) in zip(self._run.schedulers, state[SCHEDULERS], strict=True):
             scheduler.load_state_dict(saved)
             scheduler._fall_behind(behind)
         return True
@@ -104,9 +105,7 @@ class Healing:
                 {
                     "tensors": list(self._tensors()),
                     "optimizer": packing.pack(run),
-                    "schedulers": run.save_schedulers(),
-                    "tracked": {name: run.save_tracked(x) for name, x in run.tracked.items()},
-                    "samplers": run.cluster._samplers.positions(),
+                    **{item.key: item.save() for item in run.items(Owner.USER, Owner.DATA)},
                 }
             )
         if (state := membership.take_state()) is not None:

@@ -55,7 +55,11 @@ def _call(
     optimizer, job = optimizer_ref(), job_ref()
     if job is None or on_shards.get():
         return method(optimizer, *args, **kwargs)
-    job.shards.masters.release()
+    with job.using_shards():
+        return _on_shards(optimizer, job, functools.partial(method, optimizer, *args, **kwargs))
+
+
+def _on_shards(optimizer: Optimizer, job: Job, method: Callable[[], Any]) -> Any:
     shards = [shard for shard in job.shards.all if shard.param.optimizer is optimizer]
     elsewhere = {p.tensor for p in job.table.params} - {shard.param.tensor for shard in shards}
     groups = {id(g): g for each in nested_optimizers(optimizer) for g in each.param_groups}.values()
@@ -65,21 +69,15 @@ def _call(
             group["params"] = _WatchedList(
                 [p for p in group["params"] if p not in elsewhere], looks
             )
-        with (
-            torch.no_grad(),
-            weights_for(shards, job.shards) as weights,
-            holding(optimizer, weights),
-        ):
+        with weights_for(shards, job.shards) as weights, holding(optimizer, weights):
             looks.clear()
-            result = method(optimizer, *args, **kwargs)
+            result = method()
             has_looked = bool(looks)
     finally:
         for group, tensors in zip(groups, lists, strict=True):
             group["params"] = tensors
     if has_looked:
-        with torch.no_grad():
-            job.publish()
-    job.shards.masters.release()
+        job.publish()
     return result
 
 

@@ -27,7 +27,7 @@ def build_stack(
     members: list[MetaOptimizer] = []
     layer: Layer = UserOptimizer(job, members)
     for tier in reversed(tiers):
-        for member, context in reversed(plan._stack):
+        for member, context in reversed(plan.stack):
             if member.tier == tier:
                 layer = member(layer, job, context)
                 layer.setup()

@@ -4,40 +4,27 @@ from __future__ import annotations
 
 import collections
 import contextlib
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 from typing import Any, NoReturn, TypeVar
 
 import torch
 from torch.optim import Optimizer
 
 from metaopt import torch_private
-from metaopt.cluster import Cluster
 from metaopt.comm.agreement import together
-from metaopt.comm.faults import ending_job_on_error
-from metaopt.comm.meter import span
-from metaopt.comm.tensors import average_tensors, broadcast_tensors
+from metaopt.comm.tensors import broadcast_tensors
 from metaopt.errors import MetaoptError
 from metaopt.model.batch import Batch, LossFunction, checked_loss
 from metaopt.optim.needs import needs_of
-from metaopt.parameters.drift import require_agreement
-from metaopt.parameters.frozen_values import FrozenValues
 from metaopt.parameters.placement import is_dtensor, is_sharded
-from metaopt.parameters.shard import Shard
-from metaopt.parameters.table import Param
 from metaopt.planning.plan import Plan
-from metaopt.plugin.base import Layer, MetaOptimizer
-from metaopt.plugin.job import Job, Outcome
-from metaopt.plugin.tiers.compression import compression_in
-from metaopt.reduce.micro_batch import Schedule
-from metaopt.reduce.passes import BackwardPasses
+from metaopt.plugin.job import Outcome
 from metaopt.runtime import inner_optimizer
 from metaopt.runtime import state_dict as packing
-from metaopt.runtime.healing import Healing
-from metaopt.runtime.monitor import Monitor, layer_norms
-from metaopt.runtime.own_draws import OwnDraws
-from metaopt.runtime.same_batch import SameBatch
+from metaopt.runtime.driver import Driver
+from metaopt.runtime.monitor import layer_norms
 from metaopt.runtime.scheduler import WrappedScheduler
-from metaopt.runtime.state import RunState, Stateful
+from metaopt.runtime.state import Stateful
 from metaopt.topology import Topology
 
 Tracked = TypeVar("Tracked", bound=Stateful)
@@ -58,41 +45,26 @@ class ComposedOptimizer(Optimizer):
     that its class adds to torch's, such as a schedule-free optimizer's `train` and `eval`.
     """
 
-    def __init__(
-        self,
-        plan: Plan,
-        stack: Layer,
-        members: Sequence[MetaOptimizer],
-        job: Job,
-        cluster: Cluster,
-        same_batch: SameBatch,
-        own_draws: OwnDraws | None,
-    ) -> None:
+    def __init__(self, plan: Plan, driver: Driver) -> None:
         self.plan = plan
         """What `compose` made of the strategy. Print it to see a table."""
-        self._stack, self._members, self._job, self._cluster = stack, members, job, cluster
+        self._driver, self._state = driver, driver.state
+        self._job = job = driver.job
         self._window, self._optimizers = job.window, job.table.optimizers
-        self._state = RunState(job, members, cluster)
-        self._same_batch, self._own_draws, self._should_stop = same_batch, own_draws, False
-        self._needs_train_batch = next((m.name for m in members if m.needs_train_batch), None)
-        self._has_replica_tier = any(member.tier == "replica" for member in members)
-        self._state_is_fresh = self._holds_averages = False
-        self._monitor, self._frozen_values = Monitor(job, members), FrozenValues(job.table)
-        self._begin_outcome()
         # Not `__init__`, which would make groups of its own. This sets up the hook tables alone.
         super().__setstate__({})
+        torch_private.mark_stepped(self)
         torch_private.share_state_dict_hooks(self, self._optimizers[0])
-        is_plain = cluster.world_size == 1 and set(plan.applied) <= _CHANGE_NOTHING
+        is_plain = driver.cluster.world_size == 1 and set(plan.applied) <= _CHANGE_NOTHING
         for optimizer in self._optimizers:
             if not is_plain:
                 inner_optimizer.guard_step(optimizer, job)
             if not job.shards.are_everything or job.shards.masters.half:
                 inner_optimizer.run_methods_on_shards(optimizer, job)
-        self._healing = None if job.membership is None else Healing(self._state, job.membership)
 
     def __getattr__(self, name: str) -> Any:
         """What the user's optimizer adds to torch's. In a list, a method is called on each."""
-        if name == torch_private.ASKED_BY_GRAD_SCALER and "_stack" in vars(self):
+        if name == torch_private.ASKED_BY_GRAD_SCALER and "_driver" in vars(self):
             self._require_own_scaler_to_work()
         optimizers = vars(self).get("_optimizers", ()) if name[0] != "_" else ()
         found = [getattr(each, name) for each in optimizers if hasattr(each, name)]
@@ -152,7 +124,7 @@ class ComposedOptimizer(Optimizer):
 
         It turns true on all ranks as the same window closes, so the loop can save and exit.
         """
-        return self._should_stop
+        return self._driver.should_stop
 
     @torch_private.never_compiled
     def backward(self, loss: torch.Tensor, weight: float | torch.Tensor = 1.0) -> None:
@@ -161,23 +133,13 @@ class ComposedOptimizer(Optimizer):
         The gradient, with whatever was in `.grad`, moves into a private sum. Weight 0 adds nothing,
         even if the loss is NaN. A weight on a GPU makes the host wait for it.
         """
-        if name := self._needs_train_batch:
+        if name := self._driver.needs_train_batch:
             raise MetaoptError(
                 f"{name} divides the batch itself, so it can't start from a loss. Call "
                 "optimizer.train_batch(inputs, targets, loss_fn) in place of forward, backward and "
                 "step."
             )
-        self._backward(*checked_loss(loss, weight))
-
-    def _backward(self, loss: torch.Tensor, weight: float) -> None:
-        if is_dtensor(loss) and self.topology.size("tensor") * self.topology.size("expert") > 1:
-            raise MetaoptError(
-                "The loss is a DTensor, so a term of it was computed from a split parameter. Call "
-                ".full_tensor() on each such term before you add it to the others."
-            )
-        with span("backward"):
-            self._catch_up()
-            self._window.backward(loss, self._counted(weight), self._schedule())
+        self._driver.backward(*checked_loss(loss, weight))
 
     @torch_private.never_compiled
     def step(self, closure: Callable[[], Any] | None = None) -> Any:
@@ -187,12 +149,7 @@ class ComposedOptimizer(Optimizer):
         """
         with torch.enable_grad():
             loss = None if closure is None else closure()
-        with span("step"):
-            if not self._window.after_backward:
-                self._catch_up()
-            self._window.end_micro_batch(self._counted(1.0), self._schedule())
-            self._state_is_fresh = False
-            self._descend(self._stack.step)
+        self._driver.step()
         return loss
 
     @torch_private.never_compiled
@@ -213,56 +170,19 @@ class ComposedOptimizer(Optimizer):
         `loss_fn(output, targets)` returns the mean loss and its weight. Without it, a Hugging Face
         model's `labels` give both. They may be among the inputs, or be `targets`.
         """
-        loss = self._run_batch(Batch.of(self._job.table.model, inputs, targets, loss_fn))
+        loss = self._driver.run_batch(Batch.of(self._job.table.model, inputs, targets, loss_fn))
         self.step()
         return loss
-
-    def _run_batch(self, batch: Batch) -> torch.Tensor:
-        """Collective. Forward and backward."""
-        job, size = self._job, self.topology.size
-        self._window.require_between_micro_batches("train_batch")
-        self.zero_grad()
-        self._catch_up()
-        is_shared = size("pipeline") * size("context") * size("expert") > 1
-        with (
-            self._same_batch.checked(job.table.model, batch.args, batch.kwargs),
-            ending_job_on_error() if is_shared else contextlib.nullcontext(),
-            # A pipeline calls the model several times, and derives all their seeds from one.
-            self._own_draws.forked()
-            if self._own_draws and size("pipeline") > 1
-            else contextlib.nullcontext(),
-            torch.enable_grad(),
-        ):
-            counts = not self._cluster.replaying
-            passes = BackwardPasses(self._window, job.reducer, self._schedule(), counts)
-            if (loss := self._stack.run_batch(batch, passes)) is not None:
-                self._window.end_backward(loss, passes.weight, set())
-                return loss
-            loss, weight = self._stack.compute_loss(batch)
-            self._backward(loss, weight)
-        return loss.detach()
 
     @torch_private.never_compiled
     def flush(self) -> None:
         """Collective. Apply a short last window, and advance wrapped schedulers for it."""
-        self._window.require_between_micro_batches("flush")
-        self._job.link.require_whole()
-        if self._window.micro_batches:
-            self._catch_up()
-            in_use = [scheduler for scheduler in self._state.schedulers if not scheduler._behind()]
-            self._descend(self._stack.flush)
-            for scheduler in in_use:
-                scheduler.step()
+        self._driver.flush()
 
     @torch_private.never_compiled
     def synchronize(self) -> None:
         """Collective. Make weights and buffers agree on all ranks. An open window stays open."""
-        self._window.require_between_micro_batches("synchronize")
-        self._catch_up()
-        with torch.no_grad(), self._cluster._replay.paused():
-            self._stack.synchronize()
-            self._heal()
-        self._job.shards.masters.release()
+        self._driver.synchronize()
 
     @contextlib.contextmanager
     def averaged_weights(self) -> Iterator[None]:
@@ -270,28 +190,13 @@ class ComposedOptimizer(Optimizer):
 
         Where there are replicas it holds the mean of their averages.
         """
-        self._window.require_between_micro_batches("averaged_weights")
-        self._catch_up()
-        with torch.no_grad():
-            kept = (each for m in self._members if (each := m.averages()) is not None)
-            if (averages := next(kept, None)) is None:
-                raise MetaoptError("averaged_weights() needs an average. Set strategy.ema = True.")
-            own = {shard: shard.weight.detach().clone() for shard in averages}
-            if (replicas := self.topology.collectives("replica")).size > 1:
-                averages = {shard: average.clone() for shard, average in averages.items()}
-                average_tensors(replicas, list(averages.values()))
-        self._put_weights(averages)
-        self._holds_averages = True
-        try:
+        with self._driver.averaged_weights():
             yield
-        finally:
-            self._holds_averages = False
-            self._put_weights(own)
 
     @torch_private.never_compiled
     def stats(self) -> dict[str, float]:
         """Figures for a log, as this rank sees them. Rates cover the time since the last call."""
-        return self._monitor.read()
+        return self._driver.monitor.read()
 
     @torch_private.never_compiled
     def layer_norms(self) -> dict[str, dict[str, float]]:
@@ -300,10 +205,8 @@ class ComposedOptimizer(Optimizer):
         The gradient is the last window's, before clipping. The ratio is the one that LARS or LAMB
         used, and otherwise `weight_norm / grad_norm`.
         """
-        with torch.no_grad():
-            norms = layer_norms(self._job)
-        self._job.shards.masters.release()
-        return norms
+        with self._job.using_shards():
+            return layer_norms(self._job)
 
     def wrap_scheduler(self, s: Any) -> WrappedScheduler:
         """A scheduler to call after every `step`, which advances `s` once for each update.
@@ -321,11 +224,14 @@ class ComposedOptimizer(Optimizer):
             )
         if getattr(s, "optimizer", self) not in (self, *self._optimizers):
             raise MetaoptError("This scheduler was built on another optimizer.")
-        job, has_replicas = self._job, self._has_replica_tier
+        job, has_replicas = (
+            self._job,
+            any(member.tier == "replica" for member in self._driver.members),
+        )
         wrapped = WrappedScheduler(s, lambda: job.window.closed if has_replicas else job.updates)
         self._state.schedulers.append(wrapped)
-        if self._healing is not None:
-            self._healing.catch_up_scheduler(wrapped)
+        if self._driver.healing is not None:
+            self._driver.healing.catch_up_scheduler(wrapped)
         return wrapped
 
     def track(self, name: str, thing: Tracked) -> Tracked:
@@ -348,7 +254,7 @@ class ComposedOptimizer(Optimizer):
     def add_param_group(self, param_group: dict[str, Any]) -> None:
         """Collective. Parameters that are new to training start from rank 0's values."""
         self._window.require_between_micro_batches("add_param_group")
-        group, count = self._cluster._everyone, len(self.param_groups)
+        group, count = self._driver.cluster.everyone, len(self.param_groups)
         facts: dict[str, str] = {}
         try:
             with together(group, facts):
@@ -374,30 +280,29 @@ class ComposedOptimizer(Optimizer):
     @torch_private.never_compiled
     def zero_grad(self, set_to_none: bool = True) -> None:
         """Clear `.grad`. The window's sum stays."""
-        for optimizer in self._optimizers:
-            optimizer.zero_grad(set_to_none)
-        self._job.reducer.stamped.clear()
+        self._driver.zero_grad(set_to_none)
 
     def state_dict(self) -> dict[str, Any]:
         """This rank's state, an open window included. It involves no other rank."""
         self._window.require_between_micro_batches("state_dict")
-        self._catch_up()
-        return packing.pack(self._state)
+        self._driver.catch_up()
+        with self._job.using_shards():
+            return packing.pack(self._state)
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         """Load this rank's own `state_dict`, or a plain torch optimizer's."""
         self._window.require_between_micro_batches("load_state_dict")
-        self._catch_up()
-        with torch.no_grad():
+        self._driver.catch_up()
+        with self._job.using_shards():
             packing.unpack(state_dict, self._state)
-        self._state_is_fresh = "metaopt" in state_dict
-        self._resumed()
+        self._driver.state_is_fresh = "metaopt" in state_dict
+        self._driver.note_resumed()
         for scheduler in self._state.schedulers:
             scheduler._skip_to_now()
 
     def _require_own_scaler_to_work(self) -> None:
-        is_alone = self._cluster.world_size == 1 and self._job.membership is None
-        if not (is_alone and self._window.grad_is_final(self._schedule())):
+        is_alone = self._driver.cluster.world_size == 1 and self._job.membership is None
+        if not (is_alone and self._window.grad_is_final(self._driver.schedule())):
             raise MetaoptError(
                 "A GradScaler would skip step() for one rank's or one micro-batch's overflow, and "
                 "the others would go on without it. Remove the scaler and autocast, set "
@@ -405,83 +310,10 @@ class ComposedOptimizer(Optimizer):
                 "optimizer.backward(loss) and optimizer.step()."
             )
 
-    def _require_agreement(self) -> None:
-        """Collective over the replica. Raise if its ranks differ in their weights or settings."""
-        require_agreement(self._window.group, self._window.drift.all_facts())
 
-    def _loaded_weights(self, params: Sequence[Param]) -> None:
-        """A checkpoint has replaced these weights, and no other state."""
-        self._job.table.loaded.update(params)
-        self._job.table.was_loaded = True
-        self._window.drift.note_versions()
-        self._state_is_fresh = False
+def driver_of(optimizer: ComposedOptimizer) -> Driver:
+    """The way in for metaopt's other packages.
 
-    def _resumed(self) -> None:
-        self._job.shards.masters.release()
-        self._monitor.restart()
-        self._begin_outcome()
-
-    def _heal(self) -> None:
-        """Collective. Under `elastic`, after whatever may have been a meeting."""
-        if self._healing is not None and self._healing.after_step():
-            self._monitor.restart()
-
-    def _put_weights(self, weights: dict[Shard, torch.Tensor]) -> None:
-        with torch.no_grad():
-            for shard, values in weights.items():
-                shard.weight.copy_(values)
-            self._job.publish()
-        self._job.shards.masters.release()
-
-    def _catch_up(self, replaces_state: bool = False) -> None:
-        """Notice what the user has done to the model and the groups since the last call."""
-        if self._holds_averages:
-            raise MetaoptError(
-                "The model holds averaged weights, so it can't be trained, saved or loaded now. "
-                "Leave averaged_weights() first. metaopt.full_state_dict(model) works inside it."
-            )
-        if not replaces_state:
-            self._job.link.require_whole()
-        self._job.refresh(admit=not replaces_state)
-        if self._job.table.was_loaded and not (self.windows or self._window.micro_batches):
-            self._frozen_values.note()  # A restart loads them too, before it resumes.
-        self._job.table.was_loaded = False
-        if loaded := self._job.table.loaded:
-            # Weights that are loaded together with our state are the ones that it belongs to.
-            if not self._state_is_fresh:
-                with torch.no_grad():
-                    for member in self._members:
-                        member.weights_loaded({param.name for param in loaded})
-            if self._job.membership is not None:
-                self._job.membership.note_load()
-            loaded.clear()
-            self._job.shards.masters.release()
-
-    def _schedule(self) -> Schedule:
-        stack = self._stack
-        return Schedule(stack.loss_scale(), stack.closes_window(), compression_in(stack))
-
-    def _counted(self, weight: float) -> float:
-        return 0.0 if self._cluster.replaying else weight
-
-    def _begin_outcome(self) -> None:
-        for optimizer in (self, *self._optimizers):
-            torch_private.mark_stepped(optimizer)
-        self._job.outcome = Outcome(loss_scale=self._stack.loss_scale() or 1.0)
-
-    def _descend(self, call: Callable[[], None]) -> None:
-        self._begin_outcome()
-        outcome, windows = self._job.outcome, self.windows
-        try:
-            with torch.no_grad(), self._cluster._replay.paused():
-                call()
-                self._heal()
-        finally:
-            self._job.shards.masters.release()
-            outcome.loss_scale = self._stack.loss_scale() or 1.0
-            if not (outcome.applied or outcome.reason) and self.windows == windows:
-                outcome.reason = "accumulating"
-        if (cluster := self._cluster)._handles_signals and self.windows > windows:
-            self._should_stop = bool(cluster._everyone.largest([cluster._signalled])[0])
-            if self._should_stop:
-                cluster._signalled = True
+    It is no attribute, since the optimizer's public names must not hide those of the user's.
+    """
+    return optimizer._driver

@@ -61,12 +61,14 @@ def load_into(optimizer: Optimizer, packed: dict[str, Any], job: Job, is_ours: b
     saved = [table["state"].copy() for path, table, _ in _tables(packed, optimizer) if not path]
     # torch moves the state to its parameter's device, where offloaded state need not fit.
     offload = job.shards.offload
-    weights = {s: s.weight.detach().to("cpu", copy=True) if offload else s.weight for s in shards}
-    with holding(optimizer, weights):
-        optimizer.load_state_dict(packed)
-    for shard in shards if offload else ():
-        shard.weight.detach().copy_(weights[shard])
-    job.shards.masters.release()
+    with job.using_shards():
+        weights = {
+            s: s.weight.detach().to("cpu", copy=True) if offload else s.weight for s in shards
+        }
+        with holding(optimizer, weights):
+            optimizer.load_state_dict(packed)
+        for shard in shards if offload else ():
+            shard.weight.detach().copy_(weights[shard])
     # torch gives the state its parameter's dtype, but a rule's may be wider.
     tensors = [tensor for group in optimizer.param_groups for tensor in group["params"]]
     for index, tensor in enumerate(tensors) if saved and is_ours else ():

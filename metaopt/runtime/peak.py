@@ -25,6 +25,7 @@ from metaopt.parameters.placement import stored_values
 from metaopt.planning.forecast import Batch, Forecast, Peak, Stage
 from metaopt.runtime.compose import compose
 from metaopt.runtime.hollow import HollowMemory
+from metaopt.runtime.optimizer import driver_of
 from metaopt.runtime.sample_batch import sample_batch
 
 Build = Callable[[], tuple[nn.Module, Sequence[Optimizer]]]
@@ -32,14 +33,14 @@ Build = Callable[[], tuple[nn.Module, Sequence[Optimizer]]]
 
 def rehearse_peak(build: Build, forecast: Forecast, batch: Batch) -> Peak:
     """Train what `build` makes on the CPU for two windows, as rank 0 and as its whole pipeline."""
-    ranks = forecast.plan._innermost().grid.partition("pipeline")[0]
+    ranks = forecast.plan.innermost().grid.partition("pipeline")[0]
     stages = [_rehearse(build, forecast, batch, rank) for rank in ranks]
     fullest = max(stages, key=lambda stage: stage.peak)
     return Peak(batch, fullest.peak, fullest.activations, stages if len(stages) > 1 else ())
 
 
 def _rehearse(build: Build, forecast: Forecast, batch: Batch, rank: int) -> Stage:
-    context, memory = forecast.plan._innermost(), HollowMemory()
+    context, memory = forecast.plan.innermost(), HollowMemory()
     on_gpu = context.device_type == "cuda"
     with contextlib.ExitStack() as stack:
         stack.enter_context(_fake_job(context.hosts, rank))
@@ -53,12 +54,12 @@ def _rehearse(build: Build, forecast: Forecast, batch: Batch, rank: int) -> Stag
         except Exception as error:
             raise MetaoptError(f"The model can't be trained on {batch}: {error!r}") from error
     # On the CPU there is nowhere to offload to.
-    is_offloaded = on_gpu and forecast.plan._settings().offload
+    is_offloaded = on_gpu and forecast.plan.reducer_settings().offload
     return stage._replace(peak=stage.peak - is_offloaded * forecast.footprint.optimizer_state)
 
 
 def _train(build: Build, forecast: Forecast, batch: Batch, memory: HollowMemory) -> Stage:
-    context, strategy = forecast.plan._innermost(), copy.deepcopy(forecast.plan.strategy)
+    context, strategy = forecast.plan.innermost(), copy.deepcopy(forecast.plan.strategy)
     strategy.auto, strategy.engine = False, "native"
     strategy.sharding_configs = {"offload": False}
     model, optimizers = build()
@@ -72,7 +73,7 @@ def _train(build: Build, forecast: Forecast, batch: Batch, memory: HollowMemory)
     inputs = sample_batch(model, *batch)
     model, optimizer = compose(model.train(), optimizers, strategy)
     gc.collect()
-    memory.peak, reducer, held = memory.held, optimizer._job.reducer, list[int]()
+    memory.peak, reducer, held = memory.held, driver_of(optimizer).job.reducer, list[int]()
     weights, begin = sum(stored_values(p).nbytes for p in model.parameters()), reducer.begin
 
     def note_start_of_backward(micro_batch: Any) -> None:
@@ -84,7 +85,7 @@ def _train(build: Build, forecast: Forecast, batch: Batch, memory: HollowMemory)
             sent = [meter.bytes_sent]
             for _ in range(min(context.micro_batches, 2)):
                 held[:] = [memory.held]
-                optimizer._run_batch(inputs)
+                driver_of(optimizer).run_batch(inputs)
                 optimizer.step()
                 sent.append(meter.bytes_sent)
             optimizer.flush()

@@ -14,7 +14,6 @@ from torch import nn
 from metaopt.cluster import init
 from metaopt.comm.agreement import together
 from metaopt.comm.group import Group
-from metaopt.comm.layout import flat_view
 from metaopt.errors import CheckpointError
 from metaopt.model.checks import require_module
 from metaopt.model.names import names_in, plain_name
@@ -23,7 +22,7 @@ from metaopt.parameters.link import links_of, precise_weights
 from metaopt.parameters.placement import gathered, inner_tensors, placement_of
 from metaopt.runtime.mean_of_ranks import average_over_replicas, mean_buffers
 from metaopt.runtime.optimizer_state import load_into
-from metaopt.runtime.state import RunState
+from metaopt.runtime.state import Owner, RunState
 from metaopt.topology import AXES
 
 FORMAT_VERSION = 2
@@ -106,7 +105,7 @@ def copy_of_state(model: nn.Module, *, mean: bool, main_only: bool) -> dict[str,
     """Collective."""
     keeps = not main_only or init().is_main
     copies: dict[int, Any] = {}  # By identity, so that tied weights stay one tensor.
-    with init()._replay.paused() if mean else contextlib.nullcontext():
+    with init().replay.paused() if mean else contextlib.nullcontext():
         state = WholeState(model, mean)
         for value in state.entries.values():
             if id(value) not in copies:
@@ -119,23 +118,18 @@ def copy_of_state(model: nn.Module, *, mean: bool, main_only: bool) -> dict[str,
 
 def pack(run: RunState) -> dict[str, Any]:
     """The user's optimizer's own state dict, with everything else under `metaopt`."""
-    job, window = run.job, run.job.window.state_dict()
+    job = run.job
     own = [optimizer.state_dict() for optimizer in job.table.optimizers]
     is_alike = job.shards.are_everything and job.reducer.group.size == run.cluster.world_size
-    is_alike = is_alike and not (window or any(member.keeps_own_gradient for member in run.members))
-    masters = job.shards.masters
-    ours = {
-        "version": FORMAT_VERSION,
-        "place": None if is_alike else run.place(),
-        **{item.key: item.save() for item in run.counters()},
-        "window": window,
-        "masters": {s.name: flat_view(s.weight) for s in masters.shards if masters.keeps(s.name)},
-        "pieces": {member.name: [p.values for p in member.pieces()] for member in run.members},
-        "members": {item.key.removeprefix("members/"): item.save() for item in run.of_members()},
-        "optimizers": [
-            {k: v for k, v in each.items() if k not in _TORCHS_KEYS} for each in own[1:]
-        ],
-    }
+    is_alike = is_alike and not job.window.micro_batches
+    is_alike = is_alike and not any(member.keeps_own_gradient for member in run.members)
+    ours: dict[str, Any] = {"version": FORMAT_VERSION, "place": None if is_alike else run.place()}
+    for item in run.items(Owner.OPTIMIZER):
+        table, _, key = item.key.rpartition("/")
+        (ours.setdefault(table, {}) if table else ours)[key] = item.save()
+    ours["optimizers"] = [
+        {k: v for k, v in each.items() if k not in _TORCHS_KEYS} for each in own[1:]
+    ]
     state: dict[Any, Any] = {}
     groups: list[dict[str, Any]] = []
     for each in own if len(own) > 1 else ():
@@ -162,17 +156,10 @@ def unpack(packed: Mapping[str, Any], run: RunState) -> None:
         load_into(optimizer, copy.deepcopy(own), job, is_ours="metaopt" in packed)
     if (ours := packed.get("metaopt")) is None:
         return
-    for item in run.counters():
-        item.load(ours[item.key])
-    job.window.load_state_dict(ours["window"], place.get("layout", []))
-    for shard in job.shards.all:
-        if shard.name in ours.get("masters", ()):
-            shard.load_master(ours["masters"][shard.name])
-    for member, item in zip(run.members, run.of_members(), strict=True):
-        if member.name in ours["members"]:
-            for piece, values in zip(member.pieces(), ours["pieces"][member.name], strict=True):
-                piece.values.copy_(values)
-            item.load(ours["members"][member.name])
+    for item in run.items(Owner.OPTIMIZER, layout=place.get("layout")):
+        table, _, key = item.key.rpartition("/")
+        if key in (saved := ours[table] if table else ours):
+            item.load(saved[key])
 
 
 def _repack(run: RunState, packing: int) -> None:

@@ -25,7 +25,7 @@ from metaopt.optim.norms import widened
 from metaopt.planning.plan import Plan
 from metaopt.plugin import registry
 from metaopt.runtime.compose import compose_on
-from metaopt.runtime.optimizer import ComposedOptimizer
+from metaopt.runtime.optimizer import ComposedOptimizer, driver_of
 from metaopt.runtime.state_dict import full_state_dict
 from metaopt.strategy import DistributedStrategy
 
@@ -86,7 +86,7 @@ def verify(
         tolerance: By default 1e-3, or 5e-2 under half precision.
     """
     cluster = init()
-    group, unchecked = cluster._everyone, []
+    group, unchecked = cluster.everyone, []
     gpus = [cluster.device] if cluster.device.type == "cuda" else []
     with torch.random.fork_rng(devices=gpus), full_float32():
         with together(group):
@@ -103,7 +103,7 @@ def verify(
                     unchecked.append(member.name)
         model, optimizer = compose_on(cluster, *built, strategy)
         plan, start = optimizer.plan, full_state_dict(model)
-        window = plan._innermost().micro_batches
+        window = plan.innermost().micro_batches
         with together(group):
             own = list(itertools.islice(batches, updates * window))
             if len(own) < updates * window:
@@ -114,10 +114,10 @@ def verify(
         on_ranks, units = _Run(model, optimizer, loss, step), []
         for number, batch in enumerate(own):
             on_ranks.micro_batch(batch, number, optimizer.topology.data_rank)
-            units.append(optimizer._window.last_unit)
-        ended, every_batch = full_state_dict(model), cluster._of_each_batch(own)
+            units.append(driver_of(optimizer).job.window.last_unit)
+        ended, every_batch = full_state_dict(model), cluster.of_each_batch(own)
 
-        halves = any(member.tier == "precision" for member, _ in plan._stack) or any(
+        halves = any(member.tier == "precision" for member, _ in plan.stack) or any(
             parameter.dtype.itemsize == 2 for parameter in model.parameters()
         )
         default = 5e-2 if halves else 1e-3
@@ -142,8 +142,8 @@ def _run_alone(
 ) -> _Run:
     """Each rank's micro-batches in turn, as one long window."""
     strategy, ranks = copy.deepcopy(plan.strategy), len(every_batch)
-    window = plan._innermost().micro_batches
-    for member, context in plan._stack:
+    window = plan.innermost().micro_batches
+    for member, context in plan.stack:
         if member.claim_axis(context):
             member.disable(strategy)
     strategy.sharding, strategy.auto, strategy.engine = False, False, "native"
@@ -152,17 +152,18 @@ def _run_alone(
     undoes_mean = window > 1 and not strategy.gradient_accumulation_configs["avg"]
     strategy.gradient_accumulation_configs["avg"] = not undoes_mean
     with warnings.catch_warnings(action="ignore", category=StrategyWarning):
-        model, optimizer = compose_on(cluster._alone(), *build(), strategy)
+        model, optimizer = compose_on(cluster.alone(), *build(), strategy)
     getattr(model, "_orig_mod", model).load_state_dict(start)
-    if plan._innermost().axis_size("pipeline") > 1:
+    if plan.innermost().axis_size("pipeline") > 1:
         loss = _in_parts(loss, plan.strategy.pipeline_configs["micro_batches"])
     run = _Run(model, optimizer, loss, None)
     run.watch_gradients()
     for number, batches in enumerate(zip(*every_batch, strict=True)):
         if undoes_mean and number % window == 0:
-            optimizer._window.factor /= ranks
+            driver_of(optimizer).job.window.factor /= ranks
         for rank, batch in enumerate(batches):
-            optimizer._window.unit = units[number]  # Half precision then rounds as on the ranks.
+            # Half precision then rounds as on the ranks.
+            driver_of(optimizer).job.window.unit = units[number]
             run.micro_batch(_to(batch, cluster.device), number, rank)
     return run
 
@@ -218,8 +219,8 @@ class _Run:
         torch.manual_seed(number * 1_000_003 + rank)  # So that dropout draws alike in both runs.
         if self._step is not None:
             self._step(self._model, self._optimizer, batch)
-        elif self._optimizer._needs_train_batch:
-            self._optimizer._run_batch(_as_batch(self._loss, self._model, batch))
+        elif driver_of(self._optimizer).needs_train_batch:
+            driver_of(self._optimizer).run_batch(_as_batch(self._loss, self._model, batch))
             self._optimizer.step()
         else:
             result = self._loss(self._model, batch)
@@ -253,7 +254,7 @@ class _Run:
             return ["No update was applied, so nothing was compared. Is the loss finite?"]
         if len(self._norms) != len(alone._norms):
             return [f"The ranks closed {len(self._norms)} windows. Call step() after every batch."]
-        window = self._optimizer.plan._innermost().micro_batches
+        window = self._optimizer.plan.innermost().micro_batches
         for found, expected in zip(self._norms, alone._norms, strict=True):
             if math.isfinite(expected) and not abs(found - expected) <= report.tolerance * expected:
                 problem = f"The gradient's norm is {found:.4g}, but in one process {expected:.4g}."

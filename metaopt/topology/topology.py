@@ -29,7 +29,8 @@ class Topology:
     ) -> None:
         """Collective. With `replica`, the whole grid is the replica of that number, of so many."""
         self._replica = replica
-        self._grid, self._groups, self._device = grid, groups, device
+        self.grid, self.process_groups, self._device = grid, groups, device
+        self._grid = grid
         axes = dict.fromkeys(AXES + EXPERT_AXES)
         self._ranks = {axis: grid.coordinate(groups.everyone.rank, axis) for axis in axes}
         self._data_rank = grid.data_rank(groups.everyone.rank)
@@ -75,7 +76,7 @@ class Topology:
         Collective the first time that several axes are asked for together.
         """
         if axes not in self._known:
-            self._known[axes] = self._groups.shared(self._grid.partition(*axes), self._device)
+            self._known[axes] = self.process_groups.shared(self.grid.partition(*axes), self._device)
         return self._known[axes]
 
     def new_collectives(self, axis: str) -> Group:
@@ -83,8 +84,10 @@ class Topology:
 
         It suits large ones, since between hosts a gather or a scatter crosses each link once.
         """
-        partition = self._grid.partition(axis)
-        return self._groups.private(partition, self._device, self._groups.spans_hosts(partition))
+        partition = self.grid.partition(axis)
+        return self.process_groups.private(
+            partition, self._device, self.process_groups.spans_hosts(partition)
+        )
 
     def mesh_of(self, axis: str) -> DeviceMesh:
         """A torch `DeviceMesh` of one axis, which may be `expert`."""
@@ -96,6 +99,6 @@ class Topology:
         return DeviceMesh.from_group(
             [self.group(axis) for axis in AXES],
             self._device.type,
-            torch.tensor(self._grid.array, device="cpu"),
+            torch.tensor(self.grid.array, device="cpu"),
             mesh_dim_names=AXES,
         )

@@ -74,7 +74,7 @@ def run_from(cluster, folder, resume=None, saves=(), epochs=2, iterate=True, **o
 
     def save(name):
         if name in saves:
-            with cluster._samplers.preserved():
+            with cluster.samplers.preserved():
                 extra = (first + len(steps), loader.state_dict() if stateful else None)
             metaopt.save(folder / str(name), *run, extra)
 

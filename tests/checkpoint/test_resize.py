@@ -169,7 +169,7 @@ def test_an_open_window_of_data_parallel_fits_other_buckets(cluster, tmp_path, m
     loaded = Job(accumulate(3), model, steps=6)
     first = jobs.compose(cluster, saved)
     if sends_early:  # As it does inside a plugin that holds steps back.
-        first[1]._stack.closes_window = lambda: first[1]._window.micro_batches == 0
+        first[1]._driver.stack.closes_window = lambda: first[1]._window.micro_batches == 0
     jobs.train(cluster, saved, *first, range(2))
     metaopt.save(tmp_path, *first)
 

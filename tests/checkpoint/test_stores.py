@@ -256,7 +256,7 @@ def test_a_background_save_ends_before_the_process_and_frees_the_root(store, tmp
 
 @pytest.mark.ranks(3)
 def test_a_store_that_the_ranks_do_not_share_is_an_error(cluster):
-    run, root = trained(cluster), f"memory://{cluster._everyone.gather_objects(time.time())[0]}"
+    run, root = trained(cluster), f"memory://{cluster.everyone.gather_objects(time.time())[0]}"
     with pytest.raises(metaopt.CheckpointError, match="Rank 0 can't see what rank 1 wrote"):
         metaopt.save(root, *run)
     for rank in (0, 2):

@@ -124,7 +124,7 @@ with multiprocessing.Manager() as manager, ProcessPoolExecutor(1) as executor:
     cache = manager.dict(a=executor.submit(abs, -1).result())
     signal_as_a_launcher("TERM")
     signal_as_a_launcher("USR1")
-    print(cluster._signalled, cache["a"], executor.submit(abs, -2).result())
+    print(cluster.signalled, cache["a"], executor.submit(abs, -2).result())
 
 ready = multiprocessing.Event()
 children = [

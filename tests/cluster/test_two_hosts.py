@@ -58,7 +58,7 @@ except metaopt.ClusterError as error:
         file.write(str(error))
     raise
 weights = b"".join(p.detach().numpy().tobytes() for p in models[0].parameters())
-cluster.print("weights", hashlib.sha256(weights).hexdigest(), "on", *cluster._hosts)
+cluster.print("weights", hashlib.sha256(weights).hexdigest(), "on", *cluster.hosts)
 """
 
 WHO = """
@@ -70,7 +70,7 @@ torch.nn.init.zeros_(model.weight)
 _, optimizer = metaopt.compose(model, torch.optim.SGD(model.parameters(), lr=1), strategy)
 optimizer.minimize(-c.rank * model.weight.sum())
 mates = c.gather(model.weight.detach().flatten()).tolist()
-c.print(c.launcher, *c._hosts, mates, os.environ["GLOO_SOCKET_IFNAME"])
+c.print(c.launcher, *c.hosts, mates, os.environ["GLOO_SOCKET_IFNAME"])
 """
 
 

@@ -11,7 +11,7 @@ from metaopt.comm import deadlock, faults, heartbeat
 deadlock.PATIENCE_SECONDS = 1.0
 heartbeat.beat_seconds = lambda timeout: 0.2
 cluster = metaopt.init(timeout=300)
-group = cluster._groups.private([range(cluster.world_size)], cluster.device)
+group = cluster.process_groups.private([range(cluster.world_size)], cluster.device)
 def expect():
     with deadlock.expecting_all(group, "needs a block. Evaluate alike."):
         group.largest([0])

@@ -18,7 +18,7 @@ each_split = pytest.mark.parametrize("sizes", [[5, 5, 5], [0, 40_000, 3], [7, 0,
 
 
 def make(cluster, kind, sizes):
-    group = cluster._groups.private([range(cluster.world_size)], torch.device("cpu"))
+    group = cluster.process_groups.private([range(cluster.world_size)], torch.device("cpu"))
     group.__class__ = kind
     return group, [sum(sizes[:rank]) for rank in range(group.size + 1)]
 

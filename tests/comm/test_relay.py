@@ -16,7 +16,7 @@ SHARE = 40_000
 
 
 def placed_on(cluster, hosts):
-    return mock.patch.object(cluster._groups, "_hosts", hosts)
+    return mock.patch.object(cluster.process_groups, "_hosts", hosts)
 
 
 def bytes_between_hosts(cluster, hosts, transfer):
@@ -25,14 +25,14 @@ def bytes_between_hosts(cluster, hosts, transfer):
         transfer()
     calls = [c for c in send.call_args_list if hosts[c.kwargs["group_dst"]] != hosts[cluster.rank]]
     own, totals = sum(call.args[0].nbytes for call in calls), collections.Counter()
-    for host, size in zip(hosts, cluster._everyone.gather_objects(own), strict=True):
+    for host, size in zip(hosts, cluster.everyone.gather_objects(own), strict=True):
         totals[host] += size
     return max(totals.values())
 
 
 def check_collectives(cluster, hosts, sizes):
     with placed_on(cluster, hosts):
-        group = cluster._groups.private([range(len(hosts))], torch.device("cpu"), bulky=True)
+        group = cluster.process_groups.private([range(len(hosts))], torch.device("cpu"), bulky=True)
     bounds = [sum(sizes[:rank]) for rank in range(group.size + 1)]
     own, values = slice(*bounds[group.rank :][:2]), torch.arange(1.0, 1 + bounds[-1]).double()
 
@@ -67,7 +67,7 @@ def test_two_hosts_of_four_ranks_send_each_other_less_than_a_ring_would(on_ranks
 @pytest.mark.ranks(2)
 def test_a_gather_leaves_while_an_earlier_transfer_holds_the_thread(cluster):
     with placed_on(cluster, "ab"):
-        group = cluster._groups.private([range(2)], torch.device("cpu"), bulky=True)
+        group = cluster.process_groups.private([range(2)], torch.device("cpu"), bulky=True)
     rows, has_arrived = torch.full((2, SHARE), cluster.rank), threading.Event()
     if cluster.is_main:
         group._queue(has_arrived.wait)

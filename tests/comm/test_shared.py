@@ -19,7 +19,9 @@ SIZE = 2**17
 
 
 def shared_group(cluster):
-    return cluster._groups.private([range(cluster.world_size)], torch.device("cpu"), bulky=True)
+    return cluster.process_groups.private(
+        [range(cluster.world_size)], torch.device("cpu"), bulky=True
+    )
 
 
 def values(round_, rank):

@@ -47,7 +47,7 @@ def test_the_base_is_dtensor_just_where_torch_calls_the_dispatch_of_its_subclass
 
         return torch_private.as_dtensor(Whole, rows, torch.ones(1)).norm()
 
-    mesh = DeviceMesh.from_group(cluster._everyone.handle, "cpu")
+    mesh = DeviceMesh.from_group(cluster.everyone.handle, "cpu")
     rows = DTensor.from_local(torch.ones(1), mesh, [Shard(0)])
     assert norm_of(compat.dtensor_base()).item() == -1
     assert (norm_of(DTensor).item() == -1) == (compat.dtensor_base() is DTensor)

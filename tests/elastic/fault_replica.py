@@ -20,7 +20,7 @@ def be_a_replica(folder, form):
     file = os.open(folder / "log", os.O_WRONLY | os.O_APPEND)
 
     def record(**fields):
-        fields |= {"replica": cluster._seat.replica, "time": time.monotonic(), "pid": os.getpid()}
+        fields |= {"replica": cluster.seat.replica, "time": time.monotonic(), "pid": os.getpid()}
         if cluster.is_main or "rank" in fields:
             os.write(file, json.dumps(fields).encode() + b"\n")
 
@@ -68,8 +68,8 @@ def train(cluster, folder, form, record):
         weights = model.weights().tolist()
         record(lineage=lineage, weights=weights, windows_so_far=windows, is_current=is_current)
         end = int((folder / "end").read_text()) if (folder / "end").exists() else sys.maxsize
-        is_end = cluster._everyone.largest([windows >= end])[0]
-        checkpoints.save(model, optimizer, [membership.standing.lineage, cluster._seat.replica])
+        is_end = cluster.everyone.largest([windows >= end])[0]
+        checkpoints.save(model, optimizer, [membership.standing.lineage, cluster.seat.replica])
         if is_end or windows % 16 == 0:
             model.windows.fill_(windows)
             metaopt.save_pretrained(model, folder / "export")

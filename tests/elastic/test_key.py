@@ -39,7 +39,7 @@ model, optimizer = metaopt.compose(model, torch.optim.SGD(model.parameters(), 0.
 place = {name: os.environ[f"METAOPT_{name}"] for name in ("LIGHTHOUSE", "JOB_KEY")}
 (folder / "draft").write_text(json.dumps(place | {"pid": os.getpid()}))
 (folder / "draft").replace(folder / "place")
-while not cluster._everyone.largest([(folder / "end").exists()])[0]:
+while not cluster.everyone.largest([(folder / "end").exists()])[0]:
     optimizer.minimize(model(torch.ones(2)).square().sum())
     counts.add(optimizer.stats()["replicas"])
     time.sleep(0.01)

@@ -29,16 +29,16 @@ def replicas(cluster, key=KEY):
     """Yields this rank's `compose`. Rank 0 serves the lighthouse."""
     lighthouse = cluster.is_main and Lighthouse("127.0.0.1:0", KEY, 1.0)
     port, alone = (
-        cluster._everyone.gather_objects(lighthouse and lighthouse.port)[0],
-        cluster._alone(),
+        cluster.everyone.gather_objects(lighthouse and lighthouse.port)[0],
+        cluster.alone(),
     )
-    alone._seat = Seat(cluster.rank, cluster.world_size, f"127.0.0.1:{port}", key)
+    alone.seat = Seat(cluster.rank, cluster.world_size, f"127.0.0.1:{port}", key)
 
     def compose(job, seed=cluster.rank, **configs):
         torch.manual_seed(seed)
         model = job.model()
         strategy = metaopt.DistributedStrategy(**job.strategy, **toggle("elastic", **configs))
-        return compose_on(alone, model, job.optimizer(model), strategy, seat=alone._seat)
+        return compose_on(alone, model, job.optimizer(model), strategy, seat=alone.seat)
 
     try:
         yield compose
@@ -174,14 +174,14 @@ def test_what_elastic_cannot_do_is_an_error(cluster):
 def test_a_replica_that_joins_has_as_many_windows_left_as_its_donor(cluster, done):
     """The donor's share of 7 items has a batch more."""
     data, passes = torch.arange(7), []
-    donor, joiner = cluster._alone(), cluster._alone()
+    donor, joiner = cluster.alone(), cluster.alone()
     for number, replica in enumerate((donor, joiner)):
-        replica._samplers = Samplers(number, 2, replicas=2)
+        replica.samplers = Samplers(number, 2, replicas=2)
         loader = torch.utils.data.DataLoader(data, sampler=replica.sampler(data, shuffle=False))
         passes.append(replica.iterate(loader))
     list(itertools.islice(passes[0], done))
-    joiner._samplers.saved_replicas = 2
-    joiner._samplers.restore([donor._samplers.positions()])
+    joiner.samplers.saved_replicas = 2
+    joiner.samplers.restore([donor.samplers.positions()])
     items = [None if joiner.replaying else x.item() for x in passes[1]]
     assert items == [1, 3, 5, None][done:]
     assert len(items) == len(list(passes[0]))

@@ -348,8 +348,8 @@ def test_evaluation_sees_one_model_and_the_best_comes_back(
 def test_a_signal_to_one_rank_saves_and_stops_all(cluster, tmp_path):
     trainer = trainer_of(tmp_path, strategy(1), plain.rows(8))
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(cluster, "_handles_signals", True)
-        patch.setattr(cluster, "_signalled", cluster.rank == 1)
+        patch.setattr(cluster, "handles_signals", True)
+        patch.setattr(cluster, "signalled", cluster.rank == 1)
         assert trainer.train().global_step == 1
     assert (tmp_path / "checkpoint-1/metaopt/manifest.json").exists()
 

@@ -77,7 +77,7 @@ def test_parts_are_what_each_placement_cuts_from_the_whole(cluster, tmp_path, ha
     torch.manual_seed(0)
     real = torch.nn.Conv2d(6, 4, 2, bias=False)
     safetensors.torch.save_file(real.state_dict(), path := tmp_path / f"{cluster.rank}.safetensors")
-    topology = Topology(Grid.flat(3), cluster._groups, cluster.device)
+    topology = Topology(Grid.flat(3), cluster.process_groups, cluster.device)
     splits = [None, Split(0, cluster.rank % 2, 2), Split(1, cluster.rank, 3)]
     for split, order in itertools.product(splits, [(0, 1, 2, 3), (0, 2, 3, 1)]):
         model = torch.nn.Conv2d(6, 4, 2, bias=False, device="meta")

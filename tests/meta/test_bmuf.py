@@ -124,10 +124,10 @@ def test_nodes_are_replicas_in_whatever_order_ranks_were_placed(cluster, engine)
         strategy = engine | toggle("bmuf", global_sync_iter=2, replica_size=replica_size)
         return Job(strategy, loss=lambda model, step, rank: regression(model, step, data_of[rank]))
 
-    real, cluster._hosts = cluster._hosts, ("a", "b", "a", "b")
+    real, cluster.hosts = cluster.hosts, ("a", "b", "a", "b")
     round_robin = job("node", [0, 2, 1, 3])
     model, optimizer = jobs.compose(cluster, round_robin)
-    cluster._hosts = real
+    cluster.hosts = real
     jobs.train(cluster, round_robin, model, optimizer, range(round_robin.steps))
     expected = Oracle(job(2, range(4)), 4).run().replicas[0].optimizer
     jobs.assert_close(jobs.weights(optimizer), jobs.weights(expected))

@@ -107,7 +107,7 @@ def test_feedback_comes_back_at_another_stage_but_never_to_another_rank(cluster,
     go_on(cluster, after, run, range(4, after.steps))
     jobs.assert_ends_as(run[1], jobs.oracle_ending(cluster, after), 1e-9)
 
-    others = cluster._everyone.gather_objects(run[1].state_dict())[1 - cluster.rank]
+    others = cluster.everyone.gather_objects(run[1].state_dict())[1 - cluster.rank]
     with pytest.raises(metaopt.CheckpointError, match="another rank"):
         run[1].load_state_dict(others)
 

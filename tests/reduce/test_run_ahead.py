@@ -125,7 +125,7 @@ class Watching(metaopt.MetaOptimizer):
         self.norms = []
 
     def step(self):
-        self.norms.append(self.gradient_norm_on_device())
+        self.norms.append(self.gradient_norm_tensor())
         self.inner.step()
 
     def stats(self):
@@ -181,7 +181,7 @@ class SkipSpikes(metaopt.MetaOptimizer):
     runs_ahead = True
 
     def step(self):
-        self.step_if(self.gradient_norm_on_device() < 1e3, otherwise="spike")
+        self.step_if(self.gradient_norm_tensor() < 1e3, otherwise="spike")
 
 
 @spread(update=UPDATES, path={"cpu": contextlib.nullcontext, "accelerator": watching_updates})
@@ -322,7 +322,7 @@ def test_all_ranks_launch_buckets_and_the_models_collectives_in_one_order(cluste
         net, optimizer = jobs.compose(cluster, job)
         patch.setattr(Group, "_start", start)
         jobs.train(cluster, job, net, optimizer, range(3))
-    assert all(theirs == launches for theirs in cluster._everyone.gather_objects(launches))
+    assert all(theirs == launches for theirs in cluster.everyone.gather_objects(launches))
 
 
 @pytest.mark.ranks(2)

@@ -153,7 +153,7 @@ def oracle_ending(cluster, job):
         # As bytes, since it is slow to unpickle the other ranks' tensors too.
         ranks = range(0, cluster.world_size, degree)
         endings = [pickle.dumps(ending_of(oracle, rank // degree)) for rank in ranks]
-    return pickle.loads(cluster._everyone.gather_objects(endings)[0][cluster.rank // degree])
+    return pickle.loads(cluster.everyone.gather_objects(endings)[0][cluster.rank // degree])
 
 
 def ending_of(oracle, rank):

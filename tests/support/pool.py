@@ -137,4 +137,4 @@ def _serve(rank, size, port, backend, timeout, pipe):
             pipe.send(None)
         F.linear = linear  # DeepSpeed's stage 3 puts its own in place, for good.
         # The helpers follow the latest compose, which belonged to that test.
-        cluster._follow(Topology(Grid.flat(size), cluster._groups, cluster.device))
+        cluster.follow(Topology(Grid.flat(size), cluster.process_groups, cluster.device))

@@ -35,7 +35,7 @@ class SavingTrainer(transformers.Trainer):
         folder = output_dir or str(self.args.output_dir)
         if type(self)._save is transformers.Trainer._save:
             export(self.model, folder, _STOCK_SHARD_BYTES, writes=self.args.should_save)
-            with together(self._cluster._everyone):
+            with together(self._cluster.everyone):
                 if self.args.should_save:
                     self._save_beside_weights(folder)
         else:
@@ -54,7 +54,7 @@ class SavingTrainer(transformers.Trainer):
     def _save_as_subclass_does(self, folder: str) -> None:
         """Its own `_save` takes the whole state dict."""
         state = copy_of_state(self.model, mean=True, main_only=not self.args.save_on_each_node)
-        with together(self._cluster._everyone):
+        with together(self._cluster.everyone):
             if not self.args.should_save:
                 return
             dtype = next(value.dtype for value in state.values() if value.is_floating_point())
@@ -108,10 +108,10 @@ class SavingTrainer(transformers.Trainer):
 
     def _has_our_state(self, checkpoint: str) -> bool:
         """Collective. If only some ranks see it, `load` says so."""
-        return any(self._cluster._everyone.largest([Path(checkpoint, _STATE_FOLDER).exists()]))
+        return any(self._cluster.everyone.largest([Path(checkpoint, _STATE_FOLDER).exists()]))
 
     def _load_exported(self, checkpoint: str) -> None:
-        with together(self._cluster._everyone):
+        with together(self._cluster.everyone):
             super()._load_from_checkpoint(checkpoint)
 
     def _load_adapters(self, checkpoint: str) -> bool:
@@ -121,7 +121,7 @@ class SavingTrainer(transformers.Trainer):
             for name in getattr(self.model, "peft_config", ())
             if (file := Path(checkpoint, "" if name == "default" else name, _ADAPTER_FILE)).exists()
         }
-        with together(self._cluster._everyone, {f"the adapters in {checkpoint}": str([*files])}):
+        with together(self._cluster.everyone, {f"the adapters in {checkpoint}": str([*files])}):
             for name, file in files.items():
                 from peft import set_peft_model_state_dict
 

@@ -40,7 +40,7 @@ from metaopt.model.batch import Batch
 from metaopt.model.loss_items import count_labels, items_in_loss
 from metaopt.parameters.link import links_of
 from metaopt.runtime.compose import compose
-from metaopt.runtime.optimizer import ComposedOptimizer
+from metaopt.runtime.optimizer import ComposedOptimizer, driver_of
 from metaopt.strategy import DistributedStrategy
 from metaopt.topology import MODEL_AXES, Grid
 
@@ -100,7 +100,7 @@ class Trainer(SavingTrainer):
         if self.args.gradient_accumulation_steps == 1:
             self.args = copy.copy(self.args)
             self.args.gradient_accumulation_steps = settings.k_steps(self._strategy)
-        with together(self._cluster._everyone):
+        with together(self._cluster.everyone):
             refuse_unsupported(self.args, self._cluster.world_size)
             merged_strategy(self.args, self._strategy)
             if self.get_tp_size() > 1:
@@ -119,13 +119,13 @@ class Trainer(SavingTrainer):
         accelerator.prepare_optimizer = lambda optimizer, **_: register(self._compose(optimizer))
         accelerator.clip_grad_norm_ = lambda *_: None
         if self.get_tp_size() > 1:
-            with together(self._cluster._everyone):
+            with together(self._cluster.everyone):
                 follow_grid(accelerator, self.args, self._grid, self._cluster.rank)
 
     @functools.cached_property
     def _grid(self) -> Grid:
         """Which ranks read one batch. The data is shared out before there is an optimizer."""
-        return grid_for(self._strategy, self._cluster._hosts)
+        return grid_for(self._strategy, self._cluster.hosts)
 
     def get_tp_size(self) -> int:
         """The stock class divides by it wherever it means the ranks that read one batch."""
@@ -174,7 +174,7 @@ class Trainer(SavingTrainer):
                 compose(self.model, optimizer, strategy, weights=weights)[1]
             )
             self._composed_model = self.model
-            if optimizer.topology._grid.readers != self._grid.readers:
+            if optimizer.topology.grid.readers != self._grid.readers:
                 raise StrategyError(
                     "A toggle that was left out has changed which ranks read one batch, after the "
                     f"data was shared out. Turn it off: {dict(optimizer.plan.disabled)}"
@@ -217,7 +217,7 @@ class Trainer(SavingTrainer):
 
     def set_initial_training_values(self, args: Any, dataloader: Any, *more: Any) -> Any:
         length = len(dataloader) if has_length(dataloader) else None
-        agree(self._cluster._everyone, {"the number of batches in an epoch": str(length)})
+        agree(self._cluster.everyone, {"the number of batches in an epoch": str(length)})
         return super().set_initial_training_values(args, dataloader, *more)
 
     # Training
@@ -231,7 +231,7 @@ class Trainer(SavingTrainer):
         counts = torch.zeros(cluster.world_size + 1, dtype=torch.int64, device="cpu")
         counts[cluster.rank], counts[-1] = len(batches), sum(map(self.count_items, batches))
         counts[-1] *= cluster.rank in self._grid.readers
-        *lengths, items = cluster._everyone.all_reduce(counts).tolist()
+        *lengths, items = cluster.everyone.all_reduce(counts).tolist()
         if min(lengths) != max(lengths):
             early = lengths.index(min(lengths))
             raise ClusterError(f"Rank {early} has run out of data before the others. {EVEN}")
@@ -260,11 +260,11 @@ class Trainer(SavingTrainer):
     ) -> torch.Tensor:
         items, inputs = self.count_items(inputs), self._prepare_inputs(inputs)
         with self._as_only_micro_batch(), self.compute_loss_context_manager():
-            if self.optimizer.optimizer._needs_train_batch:
-                loss = self.optimizer.optimizer._run_batch(self._batch_of(model, inputs))
+            if driver_of(self.optimizer.optimizer).needs_train_batch:
+                loss = driver_of(self.optimizer.optimizer).run_batch(self._batch_of(model, inputs))
             else:
                 loss = self._mean_loss(model, inputs, items)
-        if not self.optimizer.optimizer._needs_train_batch:
+        if not driver_of(self.optimizer.optimizer).needs_train_batch:
             weight: float | None = items
             if self._has_stock_loss(inputs):  # It may be a mean over rows, or a sum.
                 weight = items_in_loss(model, inputs, loss)
@@ -272,7 +272,7 @@ class Trainer(SavingTrainer):
         if not items:
             return torch.zeros((), device=loss.device)
         share = items * len(self._grid.readers) / (num_items_in_batch or items)
-        return loss.detach().float() * share  # type: ignore[no-any-return]
+        return loss.detach().float() * share
 
     def _mean_loss(self, model: nn.Module, inputs: dict[str, Any], items: int) -> Any:
         count = torch.tensor(max(items, 1), device=self.args.device)
@@ -304,7 +304,9 @@ class Trainer(SavingTrainer):
         with self.compute_loss_context_manager():
             loss: Any = self.compute_loss(model, inputs, num_items_in_batch=num_items_in_batch)
         # The stack divides by the number of micro-batches, which this loss has done already.
-        self.optimizer.optimizer._backward(loss * self.current_gradient_accumulation_steps, 1.0)
+        driver_of(self.optimizer.optimizer).backward(
+            loss * self.current_gradient_accumulation_steps, 1.0
+        )
         return loss  # type: ignore[no-any-return]
 
     @contextlib.contextmanager
