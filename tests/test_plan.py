@@ -123,7 +123,7 @@ def test_order_within_a_tier():
 @pytest.mark.parametrize(
     ("cls", "message"),
     [
-        (plugin("lars"), "belongs to a built-in"),
+        (plugin("lars"), "belongs to metaopt.meta.lars"),
         (plugin("Mine"), "lower-case identifier"),
         (plugin("save"), "reserved"),
         (plugin("mine", tier="gradients"), "Did you mean 'gradient'"),

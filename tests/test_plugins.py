@@ -1,13 +1,14 @@
 """Meta-optimizers written outside the package, with its public names alone."""
 
+import sys
 from dataclasses import dataclass
 
 import pytest
 import torch
 
 import metaopt
-from metaopt.integrations.settings import own_copy
 from tests.support import jobs
+from tests.support.commands import output_of
 from tests.support.jobs import CLIP, ENGINES, LARS, Job, accumulate, each_engine, regression, toggle
 from tests.support.oracle import Oracle
 from tests.support.plugins import plugin, registered
@@ -177,19 +178,21 @@ def test_an_installed_package_adds_members_and_a_broken_one_only_warns(tmp_path,
             assert metaopt.DistributedStrategy(theirs=True).theirs
 
 
-def test_a_plugin_keeps_its_name_when_a_built_in_member_takes_it_later():
-    with registered(mine := plugin("ema")):
-        assert metaopt.plugin.registry.names()["ema"] is mine
+@pytest.mark.parametrize("name", ["ema", "gradient_merge"])
+def test_a_plugin_cannot_take_the_name_of_a_built_in_member(name):
+    with pytest.raises(metaopt.StrategyError, match=f"'{name}' belongs to metaopt.meta"):
+        metaopt.register(plugin(name))
 
 
-def test_a_plugin_is_not_taken_for_the_built_in_member_whose_name_it_has():
-    def build():
-        return (model := torch.nn.Linear(2, 1)), torch.optim.SGD(model.parameters(), 0.1)
-
-    with registered(plugin("elastic"), plugin("pipeline")):
-        strategy = metaopt.DistributedStrategy(elastic=True, pipeline=True)
-        assert own_copy(strategy).elastic
-        report = metaopt.verify(
-            build, strategy, [torch.ones(2)], lambda m, x: m(x).sum(), updates=1
-        )
-    assert (bool(report), report.unchecked) == (True, [])
+def test_a_plugin_that_takes_such_a_name_first_is_an_error_as_the_built_in_members_load():
+    code = """
+import metaopt
+@metaopt.register
+class Mine(metaopt.MetaOptimizer):
+    name, tier = "ema", "average"
+try:
+    metaopt.DistributedStrategy()
+except metaopt.StrategyError as error:
+    print(error)
+"""
+    assert "'ema' belongs to __main__.Mine. Give" in output_of(sys.executable, "-c", code)

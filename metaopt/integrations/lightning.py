@@ -32,7 +32,6 @@ from metaopt.comm.agreement import agree, together
 from metaopt.errors import CheckpointError, ClusterError, StrategyError
 from metaopt.integrations import settings
 from metaopt.parameters.placement import is_sharded
-from metaopt.plugin import registry
 from metaopt.runtime.compose import compose
 from metaopt.runtime.optimizer import ComposedOptimizer, driver_of
 from metaopt.runtime.state_dict import full_state_dict
@@ -77,7 +76,7 @@ class MetaoptStrategy(DDPStrategy):
         super().__init__(timeout=timedelta(seconds=timeout or DEFAULT_TIMEOUT))
         self._strategy, self._seconds = settings.own_copy(strategy), timeout
         for name in ("pipeline", "context_parallel", "tensor_parallel"):
-            if registry.is_on(self._strategy, name):
+            if getattr(self._strategy, name):
                 raise StrategyError(
                     f"Lightning gives each rank its own batch, but under {name} several ranks must "
                     "read the same. Use strategy.sharding, or a loop of optimizer.train_batch."

@@ -6,7 +6,6 @@ import copy
 from typing import Any
 
 from metaopt.errors import StrategyError
-from metaopt.plugin import registry
 from metaopt.runtime.optimizer import ComposedOptimizer, driver_of
 from metaopt.strategy import DistributedStrategy
 
@@ -18,7 +17,7 @@ def own_copy(strategy: DistributedStrategy | None) -> DistributedStrategy:
             f"strategy must be a DistributedStrategy, but got {strategy!r:.80}. For a file or a "
             "preset, use DistributedStrategy.load."
         )
-    if registry.is_on(strategy, "elastic"):
+    if strategy.elastic:
         raise StrategyError(
             "A trainer keeps its own count of steps and its own place in the data, which a replica "
             "that joins would not get. Under elastic, use a loop of your own."

@@ -29,12 +29,6 @@ TIERS = (
 EXCLUSIVE_TIERS = frozenset({"replica", "parallel", "compression", "rule"})
 """The tiers that hold one member at most."""
 
-_PROTECTED = {
-    *("amp", "bmuf", "data_parallel", "gradient_accumulation", "gradient_merge", "gradient_clip"),
-    *("lars", "sharding", "skip_nonfinite"),
-}
-"""Other built-in members give way to a plugin of their name, which may be older than they are."""
-
 ENTRY_POINT_GROUP = "metaopt.meta_optimizers"
 
 _RESERVED = {
@@ -60,8 +54,7 @@ def register(cls: Member) -> Member:
     """Class decorator that gives every strategy the fields `NAME` and `NAME_configs`."""
     if problem := _problem(cls):
         raise StrategyError(f"Can't register {cls.__qualname__}: {problem}")
-    if not (_is_built_in(cls) and cls.name in _members):
-        _members[cls.name] = cls
+    _members[cls.name] = cls
     return cls
 
 
@@ -75,11 +68,6 @@ def names() -> dict[str, type[Any]]:
     """Every registered class, under its name and under each of its aliases."""
     _discover()
     return _by_name()
-
-
-def is_on(strategy: object, name: str) -> bool:
-    """Whether the built-in member of that name is. A plugin that has taken its name is not it."""
-    return _is_built_in(names()[name]) and bool(getattr(strategy, name))
 
 
 def _by_name() -> dict[str, type[Any]]:
@@ -104,10 +92,6 @@ def _undiscovered() -> list[importlib.metadata.EntryPoint]:
     return list(importlib.metadata.entry_points(group=ENTRY_POINT_GROUP))
 
 
-def _is_built_in(cls: type) -> bool:
-    return cls.__module__.startswith("metaopt.meta.")
-
-
 def _problem(cls: type[Any]) -> str | None:
     if not hasattr(cls, "can_apply"):
         return "it must derive from metaopt.MetaOptimizer."
@@ -119,10 +103,11 @@ def _problem(cls: type[Any]) -> str | None:
         # A notebook cell that runs again defines the same class anew.
         holder = _by_name().get(name, cls)
         same = (holder.__module__, holder.__qualname__) == (cls.__module__, cls.__qualname__)
-        if name in _PROTECTED and not _is_built_in(cls):
-            return f"the name {name!r} belongs to a built-in meta-optimizer."
-        if not (same or _is_built_in(holder) or _is_built_in(cls)):
-            return f"the name {name!r} belongs to {holder.__module__}.{holder.__qualname__}."
+        if not same:
+            return (
+                f"the name {name!r} belongs to {holder.__module__}.{holder.__qualname__}. Give "
+                "the plugin another name."
+            )
     for attribute, valid in (("tier", TIERS), ("needs", NEEDS)):
         if (value := getattr(cls, attribute, None)) not in valid:
             return f"{value!r} is no valid {attribute}. {suggest(value, valid)}"

@@ -95,9 +95,8 @@ def verify(
             strategy, built = copy.deepcopy(strategy), build()
             # Both runs seed each micro-batch, so `compose` must not give forward other seeds.
             torch.default_generator.manual_seed(cluster.rank)
-            is_elastic = registry.is_on(strategy, "elastic")
             for member in registry.members():
-                lacks_twin = member.tier in _NO_TWIN or (is_elastic and member.name == "elastic")
+                lacks_twin = member.tier in _NO_TWIN or member.name == "elastic"
                 if lacks_twin and getattr(strategy, member.name):
                     member.disable(strategy)
                     unchecked.append(member.name)
