@@ -12,7 +12,7 @@ import instruments
 import tables
 
 import metaopt
-from metaopt.planning.forecast import Batch
+from metaopt.planning.forecast import BatchShape
 from metaopt.runtime.planner import Planner
 
 LLAMA_70B = {
@@ -43,7 +43,7 @@ def main() -> None:
     with tempfile.TemporaryDirectory() as folder:
         Path(folder, "config.json").write_text(json.dumps(LLAMA_70B))
         planner = Planner(folder, None, hosts=hosts, device_type="cuda", memory=0)
-        facts = planner.answer(strategy, Batch(8, 4096)).to_dict()
+        facts = planner.answer(strategy, BatchShape(8, 4096)).to_dict()
     figures = {key: facts[key] for key in ("stages", "layout", "trainable_parameters")}
     instruments.publish(args, figures | {"seconds": time.perf_counter() - start}, tables.rehearsal)
 

@@ -18,7 +18,7 @@ WINDOW = "window"
 """The kind of a piece of the sum of an open window."""
 
 
-class Piece(NamedTuple):
+class SavedPiece(NamedTuple):
     rank: int
     start: int
     stop: int
@@ -76,7 +76,9 @@ class Directory:
             self._differ_in_readers if replica is None else self._differ_in_replica[replica]
         )
 
-    def pieces(self, kind: str, name: str, replica: int | None, part: range) -> Iterator[Piece]:
+    def pieces(
+        self, kind: str, name: str, replica: int | None, part: range
+    ) -> Iterator[SavedPiece]:
         """One replica's or everyone's: those that overlap `part`, and the first of each run."""
         wanted = range(len(self._replicas)) if replica is None else range(replica, replica + 1)
         for owner, runs in self._pieces.get(name, {}).get(kind, ()):
@@ -87,7 +89,9 @@ class Directory:
                     for i in (0, *range(first, last)):
                         rank = self._replicas[number][position + i * spacing]
                         begin = start + i * length
-                        yield Piece(rank, begin, begin + length, Split(*split) if split else None)
+                        yield SavedPiece(
+                            rank, begin, begin + length, Split(*split) if split else None
+                        )
 
 
 def _runs(pieces: list[tuple[Sequence[int], int, int, int]]) -> list[_Run]:

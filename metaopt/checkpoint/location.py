@@ -11,6 +11,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import ClassVar, Literal, Self
 
+from metaopt.runtime import durability
+
 Bytes = bytes | bytearray | memoryview
 Entries = dict[str, Literal["file", "folder", "link"]]
 """What a folder holds, by name. A link is a symbolic link to a folder."""
@@ -119,11 +121,7 @@ class Local(Location):
         self.path.mkdir(parents=True, exist_ok=True)
 
     def sync(self) -> None:
-        descriptor = os.open(self.path, os.O_RDONLY)
-        try:
-            os.fsync(descriptor)
-        finally:
-            os.close(descriptor)
+        durability.sync(self.path)
 
     def remove(self) -> None:
         self.path.unlink(missing_ok=True)

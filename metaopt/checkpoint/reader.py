@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import torch
 
 from metaopt.checkpoint import files
-from metaopt.checkpoint.directory import OTHER_STATE, Directory, Piece
+from metaopt.checkpoint.directory import OTHER_STATE, Directory, SavedPiece
 from metaopt.checkpoint.earlier_versions import RecordReader, read_earlier
 from metaopt.checkpoint.location import Location
 from metaopt.checkpoint.storage import BlockCache, TensorReader, bytes_of
@@ -69,7 +69,7 @@ class Reader:
                 rank, copies[str(rank)] if copies else self.own(rank)["values"][key]
             )
 
-    def other_state(self, name: str, piece: Piece) -> dict[Any, Any]:
+    def other_state(self, name: str, piece: SavedPiece) -> dict[Any, Any]:
         with files.reading(self._index_path(piece.rank)):
             encoded = self._index(piece.rank).records[OTHER_STATE, name, piece.start]
             return dict(self._decode(piece.rank, encoded))
@@ -134,7 +134,7 @@ class Reader:
             size += tensors.size
         return size
 
-    def _join(self, kind: str, name: str, pieces: list[Piece], part: range) -> torch.Tensor:
+    def _join(self, kind: str, name: str, pieces: list[SavedPiece], part: range) -> torch.Tensor:
         needed, reached = [], part.start
         for piece in sorted(pieces, key=lambda piece: piece.start):
             if piece.start <= reached < min(piece.stop, part.stop):

@@ -69,7 +69,7 @@ def _plan(args: argparse.Namespace) -> None:
         raise MetaoptError(f"A batch can have {MAX_TOKENS:,} tokens, but this one has {tokens:,}.")
     import torch
 
-    from metaopt.planning.forecast import Batch
+    from metaopt.planning.forecast import BatchShape
     from metaopt.runtime.planner import Planner
     from metaopt.strategy import DistributedStrategy
 
@@ -82,7 +82,7 @@ def _plan(args: argparse.Namespace) -> None:
         memory=int(args.memory_gb * 1e9),
     )
     has_batch = args.batch_size or args.sequence_length
-    batch = Batch(args.batch_size or 1, args.sequence_length) if has_batch else None
+    batch = BatchShape(args.batch_size or 1, args.sequence_length) if has_batch else None
     best = planner.answer(strategy, batch)
     print(json.dumps(best.to_dict(), indent=2, default=repr) if args.json else best)
 

@@ -26,7 +26,7 @@ _ABOUT_TRAINING = re.compile(
 
 
 @dataclass
-class Job:
+class Reading:
     """What a file can't know, and what its reading has turned up."""
 
     ranks: int | None
@@ -59,7 +59,7 @@ class Job:
 class Keys:
     """A section whose keys are ticked off as they are read. `a|b` is one key with two names."""
 
-    def __init__(self, section: Section, prefix: str, job: Job) -> None:
+    def __init__(self, section: Section, prefix: str, job: Reading) -> None:
         self.raw, self.job, self._prefix = section, job, prefix
         self._asked: set[str] = set()
 

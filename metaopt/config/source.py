@@ -12,7 +12,7 @@ from typing import Any, TypeAlias
 
 from metaopt.config import flags, recipe
 from metaopt.config.importers import cerebras, deepspeed, fairseq, graphcore, paddle, paddle_files
-from metaopt.config.keys import Job, Keys, is_null
+from metaopt.config.keys import Keys, Reading, is_null
 from metaopt.config.recipe import Recipe
 from metaopt.errors import StrategyError
 from metaopt.options.config_file import (
@@ -70,7 +70,7 @@ def convert(
     steps_per_epoch: int | None = None,
     ranks: int | None = None,
 ) -> Converted:
-    job = Job(_COUNT.check(ranks, "ranks"), _COUNT.check(steps_per_epoch, "steps_per_epoch"))
+    job = Reading(_COUNT.check(ranks, "ranks"), _COUNT.check(steps_per_epoch, "steps_per_epoch"))
     origin, document, form = _read(source, job)
     with blaming(origin):
         if kind:
@@ -107,7 +107,7 @@ def blaming(origin: str, ending: str = "") -> Iterator[None]:
         raise StrategyError(f"{start}{error}{ending}") from None
 
 
-def _read(source: Source, job: Job) -> tuple[str, Section, str | None]:
+def _read(source: Source, job: Reading) -> tuple[str, Section, str | None]:
     """What to call it, its content, and its kind if the form alone tells."""
     if isinstance(source, Mapping):
         return "The config", as_document(source), None
@@ -140,7 +140,7 @@ def _read(source: Source, job: Job) -> tuple[str, Section, str | None]:
     return origin, parse_document(text, origin, is_json=is_json), None
 
 
-def _recognise(document: Section, job: Job, name: str | None) -> str:
+def _recognise(document: Section, job: Reading, name: str | None) -> str:
     """Only by keys that are particular to one tool, since each brings defaults of its own."""
     unsure = f"Give its kind {_HOW_TO_NAME_A_KIND}: one of {', '.join(IMPORTERS)}."
     if job.flags:
@@ -205,7 +205,7 @@ def _path_to(spelling: str, document: Section) -> list[str]:
     return found[0] if found else path
 
 
-def _replaced(section: Any, path: list[str], value: Any, job: Job) -> Section:
+def _replaced(section: Any, path: list[str], value: Any, job: Reading) -> Section:
     """A copy, since an anchor's other users share the original."""
     copy = section.without() if isinstance(section, Section) else Section()
     key, *rest = path

@@ -24,6 +24,7 @@ from safetensors import SafetensorError
 from metaopt.errors import CheckpointError
 from metaopt.export.locks import holding, is_held
 from metaopt.export.shards import INDEX, SHARD, SINGLE
+from metaopt.runtime.durability import sync
 
 STANDING = ".metaopt-export.json"
 """Says how far the elastic job that wrote the export had come."""
@@ -72,7 +73,7 @@ class StagedFolder:
         """`check` may raise to keep what the folder holds. No other export comes in between."""
         new = _files_in(self.staging)
         for name in new:
-            _sync(self.staging / name)
+            sync(self.staging / name)
             (self.path / name).parent.mkdir(parents=True, exist_ok=True)
             if (self.path / name).is_dir():
                 raise IsADirectoryError(f"{name} is a folder.")
@@ -116,13 +117,13 @@ class StagedFolder:
         for name in old:
             _keep(self.path / name, work / "old" / name)
         folders = {(self.path / name).parent for name in (*old, *new)}
-        _sync(*(Path(folder) for folder, *_ in os.walk(work)), self.path)
+        sync(*(Path(folder) for folder, *_ in os.walk(work)), self.path)
         for name in sorted({*old, *new}):
             target = os.path.relpath(work.resolve(), (self.path / name).parent.resolve())
             _link(self.path / name, Path(target, "current", name), draft=work / "link")
-        _sync(*folders)
+        sync(*folders)
         _link(work / "current", Path("new"), draft=work / "link")
-        _sync(work)
+        sync(work)
         _replace_links(work)
 
     def _move(self, old: Sequence[Path], new: Sequence[Path]) -> None:
@@ -133,10 +134,10 @@ class StagedFolder:
                 (self.path / name).unlink()
         last = [name for name in new if name.name in (*_ENTRY_POINTS, STANDING)]
         for names in ([name for name in new if name not in last], sorted(last, reverse=True)):
-            _sync(*folders)  # So that the order holds through a loss of power too.
+            sync(*folders)  # So that the order holds through a loss of power too.
             for name in names:
                 (self.staging / name).replace(self.path / name)
-        _sync(*folders)
+        sync(*folders)
 
     def _clean_up(self) -> None:
         with self._in_use, contextlib.suppress(OSError):  # Then the links still need the files.
@@ -154,7 +155,7 @@ def _replace_links(work: Path) -> None:
             file.replace(link)
         else:
             link.unlink()
-    _sync(*{link.parent for link in links.values()})
+    sync(*{link.parent for link in links.values()})
 
 
 def _files_in(folder: Path) -> list[Path]:
@@ -170,18 +171,9 @@ def _keep(file: Path, place: Path) -> None:
     try:
         place.hardlink_to(file)
     except OSError:
-        _sync(Path(shutil.copy2(file, place)))
+        sync(Path(shutil.copy2(file, place)))
 
 
 def _link(place: Path, target: Path, draft: Path) -> None:
     draft.symlink_to(target)
     draft.replace(place)
-
-
-def _sync(*paths: Path) -> None:
-    for path in paths:
-        descriptor = os.open(path, os.O_RDONLY)
-        try:
-            os.fsync(descriptor)
-        finally:
-            os.close(descriptor)

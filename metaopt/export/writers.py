@@ -6,12 +6,10 @@ A writer lives on the rank that writes, and so must never compute with the model
 from __future__ import annotations
 
 import collections
-import contextlib
 import functools
 import math
 import shutil
 import warnings
-from collections.abc import Callable, Iterator
 from typing import Any, Protocol
 
 import torch
@@ -22,6 +20,7 @@ from metaopt.export.earlier import require_same_model
 from metaopt.export.folder import StagedFolder
 from metaopt.export.shards import ShardFiles
 from metaopt.export.tracing import Tensors, trace
+from metaopt.model.families import peft_weights, transformers_weights
 from metaopt.model.names import labels_of
 from metaopt.parameters.placement import inner_tensors, placement_of
 from metaopt.runtime.state_dict import WholeState
@@ -38,7 +37,7 @@ class Writer(Protocol):
 
 def writer_for(model: nn.Module, state: WholeState, folder: StagedFolder, limit: int) -> Writer:
     kinds = labels_of("", type(model))
-    if "PeftModel" in kinds or getattr(model, "_hf_peft_config_loaded", False):
+    if "PeftModel" in kinds or peft_weights.has_loaded_adapter(model):
         return AdapterWriter(model, state, folder)
     if "PreTrainedModel" in kinds:
         return TransformersWriter(model, state, folder, limit)
@@ -66,23 +65,24 @@ class TransformersWriter:
     """The configs, and the weights as the hub has them: tied ones once, and experts one by one."""
 
     def __init__(self, model: Any, state: WholeState, folder: StagedFolder, limit: int):
-        from transformers.core_model_loading import revert_weight_conversion
-
-        flatten = _flattener(model)
-        stand_ins = _stand_ins(state, takes_subclasses=flatten is not _as_they_are)
+        flatten = transformers_weights.flattener(model)
+        takes_subclasses = flatten is not transformers_weights.as_they_are
+        stand_ins = _stand_ins(state, takes_subclasses)
         _, metadata = flatten(stand_ins)
-        _save_with(model, folder, {})
+        transformers_weights.save_with(model, folder.staging, {})
         # That wrote the dtype of the weights in memory, which `amp` may have halved.
         first = next(p for p in model.parameters() if p.is_floating_point())
         model.config.dtype = state.dtype_of(first)
         model.config.save_pretrained(folder.staging)
 
-        for name in model._keys_to_ignore_on_save or ():
+        for name in transformers_weights.keys_not_saved(model):
             stand_ins.pop(name, None)
         stand_ins = _without_tied(model, state, stand_ins)
-        self._convert: Callable[[Tensors], Tensors] = lambda tensors: revert_weight_conversion(
-            model, flatten(tensors)[0]
-        )
+
+        def convert(tensors: Tensors) -> Tensors:
+            return transformers_weights.as_stored(model, flatten(tensors)[0])
+
+        self._convert = convert
         results, sources = trace(self._convert, stand_ins)
         require_same_model(folder.path, results.keys(), model.config.model_type or None)
         self._files = ShardFiles(folder.staging, results, limit, _count_parameters(model), metadata)
@@ -109,8 +109,6 @@ class AdapterWriter:
     """An adapter is one file, so PEFT writes it, from just the tensors that it takes."""
 
     def __init__(self, model: Any, state: WholeState, folder: StagedFolder):
-        from peft import get_peft_model_state_dict
-
         self._model, self._folder, self._tensors = model, folder, Tensors()
         # Some adapters select by value, which tensors on the meta device can't. These take no room.
         stand_ins = {
@@ -121,7 +119,7 @@ class AdapterWriter:
         needed: set[str] = set()
         with warnings.catch_warnings(action="ignore"):  # `finish` gives the same ones.
             for adapter in model.peft_config:
-                select = functools.partial(get_peft_model_state_dict, model, adapter_name=adapter)
+                select = functools.partial(peft_weights.saved_tensors, model, adapter)
                 needed.update(*trace(select, stand_ins)[1].values())
         self.groups = [[name] for name in stand_ins if name in needed]
         _require_values(state, needed)
@@ -132,43 +130,14 @@ class AdapterWriter:
     def finish(self) -> None:
         if (card := self._folder.path / "README.md").exists():  # PEFT adds to it.
             shutil.copy(card, self._folder.staging)
-        _save_with(self._model, self._folder, self._tensors)
-
-
-def _flattener(model: Any) -> Callable[[Tensors], tuple[Tensors, dict[str, str]]]:
-    """How the model's quantizer makes plain tensors, and the files' metadata, of its weights."""
-    from transformers.quantizers.base import HfQuantizer
-
-    if (quantizer := getattr(model, "hf_quantizer", None)) is None:
-        return _as_they_are
-    if (method := quantizer.quantization_config.quant_method) == "torchao":
-        from torchao.prototype.safetensors import (
-            safetensors_support,
-        )
-
-        return safetensors_support.flatten_tensor_state_dict  # type: ignore[no-any-return]
-    repacks = (
-        type(quantizer).get_state_dict_and_metadata is not HfQuantizer.get_state_dict_and_metadata
-    )
-    if repacks or not quantizer.is_serializable():
-        raise CheckpointError(
-            f"A model that is quantised by {method} can't be written one tensor at a time. "
-            "Call its own save_pretrained inside `with metaopt.gathered(model):`."
-        )
-    return _as_they_are
-
-
-def _as_they_are(tensors: Tensors) -> tuple[Tensors, dict[str, str]]:
-    return tensors, {}
+        transformers_weights.save_with(self._model, self._folder.staging, self._tensors)
 
 
 def _without_tied(model: Any, state: WholeState, stand_ins: Tensors) -> Tensors:
     """transformers looks each name up in the model, which a quantiser's scales are not in."""
-    from transformers.modeling_utils import remove_tied_weights_from_state_dict
-
     uses = collections.Counter(id(state.entries[name]) for name in stand_ins)
     tied = {name: t for name, t in stand_ins.items() if uses[id(state.entries[name])] > 1}
-    dropped = tied.keys() - remove_tied_weights_from_state_dict(dict(tied), model).keys()
+    dropped = tied.keys() - transformers_weights.without_tied(model, tied).keys()
     return {name: tensor for name, tensor in stand_ins.items() if name not in dropped}
 
 
@@ -206,29 +175,3 @@ def _grouped(sources: dict[str, set[str]]) -> dict[str, frozenset[str]]:
         group = frozenset(names).union(*(group_of.get(name, ()) for name in names))
         group_of |= dict.fromkeys(group, group)
     return {result: group_of[min(names)] for result, names in sources.items()}
-
-
-def _save_with(model: Any, folder: StagedFolder, tensors: Tensors) -> None:
-    """Call the model's own `save_pretrained`, with `tensors` in the place of its weights."""
-    with _without_progress_bars():
-        # With a quantizer, transformers would read the model's own weights all the same.
-        quantizer = vars(model).pop("hf_quantizer", None)
-        try:
-            model.save_pretrained(str(folder.staging), state_dict=tensors)
-        finally:
-            if quantizer is not None:
-                model.hf_quantizer = quantizer
-
-
-@contextlib.contextmanager
-def _without_progress_bars() -> Iterator[None]:
-    from transformers import logging
-
-    was_enabled = logging.is_progress_bar_enabled()
-    if was_enabled:
-        logging.disable_progress_bar()  # type: ignore[no-untyped-call]
-    try:
-        yield
-    finally:
-        if was_enabled:
-            logging.enable_progress_bar()  # type: ignore[no-untyped-call]

@@ -17,7 +17,7 @@ _SHARED_PREFIXES = ("NCCL_", "GLOO_", "TORCH_")
 
 
 @dataclass(frozen=True)
-class Job:
+class LaunchSpec:
     script: str
     arguments: Sequence[str] = ()
     is_module: bool = False

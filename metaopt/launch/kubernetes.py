@@ -13,7 +13,7 @@ from typing import Any
 import yaml
 
 from metaopt.errors import ClusterError
-from metaopt.launch.job import Job
+from metaopt.launch.job import LaunchSpec
 from metaopt.launch.supervision import GRACE_SECONDS, ask, find_program, follow, noting_signals
 from metaopt.launch.torchrun import DEFAULT_PORT
 from metaopt.options import job_key
@@ -26,7 +26,7 @@ _NAME = re.compile(r"[a-z]([a-z0-9-]{0,54}[a-z0-9])?")
 _VOLUME = re.compile(r"([a-z0-9][a-z0-9.-]*):(/[^:]*)")
 
 
-def describe(job: Job) -> str:
+def describe(job: LaunchSpec) -> str:
     objects = [each for part in _parts(job) for each in _objects(part, _key_variables(job))]
     if job.replicas and not job.lighthouse:
         objects += _lighthouse(job)
@@ -35,7 +35,7 @@ def describe(job: Job) -> str:
     return yaml.dump_all(objects, Dumper=_Dumper, sort_keys=False, width=1 << 20).rstrip()
 
 
-def _parts(job: Job) -> list[Job]:
+def _parts(job: LaunchSpec) -> list[LaunchSpec]:
     """Each replica is a Job of its own, so that its pods fail and start again by themselves."""
     address = job.lighthouse or f"{job.name}:{job.lighthouse_port}"
     return [
@@ -44,18 +44,18 @@ def _parts(job: Job) -> list[Job]:
     ] or [job]
 
 
-def _secret(job: Job) -> dict[str, Any]:
+def _secret(job: LaunchSpec) -> dict[str, Any]:
     key = job_key.key_in(os.environ) if job.lighthouse else job_key.new_key()
     metadata = {"name": job.name}
     return {"apiVersion": "v1", "kind": "Secret", "metadata": metadata, "stringData": {"key": key}}
 
 
-def _key_variables(job: Job) -> list[dict[str, Any]]:
+def _key_variables(job: LaunchSpec) -> list[dict[str, Any]]:
     source = {"secretKeyRef": {"name": job.name, "key": "key"}}
     return [{"name": job_key.VARIABLE, "valueFrom": source}] * bool(job.replicas or job.lighthouse)
 
 
-def _lighthouse(job: Job) -> list[dict[str, Any]]:
+def _lighthouse(job: LaunchSpec) -> list[dict[str, Any]]:
     labels = {"app.kubernetes.io/name": "metaopt", "app.kubernetes.io/instance": job.name}
     container = {
         "name": "lighthouse",
@@ -80,7 +80,7 @@ def _lighthouse(job: Job) -> list[dict[str, Any]]:
     ]
 
 
-def _objects(job: Job, variables: list[dict[str, Any]]) -> list[dict[str, Any]]:
+def _objects(job: LaunchSpec, variables: list[dict[str, Any]]) -> list[dict[str, Any]]:
     if not _NAME.fullmatch(job.name):
         raise ClusterError(
             f"Kubernetes can't take the name {job.name!r}. Give a --name of up to 56 lower-case "
@@ -121,7 +121,7 @@ def _objects(job: Job, variables: list[dict[str, Any]]) -> list[dict[str, Any]]:
     return [service, batch]
 
 
-def run(job: Job) -> int:
+def run(job: LaunchSpec) -> int:
     manifest = describe(job)
     kubectl = [find_program("kubectl", "Install it, or save what --dry-run prints."), *job.options]
 
@@ -160,7 +160,7 @@ def run(job: Job) -> int:
     return status
 
 
-def _pod(job: Job, variables: list[dict[str, Any]]) -> dict[str, Any]:
+def _pod(job: LaunchSpec, variables: list[dict[str, Any]]) -> dict[str, Any]:
     index = {"fieldPath": "metadata.annotations['batch.kubernetes.io/job-completion-index']"}
     container: dict[str, Any] = {
         "name": "train",

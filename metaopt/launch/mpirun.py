@@ -10,7 +10,7 @@ import sys
 import time
 
 from metaopt.errors import ClusterError
-from metaopt.launch.job import Job, shell_line
+from metaopt.launch.job import LaunchSpec, shell_line
 from metaopt.launch.orphan_reaper import reaping_orphans
 from metaopt.launch.supervision import GRACE_SECONDS, ask, find_program, follow, noting_signals
 from metaopt.options import job_key
@@ -28,11 +28,11 @@ def is_open_mpi(mpirun: str) -> bool:
     return any(name in version for name in ("Open MPI", "OpenRTE", "Spectrum MPI"))
 
 
-def describe(job: Job) -> str:
+def describe(job: LaunchSpec) -> str:
     return shell_line(*_command(job))
 
 
-def run(job: Job) -> int:
+def run(job: LaunchSpec) -> int:
     environment, command = _command(job)
     with reaping_orphans(), noting_signals() as signals:
         mpirun = subprocess.Popen(command, env=os.environ | environment, start_new_session=True)
@@ -55,7 +55,7 @@ def run(job: Job) -> int:
     return 128 + signals[0] if signals else status
 
 
-def _command(job: Job) -> tuple[dict[str, str], list[str]]:
+def _command(job: LaunchSpec) -> tuple[dict[str, str], list[str]]:
     if job.nodes > 1 and not job.hosts:
         raise ClusterError(f"--nodes {job.nodes} needs a --hostfile under mpirun.")
     mpirun, environment = find_mpirun(), dict(job.environment)

@@ -13,7 +13,7 @@ from dataclasses import replace
 from typing import TYPE_CHECKING
 
 from metaopt.errors import ClusterError
-from metaopt.launch.job import Job, shell_line
+from metaopt.launch.job import LaunchSpec, shell_line
 
 if TYPE_CHECKING:
     from metaopt.cluster.launchers import Launcher
@@ -21,7 +21,7 @@ if TYPE_CHECKING:
 _LAUNCHERS_VARIABLE = re.compile("RANK|PROCID|COMPLETION_INDEX|APP_PE|^PET_")
 
 
-def as_part_of_outer_job(job: Job, args: argparse.Namespace) -> Job:
+def as_part_of_outer_job(job: LaunchSpec, args: argparse.Namespace) -> LaunchSpec:
     """`job`, with what the command line left out taken from the launcher around this one."""
     if job.node_rank is not None or args.via in ("slurm", "kubernetes"):
         return job
@@ -61,11 +61,11 @@ def as_part_of_outer_job(job: Job, args: argparse.Namespace) -> Job:
     )
 
 
-def describe(job: Job) -> str:
+def describe(job: LaunchSpec) -> str:
     return shell_line(job.environment, job.rank_command)
 
 
-def run(job: Job) -> int:
+def run(job: LaunchSpec) -> int:
     """Become the rank, which the outer launcher then supervises."""
     os.execve(sys.executable, job.rank_command, os.environ | dict(job.environment))
 

@@ -14,20 +14,20 @@ from pathlib import Path
 
 from metaopt.cluster import network, placement, seat
 from metaopt.elastic.lighthouse import Lighthouse
-from metaopt.launch.job import Job, new_key_line, shell_line
+from metaopt.launch.job import LaunchSpec, new_key_line, shell_line
 from metaopt.launch.orphan_reaper import reaping_orphans
 from metaopt.launch.supervision import exit_status, follow, noting_signals
 from metaopt.options import job_key
 
 
-def describe(job: Job) -> str:
+def describe(job: LaunchSpec) -> str:
     address = job.lighthouse or f"{network.LOOPBACK}:{job.lighthouse_port}"
     lines = [] if job.lighthouse else [new_key_line(), f"metaopt lighthouse {address}"]
     lines += [shell_line(_environment(job, n, address), _command(job)) for n in _numbers(job)]
     return "\n".join(lines)
 
 
-def run(job: Job) -> int:
+def run(job: LaunchSpec) -> int:
     if job.lighthouse is not None:
         return _run_replicas(job, job.lighthouse)
     key = os.environ[job_key.VARIABLE] = job_key.new_key()
@@ -36,7 +36,7 @@ def run(job: Job) -> int:
         return _run_replicas(job, f"{network.LOOPBACK}:{lighthouse.port}")
 
 
-def _run_replicas(job: Job, address: str) -> int:
+def _run_replicas(job: LaunchSpec, address: str) -> int:
     with noting_signals() as signals, reaping_orphans(), tempfile.TemporaryDirectory() as folder:
         replicas = [
             _Replica(n, _command(job), _environment(job, n, address), Path(folder, str(n)))
@@ -94,11 +94,11 @@ def _poll(replicas: Sequence[_Replica], max_restarts: int) -> int | None:
     return None if None in statuses else 0 if 0 in statuses else statuses[0]
 
 
-def _numbers(job: Job) -> Sequence[int]:
+def _numbers(job: LaunchSpec) -> Sequence[int]:
     return range(job.replicas or 0) if job.replica is None else [job.replica]
 
 
-def _command(job: Job) -> list[str]:
+def _command(job: LaunchSpec) -> list[str]:
     if job.procs_per_node == 1 and not job.options:
         return job.rank_command
     return [
@@ -109,7 +109,7 @@ def _command(job: Job) -> list[str]:
     ]
 
 
-def _environment(job: Job, number: int, address: str) -> dict[str, str]:
+def _environment(job: LaunchSpec, number: int, address: str) -> dict[str, str]:
     """Replicas on one machine share out its cores and its GPUs."""
     import torch
 

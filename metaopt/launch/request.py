@@ -1,4 +1,4 @@
-"""Turns the arguments of `metaopt launch` into a `Job`, or says what is wrong with them."""
+"""Turns the arguments of `metaopt launch` into a `LaunchSpec`, or says what is wrong with them."""
 
 from __future__ import annotations
 
@@ -10,7 +10,7 @@ from pathlib import Path
 
 from metaopt.errors import ClusterError
 from metaopt.launch.hostfile import Host, read_hostfile
-from metaopt.launch.job import Job
+from metaopt.launch.job import LaunchSpec
 from metaopt.launch.nesting import as_part_of_outer_job
 from metaopt.options import job_key
 
@@ -31,7 +31,7 @@ _ONLY_VIA = {
 }
 
 
-def job_from(args: argparse.Namespace) -> Job:
+def job_from(args: argparse.Namespace) -> LaunchSpec:
     for flag, vias in _ONLY_VIA.items():
         is_replicas = flag == "max_restarts" and args.via == "slurm" and args.replicas
         is_replicas = is_replicas and args.replica is None
@@ -46,7 +46,7 @@ def job_from(args: argparse.Namespace) -> Job:
         raise ClusterError(
             f"--node-rank goes with no --hostfile, and must be below --nodes, which is {nodes}."
         )
-    job = Job(
+    job = LaunchSpec(
         script=script,
         arguments=arguments,
         is_module=args.module,
@@ -72,7 +72,7 @@ def job_from(args: argparse.Namespace) -> Job:
     return as_part_of_outer_job(job, args)
 
 
-def _with_replicas(job: Job, args: argparse.Namespace) -> Job:
+def _with_replicas(job: LaunchSpec, args: argparse.Namespace) -> LaunchSpec:
     from metaopt.cluster.seat import checked_address
 
     lighthouse = args.lighthouse and checked_address("--lighthouse", args.lighthouse)

@@ -9,7 +9,7 @@ import signal
 import sys
 
 from metaopt.errors import ClusterError
-from metaopt.launch.job import Job, new_key_line
+from metaopt.launch.job import LaunchSpec, new_key_line
 from metaopt.launch.supervision import ask, find_program, follow, noting_signals
 
 _REQUEUE_OPTIONS = ("--requeue", "--open-mode=append", "--signal=B:USR1@120")
@@ -70,7 +70,7 @@ _ENDINGS = (
 )
 
 
-def describe(job: Job) -> str:
+def describe(job: LaunchSpec) -> str:
     options = [f"--job-name={job.name}", f"--nodes={job.nodes * (job.replicas or 1)}"]
     options += [f"--ntasks-per-node={job.procs_per_node}"]
     if job.cpus_per_proc or not any(option.startswith(_CPU_OPTIONS) for option in job.options):
@@ -94,7 +94,7 @@ def describe(job: Job) -> str:
     return "\n".join([*lines, (_ELASTIC_BODY if job.replicas else _BODY).rstrip()])
 
 
-def run(job: Job) -> int:
+def run(job: LaunchSpec) -> int:
     find_program("sbatch", "Run this on a login node, or save what --dry-run prints.")
     with noting_signals() as signals:
         number = ask(["sbatch", "--parsable"], describe(job) + "\n").strip().partition(";")[0]

@@ -19,7 +19,7 @@ import threading
 import time
 import uuid
 
-from metaopt.launch.job import Job, shell_line
+from metaopt.launch.job import LaunchSpec, shell_line
 from metaopt.launch.supervision import (
     GRACE_SECONDS,
     exit_status,
@@ -35,12 +35,12 @@ _PORTS = range(15000, 30000)
 _SECONDS_TO_NOTICE = 10.0
 
 
-def describe(job: Job) -> str:
+def describe(job: LaunchSpec) -> str:
     feed = f"printenv {job_key.VARIABLE} | " if job.lighthouse else ""
     return "\n".join([*(f"{feed}{shlex.join(command)} &" for command in _commands(job)), "wait"])
 
 
-def run(job: Job) -> int:
+def run(job: LaunchSpec) -> int:
     if not all(host.is_here for host in job.hosts):
         find_program(job.ssh or "ssh", "Install it, or name its stand-in with --ssh.")
     commands = _commands(job, "--signals-from-stdin")
@@ -67,7 +67,7 @@ def take_signals_from_stdin() -> None:
 
 
 class _Nodes:
-    def __init__(self, job: Job, commands: list[list[str]]) -> None:
+    def __init__(self, job: LaunchSpec, commands: list[list[str]]) -> None:
         self._running = {
             host.name: subprocess.Popen(c, stdin=subprocess.PIPE, bufsize=0, start_new_session=True)
             for host, c in zip(job.hosts, commands, strict=True)
@@ -107,7 +107,7 @@ class _Nodes:
         return None if self._running else self._status
 
 
-def _commands(job: Job, *flags: str) -> list[list[str]]:
+def _commands(job: LaunchSpec, *flags: str) -> list[list[str]]:
     first = job.hosts[0]
     by_loopback = first.is_here and not all(host.is_here for host in job.hosts)
     shared = [

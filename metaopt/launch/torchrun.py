@@ -12,14 +12,14 @@ import uuid
 from datetime import timedelta
 
 from metaopt.errors import ClusterError
-from metaopt.launch.job import Job, shell_line
+from metaopt.launch.job import LaunchSpec, shell_line
 from metaopt.launch.orphan_reaper import reaping_orphans
 from metaopt.launch.supervision import exit_status, stop_signals
 
 DEFAULT_PORT = 29500
 
 
-def describe(job: Job) -> str:
+def describe(job: LaunchSpec) -> str:
     command = [sys.executable, "-m", "torch.distributed.run", *_arguments(job)]
     # On one host, rank 0 opens the store on loopback. torchrun would open it on every interface.
     own_store = {"TORCH_DISABLE_SHARE_RDZV_TCP_STORE": "1"}
@@ -27,7 +27,7 @@ def describe(job: Job) -> str:
     return shell_line({**job.environment, **(own_store if is_local else {})}, command)
 
 
-def run(job: Job) -> int:
+def run(job: LaunchSpec) -> int:
     from torch.distributed import DistError
     from torch.distributed import run as torchrun
     from torch.distributed.elastic.multiprocessing.api import SignalException
@@ -65,7 +65,7 @@ def run(job: Job) -> int:
     return 0
 
 
-def _arguments(job: Job, local_port: int | None = None) -> list[str]:
+def _arguments(job: LaunchSpec, local_port: int | None = None) -> list[str]:
     """`local_port` is that of a store which this process serves."""
     if job.elastic:
         rendezvous = []

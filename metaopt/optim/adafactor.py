@@ -9,7 +9,7 @@ import torch
 from torch.optim.optimizer import ParamsT
 
 from metaopt.optim.base import BatchedOptimizer, StateDtype
-from metaopt.optim.batch import Batch
+from metaopt.optim.batch import EntryBatch
 
 
 class Adafactor(BatchedOptimizer):
@@ -58,7 +58,7 @@ class Adafactor(BatchedOptimizer):
         }
         super().__init__(params, defaults)
 
-    def _update(self, batch: Batch) -> None:
+    def _update(self, batch: EntryBatch) -> None:
         group, n = batch.group, batch.step
         lr, share = float(group["lr"]), n ** group["decay_rate"]
         if group["relative_step"]:

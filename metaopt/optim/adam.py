@@ -10,7 +10,7 @@ from torch.optim.adam import adam
 from torch.optim.optimizer import ParamsT
 
 from metaopt.optim.base import BatchedOptimizer, StateDtype
-from metaopt.optim.batch import Batch
+from metaopt.optim.batch import EntryBatch
 
 
 class Adam(BatchedOptimizer):
@@ -59,7 +59,7 @@ class Adam(BatchedOptimizer):
         }
         super().__init__(params, defaults)
 
-    def _update(self, batch: Batch) -> None:
+    def _update(self, batch: EntryBatch) -> None:
         lr, decay = float(batch.group["lr"]), batch.group["weight_decay"]
         adam_step(batch, batch.weights, lr, decay, batch.group["decoupled_weight_decay"])
         torch.autograd.graph.increment_version(batch.weights)
@@ -83,7 +83,7 @@ class AdamW(Adam):
 
 
 def adam_step(
-    batch: Batch,
+    batch: EntryBatch,
     targets: list[torch.Tensor],
     lr: float,
     decay: float,

@@ -7,7 +7,7 @@ from typing import Any, Literal, TypeAlias
 
 import torch
 
-from metaopt.optim.batch import Batch, Entry, batches
+from metaopt.optim.batch import Entry, EntryBatch, batches
 
 StateDtype: TypeAlias = torch.dtype | Literal["float32", "bfloat16", "float16", "int8"] | None
 
@@ -23,7 +23,7 @@ class BatchedOptimizer(torch.optim.Optimizer):
     _one_at_a_time = False
     _state_dtypes: tuple[str, ...] = ("float32", "bfloat16", "float16")
 
-    def _update(self, batch: Batch) -> None:
+    def _update(self, batch: EntryBatch) -> None:
         raise NotImplementedError
 
     def step(self, closure: Callable[[], Any] | None = None) -> Any:

@@ -32,7 +32,7 @@ class Entry(NamedTuple):
     group: Mapping[str, Any]
 
 
-class Batch:
+class EntryBatch:
     """Entries with one group, step count, device and dtype.
 
     Its tensors are real, in at least float32, and laid out like their weights. Those that had to
@@ -98,7 +98,7 @@ class Batch:
                 state.update(kept)
 
 
-def batches(entries: Sequence[Entry], singly: bool = False) -> Iterator[Batch]:
+def batches(entries: Sequence[Entry], singly: bool = False) -> Iterator[EntryBatch]:
     """Count a step for each entry, and yield them all. A batch is finished when the next is due."""
     filling: dict[tuple[Any, ...], tuple[list[int], int]] = {}
     full, limit = [], functools.cache(batch_elements)
@@ -112,7 +112,7 @@ def batches(entries: Sequence[Entry], singly: bool = False) -> Iterator[Batch]:
             full.append(filling.pop(key)[0])
     spare = Scratch(_SPARE_BYTES)
     for indices in [*full, *(indices for indices, _ in filling.values())]:
-        batch = Batch(entries, indices, spare)
+        batch = EntryBatch(entries, indices, spare)
         yield batch
         batch.finish()
 

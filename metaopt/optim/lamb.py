@@ -12,7 +12,7 @@ from metaopt import torch_private
 from metaopt.comm.accelerator import is_accelerator
 from metaopt.optim.adam import adam_step
 from metaopt.optim.base import BatchedOptimizer, StateDtype
-from metaopt.optim.batch import Batch, Entry, batches, real
+from metaopt.optim.batch import Entry, EntryBatch, batches, real
 from metaopt.optim.norms import squared_norms
 from metaopt.optim.on_device import scale_each, to_device
 
@@ -57,7 +57,7 @@ class Lamb(BatchedOptimizer):
         }
         super().__init__(params, defaults)
 
-    def _update(self, batch: Batch) -> None:
+    def _update(self, batch: EntryBatch) -> None:
         directions, squares = _directions(batch)
         _descend(batch.weights, directions, squares, batch.group)
 
@@ -96,7 +96,7 @@ def lamb_step(
 
 
 def _directions(
-    batch: Batch, skip: torch.Tensor | None = None
+    batch: EntryBatch, skip: torch.Tensor | None = None
 ) -> tuple[list[torch.Tensor], torch.Tensor]:
     """u for each tensor, and a row with its ‖w‖² and ‖u‖²."""
     directions, device = batch.scratch(), batch.weights[0].device

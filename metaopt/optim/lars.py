@@ -8,7 +8,7 @@ from torch.optim.optimizer import ParamsT
 from metaopt import torch_private
 from metaopt.comm.accelerator import is_accelerator
 from metaopt.optim.base import BatchedOptimizer, StateDtype
-from metaopt.optim.batch import Batch
+from metaopt.optim.batch import EntryBatch
 from metaopt.optim.norms import squared_norms
 from metaopt.optim.on_device import scale_each
 
@@ -49,7 +49,7 @@ class Lars(BatchedOptimizer):
         }
         super().__init__(params, defaults)
 
-    def _update(self, batch: Batch) -> None:
+    def _update(self, batch: EntryBatch) -> None:
         group, count = batch.group, len(batch.weights)
         norms = squared_norms([*batch.weights, *batch.gradients], batch.weights[0].device).sqrt_()
         ratios = trust_ratios(
@@ -60,7 +60,7 @@ class Lars(BatchedOptimizer):
         batch_step(batch, ratios * float(group["lr"]), [group["weight_decay"]] * count)
 
 
-def batch_step(batch: Batch, rates: torch.Tensor, decays: Sequence[float]) -> None:
+def batch_step(batch: EntryBatch, rates: torch.Tensor, decays: Sequence[float]) -> None:
     """`momentum_step` on a batch."""
     foreach = is_accelerator(batch.weights[0].device)
     momentum_step(

@@ -9,7 +9,7 @@ from torch.optim.optimizer import ParamsT
 
 from metaopt.comm.accelerator import is_accelerator
 from metaopt.optim.base import BatchedOptimizer, StateDtype
-from metaopt.optim.batch import Batch
+from metaopt.optim.batch import EntryBatch
 
 _CHUNK = 2**16
 
@@ -40,7 +40,7 @@ class Lion(BatchedOptimizer):
         }
         super().__init__(params, defaults)
 
-    def _update(self, batch: Batch) -> None:
+    def _update(self, batch: EntryBatch) -> None:
         lr, decay = float(batch.group["lr"]), batch.group["weight_decay"]
         beta1, beta2 = batch.group["betas"]
         for tensors in zip(batch.weights, batch.gradients, batch.moments("exp_avg"), strict=True):

@@ -5,7 +5,7 @@ from __future__ import annotations
 from torch.optim.optimizer import ParamsT
 
 from metaopt.optim.base import BatchedOptimizer, StateDtype
-from metaopt.optim.batch import Batch
+from metaopt.optim.batch import EntryBatch
 
 
 class RMSpropTF(BatchedOptimizer):
@@ -43,7 +43,7 @@ class RMSpropTF(BatchedOptimizer):
         }
         super().__init__(params, defaults)
 
-    def _update(self, batch: Batch) -> None:
+    def _update(self, batch: EntryBatch) -> None:
         group = batch.group
         lr, alpha, momentum = float(group["lr"]), group["alpha"], group["momentum"]
         squares = batch.moments("exp_avg_sq", initial=1.0)

@@ -5,7 +5,7 @@ from __future__ import annotations
 from torch.optim.optimizer import ParamsT
 
 from metaopt.optim.base import BatchedOptimizer, StateDtype
-from metaopt.optim.batch import Batch
+from metaopt.optim.batch import EntryBatch
 
 
 class SGDW(BatchedOptimizer):
@@ -36,7 +36,7 @@ class SGDW(BatchedOptimizer):
         }
         super().__init__(params, defaults)
 
-    def _update(self, batch: Batch) -> None:
+    def _update(self, batch: EntryBatch) -> None:
         group = batch.group
         lr, momentum = float(group["lr"]), group["momentum"]
         buffers = batch.moments("momentum_buffer") if momentum else batch.gradients

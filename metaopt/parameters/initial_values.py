@@ -17,8 +17,8 @@ from metaopt.comm.agreement import agree, together
 from metaopt.comm.group import Group
 from metaopt.comm.tensors import broadcast_tensors
 from metaopt.errors import MetaoptError, StrategyWarning
+from metaopt.model.families.peft_adapters import Adapters, Derived
 from metaopt.model.names import plain_name
-from metaopt.parameters.loading.adapters import Adapters, Derived
 from metaopt.parameters.loading.files import WeightFiles
 from metaopt.parameters.loading.initialisers import bytes_of, initialise
 from metaopt.parameters.loading.stored import StoredTensor

@@ -19,7 +19,7 @@ from metaopt.topology import AXES
 _PARTS = ("weights", "gradients", "state", "buffers")
 
 
-class Batch(NamedTuple):
+class BatchShape(NamedTuple):
     """One micro-batch of one rank."""
 
     size: int
@@ -42,7 +42,7 @@ class Stage(NamedTuple):
 class Peak(NamedTuple):
     """The most bytes that a rank holds in training, and those that forward leaves for backward."""
 
-    batch: Batch
+    batch: BatchShape
     total: float
     activations: float
     stages: Sequence[Stage] = ()
@@ -54,7 +54,7 @@ class Remedy(NamedTuple):
 
     settings: Sequence[str]
     """As `metaopt launch --set` takes them."""
-    batch: Batch | None
+    batch: BatchShape | None
     needed: float
 
 

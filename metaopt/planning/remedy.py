@@ -6,10 +6,10 @@ import copy
 from collections.abc import Callable, Mapping
 from typing import Any
 
-from metaopt.planning.forecast import Batch, Forecast, Remedy
+from metaopt.planning.forecast import BatchShape, Forecast, Remedy
 from metaopt.strategy import DistributedStrategy
 
-Needed = Callable[[DistributedStrategy, Batch | None, bool], float]
+Needed = Callable[[DistributedStrategy, BatchShape | None, bool], float]
 """The bytes that a rank needs. Unless the flag is set, any size above the limit may stand in."""
 
 Changes = Mapping[str, Mapping[str, Any]]
@@ -25,7 +25,7 @@ def find_remedy(forecast: Forecast, needed: Needed) -> Remedy:
     first, stage = forecast.peak and forecast.peak.batch, plan.reducer_settings().stage
     trials = {repr(([], first)): Remedy([], first, forecast.needed)}
 
-    def attempt(changes: Changes, batch: Batch | None, exact: bool = False) -> Remedy:
+    def attempt(changes: Changes, batch: BatchShape | None, exact: bool = False) -> Remedy:
         if first and batch and batch != first:  # The window keeps its rows.
             k_steps = context.micro_batches * -(-first.size // batch.size)
             changes = {**changes, "gradient_accumulation": {"k_steps": k_steps}}
@@ -35,7 +35,7 @@ def find_remedy(forecast: Forecast, needed: Needed) -> Remedy:
             trials[key] = Remedy(settings, batch, needed(strategy, batch, exact))
         return trials[key]
 
-    def fits(changes: Changes, batch: Batch | None) -> bool:
+    def fits(changes: Changes, batch: BatchShape | None) -> bool:
         return attempt(changes, batch).needed <= context.memory
 
     changes: dict[str, Mapping[str, Any]] = {}

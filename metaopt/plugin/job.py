@@ -22,6 +22,7 @@ from metaopt.parameters.shard import Shard
 from metaopt.parameters.shard_set import ShardSet
 from metaopt.parameters.table import Param, ParameterTable
 from metaopt.reduce.gradient import Gradient, Norm
+from metaopt.reduce.packing import Packing
 from metaopt.reduce.reducer import Reducer
 from metaopt.reduce.window import Window
 from metaopt.topology import Topology
@@ -114,7 +115,7 @@ class Job:
         params = self.table.add(tensors)
         self.shards.add(params, self.reducer.admit(params))
 
-    def clear(self, packing: int) -> None:
+    def clear(self, packing: Packing | None) -> None:
         """Forget all parameters and their shards, so that they can be admitted in another way."""
         self.reducer.clear()
         self.reducer.packing = packing

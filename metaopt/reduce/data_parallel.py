@@ -26,8 +26,9 @@ from metaopt.parameters.table import Param, ParameterTable
 from metaopt.reduce.bucket import Bucket, own_sums
 from metaopt.reduce.launch_order import LaunchOrder
 from metaopt.reduce.micro_batch import Codec, MicroBatch
+from metaopt.reduce.packing import Packing
 from metaopt.reduce.reducer import Consumer, Names, Peers, Reduced, Reducer, Totals
-from metaopt.reduce.settings import ReducerSettings, bucket_bytes_for
+from metaopt.reduce.settings import ReducerSettings
 from metaopt.reduce.widening import Widening
 
 FIRST_BUCKET_BYTES = 2**20
@@ -37,8 +38,7 @@ FIRST_BUCKET_BYTES = 2**20
 class DataParallelReducer(Reducer):
     kind = "data parallel"
     stage = 0
-    packing = 2
-    """Version 1 has neither smaller buckets for small models nor alignment."""
+    packing: Packing = Packing()
 
     def __init__(
         self,
@@ -85,9 +85,9 @@ class DataParallelReducer(Reducer):
     def layout(self) -> Names:
         return self._layout_under(self.packing)
 
-    def accepts(self, layout: Names, packing: int) -> bool:
+    def accepts(self, layout: Names, packing: Packing | None) -> bool:
         if self.stage:
-            return layout == self._layout_under(packing)
+            return layout == self._layout_under(packing or self.packing)
         return sorted(itertools.chain(*layout)) == sorted(itertools.chain(*self.layout()))
 
     def clear(self) -> None:
@@ -108,7 +108,7 @@ class DataParallelReducer(Reducer):
         shards = (shard for bucket in buckets for shard in bucket.shards)
         return sorted(shards, key=lambda shard: shard.param.index)
 
-    def _layout_under(self, packing: int) -> Names:
+    def _layout_under(self, packing: Packing) -> Names:
         """The `layout` that it would have."""
         buckets = self._buckets
         if packing != self.packing:
@@ -116,18 +116,15 @@ class DataParallelReducer(Reducer):
             buckets = [b for _, params in generations for b in self._pack([*params], packing)]
         return [[param.name for param in bucket.params] for bucket in buckets]
 
-    def _pack(self, params: Sequence[Param], packing: int) -> list[Bucket]:
-        size = self._bucket_bytes
-        if is_current := packing > 1:
-            total = sum(param.numel * param.tensor.dtype.itemsize for param in params)
-            size = bucket_bytes_for(total, size, self.stage)
+    def _pack(self, params: Sequence[Param], packing: Packing) -> list[Bucket]:
+        size = packing.bucket_bytes(params, self._bucket_bytes, self.stage)
         by_peers = collections.defaultdict(list)
         for param in reversed(params):  # Backward meets them in roughly this order.
             by_peers[self.peers_of(param.placement)].append(param)
         buckets = [
             bucket
             for peers, own in by_peers.items()
-            for bucket in self._make_buckets(own, peers, size, aligned=is_current)
+            for bucket in self._make_buckets(own, peers, size, packing.aligned)
         ]
         if len(by_peers) > 1:
             buckets.sort(key=lambda bucket: -min(param.index for param in bucket.params))

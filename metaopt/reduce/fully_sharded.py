@@ -24,6 +24,7 @@ from metaopt.parameters.placement import SHARD_DIM, is_sharded, placement_of, sh
 from metaopt.parameters.table import Param, held
 from metaopt.reduce.bucket import Bucket
 from metaopt.reduce.micro_batch import MicroBatch
+from metaopt.reduce.packing import Packing
 from metaopt.reduce.reducer import Names, Peers
 from metaopt.reduce.row_bucket import OwnerBucket, RowBucket, regroup
 from metaopt.reduce.sharded import Stage2Reducer
@@ -118,7 +119,7 @@ class Stage3Reducer(Stage2Reducer):
         buckets += super()._make_buckets(whole, peers, size, aligned)
         return sorted(buckets, key=lambda bucket: -min(param.index for param in bucket.params))
 
-    def accepts(self, layout: Names, packing: int) -> bool:
+    def accepts(self, layout: Names, packing: Packing | None) -> bool:
         """Rows fit whichever buckets they were saved in."""
 
         def essence(layout: Names) -> tuple[set[str], list[list[str]]]:
@@ -126,7 +127,7 @@ class Stage3Reducer(Stage2Reducer):
             others = sorted(names for names in layout if not rows.issuperset(names))
             return set(itertools.chain(*layout)), others
 
-        return essence(layout) == essence(self._layout_under(packing))
+        return essence(layout) == essence(self._layout_under(packing or self.packing))
 
     def load_state_dict(self, state: list[Any], layout: Names) -> None:
         if layout != self.layout():

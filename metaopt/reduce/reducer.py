@@ -20,6 +20,7 @@ from metaopt.parameters.shard import Shard
 from metaopt.parameters.table import Param, ParameterTable
 from metaopt.reduce import guard
 from metaopt.reduce.micro_batch import Compression, MicroBatch
+from metaopt.reduce.packing import Packing
 
 Names = list[list[str]]
 
@@ -81,8 +82,8 @@ class Reducer(abc.ABC):
     """Whether parameters may join after the first generation."""
     uses_shared_groups = False
     """Whether its collectives in backward can't be told from the user's."""
-    packing = 1
-    """The version of the rule that puts parameters in buckets, and so decides a rank's shards."""
+    packing: Packing | None = None
+    """How it fills its buckets, if it has any."""
     batch: MicroBatch
 
     def __init__(self, table: ParameterTable, masters: MasterWeights, group: Group) -> None:
@@ -132,7 +133,7 @@ class Reducer(abc.ABC):
         """The names of the parameters, grouped as they are stored."""
         return [[param.name for param in self.params]]
 
-    def accepts(self, layout: Names, packing: int) -> bool:
+    def accepts(self, layout: Names, packing: Packing | None) -> bool:
         """Whether a rank's own state, saved with that `layout`, fits under that `packing`."""
         return layout == self.layout()
 

@@ -16,6 +16,7 @@ import torch
 
 from metaopt.comm.crossing import Crossing
 from metaopt.comm.group import Group
+from metaopt.optim.norms import widened
 from metaopt.reduce.custom_functions import weighting_custom_functions
 
 ALMOST_NOTHING = 2.0**-50
@@ -57,7 +58,7 @@ class Weighting:
         """What backward starts from."""
         if self.factor == 1:
             return loss
-        return loss.to(torch.promote_types(loss.dtype, torch.float32)) * self.factor
+        return loss.to(widened(loss.dtype)) * self.factor
 
     @property
     def counts(self) -> bool:

@@ -1,25 +1,17 @@
-"""The micro-batches of one update: their weights, their faults, and the exchange that ends them.
-
-No fact that only one rank knows ever decides a collective. When the window closes, one small
-all-reduce shares the weight, which parameters were used, what the reducer still has to send, and
-whether anything went wrong or drifted apart.
-"""
+"""The micro-batches of one update: their weights, their faults, and how they are closed."""
 
 from __future__ import annotations
 
 import contextlib
 import functools
-import itertools
 import math
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import replace
 from typing import Any
 
-import numpy as np
 import torch
 import torch.distributed as dist
 
-from metaopt import torch_private
 from metaopt.comm.accelerator import is_accelerator
 from metaopt.comm.agreement import agree
 from metaopt.comm.group import Group
@@ -31,6 +23,7 @@ from metaopt.parameters.shard_set import ShardSet
 from metaopt.parameters.table import Param
 from metaopt.reduce.across_replicas import Meet, mean_of_replicas
 from metaopt.reduce.carried import Carried
+from metaopt.reduce.census import Census, has_user_hooks, loss_terms
 from metaopt.reduce.copies import unify_copies
 from metaopt.reduce.gradient import Gradient
 from metaopt.reduce.guard import GradGuard
@@ -42,9 +35,6 @@ from metaopt.reduce.weighting import Weighting, largest_weight
 from metaopt.topology import MODEL_AXES, Topology
 
 Update = Callable[[Gradient | None], None]
-
-_SAME_LOSS = 1e-3
-"""Ranks that read one batch may differ by this share of its loss, as GPU kernels can."""
 
 
 class Window:
@@ -252,40 +242,31 @@ class Window:
         """Collective. The replica's totals, and whether all is known to be well."""
         if self.group.size == 1 and len(self._agreed) != len(self._table.params):
             self.accept_parameters()
-        params, is_real = self._agreed, self.group.has_real_peers
-        pending = self._reducer.pending()
-        own = [
+        own = Census(
             self._own_term_of_weight(),
-            self._fault is not None or len(params) != len(self._table.params),
+            self._fault is not None or len(self._agreed) != len(self._table.params),
             signed_sum(self.drift.facts_of_window(self.closed)),
-            *self._loss_terms(),
-            any(map(_has_user_hooks, self._table.optimizers)),
+            *loss_terms(self.losses, self._same_batch, self.group.size),
+            any(map(has_user_hooks, self._table.optimizers)),
             self._unweighted.were_seen,
             saved_shares.take_note(),
-            *map(self.used.__contains__, params),
-            *map(pending.__contains__, params),
-        ]
-        vector = self.group.all_reduce(torch.from_numpy(np.array(own, dtype=np.float64)))
-        weight, doubts, drift, loss_gap, loss_size, hooks, unweighted, savers, *flags = (
-            vector.tolist()
         )
-        self.has_step_hooks = hooks > 0
-        if not is_real:
-            drift = loss_gap = unweighted = savers = 0.0
-        if 0 < savers < self.group.size:
+        total, used, pending = own.total(
+            self.group, self._agreed, self.used, self._reducer.pending()
+        )
+        self.has_step_hooks, is_sound = total.step_hooks > 0, not (total.doubts or total.drift)
+        if 0 < total.savers < self.group.size:
             raise MetaoptError(saved_shares.PROBLEM)
-        if unweighted:
+        if total.unweighted:
             self._unweighted.require_equal_weights(self.group)
-        if abs(loss_gap) > _SAME_LOSS * loss_size and not (doubts or drift):
+        if total.losses_differ and is_sound:
             raise ClusterError(
                 "Ranks that must read the same batch had different losses or weights, so the "
                 "window is dropped. Split the data by optimizer.topology.data_rank, as "
                 "cluster.sampler does."
             )
-        used = set(itertools.compress(params, flags))
-        pending = set(itertools.compress(params, flags[len(params) :]))
-        totals = Totals(weight, used, pending, self.factor / self._loss_scale, compression)
-        return totals, not (doubts or drift)
+        factor = self.factor / self._loss_scale
+        return Totals(total.weight, used, pending, factor, compression), is_sound
 
     def _own_term_of_weight(self) -> float:
         """The gradient is the mean of those along the context axis, so each of them counts."""
@@ -303,14 +284,6 @@ class Window:
         factor = totals.factor * self._loss_scale * self._topology.size("context") / totals.weight
         reduced = self._carried.added_to(reduced, self._shards, factor)
         return replace(totals, used=used.union(totals.used)), reduced
-
-    def _loss_terms(self) -> tuple[float, float]:
-        """Summed over ranks that read the same batch, the first is 0. The second is its scale."""
-        group = self._same_batch
-        if group.size == 1:
-            return 0.0, 0.0
-        total = sum(weight * (1.0 if x is None else x.item()) for x, weight in self.losses)
-        return total * (1 if group.rank else 1 - group.size), abs(total) / self.group.size
 
     def _audit(self) -> None:
         """Collective. Raise on all ranks unless they are free of faults and hold the same model."""
@@ -359,11 +332,10 @@ class Window:
     def sum_so_far(self) -> Carried:
         """Collective. The open window's sum over the replica's ranks. The window stays as it is."""
         self._audit()
-        params, pending = self._table.params, self._reducer.pending()
-        own = [self._own_term_of_weight(), *(p in s for s in (self.used, pending) for p in params)]
-        weight, *flags = self.group.all_reduce(torch.from_numpy(np.array(own, float))).tolist()
-        used, pending = (set(itertools.compress(params, flags[i:])) for i in (0, len(params)))
-        totals = Totals(weight, used, pending, 1 / self._loss_scale, Compression())
+        total, used, pending = Census(self._own_term_of_weight()).total(
+            self.group, self._table.params, self.used, self._reducer.pending()
+        )
+        totals = Totals(total.weight, used, pending, 1 / self._loss_scale, Compression())
         totals, sums = self._with_carried_weight(totals), {}
         weight = totals.weight / self._topology.size("context")
 
@@ -410,8 +382,3 @@ class Window:
             self._loss_scale = state["scale"]
             self.used = {param for param in self._table.params if param.name in used}
             self._reducer.load_state_dict(state["sum"], layout)
-
-
-def _has_user_hooks(optimizer: torch.optim.Optimizer) -> bool:
-    modules = (str(getattr(hook, "__module__", "")) for hook in torch_private.step_hooks(optimizer))
-    return not all(module.startswith("metaopt.") for module in modules)

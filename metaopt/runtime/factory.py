@@ -17,6 +17,7 @@ from torch import nn
 from torch.optim import Optimizer
 
 from metaopt.errors import MetaoptError
+from metaopt.model.families.transformers_weights import class_and_config
 from metaopt.options.config_file import read_text
 from metaopt.options.typed import suggest
 from metaopt.runtime import preflight
@@ -71,20 +72,10 @@ def _from_config(source: str) -> Callable[[], nn.Module]:
     """What builds the class that the config names, in float32. No weight is read."""
     forms = "package.module:factory, or a Hugging Face name, folder or config.json"
     try:
-        import transformers
-
+        values = None
         if (path := Path(source).expanduser()).exists():
             values = json.loads(read_text(path / "config.json" if path.is_dir() else path))
-            config = transformers.CONFIG_MAPPING[values["model_type"]].from_dict(values)
-        else:
-            config = transformers.AutoConfig.from_pretrained(source, trust_remote_code=False)
-        names = [name for name in config.architectures or () if hasattr(transformers, name)]
-        kind: Any = (
-            getattr(transformers, names[0])
-            if names
-            else transformers.MODEL_FOR_CAUSAL_LM_MAPPING.get(type(config), None)
-            or transformers.MODEL_MAPPING[type(config)]
-        )
+        kind, config = class_and_config(source, values)
     except KeyError as error:
         raise MetaoptError(
             f"{source} has no model_type that transformers knows ({error}). For a model with code "

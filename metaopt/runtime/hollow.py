@@ -16,11 +16,11 @@ import weakref
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Any
-from unittest import mock
 
 import torch
 
 from metaopt import torch_private
+from metaopt.runtime.replaced import replaced
 
 _SMALL = 2**12
 """A floating-point tensor of more elements is hollow."""
@@ -87,7 +87,7 @@ class HollowMemory(torch_private.TorchDispatchMode):
             return storage
 
         # Resizing a storage is no operation, so the mode would not see it.
-        with mock.patch.object(torch.UntypedStorage, "resize_", resize_and_count), self:
+        with replaced(torch.UntypedStorage, resize_=resize_and_count), self:
             yield
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:

@@ -8,7 +8,6 @@ import gc
 import warnings
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
-from unittest import mock
 
 import torch
 import torch.distributed as dist
@@ -22,16 +21,17 @@ from metaopt.comm.meter import meter
 from metaopt.errors import MetaoptError
 from metaopt.options.environment import overridden
 from metaopt.parameters.placement import stored_values
-from metaopt.planning.forecast import Batch, Forecast, Peak, Stage
+from metaopt.planning.forecast import BatchShape, Forecast, Peak, Stage
 from metaopt.runtime.compose import compose
 from metaopt.runtime.hollow import HollowMemory
 from metaopt.runtime.optimizer import driver_of
+from metaopt.runtime.replaced import replaced
 from metaopt.runtime.sample_batch import sample_batch
 
 Build = Callable[[], tuple[nn.Module, Sequence[Optimizer]]]
 
 
-def rehearse_peak(build: Build, forecast: Forecast, batch: Batch) -> Peak:
+def rehearse_peak(build: Build, forecast: Forecast, batch: BatchShape) -> Peak:
     """Train what `build` makes on the CPU for two windows, as rank 0 and as its whole pipeline."""
     ranks = forecast.plan.innermost().grid.partition("pipeline")[0]
     stages = [_rehearse(build, forecast, batch, rank) for rank in ranks]
@@ -39,7 +39,7 @@ def rehearse_peak(build: Build, forecast: Forecast, batch: Batch) -> Peak:
     return Peak(batch, fullest.peak, fullest.activations, stages if len(stages) > 1 else ())
 
 
-def _rehearse(build: Build, forecast: Forecast, batch: Batch, rank: int) -> Stage:
+def _rehearse(build: Build, forecast: Forecast, batch: BatchShape, rank: int) -> Stage:
     context, memory = forecast.plan.innermost(), HollowMemory()
     on_gpu = context.device_type == "cuda"
     with contextlib.ExitStack() as stack:
@@ -58,7 +58,7 @@ def _rehearse(build: Build, forecast: Forecast, batch: Batch, rank: int) -> Stag
     return stage._replace(peak=stage.peak - is_offloaded * forecast.footprint.optimizer_state)
 
 
-def _train(build: Build, forecast: Forecast, batch: Batch, memory: HollowMemory) -> Stage:
+def _train(build: Build, forecast: Forecast, batch: BatchShape, memory: HollowMemory) -> Stage:
     context, strategy = forecast.plan.innermost(), copy.deepcopy(forecast.plan.strategy)
     strategy.auto, strategy.engine = False, "native"
     strategy.sharding_configs = {"offload": False}
@@ -80,7 +80,7 @@ def _train(build: Build, forecast: Forecast, batch: Batch, memory: HollowMemory)
         held.append(memory.held)
         begin(micro_batch)
 
-    with mock.patch.object(reducer, "begin", note_start_of_backward):
+    with replaced(reducer, begin=note_start_of_backward):
         for _window in range(2):  # The optimizer makes its state in the first.
             sent = [meter.bytes_sent]
             for _ in range(min(context.micro_batches, 2)):
@@ -121,4 +121,4 @@ def _gpu_kernels() -> contextlib.AbstractContextManager[Any]:
         # Its mask has one byte for each element.
         return torch.native_dropout(input, p, True)[0] if training and p else input
 
-    return mock.patch.multiple(F, scaled_dot_product_attention=fused_attention, dropout=dropout)
+    return replaced(F, scaled_dot_product_attention=fused_attention, dropout=dropout)

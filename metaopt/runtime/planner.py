@@ -10,7 +10,7 @@ from torch import nn
 from torch.optim import Optimizer
 
 from metaopt.errors import MetaoptError, StrategyError
-from metaopt.planning.forecast import Batch, Forecast, forecast
+from metaopt.planning.forecast import BatchShape, Forecast, forecast
 from metaopt.planning.remedy import find_remedy
 from metaopt.runtime import factory
 from metaopt.runtime.peak import rehearse_peak
@@ -36,13 +36,13 @@ class Planner:
             raise MetaoptError(f"{source} returns an optimizer. Leave out --optimizer.")
         self._names = [optimizer or "AdamW"] if optimizer or self._own else ["AdamW", "SGD"]
 
-    def answer(self, strategy: DistributedStrategy, batch: Batch | None) -> Forecast:
+    def answer(self, strategy: DistributedStrategy, batch: BatchShape | None) -> Forecast:
         name, found = self._choose_optimizer(strategy)
         found = self._with_peak(found, name, batch)
         if not 0 < self._memory < found.needed:
             return found
 
-        def needed(trial: DistributedStrategy, batch: Batch | None, exact: bool) -> float:
+        def needed(trial: DistributedStrategy, batch: BatchShape | None, exact: bool) -> float:
             try:
                 other = self._forecast(trial, name)
             except StrategyError:
@@ -74,7 +74,7 @@ class Planner:
             memory=self._memory,
         )
 
-    def _with_peak(self, found: Forecast, name: str, batch: Batch | None) -> Forecast:
+    def _with_peak(self, found: Forecast, name: str, batch: BatchShape | None) -> Forecast:
         def build() -> tuple[nn.Module, list[Optimizer]]:
             model, own = factory.build(self._source, "cpu")
             return model, own or [factory.optimizer_named(name, model)]

@@ -20,8 +20,10 @@ from metaopt.comm.layout import flat_view
 from metaopt.parameters.shard import Piece
 from metaopt.plugin.base import MetaOptimizer
 from metaopt.plugin.job import Job
+from metaopt.reduce.packing import Packing
 from metaopt.reduce.reducer import Names
 from metaopt.runtime.scheduler import WrappedScheduler
+from metaopt.runtime.stored_packings import PACKINGS, UNNAMED, version_of
 
 SCHEDULERS = "schedulers"
 TRACKED = "tracked/"
@@ -129,7 +131,7 @@ class RunState:
             "engine": job.reducer.kind,
             "number of shards": job.shards.count,
             "split": [[p.name, *split] for p in job.table.params if (split := p.placement.split)],
-            "packing": job.reducer.packing,
+            "packing": version_of(job.reducer.packing),
             "layout": job.reducer.layout(),
         }
 
@@ -139,17 +141,18 @@ class RunState:
         Another packing does not, since a load takes it over.
         """
         packing, accepts = self.packing_for(place), self.job.reducer.accepts
-        here = self.place() | {"packing": packing}
+        here = self.place() | {"packing": version_of(packing)}
         for key, value in ({"split": [], **place} if place else {}).items():
             if not (accepts(value, packing) if key == "layout" else value == here[key]):
                 return key
         return None
 
-    def packing_for(self, place: Mapping[str, Any]) -> int:
+    def packing_for(self, place: Mapping[str, Any]) -> Packing | None:
         """The one that gives this rank the shards of a saved `place`."""
         reducer = self.job.reducer
-        is_same_engine = place.get("engine") == reducer.kind
-        return place.get("packing", 1) if is_same_engine else reducer.packing
+        if reducer.packing is None or place.get("engine") != reducer.kind:
+            return reducer.packing
+        return PACKINGS.get(place.get("packing", UNNAMED), reducer.packing)
 
     def pieces(self) -> Iterator[tuple[str, Piece]]:
         """The members' items of the scope `ELEMENTS`, each with its kind in a checkpoint."""

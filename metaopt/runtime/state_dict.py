@@ -20,6 +20,7 @@ from metaopt.model.names import names_in, plain_name
 from metaopt.parameters.drift import require_agreement, weight_facts
 from metaopt.parameters.link import links_of, precise_weights
 from metaopt.parameters.placement import gathered, inner_tensors, placement_of
+from metaopt.reduce.packing import Packing
 from metaopt.runtime.mean_of_ranks import average_over_replicas, mean_buffers
 from metaopt.runtime.optimizer_state import load_into
 from metaopt.runtime.state import Owner, RunState
@@ -162,7 +163,7 @@ def unpack(packed: Mapping[str, Any], run: RunState) -> None:
             item.load(saved[key])
 
 
-def _repack(run: RunState, packing: int) -> None:
+def _repack(run: RunState, packing: Packing | None) -> None:
     job, params = run.job, run.job.table.params
     job.clear(packing)
     for _, generation in itertools.groupby(params, lambda param: param.generation):

@@ -8,6 +8,7 @@ from torch import nn
 
 import metaopt
 from metaopt.reduce.data_parallel import DataParallelReducer
+from metaopt.runtime.stored_packings import FirstPacking
 from tests.axes.jobs import muon
 from tests.support import jobs
 from tests.support.jobs import Job, accumulate, toggle
@@ -32,9 +33,9 @@ def job_with(fields, optimizer=jobs.adamw):
 
 def as_released(cluster, job):
     """A run in the middle of its third window."""
-    with mock.patch.object(DataParallelReducer, "packing", 1):
+    with mock.patch.object(DataParallelReducer, "packing", FirstPacking()):
         run = jobs.compose(cluster, job)
-    run[1]._job.reducer.packing = 1
+    run[1]._job.reducer.packing = FirstPacking()
     jobs.train(cluster, job, *run, range(5))
     return run
 

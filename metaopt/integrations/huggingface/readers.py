@@ -6,7 +6,6 @@ import dataclasses
 import functools
 from collections.abc import Callable, Sequence
 from typing import Any
-from unittest import mock
 
 import torch
 from accelerate.utils import recursively_apply  # type: ignore[import-untyped]
@@ -14,6 +13,7 @@ from torch import nn
 
 from metaopt.errors import StrategyError
 from metaopt.plugin import Context, registry
+from metaopt.runtime.replaced import replaced
 from metaopt.strategy import DistributedStrategy
 from metaopt.topology import Grid
 
@@ -52,7 +52,7 @@ def follow_grid(accelerator: Any, args: Any, grid: Grid, rank: int) -> None:
 
     def prepare_data_loader(*args: Any, **kwargs: Any) -> Any:
         place = {"num_processes": len(readers), "process_index": grid.data_rank(rank)}
-        with mock.patch.dict(vars(accelerator.state), place):
+        with replaced(accelerator.state, **place):
             return prepare(*args, **kwargs)
 
     def of_readers(rows: torch.Tensor) -> torch.Tensor:
@@ -67,7 +67,7 @@ def without_gathering(accelerator: Any, call: Callable[..., Any]) -> Callable[..
 
     @functools.wraps(call)
     def alone(*args: Any) -> Any:
-        with mock.patch.object(accelerator, "gather", lambda tensors: tensors):
+        with replaced(accelerator, gather=lambda tensors: tensors):
             return call(*args)
 
     return alone

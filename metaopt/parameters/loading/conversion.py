@@ -3,25 +3,19 @@
 from __future__ import annotations
 
 import collections
-import copy
 import functools
 import re
 import statistics
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
-from types import SimpleNamespace
 from typing import Any
 
 import torch
-from transformers import core_model_loading as loading
-from transformers.conversion_mapping import get_model_conversion_mapping
 
 from metaopt.errors import CheckpointError
+from metaopt.model.families.transformers_conversions import Conversions
 from metaopt.parameters.loading.stored import ComputedOrigin, StoredTensor
-
-_REARRANGING = {"Chunk", "Concatenate", "MergeModulelist", "Split", "Transpose"}
-"""The operations that a `StoredTensor` can follow. Any other needs its inputs whole."""
 
 
 def convert(
@@ -31,24 +25,20 @@ def convert(
 
     `wanted` is the model's state without adapters.
     """
-    transforms = get_model_conversion_mapping(model)
-    renamings = [each for each in transforms if isinstance(each, loading.WeightRenaming)]
-    converters = [each for each in transforms if isinstance(each, loading.WeightConverter)]
-    converter_of = {pattern: each for each in converters for pattern in each.source_patterns}
     blank = {name: torch.empty(t.shape, dtype=t.dtype, device="meta") for name, t in wanted.items()}
-    prefix = model.base_model_prefix
+    rules = Conversions(model, blank)
 
     found: dict[str, StoredTensor] = {}
     conversions: dict[str, _Conversion] = {}
     unused = []
-    for key in sorted(stored, key=loading.dot_natural_key):  # Experts join in this order.
-        name, pattern = loading.rename_source_key(key, renamings, converters, prefix, blank)
+    for key in rules.in_order(stored):
+        name, pattern = rules.rename(key)
         if name not in blank and key in blank:
             name, pattern = key, None
         if name in blank and pattern is None:
             found.setdefault(name, stored[key])
         elif name in blank and pattern is not None:
-            new = _Conversion(converter_of[pattern], name, model.config, blank)
+            new = _Conversion(rules, name, blank)
             conversions.setdefault(name, new).inputs.append((key, pattern, stored[key]))
         else:
             unused.append(key)
@@ -59,8 +49,7 @@ def convert(
             raise CheckpointError(
                 f"{path} does not make up {name}: {error}. {conversion.diagnosis()}"
             ) from None
-    # As `from_pretrained` does, so that `save_pretrained` writes the keys that were read.
-    model._weight_conversions = [each for each in transforms if each.was_used()]
+    rules.note_used()
     return found, unused
 
 
@@ -68,10 +57,9 @@ def convert(
 class _Conversion:
     """One use of a converter, such as fusing the experts of one layer."""
 
-    converter: Any
+    rules: Conversions
     name: str
     """Of its first output."""
-    config: Any
     blank: Mapping[str, torch.Tensor]
     inputs: list[tuple[str, str, StoredTensor]] = field(default_factory=list)
     """Each with its key, and the converter's pattern that matched it."""
@@ -102,7 +90,7 @@ class _Conversion:
         return f"It is made from {key}, in shape {tuple(stored.shape)}, and the like."
 
     def _stored_outputs(self) -> dict[str, StoredTensor]:
-        if {type(operation).__name__ for operation in self.converter.operations} <= _REARRANGING:
+        if self.rules.only_rearranges(self.inputs[0][1]):  # A `StoredTensor` can follow that.
             return self._run(lambda stored: stored)
         views = self._run(lambda stored: torch.empty(stored.shape, device="meta"))
         return {
@@ -117,10 +105,4 @@ class _Conversion:
         return self._run(lambda stored: stored.read().to(self.blank[self.name].dtype))[name]
 
     def _run(self, prepare: Callable[[StoredTensor], Any]) -> dict[str, Any]:
-        converter = copy.deepcopy(self.converter)
-        for key, pattern, stored in self.inputs:
-            converter.add_tensor(self.name, key, pattern, prepare(stored))
-        # Operations ask the model for shapes, by names that an adapter may have changed.
-        model = SimpleNamespace(get_parameter=self.blank.__getitem__, config=self.config)
-        outputs = converter.convert(self.name, model=model, config=self.config)
-        return {name: out[0] if isinstance(out, list) else out for name, out in outputs.items()}
+        return self.rules.run(self.name, self.inputs, prepare)

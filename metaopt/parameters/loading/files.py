@@ -14,8 +14,8 @@ from torch.optim import Optimizer
 
 from metaopt.errors import CheckpointError
 from metaopt.model.blocks import is_ordinary
+from metaopt.model.families.peft_adapters import Adapters
 from metaopt.parameters.loading import formats, saved_adapter
-from metaopt.parameters.loading.adapters import Adapters
 from metaopt.parameters.loading.hub import ADAPTER_NAMES, locate
 from metaopt.parameters.loading.initialisers import bytes_of
 from metaopt.parameters.loading.pretrained import Pretrained, state_of

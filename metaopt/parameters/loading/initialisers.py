@@ -12,7 +12,8 @@ from torch import nn
 from metaopt import torch_private
 from metaopt.comm.layout import flat_view
 from metaopt.errors import MetaoptError
-from metaopt.parameters.loading.adapters import Adapters
+from metaopt.model.families.peft_adapters import Adapters
+from metaopt.model.families.transformers_weights import INITIALISER
 
 Wholes = Mapping[torch.Tensor, torch.Tensor]
 """For each of the model's tensors, a plain one of its whole shape that takes its values."""
@@ -72,7 +73,7 @@ def _standing_in(model: nn.Module, wholes: Wholes) -> Iterator[set[nn.Module]]:
 
 def _run_initialisers(module: nn.Module, holders: set[nn.Module], owner: Any) -> bool:
     """`owner` is the nearest Hugging Face model. Returns whether `module` holds a blank."""
-    owner = module if _has_own(module, "_init_weights") else owner
+    owner = module if _has_own(module, INITIALISER) else owner
     below = [_run_initialisers(child, holders, owner) for child in module.children()]
     if not (module in holders or any(below)):
         return False
@@ -80,7 +81,7 @@ def _run_initialisers(module: nn.Module, holders: set[nn.Module], owner: Any) ->
         if _has_own(module, name) and callable(initialiser := getattr(module, name)):
             initialiser()
     if owner is not None:
-        owner._init_weights(module)
+        getattr(owner, INITIALISER)(module)
     return True
 
 

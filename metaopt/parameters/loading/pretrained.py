@@ -14,8 +14,10 @@ from torch import nn
 from torch.optim import Optimizer
 
 from metaopt.errors import CheckpointError, StrategyWarning
+from metaopt.model.families import transformers_weights
+from metaopt.model.families.peft_adapters import Adapters, base_name
 from metaopt.model.names import plain_name
-from metaopt.parameters.loading.adapters import Adapters, base_name
+from metaopt.parameters.loading.conversion import convert
 from metaopt.parameters.loading.formats import read_json
 from metaopt.parameters.loading.stored import StoredTensor
 from metaopt.parameters.placement import replace_local
@@ -54,16 +56,12 @@ class Pretrained:
         model: Any = getattr(outer, "_orig_mod", outer)
         if hasattr(type(model), "get_base_model"):
             model = getattr(model.get_base_model(), "_orig_mod", model.get_base_model())
-        bases = {(base.__module__, base.__name__) for base in type(model).__mro__}
-        is_one = ("transformers.modeling_utils", "PreTrainedModel") in bases
-        return cls(outer, model, adapters) if is_one else None
+        return cls(outer, model, adapters) if transformers_weights.is_pretrained(model) else None
 
     def sources(
         self, stored: Mapping[str, StoredTensor], path: Path
     ) -> tuple[dict[str, StoredTensor], list[str]]:
         """Where each tensor's values are, if they are there, and the keys that have no place."""
-        from metaopt.parameters.loading.conversion import convert  # It imports transformers.
-
         if _saved_config(path).get("quantization_config"):
             raise CheckpointError(
                 f"{path} holds quantised weights, which only from_pretrained can read. Load the "
@@ -77,13 +75,13 @@ class Pretrained:
             for name, other in (pair, pair[::-1]):
                 if other in sources:
                     sources.setdefault(name, sources[other])
-        harmless = [_NO_LONGER_STORED, *(self.model._keys_to_ignore_on_load_unexpected or ())]
+        harmless = [_NO_LONGER_STORED, *transformers_weights.keys_that_may_be_unused(self.model)]
         return sources, [key for key in unused if not any(re.search(p, key) for p in harmless)]
 
     def may_be_new(self, missing: Collection[str], path: Path) -> set[str]:
         """Those that a checkpoint need not have: a head that it was not saved with."""
         model = self.model
-        patterns = [_MAY_BE_NEW_IN_BODY, *(model._keys_to_ignore_on_load_missing or ())]
+        patterns = [_MAY_BE_NEW_IN_BODY, *transformers_weights.keys_that_may_be_missing(model)]
         lacking = {own for own, name in self._names.items() if name in missing}
         new = {own for own in lacking if any(re.search(pattern, own) for pattern in patterns)}
         body = "" if model.base_model is model else f"{model.base_model_prefix}."
@@ -120,7 +118,7 @@ class Pretrained:
 
     def match_dtypes(self) -> None:
         """Some classes keep modules in float32, which only `from_pretrained` sees to."""
-        for pattern, dtype in self.model._get_dtype_plan(self.model.dtype).items():
+        for pattern, dtype in transformers_weights.dtype_plan(self.model).items():
             names = {n for own, n in self._names.items() if re.search(_regex(pattern), own)}
             names |= {name for name, original in self._copies.items() if original in names}
             for tensor in map(self._tensor, names):

@@ -11,8 +11,9 @@ from typing import Any
 import torch
 
 from metaopt.errors import CheckpointError
+from metaopt.model.families import peft_weights
+from metaopt.model.families.peft_adapters import Adapters, base_name
 from metaopt.parameters.loading import formats
-from metaopt.parameters.loading.adapters import Adapters, base_name
 from metaopt.parameters.loading.hub import ADAPTER_NAMES, locate
 from metaopt.parameters.loading.pretrained import state_of
 from metaopt.parameters.loading.stored import ComputedOrigin, StoredTensor
@@ -47,13 +48,12 @@ def adapter_sources(
             f"{folder} holds a PEFT adapter. Wrap the model with get_peft_model and that "
             "adapter's config, or pass the base model as weights=."
         )
-    import peft
 
     model = getattr(model, "_orig_mod", model)
     state = state_of(model)
     names = {tensor: name for name, tensor in state.items()}
-    saved = peft.get_peft_model_state_dict(
-        model, dict(state), model.active_adapter, save_embedding_layers=False
+    saved = peft_weights.saved_tensors(
+        model, model.active_adapter, dict(state), save_embedding_layers=False
     )
     name_of = {name: name for name in state} | {key: names[t] for key, t in saved.items()}
     if differing := sorted(saved.keys() - stored.keys() | stored.keys() - name_of.keys()):
@@ -70,16 +70,13 @@ def merged_sources(
 ) -> dict[str, StoredTensor]:
     """For a model with no adapter: those of its tensors that the saved one changes, as changed."""
     config = _saved_config(folder)
-    import peft
 
     if config.peft_type != "LORA" or not hasattr(model, "config"):
         raise CheckpointError(
             f"{folder} holds an adapter beside its base, and only LoRA can be merged into that. "
             "Wrap the model with get_peft_model and the adapter's config."
         )
-    config.base_model_name_or_path = None  # Or PEFT warns that the twin has another.
-    with torch.device("meta"):
-        wrapped = peft.get_peft_model(type(model)(copy.deepcopy(model.config)), config)
+    wrapped = peft_weights.twin_with_adapter(model, config)
     twin, prefix = wrapped.get_base_model(), "base_model.model."
     trained = adapter_sources(folder, stored, wrapped)
     trained = {name.removeprefix(prefix): tensor for name, tensor in trained.items()}
@@ -107,9 +104,7 @@ def _merge(layer: Any, parts: Mapping[str, Any], key: str) -> Any:
 def _saved_config(folder: Path) -> Any:
     formats.read_json(path := folder / ADAPTER_NAMES[0])
     try:
-        import peft
-
-        config: Any = peft.PeftConfig.from_pretrained(str(folder))
+        config = peft_weights.read_config(folder)
     except (ImportError, ValueError, TypeError, KeyError) as error:
         raise CheckpointError(f"{path} can't be read by PEFT: {error!r:.300}") from None
     if (start := getattr(config, "init_lora_weights", True)) not in _LEAVE_THE_BASE:

@@ -64,14 +64,14 @@ class ComputedOrigin:
         out.copy_(whole.as_strided(view.shape, view.stride(), view.storage_offset()))
 
 
-class Piece(NamedTuple):
+class Tile(NamedTuple):
     origin: Origin
     view: torch.Tensor
     """On the meta device. Its strides and offset say which of the origin's elements it has."""
     corner: tuple[int, ...]
     """The index of its first element in the tensor of which it is a piece."""
 
-    def moved(self, dim: int, by: int) -> Piece:
+    def moved(self, dim: int, by: int) -> Tile:
         corner = list(self.corner)
         corner[dim] += by
         return self._replace(corner=tuple(corner))
@@ -86,11 +86,11 @@ class StoredTensor:
 
     shape: torch.Size
     dtype: torch.dtype
-    pieces: Sequence[Piece]
+    pieces: Sequence[Tile]
 
     @classmethod
     def of(cls, origin: Origin, view: torch.Tensor) -> StoredTensor:
-        return cls(view.shape, view.dtype, [Piece(origin, view, (0,) * view.ndim)])
+        return cls(view.shape, view.dtype, [Tile(origin, view, (0,) * view.ndim)])
 
     def read(self) -> torch.Tensor:
         return self.read_into(torch.empty(self.shape, dtype=self.dtype, device="cpu"))
@@ -137,7 +137,7 @@ class StoredTensor:
         order = list(range(len(self.shape)))
         order[dim0], order[dim1] = order[dim1], order[dim0]
         pieces = [
-            Piece(origin, view.permute(order), tuple(corner[dim] for dim in order))
+            Tile(origin, view.permute(order), tuple(corner[dim] for dim in order))
             for origin, view, corner in self.pieces
         ]
         return StoredTensor(torch.Size(self.shape[dim] for dim in order), self.dtype, pieces)
@@ -145,7 +145,7 @@ class StoredTensor:
     def unsqueeze(self, dim: int) -> StoredTensor:
         dim %= len(self.shape) + 1
         pieces = [
-            Piece(origin, view.unsqueeze(dim), (*corner[:dim], 0, *corner[dim:]))
+            Tile(origin, view.unsqueeze(dim), (*corner[:dim], 0, *corner[dim:]))
             for origin, view, corner in self.pieces
         ]
         shape = torch.Size([*self.shape[:dim], 1, *self.shape[dim:]])
