@@ -125,7 +125,7 @@ def owned_by(
     for key, (placement, _) in parts.items():
         count = shards or placement.shards
         if shards and placement.split_axis == "expert":
-            count = topology._grid.expert_degree(shards)
+            count = topology.grid.expert_degree(shards)
         if not placement.is_remote:
             alike[placement.split_axis, placement.home is None, count].append(key)
     owned = []

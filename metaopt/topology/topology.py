@@ -30,7 +30,6 @@ class Topology:
         """Collective. With `replica`, the whole grid is the replica of that number, of so many."""
         self._replica = replica
         self.grid, self.process_groups, self._device = grid, groups, device
-        self._grid = grid
         axes = dict.fromkeys(AXES + EXPERT_AXES)
         self._ranks = {axis: grid.coordinate(groups.everyone.rank, axis) for axis in axes}
         self._data_rank = grid.data_rank(groups.everyone.rank)

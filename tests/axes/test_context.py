@@ -94,7 +94,7 @@ def test_each_rank_drops_other_features_and_recompute_drops_the_same(cluster):
 
     kept = []
     jobs.assert_close(trained({"recompute": True}), trained({}))
-    assert not torch.equal(*cluster._everyone.gather_objects(kept[-1]))
+    assert not torch.equal(*cluster.everyone.gather_objects(kept[-1]))
 
 
 class RoundsAsTheSwitchSays(nn.Linear):

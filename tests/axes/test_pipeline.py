@@ -201,7 +201,7 @@ def test_dropout_differs_between_stages_micro_batches_and_steps(cluster):
     masks, model = [], lambda: nn.Sequential(Noisy(5, 5), Noisy(5, 3)).double()
     wanted = job(pipeline(micro_batches=2), model, batches=vectors)
     train(wanted, *jobs.compose(cluster, wanted), range(2))
-    drawn = cluster._everyone.gather_objects(masks[1:])  # The first was the trial's.
+    drawn = cluster.everyone.gather_objects(masks[1:])  # The first was the trial's.
     assert len({tuple(mask.tolist()) for mask in itertools.chain(*drawn)}) == 8
 
 

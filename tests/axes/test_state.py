@@ -224,7 +224,7 @@ def test_the_plan_knows_what_the_fullest_rank_holds(cluster, layout):
     fields = strategy_of(layout, mixtral)
     model, _ = jobs.compose(cluster, job(fields, mixtral))
     held = sum(stored_values(p).nbytes for p in model.parameters())
-    most = max(cluster._everyone.gather_objects(held))
+    most = max(cluster.everyone.gather_objects(held))
     assert planned(mixtral(), fields, 4).footprint.weights == pytest.approx(most, rel=0.05)
 
 

@@ -513,7 +513,7 @@ def test_the_fake_process_group_repeats_this_ranks_part_and_a_mode_can_skip_it()
 
 @pytest.mark.ranks(2)
 def test_a_dtensors_local_tensor_and_class_can_be_chosen(cluster):
-    mesh = DeviceMesh.from_group(cluster._everyone.handle, "cpu")
+    mesh = DeviceMesh.from_group(cluster.everyone.handle, "cpu")
     rows = distribute_tensor(torch.arange(4.0), mesh, [Shard(0)])
     assert private.local_tensor(rows).tolist() == [2 * cluster.rank, 2 * cluster.rank + 1]
     private.set_local_tensor(rows, torch.ones(2))

@@ -91,9 +91,9 @@ def test_dropout_differs_between_parts_and_not_between_copies(cluster, sequence_
         block.inner_dropout.register_forward_hook(lambda *io: masks.append(io[2] == 0))
     torch.manual_seed(cluster.rank)
     ids = torch.ones(4, 6, dtype=torch.long)
-    outputs = cluster._everyone.gather_objects([model(ids).detach() for _ in range(2)])
+    outputs = cluster.everyone.gather_objects([model(ids).detach() for _ in range(2)])
     jobs.assert_close(outputs[0], outputs[1], 0)
-    every_mask = [mask for own in cluster._everyone.gather_objects(masks) for mask in own]
+    every_mask = [mask for own in cluster.everyone.gather_objects(masks) for mask in own]
     assert not any(a.equal(b) for a, b in itertools.combinations(every_mask, 2))
 
 

@@ -1,0 +1,71 @@
+"""Gives custom autograd functions plain tensors, and keeps the gradient of what they return.
+
+Autograd hands such a function its inputs with no word to `__torch_function__`. It would attach its
+graph to a tensor that only stands for values, where no gradient ever arrives.
+"""
+
+from __future__ import annotations
+
+import contextvars
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+from metaopt import torch_private
+from metaopt.model.placeholder import Placeholder
+from metaopt.model.split.tensor import Followed, SplitTensor, whole_of
+
+_TAKE_DTENSORS = ("torch.distributed.tensor", "metaopt.stage3", __name__)
+
+_running = contextvars.ContextVar[type | None]("custom_function", default=None)
+
+
+def running_function() -> type | None:
+    """The custom function inside whose forward this is, if any."""
+    return _running.get()
+
+
+@functools.cache
+def watch_custom_functions() -> None:
+    """Once for the process, before the first split tensor or placeholder is made."""
+    torch_private.surround_custom_functions(_apply)
+
+
+def _apply(function: type, apply: Callable[..., Any], args: tuple[Any, ...]) -> Any:
+    if function.__module__.startswith(_TAKE_DTENSORS):
+        return apply(*args)
+    if any(isinstance(arg, Followed | Placeholder) for arg in args):
+        args = _with_plain_tensors(function, args)
+    token = _running.set(function)
+    try:
+        result = apply(*args)
+    finally:
+        _running.reset(token)
+    if type(result) is tuple:
+        return tuple(_Gather.apply(x) if isinstance(x, Followed) else x for x in result)  # type: ignore[no-untyped-call]
+    return _Gather.apply(result) if isinstance(result, Followed) else result  # type: ignore[no-untyped-call]
+
+
+torch_private.starts_no_graph(_apply, recursive=False)
+
+
+@torch_private.never_compiled
+def _with_plain_tensors(function: type, args: tuple[Any, ...]) -> tuple[Any, ...]:
+    for arg in args:
+        if isinstance(arg, SplitTensor):
+            arg.axis.note_gather(function.__name__)
+    return tuple(map(whole_of, args))
+
+
+class _Gather(torch.autograd.Function):
+    """For a split tensor that a custom function has returned, and to which it has tied its graph."""
+
+    @staticmethod
+    def forward(ctx: Any, split: torch.Tensor) -> Any:
+        return whole_of(split).clone()
+
+    @staticmethod
+    def backward(ctx: Any, gradient: torch.Tensor) -> Any:
+        return gradient
