@@ -260,20 +260,18 @@ def intercepting_custom_backward(
         base.apply = original
 
 
-def prepare_custom_function_inputs(
-    prepare: Callable[[type, tuple[Any, ...]], Sequence[Any]],
-) -> None:
-    """For good, `function.apply(*args)` takes `prepare(function, args)` for its arguments.
+def surround_custom_functions(run: Callable[[type, Any, tuple[Any, ...]], Any]) -> None:
+    """For good, `function.apply(*args)` calls `run(function, apply, args)`.
 
-    No protocol tells a tensor subclass that a custom function takes it. A checkpoint is left out,
-    since it only keeps its inputs.
+    No protocol tells a tensor subclass that a custom function takes it. The function by which a
+    checkpoint only keeps its inputs is left out.
     """
     base: Any = torch.autograd.function._SingleLevelFunction
     keeps_inputs = getattr(torch.utils.checkpoint, "_NoopSaveInputs", None)
 
     def apply(function: type, *args: Any, **kwargs: Any) -> Any:
-        given = args if function is keeps_inputs else prepare(function, args)
-        return super(base, function).apply(*given, **kwargs)  # type: ignore[arg-type]
+        original = functools.partial(super(base, function).apply, **kwargs)  # type: ignore[arg-type]
+        return original(*args) if function is keeps_inputs else run(function, original, args)
 
     base.apply = classmethod(starts_no_graph(apply, recursive=False))
 

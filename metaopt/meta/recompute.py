@@ -99,18 +99,24 @@ class _Recomputed(WrappedForward):
         given, earlier = [(args, kwargs)], _copy_containers((args, kwargs), cached)
         versions = torch_private.versions(cached)
 
+        attributes = _EarlierAttributes(self.module)
+
         def run(*_: torch.Tensor) -> Any:
-            args, kwargs = given.pop() if given else _copy_containers(earlier, [])
-            return self.__wrapped__(*args, **kwargs)
+            if given:
+                args, kwargs = given.pop()
+                return self.__wrapped__(*args, **kwargs)
+            args, kwargs = _copy_containers(earlier, [])
+            with attributes.restored():
+                return self.__wrapped__(*args, **kwargs)
 
         contexts = contextlib.nullcontext(), _EarlierBuffers(self.module)
         options: Any = (
             {"context_fn": lambda: contexts} if any(True for _ in self.module.buffers()) else {}
         )
         # torch finds the generators to restore from the devices of positional tensors.
-        output = checkpoint(
-            run, *map(local_of, tensors_in((args, kwargs))), use_reentrant=False, **options
-        )
+        tensors = map(local_of, tensors_in((args, kwargs)))
+        output = checkpoint(run, *tensors, use_reentrant=False, **options)
+        attributes.keep_changed()
         if versions != torch_private.versions(cached):
             raise MetaoptError(
                 f"{type(self.module).__name__} wrote into its cache in place, so recompute can't "
@@ -135,6 +141,29 @@ def _copy_containers(value: Any, cached: list[torch.Tensor], in_cache: bool = Fa
         value = copy.copy(value)
         vars(value).update(_copy_containers(vars(value), cached, in_cache=True))
     return value
+
+
+class _EarlierAttributes:
+    """The tensors that a module keeps in attributes, as a recurrent layer may keep its state."""
+
+    def __init__(self, module: nn.Module) -> None:
+        self._before = [(vars(each), vars(each).copy()) for each in module.modules()]
+        self._changed: list[tuple[dict[str, Any], str, Any]] = []
+
+    def keep_changed(self) -> None:
+        """Call it after the first run."""
+        for now, before in self._before:
+            keys = [k for k, v in now.items() if v is not before.get(k, v) and torch.is_tensor(v)]
+            self._changed += [(now, key, before[key]) for key in keys]
+        self._before = []
+
+    @contextlib.contextmanager
+    def restored(self) -> Iterator[None]:
+        with contextlib.ExitStack() as undo:
+            for attributes, key, value in self._changed:
+                undo.callback(attributes.__setitem__, key, attributes.get(key))
+                attributes[key] = value
+            yield
 
 
 class _EarlierBuffers:

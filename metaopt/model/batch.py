@@ -74,7 +74,7 @@ class Batch:
         return self._rows.obstacle
 
     def split(self, parts: int) -> list[Batch]:
-        """Into so many, as evenly as can be, with at least one row in each. One if it can't be cut."""
+        """Into so many, as evenly as can be, with a row or more in each. One if it can't be cut."""
         if (parts := min(self.rows, parts)) <= 1 or self.obstacle:
             return [self]
         size, longer = divmod(self.rows, parts)

@@ -60,7 +60,7 @@ def _with_plain_tensors(function: type, args: tuple[Any, ...]) -> tuple[Any, ...
 
 
 class _Gather(torch.autograd.Function):
-    """For a split tensor that a custom function has returned, and to which it has tied its graph."""
+    """For a split tensor that a custom function has returned, and has tied its graph to."""
 
     @staticmethod
     def forward(ctx: Any, split: torch.Tensor) -> Any:

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Mapping
 from typing import Any
 
+import numpy as np
 import torch
 from torch import nn
 
@@ -12,7 +13,7 @@ from metaopt.model.families.transformers_images import Bounds, compares_rows, me
 from metaopt.model.forward import map_tensors, tensors_in
 
 _PARALLEL = 1e-3
-"""Two gradients point the same way if what is left of one beside the other is at most this share."""
+"""Two gradients point the same way if their angle, in radians, is at most this."""
 
 
 class Rows:
@@ -51,9 +52,9 @@ class Rows:
         return map_tensors(cut, args), kept, map_tensors(cut, targets)
 
     def _dim_of(self, tensor: torch.Tensor) -> int | None:
-        if self._ids is not None and tensor.ndim == 3 and not tensor.is_floating_point():
-            if tensor.shape[1:] == self._ids.shape and tensor.shape[:2] != self._ids.shape:
-                return 1  # Positions in time, height and width.
+        text = None if self._ids is None or tensor.is_floating_point() else self._ids.shape
+        if tensor.shape[1:] == text != tensor.shape[:2]:
+            return 1  # Positions in time, height and width.
         return 0 if tensor.shape[:1] == (self.count,) else None
 
     def _find_obstacle(self, model: nn.Module | None) -> str | None:
@@ -69,10 +70,9 @@ class Rows:
                 return "it is not known to which rows a tensor of another length belongs"
         args, kwargs, targets = self._values
         for value in (*args, *kwargs.values(), *_members(targets)):
-            is_list = isinstance(value, list) or hasattr(value, "__array__")
-            if is_list and not torch.is_tensor(value) and value is not targets:
-                if getattr(value, "ndim", 1) and len(value) == self.count > 1:
-                    return "a list may have an item for each row"
+            is_list = isinstance(value, list) or (isinstance(value, np.ndarray) and value.ndim)
+            if is_list and len(value) == self.count > 1:
+                return "a list may have an item for each row"
         return None
 
 

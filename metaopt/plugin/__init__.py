@@ -10,6 +10,7 @@ from metaopt.model.anatomy import Anatomy, Matrix, Tower, matrices_in
 from metaopt.model.batch import Batch
 from metaopt.model.blocks import find_blocks, find_layers, is_ordinary
 from metaopt.model.chain import SLOTS, wrappers_of
+from metaopt.model.custom_functions import running_function, watch_custom_functions
 from metaopt.model.fallbacks import note_fallback
 from metaopt.model.families.transformers import recorded_outputs
 from metaopt.model.families.transformers_loss import is_causal
@@ -132,6 +133,7 @@ __all__ = [
     "prepare_to_compile",
     "recorded_outputs",
     "register",
+    "running_function",
     "shared_buffers",
     "split_parameters",
     "substituted",
@@ -139,5 +141,6 @@ __all__ = [
     "sum_tensors",
     "tensors_in",
     "unsharded",
+    "watch_custom_functions",
     "wrappers_of",
 ]

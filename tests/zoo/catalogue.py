@@ -94,7 +94,11 @@ def build(name):
             if hasattr(module, "tid2eid"):
                 order = torch.rand(len(module.tid2eid), module.num_experts).argsort()
                 module.tid2eid.copy_(order[:, : module.top_k])
-    return model.float().train()
+    model.float().train()
+    for name, module in model.named_modules():
+        if name.endswith("vqmodel"):  # An image tokenizer is frozen, and its BatchNorm with it.
+            module.eval()
+    return model
 
 
 def build_mapped(name):

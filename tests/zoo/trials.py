@@ -29,7 +29,9 @@ MOST_OFF = 2e-3
 """The distance from one process's weights, as a share of how far training moved them."""
 MOST_OFF_IN_A_TENSOR = 2e-2
 
-_SCANS = re.compile("Mamba|Recurrent|Rwkv|LSTM|DeltaNet|LinearAttention|LightningAttention|Conv[23]d|Conv1d")
+_SCANS = re.compile(
+    "Mamba|Recurrent|Rwkv|LSTM|DeltaNet|LinearAttention|LightningAttention|Conv[23]d|Conv1d"
+)
 
 
 class Result(NamedTuple):
@@ -47,7 +49,9 @@ def run(name, layout):
         path = Path(folder, "result.json")
         if failure := pool.attempt(2, _trial, {"name": name, "layout": layout, "path": path}):
             last = failure.rpartition("Traceback")[2]
-            is_ours = re.search(r"^metaopt\.\S+(Metaopt|Strategy)Error|^metaopt\S+MissingValues", last, re.M)
+            is_ours = re.search(
+                r"^metaopt\.\S+(Metaopt|Strategy)Error|^metaopt\S+MissingValues", last, re.M
+            )
             verdict = "hang" if failure.endswith("hang.") else "refused" if is_ours else "raw error"
             return Result(verdict, detail=failure)
         return Result(*json.loads(path.read_text()))
@@ -64,7 +68,7 @@ def _trial(cluster, name, layout, path):
 
 def _train(cluster, name, layout):
     model = oracle.build(name)
-    if layout == "expert" and not any("Expert" in type(m).__name__ for m in model.modules()):
+    if layout == "expert" and not any("Experts" in type(m).__name__ for m in model.modules()):
         return Result("absent")
     # BatchNorm sees one micro-batch, as the manual says.
     in_halves = layout == "pipeline" and name == "encoder/resnet"
@@ -94,7 +98,9 @@ def _train(cluster, name, layout):
         weights = {p for module in holders for p in module.parameters()}
         share = sum(stored_values(p).numel() for p in weights) / sum(p.numel() for p in weights)
     problem = _compare(metaopt.full_state_dict(model), ending)
-    return Result("wrong" if problem else "right", _largest(share), problem or _fallbacks(optimizer), scans)
+    return Result(
+        "wrong" if problem else "right", _largest(share), problem or _fallbacks(optimizer), scans
+    )
 
 
 def _fallbacks(optimizer):

@@ -11,7 +11,12 @@ import torch.nn.functional as F
 from torch import nn
 
 from metaopt.errors import MetaoptError
-from metaopt.meta.expert_parallel.own_experts import only_experts, runs_on_some_experts
+from metaopt.meta.expert_parallel.own_experts import (
+    only_experts,
+    runs_on_some_experts,
+    weights_by_expert,
+    with_tensors,
+)
 from metaopt.plugin import (
     SplitAxis,
     Topology,
@@ -21,7 +26,6 @@ from metaopt.plugin import (
     note_fallback,
     on_own_rows,
     split_parameters,
-    substituted,
     unsharded,
 )
 from metaopt.torch_private import never_compiled
@@ -29,7 +33,7 @@ from metaopt.torch_private import never_compiled
 
 def split_experts(model: nn.Module, modules: Sequence[nn.Module], topology: Topology) -> None:
     axis = SplitAxis(topology, "expert", _Dispatch.toggle)
-    split_parameters(model, {p: 0 for m in modules for p in m.parameters(recurse=False)}, axis)
+    split_parameters(model, {p: 0 for m in modules for p in weights_by_expert(m).values()}, axis)
     for module in modules:
         _Dispatch(module, axis)
     families.generate_in_step(model)
@@ -51,7 +55,7 @@ class _Dispatch(WrappedForward):
 
     @never_compiled
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        own: Any = {name: unsharded(p) for name, p in self.module.named_parameters(recurse=False)}
+        own: Any = {name: unsharded(p) for name, p in weights_by_expert(self.module).items()}
         if not all(hasattr(each, "to_local") for each in own.values()):  # In metaopt.gathered.
             return self.__wrapped__(*args, **kwargs)
         given = self.signature.bind(*args, **kwargs)
@@ -62,7 +66,7 @@ class _Dispatch(WrappedForward):
         if not self.sends_tokens:
             reason = "gathers its experts, since it gives another result on some of them"
             note_fallback(self.module, self.toggle, reason)
-            with substituted(self.module, {name: p.full_tensor() for name, p in own.items()}):
+            with with_tensors(self.module, {name: p.full_tensor() for name, p in own.items()}):
                 return self.__wrapped__(*args, **kwargs)
         local, rest = {name: p.to_local() for name, p in own.items()}, given.args[3:]
 
@@ -78,9 +82,10 @@ class _Dispatch(WrappedForward):
     ) -> torch.Tensor:
         """Collective. `run` gets the tokens that have come for this rank's experts."""
         if not (tokens.ndim == 2 and indices.ndim == 2 and indices.shape == weights.shape):
+            shapes = [tuple(tensor.shape) for tensor in (tokens, indices, weights)]
             raise MetaoptError(
                 f"{type(self.module).__name__} must get tokens of shape (n, features), and indices "
-                f"and weights of shape (n, k), but got {[tuple(t.shape) for t in (tokens, indices, weights)]}."
+                f"and weights of shape (n, k), but got {shapes}."
             )
         experts, order = indices.flatten().sort(stable=True)
         sent, received, local = self._exchange_counts(experts)

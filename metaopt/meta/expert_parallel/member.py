@@ -7,6 +7,7 @@ from torch import nn
 
 from metaopt.errors import StrategyError
 from metaopt.meta.expert_parallel.dispatch import split_experts
+from metaopt.meta.expert_parallel.own_experts import weights_by_expert
 from metaopt.plugin import (
     Anatomy,
     Context,
@@ -84,7 +85,11 @@ class ExpertParallel(ModelTier):
     @classmethod
     def local_sizes(cls, context: Context) -> dict[torch.Tensor, int]:
         degree = cls.config_in(context).degree
-        return {p: p.numel() // degree for each in cls._experts(context) for p in each.parameters()}
+        return {
+            p: p.numel() // degree
+            for each in cls._experts(context)
+            for p in weights_by_expert(each).values()
+        }
 
     @classmethod
     def transform_model(cls, model: nn.Module, topology: Topology, context: Context) -> None:

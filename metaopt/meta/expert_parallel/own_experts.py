@@ -11,9 +11,26 @@ import torch
 from torch import nn
 
 from metaopt import torch_private
-from metaopt.plugin import full_float32, substituted, tensors_in
+from metaopt.plugin import full_float32, tensors_in
 
 _TOLERANCE = 1e-4
+
+
+def weights_by_expert(module: nn.Module) -> dict[str, nn.Parameter]:
+    """Its own parameters, and those of the modules inside it that have a row for each expert."""
+    count, named = len(next(module.parameters())), module.named_parameters()
+    return {name: p for name, p in named if "." not in name or (p.ndim > 1 and len(p) == count)}
+
+
+@contextlib.contextmanager
+def with_tensors(module: nn.Module, tensors: Mapping[str, torch.Tensor]) -> Iterator[None]:
+    """Inside, these take the place of the parameters and buffers of those names, at any depth."""
+    with contextlib.ExitStack() as undo:
+        for name, tensor in tensors.items():
+            holder, _, key = name.rpartition(".")
+            tables = torch_private.tensor_tables(module.get_submodule(holder))
+            undo.enter_context(_updated(tables[key not in tables[0]], {key: tensor}))
+        yield
 
 
 @contextlib.contextmanager
@@ -24,10 +41,10 @@ def only_experts(
 
     Its buffers with a row for each expert, and its `num_experts`, follow.
     """
-    size, buffers = len(next(iter(rows.values()))), torch_private.tensor_tables(module)[1]
-    own = {k: b[first : first + size] for k, b in buffers.items() if _has_rows(b, count)}
+    size, buffers = len(next(iter(rows.values()))), module.named_buffers()
+    own = {name: b[first : first + size] for name, b in buffers if b.shape[:1] == (count,)}
     number = {"num_experts": size} if "num_experts" in vars(module) else {}
-    with substituted(module, rows), _updated(buffers, own), _updated(vars(module), number):
+    with with_tensors(module, {**rows, **own}), _updated(vars(module), number):
         yield
 
 
@@ -35,63 +52,56 @@ def runs_on_some_experts(module: nn.Module, given: inspect.BoundArguments, size:
     """Whether the last `size` experts by themselves give what they give among all.
 
     Tokens, weights and buffers are random and in float32, so neither their present values nor the
-    precision decide. All experts have one set of weights, which takes next to no memory.
+    precision decide. All experts have the same matrices, which takes next to no memory.
     """
-    args, first = given.args, next(module.parameters())
-    is_routed = len(args) >= 3 and all(
-        isinstance(t, torch.Tensor) and t.ndim == 2 for t in args[:3]
-    )
-    if not is_routed or args[1].is_floating_point() or args[1].shape != args[2].shape:
+    routed, rest = given.args[:3], given.args[3:]
+    if len(routed) < 3 or not all(isinstance(t, torch.Tensor) and t.ndim == 2 for t in routed):
         return False
-    if tensors_in((args[3:], given.kwargs)) or len([*module.parameters()]) > len(
-        [*module.parameters(False)]
-    ):
+    if routed[1].is_floating_point() or tensors_in((rest, given.kwargs)):
         return False
-    count, device, generator = len(first), args[0].device, torch.Generator().manual_seed(0)
+    by_expert, device = weights_by_expert(module), routed[0].device
+    count, generator = len(next(module.parameters())), torch.Generator().manual_seed(0)
 
     def random(*shape: int) -> torch.Tensor:
         return (torch.rand(shape, generator=generator, device="cpu") - 0.4).to(device)
 
     def forward(*routed: torch.Tensor) -> Any:
-        return type(module).forward(module, *routed, *args[3:], **given.kwargs)
+        return type(module).forward(module, *routed, *rest, **given.kwargs)
 
     weights = {
-        name: (random(*p.shape[1:]) / p.shape[-1] ** 0.5).expand(p.shape)
-        for name, p in module.named_parameters(recurse=False)
+        name: random(*p.shape[name in by_expert :]).div(p.shape[-1] ** 0.5).expand(p.shape)
+        for name, p in module.named_parameters()
     }
-    table = torch_private.tensor_tables(module)[1]
     buffers = {
-        key: random(*b.shape) + 1 if b.is_floating_point() else b.clone()
-        for key, b in table.items()
-        if b is not None
+        n: random(*b.shape) + 1 if b.is_floating_point() else b for n, b in module.named_buffers()
     }
-    before = {key: buffer.clone() for key, buffer in buffers.items()}
-    tokens, shares = random(2 * size, args[0].shape[1]), random(2 * size, 2) + 1
-    indices = torch.stack([torch.arange(2 * size), torch.arange(2 * size) + 1], 1).to(device) % size
-    with (
-        torch.no_grad(),
-        full_float32(),
-        torch.autocast(device.type, enabled=False),
-        _updated(table, buffers),
-        _evaluating(module),
-    ):
+    tokens, shares = random(size, routed[0].shape[1]), random(size, 2) + 1
+    indices = (torch.arange(size)[:, None] + torch.arange(2)).remainder(size).to(device)
+    with _as_trial(module, weights | {name: b.clone() for name, b in buffers.items()}, device):
         try:
-            with substituted(module, weights):
-                expected = forward(tokens, indices + count - size, shares)
-            some = {name: weight[:size] for name, weight in weights.items()}
+            expected = forward(tokens, indices + count - size, shares)
+            some = {name: weights[name][:size] for name in by_expert}
             with only_experts(module, some, count, count - size):
-                terms = [
-                    forward(tokens, indices[:, [k]], torch.ones_like(shares[:, :1])) for k in (0, 1)
-                ]
-            gap = (terms[0] * shares[:, :1] + terms[1] * shares[:, 1:] - expected).norm()
+                ones = torch.ones_like(shares[:, :1])
+                found = sum(forward(tokens, indices[:, [k]], ones) * shares[:, [k]] for k in (0, 1))
+            gap = (found - expected).norm()
         except Exception:  # It takes no such call.
             return False
-        keeps_buffers = all(table[key].equal(buffer) for key, buffer in before.items())
-        return keeps_buffers and bool(gap <= _TOLERANCE * expected.norm())
+        keeps_buffers = all(b.equal(buffers[name]) for name, b in module.named_buffers())
+    return keeps_buffers and bool(gap <= _TOLERANCE * expected.norm())
 
 
-def _has_rows(buffer: torch.Tensor | None, count: int) -> bool:
-    return buffer is not None and buffer.shape[:1] == (count,)
+@contextlib.contextmanager
+def _as_trial(
+    module: nn.Module, tensors: Mapping[str, torch.Tensor], device: torch.device
+) -> Iterator[None]:
+    """On these tensors, in full float32, with no gradient and no dropout."""
+    with contextlib.ExitStack() as undo, torch.no_grad(), full_float32():
+        undo.enter_context(torch.autocast(device.type, enabled=False))
+        undo.enter_context(with_tensors(module, tensors))
+        for each in module.modules():
+            undo.enter_context(_updated(vars(each), {"training": False}))
+        yield
 
 
 @contextlib.contextmanager
@@ -102,12 +112,3 @@ def _updated(table: dict[str, Any], values: Mapping[str, Any]) -> Iterator[None]
         yield
     finally:
         table.update(earlier)
-
-
-@contextlib.contextmanager
-def _evaluating(module: nn.Module) -> Iterator[None]:
-    """With no dropout inside."""
-    with contextlib.ExitStack() as undo:
-        for each in module.modules():
-            undo.enter_context(_updated(vars(each), {"training": False}))
-        yield

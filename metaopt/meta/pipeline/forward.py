@@ -30,6 +30,7 @@ from metaopt.plugin import (
     WrappedForward,
     local_of,
     map_tensors,
+    running_function,
     substituted,
     tensors_in,
     wrappers_of,
@@ -76,7 +77,7 @@ class StageRun:
 
     def run(self, call: Callable[[], Any]) -> Handover | tuple[Any]:
         """The handover or, if the call has come to its end, its result."""
-        self.is_active = not self.stage
+        self.is_active, self._trains = not self.stage, torch.is_grad_enabled()
         self.leaves: list[torch.Tensor | None] = []
         """In a rehearsal, those of the arguments that it has made up."""
         self._calls: list[tuple[str, bytes]] = []
@@ -101,6 +102,11 @@ class StageRun:
 
     def call(self, staged: StagedForward, args: Any, kwargs: Any) -> Any:
         """A module of an earlier stage that runs this late does so here, on borrowed weights."""
+        if self._trains and staged.stage > 0 and (function := running_function()):
+            raise MetaoptError(
+                f"{staged.name} runs inside the autograd function {function.__name__}, which a "
+                "pipeline can't cut. If that is a checkpoint, set use_reentrant=False."
+            )
         if not self.is_active and staged.stage >= self.stage:
             self._take_over(staged, args, kwargs)
         if self.is_active and staged.stage > self.stage:

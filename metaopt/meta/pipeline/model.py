@@ -35,6 +35,7 @@ from metaopt.plugin import (
     families,
     modules_in,
     tensors_in,
+    watch_custom_functions,
 )
 
 
@@ -90,6 +91,7 @@ class StagedModel:
         }
         self._outer_buffers = [name for name, module in holders.items() if module not in inside]
         families.generate_without_cache(model)
+        watch_custom_functions()
 
     def __reduce__(self) -> NoReturn:
         raise MetaoptError("A model in stages can't be pickled or copied. Use full_state_dict.")

@@ -90,9 +90,9 @@ class Findings:
         # Autograd's graph also keeps tensors, but in no container of Python's.
         alive = tuple(filter(maker, gc.get_objects()))
         for holder in gc.get_referrers(*alive) if alive else ():
-            if holder is not alive and isinstance(holder, list | dict | tuple | deque):
-                if name := next(filter(None, map(maker, gc.get_referents(holder))), None):
-                    return name
+            is_container = holder is not alive and isinstance(holder, list | dict | tuple | deque)
+            for name in filter(None, map(maker, gc.get_referents(holder) if is_container else ())):
+                return name
         return None
 
 

@@ -40,7 +40,7 @@ class Parts:
         """The losses that need all rows of a batch at once."""
 
     def of(self, batch: Batch, count: int) -> tuple[list[Part], Needs]:
-        """Collective over the replica. All data ranks run as many parts, since they reduce together."""
+        """Collective over the replica. All data ranks run as many, since they reduce together."""
         batch, training = replace(batch, model=self._model), self._model.training
         while True:
             parts = self._cut(batch, count)

@@ -13,6 +13,9 @@ from torch import nn
 from metaopt.errors import StrategyError
 from metaopt.plugin import Anatomy, entry_points, modules_in, suggest
 
+_MOST_BESIDE = 1.2
+"""The towers beside the text stay in the first stage if they weigh at most so many stages."""
+
 
 @dataclass(frozen=True)
 class Stages:
@@ -44,7 +47,7 @@ def make_stages(model: nn.Module, count: int, split_points: Sequence[str]) -> St
 
 
 def _balanced(anatomy: Anatomy, count: int) -> dict[nn.Module, int]:
-    """A tower that only some batches pass through, as one for images, is not cut if it need not be."""
+    """Only some batches pass through a vision tower, so it is not cut unless it is too large."""
     blocks = anatomy.blocks
     if len(blocks) < count:
         raise StrategyError(
@@ -53,6 +56,8 @@ def _balanced(anatomy: Anatomy, count: int) -> dict[nn.Module, int]:
         )
     ends = list(itertools.accumulate(sum(p.numel() for p in b.parameters()) for b in blocks))
     beside = sum(len(tower.blocks) for tower in anatomy.towers if not tower.is_main)
+    if beside and ends[beside - 1] * count > _MOST_BESIDE * ends[-1]:
+        beside = 0
     first, starts = max(min(beside, len(blocks) - count + 1), 1), list[int]()
     for stage in range(1, count):
         possible = range(starts[-1] + 1 if starts else first, len(blocks) - count + stage + 1)

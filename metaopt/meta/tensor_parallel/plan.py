@@ -16,7 +16,7 @@ from metaopt.meta.tensor_parallel.styles import COLWISE, ROWWISE, STYLES, Style
 from metaopt.plugin import Anatomy, Matrix, families, is_ordinary, matrices_in, modules_in, suggest
 
 _ENOUGH = 0.85
-"""Where a model's own plan splits less than this share of a block, its other layers are split too."""
+"""Where a model's own plan splits less than this share of a block, the rest is split too."""
 
 
 @dataclass

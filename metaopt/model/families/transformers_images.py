@@ -50,7 +50,7 @@ def _bounds(places: torch.Tensor, media: Mapping[str, torch.Tensor]) -> dict[str
     lengths, pixels = {len(t) for t in media.values()}, max(media.values(), key=torch.numel)
     grid = next((tensor for name, tensor in media.items() if "grid_thw" in name), None)
     if lengths == {len(places)} and places.any(1).all():
-        return dict.fromkeys(media, list(range(len(places) + 1)))
+        return {name: list(range(len(places) + 1)) for name in media}
     if not tokens[-1]:
         return None
 

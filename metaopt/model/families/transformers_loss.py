@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
+import inspect
 from collections.abc import Iterator, Mapping
 from typing import Any
 
 import torch
 
 from metaopt import torch_private
+from metaopt.model.families.peft import base_model
 
 IGNORED_LABEL = -100
 
@@ -26,7 +28,7 @@ def items_in_loss(model: Any, inputs: Mapping[str, Any], loss: torch.Tensor) -> 
     nodes = list(_nodes_that_give_one_value(loss))
     can_generate = hasattr(model, "can_generate") and model.can_generate()
     is_known = can_generate or is_causal(model) or getattr(model, "loss_type", "") in _OVER_LABELS
-    usual = count if is_known else None
+    usual = count if is_known and _uses_stock_loss(model) else None
     if cross_entropies := {torch_private.items_of_nll_loss(node, usual) for node in nodes} - {None}:
         return cross_entropies.pop() if len(cross_entropies) == 1 else None
     if is_known or labels.ndim == 1:
@@ -51,6 +53,12 @@ def is_causal(model: Any) -> bool:
         return False
     generates = hasattr(model, "can_generate") and model.can_generate()
     return bool(generates or getattr(model, "loss_type", None) == "ForCausalLM")
+
+
+def _uses_stock_loss(model: Any) -> bool:
+    """A model with a loss of its own may not shift its labels, as BART's decoder does not."""
+    forward = inspect.unwrap(type(base_model(model)).forward)
+    return "loss_function" in getattr(getattr(forward, "__code__", None), "co_names", ())
 
 
 def _nodes_that_give_one_value(loss: torch.Tensor) -> Iterator[Any]:

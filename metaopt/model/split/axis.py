@@ -110,10 +110,12 @@ class SplitAxis:
             [sum(run.length for run in sent if run.target == rank) for rank in ranks],
             [sum(run.length for run in received if run.source == rank) for rank in ranks],
         )
+        if not received:
+            return rows.movedim(0, old.dim)
         by_source = sorted(range(len(received)), key=lambda index: received[index].source)
         arrived = rows.split([received[index].length for index in by_source])
         in_order = sorted(zip(by_source, arrived, strict=True), key=lambda pair: pair[0])
-        return torch.cat([part.movedim(0, old.dim) for _, part in in_order], old.dim)
+        return torch.cat([part.movedim(0, old.dim) for _, part in in_order], old.dim).contiguous()
 
     @contextlib.contextmanager
     def own_draws(self) -> Iterator[None]:

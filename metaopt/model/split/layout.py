@@ -37,6 +37,11 @@ class Layout(NamedTuple):
     def at(self, dim: int) -> Layout:
         return self if dim == self.dim else Layout(dim, self.sizes, self.repeats)
 
+    def between(self, start: int, stop: int) -> Layout:
+        """That of a slice, if there is one repeat. A rank's run may be empty."""
+        bounds = (min(max(end, start), stop) for end in itertools.accumulate(self.sizes, initial=0))
+        return Layout(self.dim, tuple(b - a for a, b in itertools.pairwise(bounds)))
+
     def local_shape(self, shape: Sequence[int], rank: int) -> tuple[int, ...]:
         return (*shape[: self.dim], self.repeats * self.sizes[rank], *shape[self.dim + 1 :])
 

@@ -8,8 +8,10 @@ from typing import Any
 
 import torch
 from torch import nn
+from torch.utils.checkpoint import CheckpointFunction
 
 from metaopt import torch_private
+from metaopt.model.custom_functions import running_function, watch_custom_functions
 from metaopt.model.families.transformers_attention import follow_attention_kernels
 from metaopt.model.forward import WrappedForward, entry_points, map_tensors, tensors_in
 from metaopt.model.placeholder import Placeholder
@@ -18,8 +20,8 @@ from metaopt.model.split.tensor import (
     Followed,
     SplitTensor,
     is_split,
+    keep_out_of_graphs,
     part_of,
-    start_following,
     whole_of,
 )
 
@@ -31,6 +33,7 @@ def split_parameters(model: nn.Module, dims: Mapping[Any, int], axis: SplitAxis)
     """
     from metaopt.model.split.parameter import split  # DTensor is slow to import.
 
+    _prepare_process()
     new = {parameter: split(parameter, dim, axis, axis.mesh) for parameter, dim in dims.items()}
     for module in model.modules():
         for name, parameter in list(module.named_parameters(recurse=False, remove_duplicate=False)):
@@ -45,12 +48,17 @@ def follow_splits(
 
     If it `cuts`, each of the blocks splits its first input along the sequence.
     """
-    start_following()
-    follow_attention_kernels()
+    _prepare_process()
     for module in model.modules():
         has_blocks = any(inner in blocks for inner in module.modules())
         if entry_points(module) == [module] and (has_blocks or module in entry_points(model)):
             _SplitForward(module, axis, cuts=cuts and module in blocks)
+
+
+def _prepare_process() -> None:
+    keep_out_of_graphs()
+    watch_custom_functions()
+    follow_attention_kernels()
 
 
 @contextlib.contextmanager
@@ -71,15 +79,17 @@ class _SplitForward(WrappedForward):
 
     @torch_private.pausing_compiler
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        axis = self.axis
+        axis, function = self.axis, running_function()
+        # Any other function's backward may run the block's layers again, on the whole sequence.
+        cuts = self.cuts and function in (None, CheckpointFunction)
         axis.running.append(self.module)
         try:
-            run = self._run_cut if self.cuts else torch_private.resuming_compiler
+            run = self._run_cut if cuts else torch_private.resuming_compiler
             output = run(self.__wrapped__, args, kwargs)
         finally:
             axis.running.pop()
             axis.forget()
-        return output if axis.running else map_tensors(self._finished, output)
+        return output if axis.running and not function else map_tensors(self._finished, output)
 
     def _run_cut(self, forward: Any, args: Any, kwargs: Any) -> Any:
         key, given = next(

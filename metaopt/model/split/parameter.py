@@ -25,7 +25,6 @@ from metaopt.model.split.tensor import (
     follow,
     is_edit,
     name_of,
-    start_following,
 )
 
 _OF_THE_DTENSOR = OF_THE_FORM | {
@@ -129,7 +128,6 @@ class SplitParameter(BehavesAsWhole, DTensor):
 
 
 def split(parameter: torch.Tensor, dim: int, axis: SplitAxis, mesh: DeviceMesh) -> Any:
-    start_following()
     torch_private.keep_out_of_graphs(SplitParameter)
     local = parameter.detach().chunk(axis.size, dim)[axis.rank]
     local = local.clone(memory_format=torch.contiguous_format)

@@ -123,7 +123,10 @@ def _grouped(axis: SplitAxis, func: Any, a: Any, b: Any, *args: Any, **kwargs: A
         return NotImplemented
 
     def multiply(a: torch.Tensor, b: torch.Tensor) -> torch.Tensor:
-        return func(a.contiguous(), b, **kwargs)  # type: ignore[no-any-return]
+        product: torch.Tensor = func(a.contiguous(), b, **kwargs)
+        if product.requires_grad:
+            product.register_hook(torch.Tensor.contiguous)  # type: ignore[no-untyped-call]
+        return product
 
     return _product(axis, multiply, (a, b), ("mk", "ekn"), "mn")
 

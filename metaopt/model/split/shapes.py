@@ -14,6 +14,7 @@ from metaopt.model.split.axis import SplitAxis
 from metaopt.model.split.layout import Layout, reshaped
 from metaopt.model.split.tensor import (
     SplitTensor,
+    copied_view,
     is_split,
     moved_view,
     name_of,
@@ -124,11 +125,13 @@ def _index(axis: SplitAxis, func: Any, x: Any, index: Any) -> Any:
     items[place], parts = found
     dim = sum(getattr(item, "ndim", type(item) is not int) for item in items[:place])
     result = x.view_with(x.local[tuple(items)], parts.at(dim))
-    return (
-        result
-        if all(parts.sizes)
-        else moved_view(result, Layout.even(dim, parts.length, axis.size))
-    )
+    if parts.sizes == x.parts.sizes or wanted.step not in (None, 1):
+        return result
+    # The ranks have lost unequal shares, so only copies are laid out alike in their memories.
+    kept = result.parts if all(parts.sizes) else Layout.even(dim, parts.length, axis.size)
+    copy = part_of(result, kept, axis).clone(memory_format=torch.contiguous_format)
+    values = SplitTensor(copy, kept, axis, x.memory.is_weight)
+    return copied_view(x, lambda whole: whole[index], values)
 
 
 def _sliced(parts: Layout, wanted: slice, rank: int) -> tuple[slice, Layout] | None:
@@ -147,11 +150,8 @@ def _sliced(parts: Layout, wanted: slice, rank: int) -> tuple[slice, Layout] | N
         return own, parts._replace(repeats=(stop - start) // period)
     if parts.repeats > 1:
         return None
-    bounds = list(itertools.accumulate(parts.sizes, initial=0))
-    kept = [min(max(bound, start), stop) for bound in bounds]
-    sizes = tuple(after - before for before, after in itertools.pairwise(kept))
-    first = max(kept[rank] - bounds[rank], 0)
-    return slice(first, first + sizes[rank]), parts._replace(sizes=sizes)
+    kept, first = parts.between(start, stop), max(start - sum(parts.sizes[:rank]), 0)
+    return slice(first, first + kept.sizes[rank]), kept
 
 
 @rule("narrow")
@@ -189,6 +189,17 @@ def _join(axis: SplitAxis, func: Any, tensors: Any, dim: int = 0, **more: Any) -
     if not is_stack:  # A key-value cache starts with an empty tensor.
         tensors = [t for t in tensors if t is lead or (t.shape != (0,) and t.shape[dim])]
         if dim == parts.dim and len(tensors) > 1:
-            return NotImplemented
+            return _join_along_split(axis, func, tensors, dim)
     result = func([part_of(tensor, parts, axis) for tensor in tensors], dim)
     return SplitTensor(result, parts.at(parts.dim + (is_stack and dim <= parts.dim)), axis)
+
+
+def _join_along_split(axis: SplitAxis, func: Any, tensors: Any, dim: int) -> Any:
+    """As the tokens of a text and of an image are joined. A growing cache is better off whole."""
+    if not torch.is_grad_enabled():
+        return NotImplemented
+    bounds = list(itertools.accumulate((tensor.shape[dim] for tensor in tensors), initial=0))
+    parts = Layout.even(dim, bounds[-1], axis.size)
+    pairs = zip(tensors, itertools.pairwise(bounds), strict=True)
+    own = [part_of(tensor, parts.between(*ends), axis) for tensor, ends in pairs]
+    return SplitTensor(func(own, dim).contiguous(), parts, axis)

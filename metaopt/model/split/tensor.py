@@ -27,7 +27,7 @@ RULES: dict[str, Callable[..., Any]] = {}
 """By the operation's name. Each gets the axis, the operation and its arguments.
 
 A rule returns `NotImplemented` to have the arguments gathered. It must decide from what all ranks
-know alike, and leave no rank an empty part.
+know alike. It must leave no rank an empty part, and the parts laid out alike in memory.
 """
 
 OF_THE_FORM = {
@@ -208,6 +208,8 @@ def follow(func: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
             return func(*args, **kwargs)
     if name in _TAKE_A_FORM and len(args) > 1 and isinstance(other := args[1], Followed):
         return _with_form_of(name, args[0], other, args[2:], kwargs)  # type: ignore[arg-type]
+    if not args and (key := "query" if "query" in kwargs else "input") in kwargs:
+        args, kwargs = (kwargs[key],), {k: value for k, value in kwargs.items() if k != key}
     if (run := RULES.get(name)) is None or not args or kwargs.get("out") is not None:
         return _on_wholes(func, args, kwargs)
     first, axis = args[0], None
@@ -304,7 +306,12 @@ def part_of(tensor: Any, parts: Layout, axis: SplitAxis) -> torch.Tensor:
 def moved_view(tensor: SplitTensor, parts: Layout) -> torch.Tensor:
     """Collective. A view of the same values, of which the ranks have other parts."""
     values = tensor.view_with(part_of(tensor, parts, tensor.axis), parts)
-    return _Indirect(tensor, lambda whole: whole, values)
+    return copied_view(tensor, lambda whole: whole, values)
+
+
+def copied_view(base: SplitTensor, view: View, values: SplitTensor) -> torch.Tensor:
+    """Behaves as `view(base)`, whose `values` are at hand but lie in other memory."""
+    return _Indirect(base, view, values)
 
 
 def shared(tensor: Any, axis: SplitAxis) -> torch.Tensor:
@@ -405,21 +412,7 @@ def _memory_of(tensor: Any) -> object:
     return id(tensor) if isinstance(tensor, Followed) else torch_private.storage_identity(tensor)
 
 
-@functools.cache
-def start_following() -> None:
-    """Once for the process, before the first split tensor is made."""
+def keep_out_of_graphs() -> None:
+    """Dynamo can't follow them, so it breaks the graph at each use."""
     torch_private.keep_out_of_graphs(SplitTensor)
     torch_private.keep_out_of_graphs(_Indirect)
-    torch_private.prepare_custom_function_inputs(_for_custom_function)
-
-
-def _for_custom_function(function: type, args: tuple[Any, ...]) -> Sequence[Any]:
-    """Autograd hands a custom function its inputs with no word to `__torch_function__`."""
-    if not any(isinstance(arg, Followed | Placeholder) for arg in args):
-        return args
-    if function.__module__.startswith(("torch.distributed.tensor", "metaopt.stage3")):
-        return args  # These take a parameter as the DTensor that it is.
-    for arg in args:
-        if isinstance(arg, SplitTensor):
-            arg.axis.note_gather(function.__name__)
-    return list(map(whole_of, args))
