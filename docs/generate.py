@@ -110,7 +110,7 @@ MEMBERS = {
     "data_rank data_size replaying print barrier mean gather sampler iterate",
     "ComposedOptimizer": "param_groups state ...",
     "MetaOptimizer": "inner config context job ...",
-    "Plan": "applied disabled lowered chosen suggested initialised unused strategy",
+    "Plan": "applied disabled lowered chosen suggested initialised unused fallbacks strategy",
     "Report": "updates tolerance differing problems unchecked",
     "Refusal": "reason",
     "Context": "strategy model optimizer_class optimizer_classes groups parameter_shapes members "
@@ -124,11 +124,20 @@ MEMBERS = {
     "Param": "name tensor optimizer shape numel group trainable",
     "Piece": "",
     "Shard": "name shape param group weight gradient state piece",
-    "WrappedForward": "module without",
+    "SplitAxis": "name group rank size",
+    "SplitTensor": "local full_tensor",
+    "WrappedForward": "module slot toggle without",
 }
 """The public members of a class. `...`, the default, is all its own that have a docstring."""
 
-MADE_BY_USERS = {"Checkpoints", "DistributedStrategy", "HalfWeights", "Refusal", "WrappedForward"}
+MADE_BY_USERS = {
+    "Checkpoints",
+    "DistributedStrategy",
+    "HalfWeights",
+    "Refusal",
+    "SplitAxis",
+    "WrappedForward",
+}
 """The classes whose constructor is public."""
 
 STRATEGY = "In annotations, a `DistributedStrategy`."

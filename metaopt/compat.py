@@ -1,8 +1,7 @@
-"""All that differs between the versions of torch and of transformers that metaopt supports."""
+"""All that differs between the versions of torch that metaopt supports."""
 
 from __future__ import annotations
 
-import functools
 from collections.abc import Callable
 from typing import Any
 
@@ -12,14 +11,12 @@ import torch.distributed as dist
 from metaopt import torch_private
 
 
-def _release(version: str) -> tuple[int, ...]:
+def release(version: str) -> tuple[int, ...]:
     """A vendor's build, such as 2.12.0a0, counts as its release."""
     return tuple(int(part) for part in version.split(".")[:2])
 
 
-# torch
-
-_TORCH = _release(torch.__version__)
+_TORCH = release(torch.__version__)
 
 if _TORCH >= (2, 13):
     all_gather_single = dist.all_gather_single
@@ -48,26 +45,3 @@ def dtensor_base() -> type[torch.Tensor]:
     from torch.distributed.tensor import DTensor  # The import takes a second.
 
     return DTensor if _TORCH >= (2, 12) else torch_private.dtensor_lookalike()
-
-
-# transformers
-
-_AFTER_TORCHS_OWN = 1709
-"""A priority among the functions that restore storages. No two may have the same."""
-
-
-def trainer_follows_tp_size() -> bool:
-    """Whether `Trainer` divides its count of items and its loss's factor by `get_tp_size`."""
-    import transformers
-
-    return _release(transformers.__version__) >= (5, 19)
-
-
-@functools.cache
-def let_trainer_load_on_cpus() -> None:
-    """On several CPU ranks, an older `Trainer` asks `torch.load` for "cpu:0", which it refuses."""
-
-    def restore(storage: Any, location: str) -> Any:
-        return storage if location.startswith("cpu:") else None
-
-    torch.serialization.register_package(_AFTER_TORCHS_OWN, lambda storage: None, restore)

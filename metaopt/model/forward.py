@@ -15,7 +15,7 @@ import torch
 from torch import nn
 
 from metaopt import torch_private
-from metaopt.model.chain import Wrapper, install, unwrap_forwards  # noqa: F401
+from metaopt.model.chain import Wrapper, install
 
 _FRAMEWORKS = r"(torch|lightning|pytorch_lightning|peft|huggingface_hub|transformers(?!\.models))\b"
 

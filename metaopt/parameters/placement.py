@@ -138,7 +138,7 @@ def owned_by(
 
 def share_of(tensor: torch.Tensor) -> Any:
     """The `stage3.share.Share` of a parameter that our own stage 3 has sharded, or `None`."""
-    return getattr(tensor, "_metaopt_share", None)
+    return getattr(tensor, "metaopt_share", None)
 
 
 def home_of(parameter: torch.Tensor) -> Home | None:

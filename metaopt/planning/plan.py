@@ -13,7 +13,11 @@ from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
+from torch import nn
+
 from metaopt.errors import StrategyError
+from metaopt.model.chain import chains_in
+from metaopt.model.fallbacks import fallbacks_in
 from metaopt.planning.layout import draw_layout
 from metaopt.plugin import registry
 from metaopt.plugin.base import MetaOptimizer, Refusal
@@ -72,6 +76,11 @@ class Plan:
     unused: Sequence[str] = ()
     """The tensors of `weights=` for which the model has no place, such as another task's head."""
 
+    @property
+    def fallbacks(self) -> dict[tuple[str, str], list[str]]:
+        """For a toggle and a reason, the modules that have run without it, if only in part."""
+        return fallbacks_in(self.stack[0].context.model)
+
     def reducer_settings(self) -> ReducerSettings:
         settings = ReducerSettings()
         for member, context in self.stack:
@@ -103,6 +112,8 @@ class Plan:
         rows += [("consider", name, reason) for name, reason in self.suggested.items()]
         rows += [("initialised", *_summary(self.initialised))] if self.initialised else []
         rows += [("unused", *_summary(self.unused))] if self.unused else []
+        for (toggle, reason), modules in self.fallbacks.items():
+            rows.append(("falls back", toggle, f"{_summary(modules)[1]} {reason}"))
         width = max(len(name) for _, name, _ in rows)
         ranks = "1 rank" if context.world_size == 1 else f"{context.world_size} ranks"
         engine = "" if self.strategy.engine == "native" else f" with {self.strategy.engine}"
@@ -116,7 +127,7 @@ class Plan:
                 subsequent_indent=" " * len(head),
                 break_long_words=False,
             ) or [head.rstrip()]
-        return "\n".join([*lines, *draw_layout(self.innermost().grid)])
+        return "\n".join([*lines, *_chains(context.model), *draw_layout(self.innermost().grid)])
 
 
 def make_plan(context: Context) -> Plan:
@@ -293,11 +304,21 @@ def _details(member: Member, context: Context) -> str:
     )
 
 
+def _chains(model: nn.Module) -> list[str]:
+    """Read from the model, so that it is the order in which they run."""
+    lines = []
+    for toggles, modules in chains_in(model).items():
+        kinds = list(dict.fromkeys(type(module).__name__ for module in modules))
+        count, more = f"{len(modules)} × " * (len(modules) > 1), " and others" * (len(kinds) > 1)
+        lines.append(f"  {count}{kinds[0]}{more}: {' > '.join(toggles)}")
+    return ["Wrappers of forward, from the outside in:", *lines] if lines else []
+
+
 def _summary(names: Sequence[str]) -> tuple[str, str]:
     """How many tensors these are, and their names, with a star for what runs over the layers."""
     alike: dict[str, list[str]] = {}
     for name in names:
-        alike.setdefault(re.sub(r"\.\d+\.", ".*.", name), []).append(name)
+        alike.setdefault(re.sub(r"\.\d+\b", ".*", name), []).append(name)
     shown = [pattern if len(each) > 1 else each[0] for pattern, each in alike.items()]
     rest = sum(map(len, list(alike.values())[NAMES_SHOWN:]))
     count = "1 tensor" if len(names) == 1 else f"{len(names)} tensors"

@@ -22,7 +22,8 @@ from metaopt.comm.agreement import together
 from metaopt.comm.tensors import broadcast_tensors
 from metaopt.errors import CheckpointError, MetaoptError, StrategyError, StrategyWarning
 from metaopt.model.blocks import find_blocks
-from metaopt.model.forward import unwrap_forwards
+from metaopt.model.chain import unwrap_forwards
+from metaopt.model.fallbacks import forget_fallbacks
 from metaopt.model.names import names_in, shared_buffers
 from metaopt.parameters import saved_shares
 from metaopt.parameters.initial_values import InitialValues
@@ -157,6 +158,7 @@ def compose_on(
     shares_draws = seat is not None or (len(readers) > 1 and draw_alike(cluster.everyone, readers))
     unlink(model)
     unwrap_forwards(model)
+    forget_fallbacks(model)
     job = _start(cluster, plan, ParameterTable(model, optimizers), device, files)
     if seat and optimizers:
         job.membership = new_membership(cluster, facts, plan.strategy.elastic_configs.typed)

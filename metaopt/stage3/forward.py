@@ -83,16 +83,16 @@ class GuardedExport(_Wrapper):
 @contextlib.contextmanager
 def _gathered(places: Sequence[Place], gatherer: Gatherer) -> Iterator[None]:
     trains, parameters = torch.is_grad_enabled(), [place.parameter for place in places]
-    copies = {p: gatherer.whole(p._metaopt_share, True, casts=trains) for p in parameters}
+    copies = {p: gatherer.whole(p.metaopt_share, True, casts=trains) for p in parameters}
     stand_ins = _stand_ins(copies)
     wholes = {p: whole for p, whole in copies.items() if whole.dtype == p.dtype}
-    pinned = [parameter for parameter in wholes if parameter._metaopt_share.pinned is None]
+    pinned = [parameter for parameter in wholes if parameter.metaopt_share.pinned is None]
     versions = torch_private.versions(wholes[parameter] for parameter in pinned)
     for parameter in pinned:
-        parameter._metaopt_share.pinned = wholes[parameter]
+        parameter.metaopt_share.pinned = wholes[parameter]
     for table, key, parameter in places:
         table[key] = stand_ins[parameter]
-        vars(table[key]).update(parameter._metaopt_share.attributes)
+        vars(table[key]).update(parameter.metaopt_share.attributes)
     try:
         with saving_no_weights(wholes, stand_ins) if trains else contextlib.nullcontext():
             yield
@@ -101,7 +101,7 @@ def _gathered(places: Sequence[Place], gatherer: Gatherer) -> Iterator[None]:
             if table.get(key) is stand_ins[parameter]:
                 table[key] = parameter
         for parameter, version in zip(pinned, versions, strict=True):
-            share, whole = parameter._metaopt_share, wholes[parameter]
+            share, whole = parameter.metaopt_share, wholes[parameter]
             share.pinned, values = None, local_tensor(stand_ins[parameter]).detach()
             if torch_private.storage_identity(values) != torch_private.storage_identity(whole):
                 if values.shape != whole.shape:
@@ -112,15 +112,15 @@ def _gathered(places: Sequence[Place], gatherer: Gatherer) -> Iterator[None]:
                 gatherer.note_edit(share, whole, 0 if share.placement.split else checksum(whole))
         # Nothing shows an edit through `.data`, so every share is written back.
         torch_private.copy_all(
-            [parameter._metaopt_share.values for parameter in pinned],
-            [parameter._metaopt_share.own_part(wholes[parameter]) for parameter in pinned],
+            [parameter.metaopt_share.values for parameter in pinned],
+            [parameter.metaopt_share.own_part(wholes[parameter]) for parameter in pinned],
         )
 
 
 def _stand_ins(wholes: dict[LazyTensor, torch.Tensor]) -> dict[LazyTensor, torch.Tensor]:
     """The values, as tensors whose gradients go to the parameters. For a cast, a lazy one."""
     stand_ins = {
-        p: p._metaopt_share.dressed(whole) if whole.dtype == p.dtype else p._alias_in_forward()
+        p: p.metaopt_share.dressed(whole) if whole.dtype == p.dtype else p._alias_in_forward()
         for p, whole in wholes.items()
     }
     trained = [p for p in wholes if p.requires_grad] if torch.is_grad_enabled() else []

@@ -44,7 +44,7 @@ def saving_no_weights(wholes: Wholes, stand_ins: Wholes) -> Any:
         if isinstance(tensor, SplitTensor):  # A checkpoint keeps it as an input.
             return lambda: tensor
         if (parameter := weight_behind(tensor)) is not None:
-            parameter._gatherer.casts.note_use(parameter._metaopt_share, tensor.dtype)
+            parameter._gatherer.casts.note_use(parameter.metaopt_share, tensor.dtype)
             return _SavedWeight(parameter, tensor)
         packed = outer_pack(tensor)
         return lambda: outer_unpack(packed)
@@ -62,7 +62,7 @@ def _is_cast(copy: torch.Tensor, parameter: LazyTensor) -> bool:
 
     Only values show an edit through `.data`. Reading them stops the host, so it is done once.
     """
-    share = parameter._metaopt_share
+    share = parameter.metaopt_share
     is_alike = copy.is_contiguous() and copy.device == parameter.device
     if not is_alike or torch_private.version(copy):
         return False
@@ -78,7 +78,7 @@ class _SavedWeight:
         self._dtype, self._is_conjugate = view.dtype, view.is_conj()
 
     def __call__(self) -> torch.Tensor:
-        parameter, share = self._parameter, self._parameter._metaopt_share
+        parameter, share = self._parameter, self._parameter.metaopt_share
         if _versions(parameter) != self._versions:
             raise _modified(share.name)
         view = _values(parameter, self._dtype).as_strided(*self._geometry)
@@ -86,13 +86,13 @@ class _SavedWeight:
 
 
 def _values(parameter: LazyTensor, dtype: torch.dtype) -> torch.Tensor:
-    share = parameter._metaopt_share
+    share = parameter.metaopt_share
     casts = share.cast in (None, dtype)
     return parameter._gatherer.whole(share, with_unit=True, casts=casts).to(dtype)
 
 
 def _versions(parameter: LazyTensor) -> tuple[int, int]:
-    return torch_private.version(parameter), torch_private.version(parameter._metaopt_share.local)
+    return torch_private.version(parameter), torch_private.version(parameter.metaopt_share.local)
 
 
 def _pack(tensor: torch.Tensor) -> tuple[torch.Tensor, int]:

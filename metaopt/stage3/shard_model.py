@@ -148,7 +148,7 @@ def _shard_unit(
         share.values.view(-1).copy_(own_values)
         masters.note_rows(tensor, own_values, stored.start)
         sharded[tensor] = _stand_in(share, sharers_of(tensor).submesh)
-        sharded[tensor]._metaopt_share, sharded[tensor]._gatherer = share, gatherer
+        sharded[tensor].metaopt_share, sharded[tensor]._gatherer = share, gatherer
         setattr(sharded[tensor], HOME, share.placement.home)
     return sharded
 
@@ -177,7 +177,7 @@ def _stand_in(share: Share, submesh: Callable[[tuple[str, ...]], DeviceMesh]) ->
 
 def _take_over(old: torch.Tensor, new: LazyTensor) -> None:
     """Give `new` what the user had put on `old`, and free that."""
-    attributes = new._metaopt_share.attributes = attributes_of(old)
+    attributes = new.metaopt_share.attributes = attributes_of(old)
     vars(new).update(attributes)
     if not isinstance(old, nn.Parameter):
         return

@@ -39,7 +39,7 @@ class _Absent:
 class LazyTensor(torch_private.HollowTensor):
     """A sharded parameter, or a view of one. Using it is collective."""
 
-    _metaopt_share: Share
+    metaopt_share: Share
     _gatherer: Gatherer
     _view: View | None = None
     _with_unit = False
@@ -50,9 +50,9 @@ class LazyTensor(torch_private.HollowTensor):
 
     def _like(self, tensor: LazyTensor, view: View | None) -> LazyTensor:
         """Have `tensor` stand for the same share."""
-        tensor._metaopt_share, tensor._gatherer = self._metaopt_share, self._gatherer
+        tensor.metaopt_share, tensor._gatherer = self.metaopt_share, self._gatherer
         tensor._view, tensor._with_unit = view, self._with_unit
-        self._metaopt_share.aliases[id(tensor)] = tensor
+        self.metaopt_share.aliases[id(tensor)] = tensor
         return tensor
 
     def _alias(self) -> LazyTensor:
@@ -64,12 +64,12 @@ class LazyTensor(torch_private.HollowTensor):
         return alias
 
     def _values_in(self, whole: torch.Tensor) -> torch.Tensor:
-        values = self._metaopt_share.dressed(whole, behaves_as_whole=False)
+        values = self.metaopt_share.dressed(whole, behaves_as_whole=False)
         return values if self._view is None else self._view(values)
 
     def _refuse_change(self, change: str) -> MetaoptError:
         return MetaoptError(
-            f"{self._metaopt_share.name} is sharded, so {change}. Resize, cast and move a model "
+            f"{self.metaopt_share.name} is sharded, so {change}. Resize, cast and move a model "
             "before compose. For a trained one, write it with metaopt.save_pretrained and load it "
             "anew. Values can be edited in place, or inside metaopt.gathered(model)."
         )
@@ -83,8 +83,8 @@ class LazyTensor(torch_private.HollowTensor):
     @data.setter
     @torch_private.never_compiled
     def data(self, value: torch.Tensor) -> None:
-        share = self._metaopt_share
-        if getattr(value, "_metaopt_share", None) is share and value._view is self._view:  # type: ignore[attr-defined]
+        share = self.metaopt_share
+        if getattr(value, "metaopt_share", None) is share and value._view is self._view:  # type: ignore[attr-defined]
             return
         if self._view or (value.shape, value.dtype) != (self.shape, self.dtype):
             found = f"{value.dtype} of shape {tuple(value.shape)}"
@@ -96,8 +96,8 @@ class LazyTensor(torch_private.HollowTensor):
         self.data.copy_(value.detach())
 
     def _move_to(self, share: Share) -> None:
-        share.aliases[id(self)] = self._metaopt_share.aliases.pop(id(self))
-        self._metaopt_share = share
+        share.aliases[id(self)] = self.metaopt_share.aliases.pop(id(self))
+        self.metaopt_share = share
 
     def full_tensor(self, **_: Any) -> torch.Tensor:
         return self.clone().full_tensor().as_subclass(torch.Tensor)  # type: ignore[attr-defined, no-any-return]
@@ -115,14 +115,14 @@ class LazyTensor(torch_private.HollowTensor):
 
     def __repr__(self) -> str:  # type: ignore[override]
         kind = "a view of " if self._view else ""
-        return f"<{kind}the sharded {self._metaopt_share.name}, {self.dtype} {tuple(self.shape)}>"
+        return f"<{kind}the sharded {self.metaopt_share.name}, {self.dtype} {tuple(self.shape)}>"
 
     def __deepcopy__(self, memo: Any) -> torch.Tensor:
         return self.detach().full_tensor().requires_grad_(self.requires_grad)  # type: ignore[attr-defined, no-any-return]
 
     def __reduce_ex__(self, protocol: Any) -> Any:
         raise MetaoptError(
-            f"{self._metaopt_share.name} is sharded, and can't be pickled. Use metaopt.save, "
+            f"{self.metaopt_share.name} is sharded, and can't be pickled. Use metaopt.save, "
             "metaopt.save_pretrained or metaopt.full_state_dict."
         )
 
@@ -131,7 +131,7 @@ class LazyTensor(torch_private.HollowTensor):
     def __torch_dispatch__(cls, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
         kwargs, first, packet = kwargs or {}, args[0] if args else None, op.overloadpacket
         if op is aten._to_copy.default and args[0]._with_unit and args[0]._view is None:
-            share = args[0]._metaopt_share
+            share = args[0].metaopt_share
             if share.cast and share.cast == kwargs.get("dtype"):
                 return op(args[0]._gatherer.whole(share, with_unit=True, casts=True), **kwargs)
         if (result := op.decompose(*args, **kwargs)) is not NotImplemented:
@@ -150,7 +150,7 @@ class LazyTensor(torch_private.HollowTensor):
         tensors = torch_private.tensor_leaves((args, kwargs))
         for tensor in tensors:
             if isinstance(tensor, LazyTensor) and tensor._with_unit:
-                tensor._gatherer.casts.note_use(tensor._metaopt_share, tensor._metaopt_share.dtype)
+                tensor._gatherer.casts.note_use(tensor.metaopt_share, tensor.metaopt_share.dtype)
         targets = torch_private.written_by(op, args, kwargs)
         written = [tensor for tensor in targets if isinstance(tensor, LazyTensor)]
         if len(written) == 1 and _edit_share(op, written[0], tensors, args, kwargs):
@@ -165,7 +165,7 @@ class ShardedTensor(LazyTensor, compat.dtensor_base()):  # type: ignore[misc]
 
     def _alias(self) -> LazyTensor:
         return self._like(
-            torch_private.as_dtensor(type(self), self, self._metaopt_share.local), None
+            torch_private.as_dtensor(type(self), self, self.metaopt_share.local), None
         )
 
     def _move_to(self, share: Share) -> None:
@@ -174,7 +174,7 @@ class ShardedTensor(LazyTensor, compat.dtensor_base()):  # type: ignore[misc]
 
     def __deepcopy__(self, memo: Any) -> torch.Tensor:
         """Of the share alone, as a plain DTensor. So rank 0 alone may copy a state dict."""
-        local = self._metaopt_share.local.clone()
+        local = self.metaopt_share.local.clone()
         return torch_private.as_dtensor(DTensor, self, local).requires_grad_(self.requires_grad)  # type: ignore[no-any-return]
 
     def __reduce_ex__(self, protocol: Any) -> Any:
@@ -185,11 +185,11 @@ class ShardedTensor(LazyTensor, compat.dtensor_base()):  # type: ignore[misc]
 class _AlsoSplit(BehavesAsWhole):
     """One that the tensor or the expert axis has split, before stage 3 has sharded its part."""
 
-    _metaopt_share: Share
+    metaopt_share: Share
 
     @property
     def split_axis(self) -> Any:  # type: ignore[override]
-        return self._metaopt_share.split_axis
+        return self.metaopt_share.split_axis
 
     def as_dtensor(self) -> Any:
         return self.clone()  # type: ignore[attr-defined]
@@ -206,7 +206,7 @@ class SplitShardedTensor(_AlsoSplit, ShardedTensor):  # type: ignore[misc]
 def _refuse_plain_alias(target: torch.Tensor, source: torch.Tensor) -> None:
     if isinstance(source, LazyTensor) and not isinstance(target, LazyTensor):
         raise MetaoptError(
-            f"{source._metaopt_share.name} is sharded, so another tensor's .data can't share its "
+            f"{source.metaopt_share.name} is sharded, so another tensor's .data can't share its "
             "memory. Assign a clone of it, or use copy_."
         )
 
@@ -251,14 +251,14 @@ def _edit_share(
     op: Any, target: LazyTensor, tensors: list[torch.Tensor], args: Any, kwargs: Any
 ) -> bool:
     """Make an edit that needs no other rank's elements, if this is one."""
-    share, name = target._metaopt_share, op.overloadpacket.__name__
+    share, name = target.metaopt_share, op.overloadpacket.__name__
     is_pointwise = torch.Tag.pointwise in op.tags or op.overloadpacket in _POINTWISE_TOO
     if target._view or share.pinned is not None or not (is_pointwise or "_foreach_" in name):
         return False
     parts: dict[int, torch.Tensor] = {}
     for tensor in tensors:
         if isinstance(tensor, LazyTensor):
-            other = tensor._metaopt_share
+            other = tensor.metaopt_share
             is_alike = (other.placement, other.owner is None) == (share.placement, True)
             if tensor._view or other.pinned is not None or not (is_alike or other is share):
                 return False
@@ -282,14 +282,14 @@ def _run_on_wholes(
     lazy = [tensor for tensor in tensors if isinstance(tensor, LazyTensor)]
     wholes: dict[Share, torch.Tensor] = {}
     for tensor in lazy:
-        if (share := tensor._metaopt_share) not in wholes:
+        if (share := tensor.metaopt_share) not in wholes:
             wholes[share] = tensor._gatherer.whole(share, tensor._with_unit)
-    values = {id(tensor): tensor._values_in(wholes[tensor._metaopt_share]) for tensor in lazy}
+    values = {id(tensor): tensor._values_in(wholes[tensor.metaopt_share]) for tensor in lazy}
     args, kwargs = torch_private.map_leaves(lambda leaf: values.get(id(leaf), leaf), (args, kwargs))
     result = op(*args, **kwargs)
 
     for tensor in written:
-        share = tensor._metaopt_share
+        share = tensor.metaopt_share
         share.values.copy_(share.own_part(wholes[share]))
         tensor._gatherer.note_edit(share, wholes[share])
     originals = {id(values[id(tensor)]): tensor for tensor in written}

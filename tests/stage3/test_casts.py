@@ -21,7 +21,7 @@ from tests.support.spread import on_sizes, spread
 
 
 def cast_names(model):
-    return {name for name, p in model.named_parameters() if p._metaopt_share.cast}
+    return {name for name, p in model.named_parameters() if p.metaopt_share.cast}
 
 
 def llama_run(cluster, fields):

@@ -97,16 +97,9 @@ def _train(cluster, name, layout):
         holders = anatomy.experts if layout == "expert" else anatomy.blocks or [model]
         weights = {p for module in holders for p in module.parameters()}
         share = sum(stored_values(p).numel() for p in weights) / sum(p.numel() for p in weights)
+    reasons = "; ".join(reason for _, reason in optimizer.plan.fallbacks)
     problem = _compare(metaopt.full_state_dict(model), ending)
-    return Result(
-        "wrong" if problem else "right", _largest(share), problem or _fallbacks(optimizer), scans
-    )
-
-
-def _fallbacks(optimizer):
-    from metaopt.model.fallbacks import fallbacks_in
-
-    return "; ".join(reason for _, reason in fallbacks_in(optimizer._job.table.model))
+    return Result("wrong" if problem else "right", _largest(share), problem or reasons, scans)
 
 
 def _largest(number):

@@ -9,12 +9,12 @@ import safetensors.torch
 import torch
 import transformers
 
-from metaopt import compat
 from metaopt.checkpoint import load, save
 from metaopt.cluster import Cluster
 from metaopt.comm.agreement import together
 from metaopt.errors import CheckpointError
 from metaopt.export.save import export
+from metaopt.integrations.huggingface import versions
 from metaopt.runtime.state_dict import copy_of_state
 
 _STATE_FOLDER = "metaopt"
@@ -83,7 +83,7 @@ class SavingTrainer(transformers.Trainer):
         if not self._has_our_state(checkpoint):  # It is the stock Trainer's, or has only a model.
             if not has_adapters:
                 self._load_exported(checkpoint)
-            compat.let_trainer_load_on_cpus()
+            versions.let_trainer_load_on_cpus()
             super()._load_optimizer_and_scheduler(checkpoint)
             return
         extra = load(Path(checkpoint, _STATE_FOLDER), self.model, self.optimizer.optimizer)

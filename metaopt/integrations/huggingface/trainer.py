@@ -16,11 +16,11 @@ from torch import nn
 from transformers.trainer_pt_utils import find_batch_size
 from transformers.trainer_utils import has_length
 
-from metaopt import compat
 from metaopt.cluster import init
 from metaopt.comm.agreement import agree, together
 from metaopt.errors import ClusterError, StrategyError
 from metaopt.integrations import settings
+from metaopt.integrations.huggingface import versions
 from metaopt.integrations.huggingface.arguments import (
     EVEN,
     merged_strategy,
@@ -138,7 +138,7 @@ class Trainer(SavingTrainer):
         number of ranks by which `average_tokens_across_devices` multiplies the loss.
         """
         count = super()._get_num_items_in_batch(batch_samples, device)
-        has_copies = compat.trainer_follows_tp_size() or self.args.average_tokens_across_devices
+        has_copies = versions.trainer_follows_tp_size() or self.args.average_tokens_across_devices
         return count * self.get_tp_size() if has_copies and torch.is_tensor(count) else count
 
     def _move_model_to_device(self, model: nn.Module, device: torch.device) -> None:

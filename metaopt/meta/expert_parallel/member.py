@@ -116,7 +116,7 @@ class ExpertParallel(ModelTier):
 
 def _check(name: str, module: nn.Module, degree: int) -> None:
     counts = {len(p) if p.ndim else 0 for p in module.parameters(recurse=False)}
-    if len(counts) != 1 or 0 in counts:
+    if len(counts) != 1 or 0 in counts or isinstance(module, nn.Linear):
         raise StrategyError(
             f"{name} is no module of experts. It must have parameters of its own, with one row for "
             "each expert."

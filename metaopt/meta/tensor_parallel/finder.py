@@ -31,7 +31,7 @@ def find_styles(block: nn.Module, experts: Collection[nn.Module]) -> Iterator[tu
     for matrix in matrices_in(block):
         shape: Any = matrix.layer.weight.shape
         outputs, inputs = shape[matrix.output_dim], shape[1 - matrix.output_dim]
-        if outputs in counts or outputs * 16 <= inputs != width * 16 or outputs == 1:
+        if outputs != width and (outputs in counts or outputs * 16 <= inputs):
             continue  # A router or a gate, whose few outputs are all read at once.
         if (closes := families.closes_pair(matrix.name)) is None:
             closes = is_open if outputs == inputs else outputs == width

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import collections
 import fnmatch
 from collections.abc import Collection, Iterator
 from dataclasses import dataclass, field
@@ -23,7 +24,7 @@ _ENOUGH = 0.85
 class SplitPlan:
     dims: dict[torch.Tensor, int] = field(default_factory=dict)
     """The dimension along which each parameter is split."""
-    gathering: list[nn.Module] = field(default_factory=list)
+    gathering: dict[nn.Module, None] = field(default_factory=dict)
     """The layers whose output is gathered at once."""
     whole: list[str] = field(default_factory=list)
     """The layers that stay whole because the degree does not divide them."""
@@ -55,7 +56,7 @@ def make_split_plan(model: nn.Module, config: Any, splits_experts: bool) -> Spli
     if config.sequence_parallel and not planner.anatomy.blocks:
         raise StrategyError("sequence_parallel needs repeated blocks, and the model has none.")
     if config.loss_parallel:
-        planner.plan.gathering.remove(planner.head())
+        del planner.plan.gathering[planner.head()]
     return planner.plan
 
 
@@ -67,6 +68,9 @@ class _Planner:
         for name, module in self.modules.items():
             if isinstance(module, nn.Embedding):
                 self.matrices[name] = Matrix(name, module, 1, [], [])
+        self.holders = collections.defaultdict[object, list[Matrix]](list)
+        for matrix in self.matrices.values():
+            self.holders[matrix.layer.weight].append(matrix)
 
     def follow(self, patterns: dict[str, str]) -> None:
         """The user's plan, in which all that can't be done is an error."""
@@ -125,15 +129,15 @@ class _Planner:
 
     def _try(self, name: str, style: Style) -> None:
         if name in self.matrices and self.matrices[name].layer.weight in self.plan.dims:
-            if style.gathers and self.modules[name] not in self.plan.gathering:  # A tied head.
-                self.plan.gathering.append(self.modules[name])
+            if style.gathers:  # A head that is tied to an embedding.
+                self.plan.gathering[self.modules[name]] = None
         elif self._add(name, style) and name not in self.plan.whole:
             self.plan.whole.append(name)
 
     def _add(self, name: str, style: Style) -> str | None:
         """Split a layer, or say why it can't be."""
         matrix = self.matrices.get(name)
-        weight = getattr(matrix and matrix.layer, "weight", None)
+        weight = matrix and matrix.layer.weight
         if matrix is None or not (isinstance(weight, nn.Parameter) and is_ordinary(weight)):
             return (
                 f"{name} is a {type(self.modules[name]).__name__}, but only a Linear, a Conv1D or "
@@ -150,18 +154,10 @@ class _Planner:
         if any(self.plan.dims.get(parameter, dim) != dim for parameter, dim in dims.items()):
             return f"{name} shares its weight with a layer that the plan splits the other way."
         self.plan.dims |= dims
-        for other in self.matrices.values() if style.gathers or self._is_tied(weight) else ():
-            is_by_output = other.layer.weight is weight and dims[weight] == other.output_dim
-            module = self.modules[other.name]
-            if is_by_output and (style.gathers or other is not matrix):
-                self.plan.gathering += [module] * (module not in self.plan.gathering)
+        for other in self.holders[weight]:  # A tied layer has no partner after it.
+            if dims[weight] == other.output_dim and (style.gathers or other is not matrix):
+                self.plan.gathering[self.modules[other.name]] = None
         return None
-
-    def _is_tied(self, weight: torch.Tensor) -> bool:
-        return any(
-            isinstance(matrix.layer, nn.Embedding) and matrix.layer.weight is weight
-            for matrix in self.matrices.values()
-        )
 
 
 def _matches(name: str, pattern: str) -> bool:

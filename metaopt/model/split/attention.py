@@ -38,13 +38,22 @@ Kernel = Callable[[Any, Any, Any, Any], torch.Tensor]
 _additive_masks = WeakTensorKeyDictionary()
 
 
-def attend(kernel: Kernel, query: Any, key: Any, value: Any, mask: Any, draws: bool) -> Any:
+def attend(
+    kernel: Kernel,
+    query: Any,
+    key: Any,
+    value: Any,
+    mask: Any,
+    draws: bool,
+    axis: SplitAxis | None = None,
+) -> Any:
     """Collective. Run an attention kernel, which treats each head by itself, on plain tensors.
 
-    `draws` says whether it draws random numbers.
+    `draws` says whether it draws random numbers. The heads are dealt out along `axis`, or else
+    along the outermost one that has split the tensors.
     """
     given = [t.resolved() if isinstance(t, Followed) else t for t in (query, key, value, mask)]
-    if not (axes := [t.axis for t in given[:3] if isinstance(t, SplitTensor)]):
+    if not (axes := [axis] if axis else [t.axis for t in given[:3] if isinstance(t, SplitTensor)]):
         return kernel(*map(whole_of, given))
     axis = max(axes, key=lambda axis: axis.name == "context")
 
@@ -98,7 +107,11 @@ def _is_cut(tensor: Any, axis: SplitAxis) -> bool:
 def _by_positions(
     axis: SplitAxis, kernel: Kernel, query: Any, key: Any, value: Any, mask: Any, draws: bool
 ) -> SplitTensor:
-    """The tensor axis first takes its heads out of this rank's positions."""
+    """The tensor axis first takes its heads out of this rank's positions.
+
+    It does so even from whole tensors. Whether one is still split can depend on the number of its
+    positions, and the ranks that trade must have the same heads.
+    """
     tensors = query, key, value
     layouts = [tensor.parts if _is_cut(tensor, axis) else None for tensor in tensors]
 
@@ -112,7 +125,7 @@ def _by_positions(
 
     own = [t.local if parts else shared(t, axis) for t, parts in zip(tensors, layouts, strict=True)]
     mask = mask if mask is None else shared(mask, axis)
-    return SplitTensor(attend(trade, *own, mask, draws), query.parts, axis)  # type: ignore[call-arg]
+    return SplitTensor(attend(trade, *own, mask, draws, axis.inner), query.parts, axis)  # type: ignore[call-arg]
 
 
 def _to_heads(x: Any, heads: Layout, axis: SplitAxis) -> torch.Tensor:

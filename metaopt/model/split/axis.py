@@ -51,6 +51,8 @@ class SplitAxis:
         self.rank, self.size = self.group.rank, self.group.size
         self.running: list[nn.Module] = []
         """The modules whose `SplitForward` is under way, from the outside in."""
+        self.inner: SplitAxis | None = None
+        """For the context axis, the tensor axis that may split each of its parts again."""
         self._is_replicated = name == "tensor"
         # A read that only some ranks make must not meet the others' next collective.
         self._readers = topology.new_collectives(name)

@@ -106,6 +106,6 @@ def _register_hook(axis: SplitAxis, func: Any, x: Any, hook: Callable[[Any], Any
     @torch_private.never_compiled
     def on_whole(gradient: torch.Tensor) -> torch.Tensor | None:
         whole = axis.join(whole_of(gradient), parts) / scale
-        return axis.cut(whole if (result := hook(whole)) is None else result, parts) * scale
+        return part_of(whole if (result := hook(whole)) is None else result, parts, axis) * scale
 
     return x.local.register_hook(on_whole)

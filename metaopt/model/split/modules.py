@@ -11,6 +11,7 @@ from torch import nn
 from torch.utils.checkpoint import CheckpointFunction
 
 from metaopt import torch_private
+from metaopt.model.chain import wrappers_of
 from metaopt.model.custom_functions import running_function, watch_custom_functions
 from metaopt.model.families.transformers_attention import follow_attention_kernels
 from metaopt.model.forward import WrappedForward, entry_points, map_tensors, tensors_in
@@ -76,6 +77,9 @@ class _SplitForward(WrappedForward):
         self.slot, self.toggle = "context" if axis.name == "context" else "split", axis.toggle
         super().__init__(module)
         self.axis, self.cuts = axis, cuts
+        axes = {w.axis.name: w.axis for w in wrappers_of(module) if isinstance(w, _SplitForward)}
+        if "context" in axes and "tensor" in axes:
+            axes["context"].inner = axes["tensor"]
 
     @torch_private.pausing_compiler
     def __call__(self, *args: Any, **kwargs: Any) -> Any:

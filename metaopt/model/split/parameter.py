@@ -25,6 +25,7 @@ from metaopt.model.split.tensor import (
     follow,
     is_edit,
     name_of,
+    whole_of,
 )
 
 _OF_THE_DTENSOR = OF_THE_FORM | {
@@ -144,5 +145,5 @@ def split(parameter: torch.Tensor, dim: int, axis: SplitAxis, mesh: DeviceMesh) 
 def _on_whole_gradient(hook: Callable[[torch.Tensor], Any], gradient: DTensor) -> DTensor:
     """Collective. The user wrote the hook for the whole parameter."""
     whole = gradient.full_tensor()
-    whole = whole if (result := hook(whole)) is None else result
+    whole = whole if (result := hook(whole)) is None else whole_of(result)
     return distribute_tensor(whole, gradient.device_mesh, gradient.placements, src_data_rank=None)
