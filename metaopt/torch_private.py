@@ -270,10 +270,29 @@ def surround_custom_functions(run: Callable[[type, Any, tuple[Any, ...]], Any]) 
     keeps_inputs = getattr(torch.utils.checkpoint, "_NoopSaveInputs", None)
 
     def apply(function: type, *args: Any, **kwargs: Any) -> Any:
-        original = functools.partial(super(base, function).apply, **kwargs)  # type: ignore[arg-type]
+        original = functools.partial(super(base, function).apply, **kwargs)
         return original(*args) if function is keeps_inputs else run(function, original, args)
 
     base.apply = classmethod(starts_no_graph(apply, recursive=False))
+
+
+def keep_in_checkpoints(kind: type) -> None:
+    """For good, a checkpoint keeps inputs of that class as they are, and packs none with a hook."""
+    module: Any = torch.utils.checkpoint
+    function = getattr(module, "_NoopSaveInputs", None)  # Later versions call no function.
+    holder, name = (function, "apply") if function else (module, "_make_saved_tensor")
+    original = getattr(holder, name)
+
+    def save(*args: Any, **kwargs: Any) -> Any:
+        if not any(isinstance(arg, kind) for arg in args):
+            return original(*args, **kwargs)
+        earlier = torch._C._autograd._saved_tensors_hooks_set_tracing(True)
+        try:
+            return original(*args, **kwargs)
+        finally:
+            torch._C._autograd._saved_tensors_hooks_set_tracing(earlier)
+
+    setattr(holder, name, starts_no_graph(save))
 
 
 def without_overrides(function: Any) -> Any:
@@ -556,6 +575,28 @@ def graph_position(tensor: torch.Tensor | None = None) -> int:
     if tensor is None:
         return torch._C._autograd._get_sequence_nr()
     return tensor.grad_fn._sequence_nr()  # type: ignore[union-attr]
+
+
+def function_and_position(node: Any) -> tuple[type | None, int]:
+    """The custom function that has made a node of autograd, if any, and its `graph_position`."""
+    return getattr(node, "_forward_cls", None), node._sequence_nr()
+
+
+@contextlib.contextmanager
+def noting_tensor_hooks(note: Callable[[torch.Tensor], object]) -> Iterator[None]:
+    """Inside, `note` gets each tensor that is given a hook. The graph does not list them."""
+    original = torch.Tensor.register_hook
+
+    @functools.wraps(original)
+    def register_hook(tensor: torch.Tensor, hook: Any) -> Any:
+        note(tensor)
+        return original(tensor, hook)
+
+    torch.Tensor.register_hook = register_hook  # type: ignore[assignment]
+    try:
+        yield
+    finally:
+        torch.Tensor.register_hook = original  # type: ignore[method-assign]
 
 
 class HollowTensor(torch.Tensor):

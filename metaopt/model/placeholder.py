@@ -61,7 +61,8 @@ class Placeholder(torch_private.HollowTensor):
         error = MissingValues(
             f"{use} needs values that come from {self.source}, which another stage of the pipeline "
             "holds. A stage gets what it needed in the first batch of each form, so choose other "
-            "split_points. To read weights, use metaopt.gathered or metaopt.full_state_dict."
+            "split_points. If a hook collects them in a list, empty that as forward starts. "
+            "To read weights, use metaopt.gathered or metaopt.full_state_dict."
         )
         error.origins = self.origins | origins
         raise error

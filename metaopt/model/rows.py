@@ -101,6 +101,16 @@ def pairs_rows(loss_fn: Callable[[Any, Any], Any], output: Any, targets: Any, ro
     return not bool((beside - scale * alone).norm() <= _PARALLEL * beside.norm())
 
 
+def _other_values(tensor: torch.Tensor) -> torch.Tensor:
+    """Targets for further rows, with another mean. 0 and 1 are valid for any label or mask."""
+    draws = torch.rand(tensor.shape, generator=torch.Generator().manual_seed(0), device="cpu")
+    draws = draws.to(tensor.device)
+    if tensor.is_floating_point():
+        return (0.1 + 0.8 * draws).to(tensor.dtype)
+    is_changed = (draws >= draws.median()) & (tensor >= 0) if tensor.numel() else draws > 0
+    return torch.where(is_changed, (tensor == 0).to(tensor.dtype), tensor)
+
+
 def _gradient(
     loss_fn: Any, output: Any, targets: Any, rows: int, copies: int, device: torch.device | None
 ) -> torch.Tensor:
@@ -123,7 +133,9 @@ def _gradient(
 
     def repeated(tensor: torch.Tensor) -> torch.Tensor:
         tensor = tensor.detach().to(device or tensor.device)
-        return torch.cat([tensor] * copies) if tensor.ndim and len(tensor) % rows == 0 else tensor
+        if copies == 1 or not tensor.ndim or len(tensor) % rows:
+            return tensor
+        return torch.cat([tensor, _other_values(tensor)])
 
     with torch.enable_grad():
         loss = loss_fn(map_tensors(probe, output), map_tensors(repeated, targets))[0]

@@ -187,7 +187,9 @@ def split_axis_of(parameter: torch.Tensor) -> Any:
 
 def from_local(local: torch.Tensor, mesh: Any, placements: Any, axis: Any) -> torch.Tensor:
     """A DTensor which, if there is a `SplitAxis`, behaves as the whole tensor."""
-    from metaopt.model.split.parameter import DTensor, SplitParameter  # It is slow to import.
+    from torch.distributed.tensor import DTensor  # It is slow to import.
+
+    from metaopt.model.split.parameter import SplitParameter
 
     dtensor = DTensor.from_local(local, mesh, placements)
     return dtensor if axis is None else SplitParameter.of(dtensor, axis)

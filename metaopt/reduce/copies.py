@@ -23,8 +23,8 @@ def unify_copies(
 ) -> None:
     """Collective over the replica. Give all copies the first one's bits, or raise if they differ.
 
-    Kernels need not repeat to the bit. But a real difference means that each rank has only one
-    term of the gradient, since the parameter, or what it feeds, met split activations.
+    Kernels need not repeat to the bit. But a real difference means that the model depends on the
+    rank, or that a split of the user's own has left each rank only one term of the gradient.
     """
     shards = [shard for shard in shards if shard.param.placement.split_axis != "tensor"]
     gradients = [shard.gradient for shard in shards]
@@ -38,7 +38,8 @@ def unify_copies(
         name = params[differing[-1][0]].name
         raise MetaoptError(
             f"Ranks that read the same batch differ in the gradient of {name}, so the window is "
-            "dropped. A module that runs between a 'colwise' and a 'rowwise' layer needs the style "
-            "'replicated_with_grad_allreduce', and no other activation may join theirs there."
+            "dropped. The model must compute the same on all ranks of the tensor axis. If you have "
+            "split it yourself, the gradient of a parameter that meets split activations must be "
+            "summed over them."
         )
     broadcast_tensors(same_batch, gradients)

@@ -9,8 +9,8 @@ from torch import nn
 
 from metaopt.errors import MetaoptError
 from metaopt.meta.qat import FakeQuantized
+from metaopt.model.chain import wrappers_of
 from metaopt.model.checks import require_module
-from metaopt.model.forward import wrappers_of
 from metaopt.runtime.state_dict import WholeState
 
 Model = TypeVar("Model", bound=nn.Module)

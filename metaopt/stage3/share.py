@@ -80,7 +80,8 @@ class Share:
         """`whole` as the kind of tensor that the parameter was before it was sharded."""
         if not self.tensor_axis:
             return whole.detach()
-        return from_local(whole, *self.tensor_axis, self.split_axis if behaves_as_whole else None)
+        mesh, placements = self.tensor_axis
+        return from_local(whole, mesh, placements, self.split_axis if behaves_as_whole else None)
 
     def gather(self) -> torch.Tensor:
         """Collective, and outside the order of passes. A fresh copy."""

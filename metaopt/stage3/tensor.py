@@ -195,11 +195,11 @@ class _AlsoSplit(BehavesAsWhole):
         return self.clone()  # type: ignore[attr-defined]
 
 
-class SplitLazyTensor(_AlsoSplit, LazyTensor):  # type: ignore[misc]
+class SplitLazyTensor(_AlsoSplit, LazyTensor):
     pass
 
 
-class SplitShardedTensor(_AlsoSplit, ShardedTensor):  # type: ignore[misc]
+class SplitShardedTensor(_AlsoSplit, ShardedTensor):
     pass
 
 

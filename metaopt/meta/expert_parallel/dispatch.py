@@ -51,6 +51,8 @@ class _Dispatch(WrappedForward):
         self.signature = inspect.signature(module.forward)
         super().__init__(module)
         self.axis, self.group, self.count = axis, axis.group, len(next(module.parameters()))
+        size = self.count // axis.size
+        self.experts = range(axis.rank * size, (axis.rank + 1) * size)
         self.sends_tokens = True if families.takes_routed_tokens(module) else None
 
     @never_compiled
@@ -60,9 +62,8 @@ class _Dispatch(WrappedForward):
             return self.__wrapped__(*args, **kwargs)
         given = self.signature.bind(*args, **kwargs)
         if self.sends_tokens is None:
-            self.sends_tokens = runs_on_some_experts(
-                self.module, given, self.count // self.group.size
-            )
+            differs = not runs_on_some_experts(self.module, given, self.experts)
+            self.sends_tokens = not self.group.largest([differs])[0]
         if not self.sends_tokens:
             reason = "gathers its experts, since it gives another result on some of them"
             note_fallback(self.module, self.toggle, reason)
@@ -71,8 +72,7 @@ class _Dispatch(WrappedForward):
         local, rest = {name: p.to_local() for name, p in own.items()}, given.args[3:]
 
         def run(tokens: torch.Tensor, experts: torch.Tensor, weights: torch.Tensor) -> Any:
-            size = self.count // self.group.size
-            with only_experts(self.module, local, self.count, self.group.rank * size):
+            with only_experts(self.module, local, self.count, self.experts.start):
                 return self.__wrapped__(tokens, experts, weights, *rest, **given.kwargs)
 
         return on_own_rows(lambda *routed: self._send(run, *routed), *given.args[:3])

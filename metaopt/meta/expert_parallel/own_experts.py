@@ -48,8 +48,8 @@ def only_experts(
         yield
 
 
-def runs_on_some_experts(module: nn.Module, given: inspect.BoundArguments, size: int) -> bool:
-    """Whether the last `size` experts by themselves give what they give among all.
+def runs_on_some_experts(module: nn.Module, given: inspect.BoundArguments, own: range) -> bool:
+    """Whether these experts by themselves give what they give among all.
 
     Tokens, weights and buffers are random and in float32, so neither their present values nor the
     precision decide. All experts have the same matrices, which takes next to no memory.
@@ -59,7 +59,7 @@ def runs_on_some_experts(module: nn.Module, given: inspect.BoundArguments, size:
         return False
     if routed[1].is_floating_point() or tensors_in((rest, given.kwargs)):
         return False
-    by_expert, device = weights_by_expert(module), routed[0].device
+    by_expert, device, size = weights_by_expert(module), routed[0].device, len(own)
     count, generator = len(next(module.parameters())), torch.Generator().manual_seed(0)
 
     def random(*shape: int) -> torch.Tensor:
@@ -79,9 +79,9 @@ def runs_on_some_experts(module: nn.Module, given: inspect.BoundArguments, size:
     indices = (torch.arange(size)[:, None] + torch.arange(2)).remainder(size).to(device)
     with _as_trial(module, weights | {name: b.clone() for name, b in buffers.items()}, device):
         try:
-            expected = forward(tokens, indices + count - size, shares)
+            expected = forward(tokens, indices + own.start, shares)
             some = {name: weights[name][:size] for name in by_expert}
-            with only_experts(module, some, count, count - size):
+            with only_experts(module, some, count, own.start):
                 ones = torch.ones_like(shares[:, :1])
                 found = sum(forward(tokens, indices[:, [k]], ones) * shares[:, [k]] for k in (0, 1))
             gap = (found - expected).norm()

@@ -24,6 +24,7 @@ from metaopt.meta.pipeline.calls import Effects, Key, Value, Watch, containers_i
 from metaopt.meta.pipeline.channel import with_leaf
 from metaopt.meta.pipeline.needs import Findings, Needs
 from metaopt.meta.pipeline.packing import Form, pack, unpack
+from metaopt.meta.pipeline.repeats import Repeated
 from metaopt.plugin import (
     ForkedGenerators,
     Placeholder,
@@ -74,6 +75,7 @@ class StageRun:
     part: int
     is_inside: bool = False
     """Whether a staged module is running, so that what it calls is a part of it."""
+    repeated: Repeated = field(default_factory=Repeated)
 
     def run(self, call: Callable[[], Any]) -> Handover | tuple[Any]:
         """The handover or, if the call has come to its end, its result."""
@@ -87,6 +89,9 @@ class StageRun:
         with contextlib.ExitStack() as self._undo, self.generators.stream(self.part):
             for module, tensors in self.borrowed.items():
                 self._undo.enter_context(substituted(module, tensors))
+            self._until_active = self._undo.enter_context(contextlib.ExitStack())
+            if self.findings and self.stage and self._trains:
+                self._until_active.enter_context(self.repeated.watching())
             try:
                 result = call()
             except StageEnded as ended:
@@ -175,6 +180,7 @@ class StageRun:
         if self.findings:
             self.findings.needs.computed[self.stage, staged.name] = computed
         self.is_active = True
+        self._until_active.close()
         for buffer, earlier in self._earlier:  # The stages before have made those changes.
             buffer.data.copy_(earlier)
 

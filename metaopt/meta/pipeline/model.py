@@ -205,9 +205,10 @@ class StagedModel:
                 if received is None or received.value is not None:
                     incoming, calls = received and received.value, findings.calls
                     try:
-                        _, result = self.run_stage(
+                        run, result = self.run_stage(
                             stage, call_and_pack, incoming, needs, generators, 0, findings
                         )
+                        report.error = _unusual_repeat(run, result) or report.error
                     except MissingValues as error:
                         report.error = self._note_lack(error, stage, findings.needs)
                     if not isinstance(result, Handover):
@@ -254,6 +255,15 @@ class StagedModel:
         run.findings.needs.loans.add(Loan(index, self.group.rank))
         zeros = torch.zeros(weight.local_shape, dtype=weight.dtype, device=weight.device)
         return weight.from_local(zeros)  # type: ignore[no-any-return]
+
+
+def _unusual_repeat(run: StageRun, result: Any) -> str | None:
+    if (culprit := run.repeated.find_unusual(tensors_in(result))) is None:
+        return None
+    return (
+        f"Stage {run.stage} needs a value from in front of its first block, and computing that "
+        f"again would apply {culprit} twice. Move it into a block, or choose other split_points."
+    )
 
 
 def _learn(reports: Sequence[_Report], needs: Needs) -> bool:

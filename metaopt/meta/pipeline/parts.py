@@ -88,19 +88,17 @@ class Parts:
                 raise _PairsRows
             return result
 
-        def call() -> bool:
+        def call() -> Any:
+            """The loss and its weight, or `None` if it pairs rows."""
+            is_probed = is_cut and _has_own_loss(part)
             try:
-                is_probed = is_cut and _has_own_loss(part)
-                plain_values(
-                    self._compute_loss(replace(part, loss_fn=probed) if is_probed else part),
-                    "The loss",
-                )
+                result = self._compute_loss(replace(part, loss_fn=probed) if is_probed else part)
             except _PairsRows:
-                return True
-            return False
+                return None
+            return plain_values(result, "The loss")
 
         needs = self._needs[self._model.training]
-        if any(self._staged.survey(call, needs, self._replica, is_thorough)):
+        if None in self._staged.survey(call, needs, self._replica, is_thorough):
             self._pairing.add(_code_of(loss_fn))
 
 
@@ -115,4 +113,5 @@ def _has_own_loss(batch: Batch) -> bool:
 def _code_of(function: Any) -> Hashable:
     """The same for a closure that is made anew in each step."""
     function = function.func if isinstance(function, functools.partial) else function
-    return getattr(function, "__code__", type(function))
+    code: Hashable = getattr(function, "__code__", function.__class__)
+    return code

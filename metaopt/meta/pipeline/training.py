@@ -104,7 +104,7 @@ class BatchRun:
             outputs = model.channel.put(Message(stage, stage + 1, index), result)
             self._in_flight[stage, index] = _InFlight(leaves, outputs)
             return
-        loss, weight = result[0]
+        loss, weight = result[0]  # type: ignore[index]
         scaled, weight = self.passes.scaled(
             loss, 0.0 if part.is_filler else weight, len(self.parts)
         )

@@ -75,11 +75,11 @@ class _Planner:
     def follow(self, patterns: dict[str, str]) -> None:
         """The user's plan, in which all that can't be done is an error."""
         chosen: dict[str, Style] = {}
-        for pattern, style in patterns.items():
+        for pattern, word in patterns.items():
             if not (names := [name for name in self.modules if _matches(name, pattern)]):
                 hint = suggest(pattern, self.modules)
                 raise StrategyError(f"the plan's pattern {pattern!r} matches no module. {hint}")
-            chosen |= dict.fromkeys(names, STYLES[style])
+            chosen |= dict.fromkeys(names, STYLES[word])
         for name, style in chosen.items():
             if style.splits and (problem := self._add(name, style)):
                 raise StrategyError(problem)

@@ -20,7 +20,7 @@ def declared_blocks(module: nn.Module) -> list[str]:
 
 def is_beside_text(model: nn.Module, ancestors: list[nn.Module]) -> bool:
     """Whether a module with these ancestors belongs to a vision tower, or another such."""
-    config = getattr(base_model(model), "config", None)
+    config: Any = getattr(base_model(model), "config", None)
     if not (hasattr(config, "get_text_config") and config.sub_configs):
         return False
     configs = [type(each.config) for each in ancestors if hasattr(each, "config")]

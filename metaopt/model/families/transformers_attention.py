@@ -45,6 +45,5 @@ def _on_own_heads(
         return kernel(module, query, key, value, *args, **own)[0].transpose(1, 2)
 
     by_head = None if sinks is None else sinks[:, None, None]
-    return attend(run, query, key, value, by_head, bool(kwargs.get("dropout"))).transpose(
-        1, 2
-    ), None
+    output = attend(run, query, key, value, by_head, bool(kwargs.get("dropout")))
+    return output.transpose(1, 2), None

@@ -28,8 +28,10 @@ def media_bounds(model: Any, inputs: Mapping[str, Any]) -> dict[str, Bounds | No
     Such an input has a row for each image, tile or patch. The text has tokens in their places.
     """
     config, ids = getattr(base_model(model), "config", None), inputs.get("input_ids")
+    if not (isinstance(ids, torch.Tensor) and ids.ndim == 2):
+        return {}
     found: dict[str, Bounds | None] = {}
-    for kind in ("image", "video") if isinstance(ids, torch.Tensor) and ids.ndim == 2 else ():
+    for kind in ("image", "video"):
         token = getattr(config, f"{kind}_token_id", getattr(config, f"{kind}_token_index", None))
         media = {
             name: tensor

@@ -53,6 +53,7 @@ def attend(
     along the outermost one that has split the tensors.
     """
     given = [t.resolved() if isinstance(t, Followed) else t for t in (query, key, value, mask)]
+    query, key, value, mask = given
     if not (axes := [axis] if axis else [t.axis for t in given[:3] if isinstance(t, SplitTensor)]):
         return kernel(*map(whole_of, given))
     axis = max(axes, key=lambda axis: axis.name == "context")
@@ -63,9 +64,9 @@ def attend(
 
     if query.ndim == key.ndim == 4:
         if axis.name != "context" and _head_layouts(query, key, axis.size):
-            return _by_heads(axis, on_own_heads, *given)
-        if axis.name == "context" and _is_cut(given[0], axis):
-            return _by_positions(axis, on_own_heads, *given, draws=draws)
+            return _by_heads(axis, on_own_heads, query, key, value, mask)
+        if axis.name == "context" and _is_cut(query, axis):
+            return _by_positions(axis, on_own_heads, query, key, value, mask, draws)
     axis.note_gather("attention")
     return kernel(*map(whole_of, given))
 
@@ -123,9 +124,9 @@ def _by_positions(
             return axis.cut(kernel(*map(whole_of, (q, k, v, own[3]))), query.parts)
         return _to_positions(_by_heads(axis, kernel, q, k, v, own[3], _to_heads), query.parts)
 
-    own = [t.local if parts else shared(t, axis) for t, parts in zip(tensors, layouts, strict=True)]
+    q, k, v = (t.local if cut else shared(t, axis) for t, cut in zip(tensors, layouts, strict=True))
     mask = mask if mask is None else shared(mask, axis)
-    return SplitTensor(attend(trade, *own, mask, draws, axis.inner), query.parts, axis)  # type: ignore[call-arg]
+    return SplitTensor(attend(trade, q, k, v, mask, draws, axis.inner), query.parts, axis)
 
 
 def _to_heads(x: Any, heads: Layout, axis: SplitAxis) -> torch.Tensor:
@@ -145,7 +146,8 @@ def _to_positions(x: SplitTensor, positions: Layout) -> torch.Tensor:
         return part_of(x, positions, axis)
     rows = x.local.permute(2, 0, 1, 3)
     rows = autograd.all_to_all(rows, axis.group, sizes, [sizes[axis.rank]] * axis.size)
-    return rows.unflatten(0, (axis.size, -1)).permute(2, 1, 0, 3, 4).flatten(2, 3).transpose(1, 2)
+    by_rank: torch.Tensor = rows.unflatten(0, (axis.size, -1))
+    return by_rank.permute(2, 1, 0, 3, 4).flatten(2, 3).transpose(1, 2)
 
 
 @rule("scaled_dot_product_attention")

@@ -58,5 +58,5 @@ def _over_split_classes(split: SplitTensor, target: torch.Tensor, smoothing: flo
     picked = picked.masked_fill((column < 0) | (column >= width), 0) * (1 - smoothing)
     if smoothing:
         picked = picked + logits.sum(1) * (smoothing / split.parts.length)
-    total, picked = axis.add_up(torch.stack([logits.exp().sum(1), picked]))
+    total, picked = axis.add_up(torch.stack([logits.exp().sum(1), picked])).unbind()
     return (total.log() - picked).to(dtype)

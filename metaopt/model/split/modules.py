@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 from collections.abc import Collection, Iterator, Mapping
 from typing import Any
 
@@ -59,7 +60,14 @@ def follow_splits(
 def _prepare_process() -> None:
     keep_out_of_graphs()
     watch_custom_functions()
+    _keep_in_checkpoints()
     follow_attention_kernels()
+
+
+@functools.cache
+def _keep_in_checkpoints() -> None:
+    """A hook that moves saved tensors, as `save_on_cpu` does, would part one from its gradient."""
+    torch_private.keep_in_checkpoints(Followed)
 
 
 @contextlib.contextmanager
@@ -99,7 +107,7 @@ class _SplitForward(WrappedForward):
         key, given = next(
             ((k, v) for k, v in (*enumerate(args), *kwargs.items()) if _is_activation(v)), (0, None)
         )
-        whole = given if isinstance(given, Followed) else whole_of(given)
+        whole: Any = given if isinstance(given, Followed) else whole_of(given)
         if whole is None or (cut := self._cut(whole)) is whole:
             return torch_private.resuming_compiler(forward, args, kwargs)
         if isinstance(key, int):
@@ -122,13 +130,13 @@ class _SplitForward(WrappedForward):
         dim = sequence_dim(self.module, own)
         return x if dim is None or own.shape[dim] < axis.size else SplitTensor.cut(own, dim, axis)
 
-    def _finished(self, tensor: torch.Tensor) -> torch.Tensor:
+    def _finished(self, tensor: Any) -> Any:
         is_kept = isinstance(tensor, nn.Parameter) or type(tensor) is Placeholder
         if self.axis.keeps_logits and is_split(tensor, self.axis) and tensor.requires_grad:
-            is_kept = tensor.parts.dim == tensor.ndim - 1  # type: ignore[attr-defined]
+            is_kept = tensor.parts.dim == tensor.ndim - 1
         if self.axis.name != "context" and isinstance(tensor, SplitTensor):
             is_kept |= tensor.axis.name == "context"
-        return tensor if is_kept else whole_of(tensor)  # type: ignore[no-any-return]
+        return tensor if is_kept else whole_of(tensor)
 
 
 def _is_activation(value: object) -> bool:

@@ -15,6 +15,7 @@ from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor, Shard, distribute_tensor
 
 from metaopt import torch_private
+from metaopt.errors import MetaoptError
 from metaopt.model.split.axis import SplitAxis
 from metaopt.model.split.elementwise import ELEMENTWISE, KEEP_VALUES
 from metaopt.model.split.layout import Layout
@@ -29,20 +30,12 @@ from metaopt.model.split.tensor import (
 )
 
 _OF_THE_DTENSOR = OF_THE_FORM | {
-    *(
-        "grad",
-        "_grad",
-        "grad_fn",
-        "grad_dtype",
-        "is_leaf",
-        "output_nr",
-        "requires_grad",
-        "backward",
-    ),
+    *("grad", "_grad", "grad_fn", "grad_dtype", "is_leaf", "output_nr", "requires_grad"),
     *("requires_grad_", "retains_grad", "register_hook", "register_post_accumulate_grad_hook"),
     *("_backward_hooks", "_post_accumulate_grad_hooks", "_version", "_cdata", "is_contiguous"),
     *("data_ptr", "untyped_storage", "is_shared", "_has_compatible_shallow_copy_type", "__dir__"),
     *("empty_like", "zeros_like", "ones_like", "full_like", "rand_like", "randn_like", "view_as"),
+    "backward",
 }
 """What concerns the parameter as an object, or makes state in its form."""
 
@@ -85,6 +78,11 @@ class BehavesAsWhole(Followed):
         is_first = isinstance(first, BehavesAsWhole)
         if name in _NEW and is_first:
             return func(torch.empty(0, dtype=first.dtype, device=first.device), *args[1:], **kwargs)  # type: ignore[union-attr]
+        if name == "data=" and is_first and not hasattr(args[1], "device_mesh"):
+            raise MetaoptError(
+                "A weight that an axis has split can't take other memory as its .data. Use "
+                "weight.data.copy_(values)."
+            )
         keeps_kind = is_first and name in _KEEP_THE_KIND
         if not (keeps_kind or _is_for_the_dtensor(name, args, kwargs)):
             return follow(func, args, kwargs)

@@ -125,7 +125,7 @@ def _grouped(axis: SplitAxis, func: Any, a: Any, b: Any, *args: Any, **kwargs: A
     def multiply(a: torch.Tensor, b: torch.Tensor) -> torch.Tensor:
         product: torch.Tensor = func(a.contiguous(), b, **kwargs)
         if product.requires_grad:
-            product.register_hook(torch.Tensor.contiguous)  # type: ignore[no-untyped-call]
+            product.register_hook(torch.Tensor.contiguous)
         return product
 
     return _product(axis, multiply, (a, b), ("mk", "ekn"), "mn")
@@ -162,7 +162,7 @@ def _embedding(axis: SplitAxis, func: Any, ids: Any, weight: Any, **options: Any
     start, padding = sum(parts.sizes[: axis.rank]), options.get("padding_idx")
     rows = range(start, start + parts.sizes[axis.rank])
     is_own = padding is not None and padding % parts.length in rows
-    options["padding_idx"] = padding % parts.length - start if is_own else None  # type: ignore[operator]
+    options["padding_idx"] = padding % parts.length - start if is_own else None
     # An id that no rank has stays out of range, so that the lookup fails as it should.
     elsewhere = ((ids < start) | (ids >= rows.stop)) & (ids >= 0) & (ids < parts.length)
     found = func((ids - start).masked_fill(elsewhere, 0), weight.local, **options)

@@ -97,8 +97,6 @@ class _Hollow(Followed, torch_private.HollowTensor):
     @classmethod
     @torch_private.never_compiled
     def __torch_dispatch__(cls, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
-        if op is torch.ops.aten.detach.default and isinstance(x := args[0], SplitTensor):
-            return x.view_with(x.local, x.parts)  # Autograd has saved it for a checkpoint.
         refuse(str(op))
 
 
@@ -179,7 +177,7 @@ class _Indirect(_Hollow):
 
     _source: Followed
     _view: View
-    _values: tuple[object, torch.Tensor] | None
+    _latest: tuple[object, torch.Tensor] | None
 
     def __new__(cls, base: Followed, view: View, values: torch.Tensor) -> _Indirect:
         tensor: _Indirect = torch_private.new_hollow(cls, values.shape, values.dtype, values.device)
@@ -187,15 +185,15 @@ class _Indirect(_Hollow):
         tensor._source = source
         tensor._view = view if earlier is None else lambda whole: view(earlier(whole))
         # An optimizer changes a parameter with no word to us.
-        tensor._values = (source.stamp(), values) if isinstance(source, SplitTensor) else None
+        tensor._latest = (source.stamp(), values) if isinstance(source, SplitTensor) else None
         return tensor
 
     def source(self) -> tuple[Followed, View]:
         return self._source, self._view
 
     def resolved(self) -> Any:
-        if self._values is not None and self._values[0] == self._source.stamp():  # type: ignore[attr-defined]
-            values = self._values[1]
+        if self._latest is not None and self._latest[0] == self._source.stamp():  # type: ignore[attr-defined]
+            values = self._latest[1]
         else:
             values = self._view(self._source.resolved())
         return values.resolved() if isinstance(values, Followed) else values
