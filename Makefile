@@ -15,7 +15,7 @@ QUICK := tests/test_structure.py tests/test_plan.py tests/test_optimizer.py test
 	tests/scripts/test_random_scripts.py tests/release/test_stored_runs.py \
 	tests/tensor_parallel/test_results.py tests/dependencies -k "not 4ranks"
 
-.PHONY: demo quick test test-slow test-versions test-oldest test-newest lint docs bench gpu-check
+.PHONY: demo quick test test-slow test-versions test-oldest test-newest lint docs zoo bench gpu-check
 
 # On CPUs, so that four ranks start on any machine.
 demo: $(VENV)/has-examples
@@ -45,6 +45,10 @@ lint: $(VENV)/has-dev
 
 docs: $(VENV)/has-dev
 	"$(PYTHON)" -m docs.generate
+
+# Tiny copies of real architectures under every axis. It writes docs/models.md.
+zoo: $(VENV)/has-dev
+	"$(PYTHON)" -m tests.zoo
 
 # timm's own requirements would bring torchvision, and with it another torch.
 bench: $(VENV)/has-bench

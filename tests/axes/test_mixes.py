@@ -197,21 +197,22 @@ def test_a_token_for_an_expert_that_does_not_exist_is_an_error(cluster, stray):
         model.blocks[0].experts(tokens, indices, tokens[:, :2])
 
 
-def llama4():
+def llama4(**changes):
     import transformers
 
     sizes = {"hidden_size": 16, "intermediate_size": 8, "intermediate_size_mlp": 8, "head_dim": 4}
     sizes |= {"num_attention_heads": 4, "num_key_value_heads": 2, "num_hidden_layers": 2}
-    config = transformers.Llama4TextConfig(vocab_size=12, num_local_experts=2, **sizes)
+    config = transformers.Llama4TextConfig(vocab_size=12, num_local_experts=2, **sizes, **changes)
     return transformers.Llama4ForCausalLM(config).double()
 
 
-@pytest.mark.ranks(2)
-def test_experts_stay_whole_though_the_models_own_tensor_plan_would_split_them(cluster):
-    model, _ = check(cluster, job(tensor(llama4), llama4, batches=unpacked))
-    layer = model.model.layers[0]
-    assert is_dtensor(layer.feed_forward.shared_expert.up_proj.weight)
-    assert not any(map(is_dtensor, layer.feed_forward.experts.parameters()))
+@pytest.mark.ranks(4)
+def test_the_tensor_axis_splits_each_expert_unless_the_expert_axis_has_them(cluster):
+    for more, axis in (({}, "tensor"), (expert(llama4), "expert")):
+        model, _ = check(cluster, job(tensor(llama4) | more, llama4, batches=unpacked))
+        layer = model.model.layers[0].feed_forward
+        assert is_dtensor(layer.shared_expert.up_proj.weight)
+        assert {p.device_mesh.mesh_dim_names for p in layer.experts.parameters()} == {(axis,)}
 
 
 @pytest.mark.ranks(2, 3)

@@ -113,6 +113,89 @@ def test_a_hollow_tensor_has_a_form_and_sees_what_autograd_does_to_it():
     assert Recording.calls[-1] is aten.add_.Tensor
 
 
+def test_a_hollow_tensor_can_be_made_from_a_shape():
+    class Hollow(private.HollowTensor):
+        @classmethod
+        def __torch_dispatch__(cls, *_):
+            raise NotImplementedError
+
+    tensor = private.new_hollow(Hollow, (2, 3), torch.int8, torch.device("cpu"))
+    assert (type(tensor), tensor.stride(), tensor.dtype) == (Hollow, (3, 1), torch.int8)
+
+
+def test_a_function_can_run_its_own_code_on_a_subclass():
+    class Noting(torch.Tensor):
+        @classmethod
+        def __torch_function__(cls, func, types, args=(), kwargs=None):
+            seen.append(func.__name__)
+            return super().__torch_function__(func, types, args, kwargs)
+
+    seen, x, weight = [], torch.ones(3, 1, 2).as_subclass(Noting), torch.ones(6, 2)
+    attention = private.without_overrides(nn.functional.multi_head_attention_forward)
+    attention(x, x, x, 2, 1, weight, None, None, None, False, 0.0, weight[:2], None)
+    assert "linear" in seen
+    assert "multi_head_attention_forward" not in seen
+
+
+def test_autograd_numbers_its_nodes_in_the_order_in_which_it_makes_them():
+    start = private.graph_position()
+    second = (first := torch.ones(2, requires_grad=True).exp()).sin()
+    positions = [private.graph_position(each) for each in (first, second, None)]
+    assert positions == [start, start + 1, start + 2]
+
+
+def test_a_node_says_which_custom_function_has_made_it():
+    second = Penalty.apply(first := torch.ones(2, requires_grad=True).exp())
+    assert private.function_and_position(first.grad_fn) == (None, private.graph_position(first))
+    assert private.function_and_position(second.grad_fn)[0] is Penalty
+
+
+def test_new_hooks_on_tensors_can_be_noted():
+    noted, x = [], torch.ones(2, requires_grad=True)
+    with private.noting_tensor_hooks(noted.append):
+        x.register_hook(torch.neg)
+    x.register_hook(torch.exp2)
+    x.sum().backward()
+    assert (len(noted), x.grad.tolist()) == (1, [0.5, 0.5])
+
+
+def test_the_forward_hooks_of_a_module_can_be_counted():
+    (module := nn.Tanh()).register_forward_pre_hook(print)
+    with module.register_forward_hook(print):
+        assert private.count_forward_hooks(module) == 2
+    assert private.count_forward_hooks(module) == 1
+
+
+def test_a_checkpoint_can_keep_inputs_of_one_class_from_the_hooks(on_ranks):
+    def keep(cluster):
+        class Kept(torch.Tensor):
+            pass
+
+        private.keep_in_checkpoints(Kept)
+        packed, x = [], torch.ones(2, requires_grad=True)
+        with torch.autograd.graph.saved_tensors_hooks(packed.append, packed.pop):
+            for tensor in (x, x.as_subclass(Kept), x):
+                checkpoint(torch.sin, tensor, use_reentrant=False)
+        assert [type(t) for t in packed if t.numel()] == [torch.Tensor] * 2
+
+    on_ranks(1, keep, keep=False)
+
+
+def test_every_custom_function_can_be_surrounded(on_ranks):
+    def surround(cluster):
+        def run(function, apply, args):
+            seen.append(function)
+            return apply(*args)
+
+        seen, x = [], torch.ones(2, requires_grad=True)
+        private.surround_custom_functions(run)
+        checkpoint(Penalty.apply, x, use_reentrant=False).sum().backward()
+        assert set(seen) == {Penalty}
+        assert x.grad.tolist() == pytest.approx([1.02, 1.02])
+
+    on_ranks(1, surround, keep=False)
+
+
 def test_a_subclass_can_be_marked_as_a_parameter():
     hollow = Recording(torch.ones(1))
     assert not isinstance(hollow, nn.Parameter)

@@ -11,8 +11,10 @@ import torch
 
 import metaopt
 from metaopt.parameters.placement import is_sharded
+from metaopt.plugin import local_of
 from tests.integrations import plain
 from tests.integrations.plain import assert_close, strategy
+from tests.support.measure import saved_in
 
 transformers = pytest.importorskip("transformers")
 datasets = pytest.importorskip("datasets")
@@ -43,9 +45,10 @@ def texts(seed):
     return ["".join(f" {WORDS[token]}" for token in row) for row in rows]
 
 
-def llama():
-    sizes = {"hidden_size": 8, "intermediate_size": 12, "num_attention_heads": 2}
-    config = transformers.LlamaConfig(num_hidden_layers=2, initializer_range=0.3, **sizes, **TOKENS)
+def llama(layers=2, width=8):
+    sizes = {"hidden_size": width, "intermediate_size": width * 3 // 2, "num_attention_heads": 2}
+    sizes["num_hidden_layers"] = layers
+    config = transformers.LlamaConfig(initializer_range=0.3, **sizes, **TOKENS)
     return transformers.LlamaForCausalLM(config)
 
 
@@ -255,6 +258,28 @@ head_is_no_dtensor = pytest.mark.xfail(
 def test_it_follows_the_stock_class_under_each_axis(on_ranks, stock, tmp_path, job, stage, axes):
     size = 2 if axes == ["expert_parallel"] else 4  # Four would not divide a window's rows.
     on_ranks(size, follow, job=job, folder=tmp_path, options=(stage, True, axes), stock=stock(job))
+
+
+@pytest.mark.ranks(2)
+@pytest.mark.parametrize("checkpoints", [False, True])
+def test_under_the_context_axis_sft_keeps_half_of_the_activations(cluster, tmp_path, checkpoints):
+    def long_texts(load):
+        cls, config, data, _, _ = sft(load)
+        data["completion"] = [" a b c d" * 10] * ROWS
+        arguments = {"max_steps": 1, "save_strategy": "no", "gradient_checkpointing": checkpoints}
+        return cls, config, data, {"model": load(lambda: llama(layers=8, width=64))}, arguments
+
+    def saved_bytes(axes):
+        """A checkpoint keeps only the input of its block."""
+        trainer, inputs = trainer_of(long_texts, tmp_path, 2 - len(axes), 0, axes=axes), []
+        for block in (blocks := trainer.model.model.layers):
+            block.register_forward_pre_hook(lambda _, args: inputs.append(local_of(args[0]).nbytes))
+        with saved_in(blocks, trainer.model) as sizes:
+            trainer.train()
+        return cluster.everyone.gather_objects(sum(inputs if checkpoints else sizes.values()))
+
+    halved, whole = saved_bytes(["context_parallel"]), saved_bytes([])
+    assert 0 < max(halved) <= 0.6 * sum(whole)
 
 
 @pytest.mark.ranks(2)

@@ -50,3 +50,23 @@ def over_sockets():
     """What is composed inside sends as it would between hosts."""
     with mock.patch.dict(os.environ, METAOPT_SHARED_MEMORY="0"):
         yield
+
+
+@contextlib.contextmanager
+def saved_in(blocks, model):
+    """Yields the bytes of each storage that autograd saves inside the blocks, but for weights."""
+    sizes, running, kept = {}, [], []
+    weights = {p.untyped_storage().data_ptr() for p in model.parameters()}
+
+    def note(tensor):
+        if running and (storage := tensor.untyped_storage()).data_ptr() not in weights:
+            sizes[storage.data_ptr()] = storage.nbytes()
+            kept.append(storage)
+        return tensor.detach()
+
+    with contextlib.ExitStack() as undo:
+        for block in blocks:
+            undo.enter_context(block.register_forward_pre_hook(lambda *_: running.append(None)))
+            undo.enter_context(block.register_forward_hook(lambda *_: running.pop()))
+        with torch.autograd.graph.saved_tensors_hooks(note, lambda tensor: tensor):
+            yield sizes

@@ -11,6 +11,7 @@ from torch import nn
 
 import metaopt
 from metaopt.planning.forecast import forecast
+from metaopt.plugin import local_of
 from tests.support import jobs
 from tests.support.jobs import LARS, accumulate, toggle
 from tests.tensor_parallel import models
@@ -88,7 +89,7 @@ def test_dropout_differs_between_parts_and_not_between_copies(cluster, sequence_
     model, _ = jobs.compose(cluster, job(strategy, lambda: Plain(0.5).double()))
     masks = []
     for block in model.blocks:
-        block.inner_dropout.register_forward_hook(lambda *io: masks.append(io[2] == 0))
+        block.inner_dropout.register_forward_hook(lambda *io: masks.append(local_of(io[2]) == 0))
     torch.manual_seed(cluster.rank)
     ids = torch.ones(4, 6, dtype=torch.long)
     outputs = cluster.everyone.gather_objects([model(ids).detach() for _ in range(2)])
@@ -224,7 +225,7 @@ def test_a_model_on_the_meta_device_is_split_before_it_has_values(
 
 
 @pytest.mark.ranks(4)
-def test_verify_finds_a_plan_that_changes_the_model(cluster):
+def test_verify_finds_a_model_that_reads_only_its_ranks_part(cluster):
     class Mixing(nn.Module):
         def __init__(self, activation):
             super().__init__()
@@ -243,7 +244,8 @@ def test_verify_finds_a_plan_that_changes_the_model(cluster):
         return metaopt.verify(build, strategy, batches, lambda model, x: model(x).square().mean())
 
     assert report(nn.Tanh())
-    assert not report(nn.Softmax(-1))
+    assert report(nn.Softmax(-1))
+    assert not report(lambda x: x * local_of(x).shape[-1])
 
 
 EMBEDDING = {"model.embed_tokens": "embedding_rowwise"}
@@ -260,13 +262,12 @@ def crossed_tie():
         (split(3), plain, "over 3 ranks, which does not divide 4 ranks"),
         (split(plan={"blocks.*.qq": "colwise"}), plain, r"'blocks\.\*\.qq' matches no module"),
         (split(plan={"*.q": "colwise"}), plain, "matches no module"),
-        (split(plan={}), plain, "no plan of its own"),
+        (split(plan={}), lambda: nn.Conv1d(2, 2, 1), "no linear layer whose features 2 ranks"),
         (split(plan={"norm": "colwise"}), plain, "norm is a LayerNorm"),
         (crossed_tie(), plain, "shares its weight"),
-        (split(4, llama), lambda: llama(num_key_value_heads=2), "k_proj has 2 heads.*degree of 4"),
         (split(plan=EMBEDDING), lambda: llama(vocab_size=13), "embed_tokens has 13 rows"),
-        (split(plan={"blocks.*.out": "replicate"}), plain, "no plan"),
-        (split(plan={"head": "colwise_gather_output"}, sequence_parallel=True), plain, "rowwise"),
+        (split(plan={"blocks.*.out": "replicate"}), plain, "the plan splits no layer"),
+        (split(plan={}, sequence_parallel=True), lambda: nn.Linear(2, 2), "needs repeated blocks"),
         (split(plan={"blocks.*.down": "rowwise_split_input"}, loss_parallel=True), plain, "output"),
         (split() | {"engine": "deepspeed"}, Plain, "DeepSpeed"),
     ],
@@ -298,27 +299,27 @@ class ReadsWeight(Plain):
         return self.embedding(ids) @ self.head.weight.T
 
 
-@pytest.mark.ranks(2)
-@pytest.mark.parametrize(
-    ("model", "plan", "message"),
-    [
-        (Plain, {"head": "colwise"}, "head is 'colwise', but no 'rowwise'"),
-        (Plain, {"blocks.*.down": "rowwise"}, "down is 'rowwise' and takes 6 features"),
-        (ReadsWeight, PLAN, "used a split tensor"),
-    ],
-)
-def test_a_plan_that_the_forward_pass_does_not_fit_is_an_error(cluster, model, plan, message):
-    model, _ = jobs.compose(cluster, job(split(plan=plan), model))
-    with pytest.raises(metaopt.MetaoptError, match=message):
-        model(models.batch(0, 0)[0])
-
-
 @pytest.mark.ranks(2, 4)
-def test_a_parameter_inside_a_region_that_the_plan_forgot_is_an_error(cluster):
-    plan = {pattern: style for pattern, style in PLAN.items() if "k_norm" not in pattern}
-    run = job(split(plan=plan) | (STAGES["stage2"] if cluster.world_size == 4 else {}))
-    model, optimizer = jobs.compose(cluster, run)
-    with pytest.raises(metaopt.MetaoptError, match=r"k_norm.*replicated_with_grad_allreduce"):
+@pytest.mark.parametrize(
+    ("model", "plan"),
+    [
+        (Plain, {"head": "colwise"}),
+        (Plain, {"blocks.*.down": "rowwise"}),
+        (Plain, {pattern: style for pattern, style in PLAN.items() if "k_norm" not in pattern}),
+        (ReadsWeight, PLAN),
+    ],
+    ids=["no rowwise", "no colwise", "a norm is left out", "a weight outside its layer"],
+)
+def test_a_plan_that_does_not_fit_the_forward_pass_still_gives_its_result(cluster, model, plan):
+    sharded = STAGES["stage2"] if cluster.world_size == 4 else {}
+    jobs.check(cluster, job(split(plan=plan) | sharded, lambda: model().double(), steps=2))
+
+
+@pytest.mark.ranks(2)
+def test_a_gradient_that_depends_on_the_rank_is_an_error(cluster):
+    model, optimizer = jobs.compose(cluster, run := job(split()))
+    model.norm.weight.register_hook(lambda gradient: gradient * (1 + cluster.rank))
+    with pytest.raises(metaopt.MetaoptError, match=r"differ in the gradient of norm\.weight"):
         jobs.train(cluster, run, model, optimizer, [1])
     assert optimizer.updates == 0
 
@@ -341,12 +342,9 @@ def test_a_penalty_on_split_weights(cluster):
     def penalised(model, step, data_rank):
         loss, weight = models.loss(model, step, data_rank)
         terms = [p.square().sum() for p in model.blocks.parameters()]
-        terms = [term.full_tensor() if hasattr(term, "full_tensor") else term for term in terms]
-        return loss + 0.01 * sum(terms), weight
+        return loss + 0.01 * sum(terms) + model.head.weight.norm(), weight
 
-    model, optimizer = jobs.check(cluster, jobs.Job(split(), plain, loss=penalised, steps=2))
-    with pytest.raises(metaopt.MetaoptError, match="full_tensor"):
-        optimizer.backward(models.loss(model, 0, 0)[0] + model.head.weight.square().sum())
+    jobs.check(cluster, jobs.Job(split(), plain, loss=penalised, steps=2))
 
     stale = (model := plain()).head.weight
     strategy = metaopt.DistributedStrategy(**split())

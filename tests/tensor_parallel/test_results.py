@@ -276,7 +276,7 @@ def test_any_loss_on_split_logits(cluster, name):
         ids, labels = models.batch(step, data_rank)
         logits = model(ids)
         result = LOSSES[name](logits, labels)
-        gathered.append(getattr(logits, "_whole", None) is not None)
+        gathered.append(logits._joined is not None)
         return result, 1
 
     strategy = split(loss_parallel=True)

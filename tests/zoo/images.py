@@ -12,6 +12,8 @@ PATCH_VALUES = 3 * PATCH * PATCH
 IMAGE, START, END = (SPECIAL_IDS[name] for name in ("image", "vision_start", "vision_end"))
 # The height and the width, in patches, of each image for models that take any size.
 GRIDS = [(4, 4), (2, 4), (6, 2), (2, 2)]
+# The number of images in each row. Batches take these in turn.
+COUNTS = [[2, 0, 1, 1], [1, 1, 0, 0]]
 
 
 class Scene:
@@ -19,7 +21,7 @@ class Scene:
 
     def __init__(self, config, seed, random):
         self.config, self.seed, self.random = config, seed, random
-        self.counts = [1, 1, 0, 0] if seed % 2 else [2, 0, 1, 1]
+        self.counts = COUNTS[seed % len(COUNTS)]
 
     @property
     def total(self):

@@ -14,6 +14,7 @@ import metaopt
 from metaopt.parameters.placement import stored_values
 from metaopt.plugin import Anatomy
 from tests.support import pool
+from tests.support.measure import saved_in
 from tests.zoo import oracle
 
 LAYOUTS = {
@@ -49,11 +50,9 @@ def run(name, layout):
         path = Path(folder, "result.json")
         if failure := pool.attempt(2, _trial, {"name": name, "layout": layout, "path": path}):
             last = failure.rpartition("Traceback")[2]
-            is_ours = re.search(
-                r"^metaopt\.\S+(Metaopt|Strategy)Error|^metaopt\S+MissingValues", last, re.M
-            )
-            verdict = "hang" if failure.endswith("hang.") else "refused" if is_ours else "raw error"
-            return Result(verdict, detail=failure)
+            if ours := re.search(r"^metaopt\.\S+(MetaoptError|MissingValues): (.*)", last, re.M):
+                return Result("refused", detail=ours[2])
+            return Result("hang" if failure.endswith("hang.") else "raw error", detail=failure)
         return Result(*json.loads(path.read_text()))
 
 
@@ -76,7 +75,7 @@ def _train(cluster, name, layout):
     anatomy = Anatomy.of(model)
     scans = any(_SCANS.search(type(m).__name__) for b in anatomy.blocks for m in b.modules())
     if layout == "context":
-        with _saved_in(anatomy.blocks, model) as whole:
+        with saved_in(anatomy.blocks, model) as whole:
             oracle.loss_of(model, *oracle.batch(name, model, 0, 0))
         model = oracle.build(name)
         anatomy = Anatomy.of(model)
@@ -86,10 +85,10 @@ def _train(cluster, name, layout):
         optimizer = torch.optim.SGD(model.parameters(), ending.rate)
         model, optimizer = metaopt.compose(model, optimizer, strategy)
     except metaopt.StrategyError as error:
-        return Result("refused", detail=str(error))
+        return Result("refused", detail=str(error).partition(" (This is an error")[0])
     for step in range(oracle.STEPS):
         is_measured = layout == "context" and not step
-        with _saved_in(anatomy.blocks, model) if is_measured else contextlib.nullcontext() as saved:
+        with saved_in(anatomy.blocks, model) if is_measured else contextlib.nullcontext() as saved:
             optimizer.train_batch(*oracle.batch(name, model, step, optimizer.topology.data_rank))
         if is_measured:
             share = sum(saved.values()) / max(sum(whole.values()), 1)
@@ -98,7 +97,7 @@ def _train(cluster, name, layout):
         weights = {p for module in holders for p in module.parameters()}
         share = sum(stored_values(p).numel() for p in weights) / sum(p.numel() for p in weights)
     reasons = "; ".join(reason for _, reason in optimizer.plan.fallbacks)
-    problem = _compare(metaopt.full_state_dict(model), ending)
+    problem = compare(metaopt.full_state_dict(model), ending)
     return Result("wrong" if problem else "right", _largest(share), problem or reasons, scans)
 
 
@@ -107,27 +106,7 @@ def _largest(number):
     return float(number)
 
 
-@contextlib.contextmanager
-def _saved_in(blocks, model):
-    """Yields the bytes of each storage that autograd saves inside the blocks, but for weights."""
-    sizes, running, kept = {}, [], []
-    weights = {p.untyped_storage().data_ptr() for p in model.parameters()}
-
-    def note(tensor):
-        if running and (storage := tensor.untyped_storage()).data_ptr() not in weights:
-            sizes[storage.data_ptr()] = storage.nbytes()
-            kept.append(storage)
-        return tensor.detach()
-
-    with contextlib.ExitStack() as undo:
-        for block in blocks:
-            undo.enter_context(block.register_forward_pre_hook(lambda *_: running.append(None)))
-            undo.enter_context(block.register_forward_hook(lambda *_: running.pop()))
-        with torch.autograd.graph.saved_tensors_hooks(note, lambda tensor: tensor):
-            yield sizes
-
-
-def _compare(found, ending):
+def compare(found, ending):
     names = [name for name in ending.weights if name in found]
     gaps = {name: float((found[name] - ending.weights[name]).norm()) for name in names}
     changes = {name: float((ending.start[name] - ending.weights[name]).norm()) for name in names}
