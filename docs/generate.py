@@ -13,6 +13,7 @@ import torch
 import metaopt
 from docs import pairs
 from metaopt import DistributedStrategy, plugin
+from metaopt.model.split.tensor import Followed
 from metaopt.planning.catalogue import catalogue
 from metaopt.planning.plan import Plan
 from metaopt.plugin import registry
@@ -125,7 +126,7 @@ MEMBERS = {
     "Piece": "",
     "Shard": "name shape param group weight gradient state piece",
     "SplitAxis": "name group rank size",
-    "SplitTensor": "local full_tensor",
+    "SplitTensor": "local full_tensor whole_along",
     "WrappedForward": "module slot toggle without",
 }
 """The public members of a class. `...`, the default, is all its own that have a docstring."""
@@ -141,6 +142,7 @@ MADE_BY_USERS = {
 """The classes whose constructor is public."""
 
 STRATEGY = "In annotations, a `DistributedStrategy`."
+SLOTS = "The places for a `WrappedForward`, from the outside in. A later one wraps an earlier."
 
 
 @functools.cache
@@ -189,7 +191,7 @@ def declared(cls: type) -> dict[str, tuple[str, str]]:
     found = {}
     for each in reversed(cls.__mro__):
         is_private = each.__module__.startswith("metaopt.") and each.__name__ not in plugin.__all__
-        if each is cls or (is_private and each in cls.__bases__):
+        if each is cls or (is_private and (each in cls.__bases__ or each is Followed)):
             for name, (heading, doc) in declared_in(definition(each).body).items():
                 found[name] = heading, doc or found.get(name, ("", ""))[1]
     return found
@@ -217,12 +219,15 @@ def entry(name: str, thing) -> list[str]:
     lines = ["", f"### `{name}`", ""]
     if name == "Strategy":
         return [*lines, STRATEGY]
+    if name == "SLOTS":
+        return [*lines, SLOTS, "", *(item(*slot) for slot in thing.items())]
     if inspect.ismodule(thing):
-        functions = declared_in(ast.parse(inspect.getsource(thing)).body).items()
+        exported = [definition(getattr(thing, each)) for each in getattr(thing, "__all__", ())]
+        functions = declared_in(exported or ast.parse(inspect.getsource(thing)).body).items()
         return [*lines, thing.__doc__.strip(), "", *(item(*f) for n, f in functions if n[0] != "_")]
     node = definition(thing)
     doc = prose(docstring(node))
-    if inspect.isfunction(thing):
+    if not inspect.isclass(thing):
         return [*lines, f"`{signature(node)}`", "", doc]
     members = declared(thing)
     if name in MADE_BY_USERS:

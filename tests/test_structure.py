@@ -70,7 +70,8 @@ def test_a_built_in_member_uses_only_what_a_plugin_can(module):
     open_to_all = ("metaopt.meta", "metaopt.optim.", "metaopt.errors")
     open_to_all += ("metaopt.compat", "metaopt.torch_private")
     for source, name in own_imports_of(module):
-        is_public = source == "metaopt.plugin" and name in metaopt.plugin.__all__
+        package, _, last = f"{source}.{name}".removesuffix(".None").rpartition(".")
+        is_public = package == "metaopt.plugin" and last in metaopt.plugin.__all__
         assert is_public or source.startswith(open_to_all), f"{source}.{name}"
 
     nodes = list(ast.walk(FILES[module]))

@@ -146,8 +146,4 @@ class _Gathering(WrappedForward):
 
 
 def _with_all_features(tensor: torch.Tensor) -> torch.Tensor:
-    if not isinstance(tensor, SplitTensor):
-        return tensor
-    if tensor.axis.name == "tensor":
-        return tensor.full_tensor()
-    return SplitTensor(_with_all_features(tensor.local), tensor.parts, tensor.axis)
+    return tensor.whole_along("tensor") if isinstance(tensor, SplitTensor) else tensor

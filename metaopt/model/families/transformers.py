@@ -71,10 +71,12 @@ def planned_experts(modules: dict[str, nn.Module]) -> list[nn.Module]:
 
 
 def longest_sequence(model: nn.Module) -> int:
+    """The number of positions that a model says it takes, or 0."""
     return getattr(getattr(model, "config", None), "max_position_embeddings", None) or 0
 
 
 def checkpoints_itself(block: nn.Module) -> bool:
+    """Whether `gradient_checkpointing_enable` has it run again for backward."""
     return bool(getattr(block, "gradient_checkpointing", False))
 
 

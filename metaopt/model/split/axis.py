@@ -44,11 +44,17 @@ class SplitAxis:
         splits_sums: bool = False,
         keeps_logits: bool = False,
     ) -> None:
-        self.name, self.toggle = name, toggle
+        self.name = name
+        """`"tensor"`, `"context"` or `"expert"`."""
+        self.toggle = toggle
         self.splits_sums, self.keeps_logits = splits_sums, keeps_logits
         self.mesh = topology.mesh[name] if name == "tensor" else topology.mesh_of(name)
         self.group = topology.collectives(name)
-        self.rank, self.size = self.group.rank, self.group.size
+        """The ranks of the axis."""
+        self.rank = self.group.rank
+        """This rank's place among them."""
+        self.size = self.group.size
+        """Their number."""
         self.running: list[nn.Module] = []
         """The modules whose `SplitForward` is under way, from the outside in."""
         self.inner: SplitAxis | None = None

@@ -107,6 +107,7 @@ class SplitTensor(_Hollow):
     """
 
     local: torch.Tensor
+    """This rank's part."""
     parts: Layout
     axis: SplitAxis
     memory: _Memory
@@ -147,6 +148,14 @@ class SplitTensor(_Hollow):
             result.memory = self.memory
         return result
 
+    def whole_along(self, axis: str) -> torch.Tensor:
+        """Collective. Gathered along the axis of that name. The context axis may still split it."""
+        if self.axis.name == axis:
+            return self.full_tensor()
+        if not isinstance(self.local, SplitTensor):
+            return self
+        return SplitTensor(self.local.whole_along(axis), self.parts, self.axis)
+
     def resolved(self) -> SplitTensor:
         return self
 
@@ -176,26 +185,26 @@ class _Indirect(_Hollow):
     """
 
     _source: Followed
-    _view: View
+    _make_view: View
     _latest: tuple[object, torch.Tensor] | None
 
     def __new__(cls, base: Followed, view: View, values: torch.Tensor) -> _Indirect:
         tensor: _Indirect = torch_private.new_hollow(cls, values.shape, values.dtype, values.device)
         source, earlier = base.source()
         tensor._source = source
-        tensor._view = view if earlier is None else lambda whole: view(earlier(whole))
+        tensor._make_view = view if earlier is None else lambda whole: view(earlier(whole))
         # An optimizer changes a parameter with no word to us.
         tensor._latest = (source.stamp(), values) if isinstance(source, SplitTensor) else None
         return tensor
 
     def source(self) -> tuple[Followed, View]:
-        return self._source, self._view
+        return self._source, self._make_view
 
     def resolved(self) -> Any:
         if self._latest is not None and self._latest[0] == self._source.stamp():  # type: ignore[attr-defined]
             values = self._latest[1]
         else:
-            values = self._view(self._source.resolved())
+            values = self._make_view(self._source.resolved())
         return values.resolved() if isinstance(values, Followed) else values
 
 
