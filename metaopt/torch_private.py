@@ -170,6 +170,13 @@ def as_dtensor(kind: Any, like: Any, local: torch.Tensor) -> Any:
     return kind(local, like._spec, requires_grad=False)
 
 
+def dtensor_maker(like: Any) -> Callable[[torch.Tensor], Any]:
+    """Makes plain DTensors that are placed as `like` is, and does not keep `like` alive."""
+    from torch.distributed.tensor import DTensor
+
+    return functools.partial(DTensor, spec=like._spec, requires_grad=False)
+
+
 def dtensor_lookalike() -> type[torch.Tensor]:
     """It has DTensor's constructor, accessors and protocol for checkpoints, and is no subclass."""
     from torch.distributed.tensor import DTensor
@@ -585,14 +592,14 @@ def function_and_position(node: Any) -> tuple[type | None, int]:
 @contextlib.contextmanager
 def noting_tensor_hooks(note: Callable[[torch.Tensor], object]) -> Iterator[None]:
     """Inside, `note` gets each tensor that is given a hook. The graph does not list them."""
-    original = torch.Tensor.register_hook
+    original: Any = torch.Tensor.register_hook
 
     @functools.wraps(original)
     def register_hook(tensor: torch.Tensor, hook: Any) -> Any:
         note(tensor)
         return original(tensor, hook)
 
-    torch.Tensor.register_hook = register_hook  # type: ignore[assignment]
+    torch.Tensor.register_hook = register_hook  # type: ignore[method-assign]
     try:
         yield
     finally:

@@ -193,7 +193,8 @@ def test_auto_shards_as_far_as_memory_asks(memory, hosts, number, degree, recomp
     configs = plan.strategy.sharding_configs
     assert (configs["stage"], configs["sharding_degree"]) == (number, degree)
     assert set(plan.chosen) == {"sharding", *["recompute"] * recompute}
-    assert set(plan.suggested) == {"diloco", "fp16_allreduce", *["pipeline"] * (number == 3)}
+    axes = ["pipeline", "tensor_parallel"] * (number == 3)
+    assert set(plan.suggested) == {"diloco", "fp16_allreduce", *axes}
     assert set(plan.suggested).isdisjoint(plan.applied)
 
 

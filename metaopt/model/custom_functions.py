@@ -17,7 +17,7 @@ from metaopt import torch_private
 from metaopt.model.placeholder import Placeholder
 from metaopt.model.split.tensor import Followed, SplitTensor, whole_of
 
-_TAKE_DTENSORS = ("torch.distributed.tensor", "metaopt.stage3", __name__)
+_TAKE_DTENSORS = ("torch.distributed.tensor", "metaopt.stage3", "metaopt.model")
 
 _running = contextvars.ContextVar[type | None]("custom_function", default=None)
 

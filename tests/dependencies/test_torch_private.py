@@ -606,6 +606,7 @@ def test_a_dtensors_local_tensor_and_class_can_be_chosen(cluster):
         assert (type(twin), twin.shape, twin.placements) == (kind, (4,), rows.placements)
         with torch.no_grad():
             assert twin.to_local() is local
+    assert private.dtensor_maker(rows)(torch.zeros(2)).full_tensor().tolist() == [0] * 4
 
 
 def lookalike():

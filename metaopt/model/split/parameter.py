@@ -34,8 +34,7 @@ _OF_THE_DTENSOR = OF_THE_FORM | {
     *("requires_grad_", "retains_grad", "register_hook", "register_post_accumulate_grad_hook"),
     *("_backward_hooks", "_post_accumulate_grad_hooks", "_version", "_cdata", "is_contiguous"),
     *("data_ptr", "untyped_storage", "is_shared", "_has_compatible_shallow_copy_type", "__dir__"),
-    *("empty_like", "zeros_like", "ones_like", "full_like", "rand_like", "randn_like", "view_as"),
-    "backward",
+    *("empty_like", "zeros_like", "ones_like", "full_like", "rand_like", "randn_like", "backward"),
 }
 """What concerns the parameter as an object, or makes state in its form."""
 
@@ -68,13 +67,16 @@ class BehavesAsWhole(Followed):
     def _split(self) -> SplitTensor:
         with torch_private.without_subclass_functions():
             dtensor, axis = self.as_dtensor(), self.split_axis
-            local, dim = dtensor.to_local(), dtensor.placements[0].dim
+            local, dim = _ToLocal.apply(dtensor), dtensor.placements[0].dim  # type: ignore[no-untyped-call]
         return SplitTensor(local, Layout(dim, (local.shape[dim],) * axis.size), axis, True)
 
     @classmethod
     @torch_private.never_compiled
     def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         name, kwargs, first = name_of(func), kwargs or {}, args[0] if args else None
+        if name in _OF_THE_DTENSOR:
+            with torch_private.without_subclass_functions():
+                return func(*args, **kwargs)
         is_first = isinstance(first, BehavesAsWhole)
         if name in _NEW and is_first:
             return func(torch.empty(0, dtype=first.dtype, device=first.device), *args[1:], **kwargs)  # type: ignore[union-attr]
@@ -92,8 +94,25 @@ class BehavesAsWhole(Followed):
         return SplitParameter.of(result, first.split_axis) if is_new else result  # type: ignore[union-attr]
 
 
+class _ToLocal(torch.autograd.Function):
+    """`DTensor.to_local` works out the gradient's placement anew, which a small layer notices."""
+
+    @staticmethod
+    def forward(ctx: Any, dtensor: Any) -> torch.Tensor:
+        ctx.place = dtensor.device_mesh, dtensor.placements
+        ctx.wrap = torch_private.dtensor_maker(dtensor)
+        return (local := torch_private.local_tensor(dtensor)).view_as(local)
+
+    @staticmethod
+    @torch_private.never_compiled
+    def backward(ctx: Any, gradient: torch.Tensor) -> Any:
+        if gradient.requires_grad:
+            return DTensor.from_local(gradient, *ctx.place)
+        return ctx.wrap(gradient.contiguous())
+
+
 def _is_for_the_dtensor(name: str, args: Any, kwargs: Any) -> bool:
-    if name in _OF_THE_DTENSOR or name.endswith("="):
+    if name == "view_as" or name.endswith("="):
         return name != "view_as" or args[0] is args[1]
     if name in ("linear", "addmm"):
         return any(type(arg) is DTensor for arg in args)
@@ -123,7 +142,7 @@ class SplitParameter(BehavesAsWhole, DTensor):
 
     def _plain(self) -> torch.Tensor:
         local = torch_private.local_tensor(self).detach()
-        return torch_private.as_dtensor(DTensor, self, local)  # type: ignore[no-any-return]
+        return torch_private.dtensor_maker(self)(local)  # type: ignore[no-any-return]
 
 
 def split(parameter: torch.Tensor, dim: int, axis: SplitAxis, mesh: DeviceMesh) -> Any:
