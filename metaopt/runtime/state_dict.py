@@ -214,11 +214,22 @@ def _check(packed: Mapping[str, Any], run: RunState) -> None:
             f"{FORMAT_VERSION}. Upgrade metaopt."
         )
     if key := run.misfit(there := ours["place"] or {}):
+        saved, here = _first_difference(there.get(key, []), run.place()[key])
         raise CheckpointError(
-            f"This state is one rank's own, and was saved with another {key}: "
-            f"{there.get(key, [])!r:.100} there, {run.place()[key]!r:.100} here. Each rank must "
-            "load what it saved itself, into the same model and strategy."
+            f"This state is one rank's own, and was saved with another {key}: {saved!r:.100} "
+            f"there, {here!r:.100} here. Each rank must load what it saved itself, into the same "
+            "model and strategy."
+            + (" tensor_parallel_configs['plan'] chooses what is split." if key == "split" else "")
         )
+
+
+def _first_difference(one: Any, other: Any) -> tuple[Any, Any]:
+    """Of two lists that are too long to show."""
+    if isinstance(one, list) and isinstance(other, list) and len(repr(one)) > 100:
+        for pair in itertools.zip_longest(one, other):
+            if pair[0] != pair[1]:
+                return _first_difference(*pair)
+    return one, other
 
 
 def _shift(key: Any, offset: int) -> Any:

@@ -108,5 +108,5 @@ def test_a_state_dict_of_another_split_is_refused(cluster):
     earlier = job(split(plan={"blocks.*.q": "colwise"}), plain, optimizer=jobs.adamw)
     jobs.train(cluster, earlier, *(run := jobs.compose(cluster, earlier)), [0])
     _, optimizer = jobs.compose(cluster, job(split(plan={}), plain, optimizer=jobs.adamw))
-    with pytest.raises(metaopt.CheckpointError, match="the same model and strategy"):
+    with pytest.raises(metaopt.CheckpointError, match=r"blocks\.0\.k\.weight.*\['plan'\]"):
         optimizer.load_state_dict(run[1].state_dict())

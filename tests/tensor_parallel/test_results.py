@@ -2,6 +2,7 @@
 
 import itertools
 from dataclasses import replace
+from unittest import mock
 
 import pytest
 import torch
@@ -12,6 +13,7 @@ from torch.distributed.tensor import Shard
 from torch.distributed.tensor import parallel as torchs
 
 import metaopt
+from metaopt.plugin import SplitAxis
 from tests.support import jobs
 from tests.support.jobs import CLIP, ENGINES, LARS, accumulate, toggle
 from tests.support.oracle import Oracle
@@ -275,13 +277,16 @@ def test_any_loss_on_split_logits(cluster, name):
     def loss(model, step, data_rank):
         ids, labels = models.batch(step, data_rank)
         logits = model(ids)
-        result = LOSSES[name](logits, labels)
-        gathered.append(logits._joined is not None)
+        with mock.patch.object(
+            SplitAxis, "join", autospec=True, side_effect=SplitAxis.join
+        ) as join:
+            result = LOSSES[name](logits, labels)
+        gathered.append(join.called)
         return result, 1
 
     strategy = split(loss_parallel=True)
     jobs.check(cluster, jobs.Job(strategy, lambda: Unscaled().double(), loss=loss, steps=2))
-    assert gathered[0] == (name in ("transposed", "distillation", "edited"))
+    assert gathered[0] == (name in ("distillation", "edited"))
 
 
 @on_sizes(

@@ -27,6 +27,11 @@ def _cross_entropy(
     label_smoothing: float = 0.0,
     **others: Any,
 ) -> Any:
+    if logits.ndim > 2 and target.shape == logits.shape[:1] + logits.shape[2:]:
+        options = {"ignore_index": ignore_index, "label_smoothing": label_smoothing, **others}
+        rows = logits.movedim(1, -1).reshape(-1, logits.shape[1])
+        loss = func(rows, target.flatten(), reduction=reduction, **options)
+        return loss.view(target.shape) if reduction == "none" else loss
     is_plain = logits.ndim == 2 and target.shape == logits.shape[:1]
     if not (is_plain and is_split(logits, axis)) or any(v is not None for v in others.values()):
         return NotImplemented
