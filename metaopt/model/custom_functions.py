@@ -14,6 +14,7 @@ from typing import Any
 import torch
 
 from metaopt import torch_private
+from metaopt.model.families.transformers import is_elementwise
 from metaopt.model.placeholder import Placeholder
 from metaopt.model.split.tensor import Followed, SplitTensor, whole_of
 
@@ -37,6 +38,8 @@ def _apply(function: type, apply: Callable[..., Any], args: tuple[Any, ...]) -> 
     if function.__module__.startswith(_TAKE_DTENSORS):
         return apply(*args)
     if any(isinstance(arg, Followed | Placeholder) for arg in args):
+        if is_elementwise(function) and type(args[0]) is SplitTensor:
+            return _on_own_part(function, args[0])
         args = _with_plain_tensors(function, args)
     token = _running.set(function)
     try:
@@ -49,6 +52,11 @@ def _apply(function: type, apply: Callable[..., Any], args: tuple[Any, ...]) -> 
 
 
 torch_private.starts_no_graph(_apply, recursive=False)
+
+
+@torch_private.never_compiled
+def _on_own_part(function: Any, x: SplitTensor) -> SplitTensor:
+    return SplitTensor(function.apply(x.local), x.parts, x.axis)
 
 
 @torch_private.never_compiled

@@ -62,6 +62,11 @@ def test_every_layout_halves_what_a_rank_has_and_the_page_says_so():
     assert "- `causal/dbrx`, expert: " in page
 
 
+@pytest.mark.slow
+def test_blooms_own_activation_function_runs_on_the_parts():
+    assert require_right("causal/bloom", "context").share <= table.MOST_KEPT
+
+
 def test_a_trial_notices_a_small_error():
     ending = trials.oracle.ending("causal/llama", 1)
     found = dict(ending.weights)

@@ -80,6 +80,11 @@ def checkpoints_itself(block: nn.Module) -> bool:
     return bool(getattr(block, "gradient_checkpointing", False))
 
 
+def is_elementwise(function: type) -> bool:
+    """Whether a custom autograd function is known to treat each element of one input by itself."""
+    return function.__name__ == "GeLUFunction" and function.__module__.startswith("transformers.")
+
+
 def is_cache(value: object) -> bool:
     """Whether it is a key-value cache, a recurrent state, or one layer's part of either."""
     return _is_cache_class(type(value))  # type: ignore[arg-type]
