@@ -271,16 +271,26 @@ def surround_custom_functions(run: Callable[[type, Any, tuple[Any, ...]], Any]) 
     """For good, `function.apply(*args)` calls `run(function, apply, args)`.
 
     No protocol tells a tensor subclass that a custom function takes it. The function by which a
-    checkpoint only keeps its inputs is left out.
+    checkpoint only keeps its inputs is left out. From torch 2.14 on, so is a call through a name
+    to which `function.apply` was assigned earlier.
     """
-    base: Any = torch.autograd.function._SingleLevelFunction
+    module: Any = torch.autograd.function
+    native = vars(torch._C._FunctionBase)["apply"]
     keeps_inputs = getattr(torch.utils.checkpoint, "_NoopSaveInputs", None)
 
     def apply(function: type, *args: Any, **kwargs: Any) -> Any:
-        original = functools.partial(super(base, function).apply, **kwargs)
+        original = functools.partial(native.__get__(None, function), **kwargs)
         return original(*args) if function is keeps_inputs else run(function, original, args)
 
-    base.apply = classmethod(starts_no_graph(apply, recursive=False))
+    is_native = vars(module.Function)["apply"] is native  # Or it is Python, and calls its base's.
+    holder = module.Function if is_native else module._SingleLevelFunction
+    holder.apply = classmethod(starts_no_graph(apply, recursive=False))
+
+
+def is_in_custom_forward() -> bool:
+    """Such a forward turns off both kinds of differentiation, where `no_grad` turns off one."""
+    is_off = not (torch.is_grad_enabled() or torch._C._is_fwd_grad_enabled())
+    return is_off and not torch.is_inference_mode_enabled()
 
 
 def keep_in_checkpoints(kind: type) -> None:

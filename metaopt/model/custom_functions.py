@@ -6,26 +6,25 @@ graph to a tensor that only stands for values, where no gradient ever arrives.
 
 from __future__ import annotations
 
-import contextvars
 import functools
 from collections.abc import Callable
+from contextvars import ContextVar
 from typing import Any
 
 import torch
 
 from metaopt import torch_private
+from metaopt.model import running
 from metaopt.model.families.transformers import is_elementwise
 from metaopt.model.placeholder import Placeholder
 from metaopt.model.split.tensor import Followed, SplitTensor, whole_of
 
 _TAKE_DTENSORS = ("torch.distributed.tensor", "metaopt.stage3", "metaopt.model")
 
-_running = contextvars.ContextVar[type | None]("custom_function", default=None)
-
 
 def running_function() -> type | None:
     """The custom function inside whose forward this is, if any."""
-    return _running.get()
+    return running.function.get()
 
 
 @functools.cache
@@ -36,22 +35,27 @@ def watch_custom_functions() -> None:
 
 def _apply(function: type, apply: Callable[..., Any], args: tuple[Any, ...]) -> Any:
     if function.__module__.startswith(_TAKE_DTENSORS):
-        return apply(*args)
+        return _with(running.is_own, True, apply, args)
     if any(isinstance(arg, Followed | Placeholder) for arg in args):
         if is_elementwise(function) and type(args[0]) is SplitTensor:
             return _on_own_part(function, args[0])
         args = _with_plain_tensors(function, args)
-    token = _running.set(function)
-    try:
-        result = apply(*args)
-    finally:
-        _running.reset(token)
+    result = _with(running.function, function, apply, args)
     if type(result) is tuple:
         return tuple(_Gather.apply(x) if isinstance(x, Followed) else x for x in result)  # type: ignore[no-untyped-call]
     return _Gather.apply(result) if isinstance(result, Followed) else result  # type: ignore[no-untyped-call]
 
 
+def _with(variable: ContextVar[Any], value: object, apply: Any, args: tuple[Any, ...]) -> Any:
+    token = variable.set(value)
+    try:
+        return apply(*args)
+    finally:
+        variable.reset(token)
+
+
 torch_private.starts_no_graph(_apply, recursive=False)
+torch_private.starts_no_graph(_with, recursive=False)
 
 
 @torch_private.never_compiled

@@ -9,6 +9,7 @@ import torch
 
 from metaopt import torch_private
 from metaopt.errors import MetaoptError
+from metaopt.model.running import refuse_unseen_function
 
 aten = torch.ops.aten
 
@@ -54,7 +55,11 @@ class Placeholder(torch_private.HollowTensor):
     def resolve(tensor: torch.Tensor) -> torch.Tensor:
         """The values of a placeholder, if they can be had. Any other tensor stays as it is."""
         fetch = tensor.fetch if isinstance(tensor, Placeholder) else None
-        return tensor if fetch is None or (values := fetch()) is None else values
+        if fetch is None or (values := fetch()) is None:
+            return tensor
+        if values.requires_grad:
+            refuse_unseen_function()
+        return values
 
     def refuse(self, use: str, origins: frozenset[Any] = frozenset()) -> NoReturn:
         """Raise `MissingValues`, which says where the values are. `use` is what needs them."""

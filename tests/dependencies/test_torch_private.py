@@ -181,6 +181,18 @@ def test_a_checkpoint_can_keep_inputs_of_one_class_from_the_hooks(on_ranks):
     on_ranks(1, keep, keep=False)
 
 
+def test_a_custom_functions_forward_can_be_told_from_other_code_with_no_gradient():
+    class Asking(Penalty):
+        @staticmethod
+        def forward(context, x):
+            return x * private.is_in_custom_forward()
+
+    assert Asking.apply(torch.ones(())) == 1
+    for mode in (torch.enable_grad, torch.no_grad, torch.inference_mode):
+        with mode():
+            assert not private.is_in_custom_forward()
+
+
 def test_every_custom_function_can_be_surrounded(on_ranks):
     def surround(cluster):
         def run(function, apply, args):

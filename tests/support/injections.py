@@ -48,8 +48,8 @@ def by_hook(activation):
 
 INJECTIONS = {
     "rider": lambda activation: Rider.apply(activation, side_loss(activation)),
-    "penalty": Penalty.apply,
-    "penalty in place": PenaltyInPlace.apply,
+    "penalty": lambda activation: Penalty.apply(activation),
+    "penalty in place": lambda activation: PenaltyInPlace.apply(activation),
     "hook": by_hook,
 }
 """Each has the effect of adding `side_loss(activation)` to the loss."""

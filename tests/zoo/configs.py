@@ -136,7 +136,7 @@ def shrink(config_class, sizes=TEXT_SIZES, given=None, own=None):
         if field in values and not isinstance(value, list)
     }
     for field, value in values.items():
-        spec = config_class.sub_configs_defaults.get(field)
+        spec = getattr(config_class, "sub_configs_defaults", {}).get(field)
         if isinstance(value, PreTrainedConfig) or (spec and field in own):
             small[field] = shrink_part(field, spec, value, own.pop(field, {}))
         elif field in sizes and (field in REQUIRED if value is None else is_size(value)):

@@ -5,7 +5,9 @@ import random
 import pytest
 
 pytest.importorskip("diffusers")
+pytest.importorskip("transformers", "5.27", "The tiny configs are written for later versions.")
 
+from tests.support.commands import ROOT
 from tests.zoo import catalogue, table, trials
 
 HARD = {
@@ -27,7 +29,10 @@ REFUSED = {
 
 BY_TYPE = {name.partition("/")[2]: name for name in reversed(catalogue.names())}
 BY_TYPE |= {"whisper": "encoder-decoder/whisper"}
-SAMPLE = random.Random(0).sample(catalogue.names(), 10)
+PAGE = (ROOT / "docs/models.md").read_text(encoding="utf-8")
+LISTED = [name for name in catalogue.names() if f"| {name.partition('/')[2]} |" in PAGE]
+"""A model that a later transformers adds may need a config, and joins with the next `make zoo`."""
+SAMPLE = random.Random(0).sample(LISTED, 10)
 
 
 def require_right(name, layout):
@@ -47,8 +52,6 @@ def test_a_seeded_sample_under_every_layout(name):
 @pytest.mark.slow
 @pytest.mark.parametrize(("layout", "kind"), [(k, each) for k in HARD for each in HARD[k].split()])
 def test_an_unusual_architecture(layout, kind):
-    if kind not in BY_TYPE:
-        pytest.skip(f"This transformers has no {kind}.")
     assert require_right(BY_TYPE[kind], layout).verdict == "right"
 
 

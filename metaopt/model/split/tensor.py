@@ -16,6 +16,7 @@ import torch
 from metaopt import torch_private
 from metaopt.errors import MetaoptError
 from metaopt.model.placeholder import Placeholder
+from metaopt.model.running import refuse_unseen_function
 from metaopt.model.split.axis import SplitAxis
 from metaopt.model.split.layout import Layout
 from metaopt.model.split.whole import WholeTensor
@@ -213,6 +214,8 @@ def follow(func: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
     if (name := name_of(func)) in OF_THE_FORM:
         with torch_private.without_subclass_functions():
             return func(*args, **kwargs)
+    if not torch.is_grad_enabled() and any(map(_needs_gradient, followed_in(args, kwargs))):
+        refuse_unseen_function()
     if name in _TAKE_A_FORM and len(args) > 1 and isinstance(other := args[1], Followed):
         return _with_form_of(name, args[0], other, args[2:], kwargs)  # type: ignore[arg-type]
     if not args and (key := "query" if "query" in kwargs else "input") in kwargs:
@@ -337,6 +340,12 @@ def refuse(use: str) -> NoReturn:
     raise MetaoptError(
         f"{use} can't take a tensor of which each rank has a part. Give it tensor.full_tensor()."
     )
+
+
+def _needs_gradient(tensor: Any) -> bool:
+    while isinstance(tensor, _Hollow):
+        tensor = tensor.local if isinstance(tensor, SplitTensor) else tensor.source()[0]
+    return bool(tensor.requires_grad)
 
 
 def _with_form_of(name: str, first: Any, other: torch.Tensor, args: Any, kwargs: Any) -> Any:
