@@ -192,3 +192,12 @@ def adamw(model):
 
 def squared_error(output, targets):
     return F.mse_loss(output, targets), len(targets)
+
+
+def scores_of(logits, labels):
+    return logits.log_softmax(-1).gather(2, labels[..., None]).sum((1, 2))
+
+
+def chosen_and_then_rejected(logits, labels):
+    chosen, rejected = scores_of(logits, labels).chunk(2)
+    return -F.logsigmoid(chosen - rejected).mean(), len(chosen)

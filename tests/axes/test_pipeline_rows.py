@@ -5,7 +5,7 @@ import torch
 import torch.nn.functional as F
 
 import metaopt
-from tests.axes.jobs import check, job, pipeline, plain
+from tests.axes.jobs import check, chosen_and_then_rejected, job, pipeline, plain, scores_of
 from tests.support import jobs
 from tests.zoo import images, oracle
 
@@ -26,15 +26,6 @@ def test_images_stay_with_their_rows(cluster, kind, counts):
     torch.optim.SGD(whole.parameters(), 0.1).step()
     jobs.assert_close(metaopt.full_state_dict(model), dict(whole.state_dict()), 1e-6)
     assert not optimizer.plan.fallbacks
-
-
-def scores_of(logits, labels):
-    return logits.log_softmax(-1).gather(2, labels[..., None]).sum((1, 2))
-
-
-def chosen_and_then_rejected(logits, labels):
-    chosen, rejected = scores_of(logits, labels).chunk(2)
-    return -F.logsigmoid(chosen - rejected).mean(), len(chosen)
 
 
 def neighbours(logits, labels):

@@ -9,6 +9,8 @@ from tests.axes import jobs as axes
 from tests.axes.jobs import STAGES, llama, mixtral, plain
 from tests.axes.test_pipeline import MODES
 from tests.gpu.ranks import equals_the_oracle, on_gpu, on_one_gpu, on_own_gpus
+from tests.split import test_random_operations as random_operations
+from tests.split.operations import OPERATIONS
 from tests.support import jobs
 from tests.support.jobs import CLIP, LARS
 from tests.tensor_parallel import models
@@ -48,6 +50,33 @@ def test_sequence_and_loss_parallel(run):
 def test_each_schedule(run, mode, size):
     strategy = axes.pipeline(size, schedule_mode=mode, micro_batches=5)
     run(size, check, job=axes.job(strategy, lambda: plain(blocks=8), steps=2))
+
+
+def each_operation(cluster, layout):
+    for index, name in enumerate(OPERATIONS):
+        operations = [([(name, 1 + index % 2)], []), ([], [(name, 2 - index % 2)])]
+        random_operations.check(operations, layout(2), torch.float64, "cuda")
+
+
+@each_placing
+@pytest.mark.parametrize("name", ["sequence", "context"])
+def test_operations_on_split_tensors(run, name):
+    run(2, each_operation, layout=random_operations.LAYOUTS[name])
+
+
+def pairs_of_rows(cluster):
+    def batches(model, step, data_rank):
+        tensors = torch.randint(12, (2, 4, 3), generator=torch.Generator().manual_seed(step))
+        return *tensors.to(cluster.device), axes.chosen_and_then_rejected
+
+    job = axes.job({}, plain, 2, batches)
+    job.strategy = axes.pipeline(micro_batches=2)
+    check(cluster, job)
+
+
+@each_placing
+def test_a_pipeline_whose_loss_pairs_rows(run):
+    run(2, pairs_of_rows)
 
 
 def train_in_tf32(cluster):

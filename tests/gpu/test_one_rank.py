@@ -110,6 +110,7 @@ def reads_of_an_expert_layer():
         metaopt.compose(model, jobs.sgd(model), strategy)
         tokens = torch.ones(4, axes.WIDTH, dtype=torch.float64, device=FIRST_GPU)
         weights, indices = tokens[:, :6].topk(2)
+        model.blocks[0].experts(tokens, indices, weights)  # The first call checks the module.
         try:
             torch.cuda.set_sync_debug_mode("error")
             with mock.patch.object(torch.Tensor, "tolist", tolist):

@@ -26,13 +26,16 @@ def attention(x, _):
 
 
 def grouped_attention(x, _):
-    h, mask = heads(x.contiguous()), torch.ones(x.shape[1], x.shape[1]).tril(1).bool()
+    h, mask = heads(x.contiguous()), x.new_ones(x.shape[1], x.shape[1]).tril(1).bool()
     return merged(F.scaled_dot_product_attention(h, h[:, :2], h[:, 4:], mask, enable_gqa=True))
 
 
 def eager_attention(x, _):
-    h, places = heads(x.contiguous(), 3), torch.arange(x.shape[1])
-    scores = h @ h.mT / 4 - (places[:, None] - places).abs() * torch.arange(3)[:, None, None]
+    h, places = heads(x.contiguous(), 3), torch.arange(x.shape[1], device=x.device)
+    scores = (
+        h @ h.mT / 4
+        - (places[:, None] - places).abs() * torch.arange(3, device=x.device)[:, None, None]
+    )
     return merged(torch.einsum("bhqk,bhkd->bhqd", scores.softmax(-1).to(h.dtype), h))
 
 
@@ -61,13 +64,13 @@ def interleaved(x, _):
 
 def rotated(x, _):
     pairs = torch.view_as_complex(x.double().reshape(*x.shape[:2], -1, 2).contiguous())
-    angles = torch.arange(x.shape[1]).double()[:, None]
+    angles = torch.arange(x.shape[1], device=x.device).double()[:, None]
     return torch.view_as_real(pairs * torch.polar(angles + 1, angles) / 9).flatten(2).to(x.dtype)
 
 
 def convolved(x, _):
-    kernel = torch.linspace(-1, 1, 3 * x.shape[2], dtype=x.dtype).view(-1, 1, 3)
-    return F.conv1d(x.transpose(1, 2), kernel, padding=1, groups=x.shape[2]).transpose(1, 2)
+    kernel = torch.linspace(-0.3, 0.3, 3 * 12 * 12, dtype=x.dtype, device=x.device).view(12, 12, 3)
+    return F.conv1d(x.transpose(1, 2), kernel, padding=1).transpose(1, 2)
 
 
 def edited_through_a_view(x, dim):
@@ -87,19 +90,20 @@ def read_through_an_older_view(x, dim):
 
 
 def filled_by_index(x, dim):
-    order = torch.arange(x.shape[dim]).flip(0)
+    order = torch.arange(x.shape[dim], device=x.device).flip(0)
     return torch.zeros_like(x).index_add_(dim, order, x).masked_fill_(x.isnan(), 0)
 
 
 def routed(x, _):
     tokens = x.reshape(-1, x.shape[2])
-    weights, indices = (tokens * 0.01 + torch.arange(x.shape[2])).topk(3)
+    weights, indices = (tokens * 0.01 + torch.arange(x.shape[2], device=x.device)).topk(3)
     picked = torch.zeros_like(weights[:, :1].expand(tokens.shape)).scatter(1, indices, weights / 9)
     return (tokens + picked * tokens.gather(1, indices[:, :1])).view_as(x).to(x.dtype)
 
 
 def with_stochastic_depth(x, _):
-    kept = x.new_empty(len(x), 1, 1).bernoulli_(0.5, generator=torch.Generator().manual_seed(1))
+    generator = torch.Generator(x.device).manual_seed(1)
+    kept = x.new_empty(len(x), 1, 1).bernoulli_(0.5, generator=generator)
     return x * (kept + 0.5)
 
 
@@ -146,13 +150,17 @@ OPERATIONS = {
     "gate": lambda x, _: F.glu(x, -1).repeat(1, 1, 2),
     "interleave": lambda x, _: x[..., :4].repeat_interleave(3, -1),
     "size": lambda x, dim: x * math.log(x.size(dim) + 1),
-    "positions": lambda x, _: x * torch.arange(1, x.shape[1] + 1).sqrt()[:, None].to(x.dtype) / 2,
+    "positions": lambda x, _: (
+        x * torch.arange(1, x.shape[1] + 1, device=x.device).sqrt()[:, None].to(x.dtype) / 2
+    ),
     "scramble": lambda x, dim: x.transpose(dim, dim - 1).reshape(x.shape),
     "gram": lambda x, _: torch.bmm(x @ x.transpose(1, 2), x).tanh(),
     "covariance": lambda x, _: (x @ (x.mT @ x) / 9).tanh(),
     "fourier": lambda x, dim: torch.fft.fft(x.double(), dim=dim).real.to(x.dtype) / 3,
     "last": lambda x, _: x + x[:, -1:] + x[0],
-    "where": lambda x, _: torch.where(torch.arange(x.shape[1])[:, None] % 2 == 0, x, -x),
+    "where": lambda x, _: torch.where(
+        torch.arange(x.shape[1], device=x.device)[:, None] % 2 == 0, x, -x
+    ),
     "function": lambda x, _: ClampedGradient.apply(x),
     "checkpoint": lambda x, dim: checkpoint(torch.softmax, x, dim, use_reentrant=False),
     "reentrant checkpoint": lambda x, dim: checkpoint(torch.softmax, x, dim, use_reentrant=True),

@@ -44,29 +44,30 @@ def apply(operations, x):
     return x
 
 
-def build(operations, dtype):
+def build(operations, dtype, device):
     torch.manual_seed(0)
-    return nn.Sequential(nn.Linear(WIDTH, WIDTH), *(Block(*each) for each in operations)).to(dtype)
+    model = nn.Sequential(nn.Linear(WIDTH, WIDTH), *(Block(*each) for each in operations))
+    return model.to(device, dtype)
 
 
 def loss_fn(output, targets):
     return (output - targets).square().mean(), len(targets)
 
 
-def batches(dtype):
+def batches(dtype, device):
     generator = torch.Generator().manual_seed(0)
-    return [torch.randn(2, 2, n, WIDTH, generator=generator).to(dtype) for n in LENGTHS]
+    return [torch.randn(2, 2, n, WIDTH, generator=generator).to(device, dtype) for n in LENGTHS]
 
 
 def flat(state):
     return torch.cat([tensor.double().flatten() for tensor in state.values()])
 
 
-def in_one_process(operations, dtype, is_half=False):
-    model = build(operations, dtype)
+def in_one_process(operations, dtype, device, is_half=False):
+    model = build(operations, dtype, device)
     optimizer = torch.optim.SGD(model.parameters(), 0.05)
-    for x, y in batches(dtype):
-        with torch.autocast("cpu", torch.bfloat16, enabled=is_half):
+    for x, y in batches(dtype, device):
+        with torch.autocast(device, torch.bfloat16, enabled=is_half):
             output = model(x)
         loss_fn(output.to(dtype), y)[0].backward()
         optimizer.step()
@@ -74,18 +75,18 @@ def in_one_process(operations, dtype, is_half=False):
     return flat(model.state_dict())
 
 
-def check(operations, strategy, dtype):
+def check(operations, strategy, dtype, device="cpu"):
     is_half, dtype = dtype == torch.bfloat16, torch.promote_types(dtype, torch.float32)
-    model, strategy = build(operations, dtype), strategy | {"amp": is_half}
-    start, expected = flat(model.state_dict()), in_one_process(operations, dtype)
+    model, strategy = build(operations, dtype, device), strategy | {"amp": is_half}
+    start, expected = flat(model.state_dict()), in_one_process(operations, dtype, device)
     optimizer = torch.optim.SGD(model.parameters(), 0.05)
     model, optimizer = metaopt.compose(model, optimizer, metaopt.DistributedStrategy(**strategy))
-    for x, y in batches(dtype):
+    for x, y in batches(dtype, device):
         optimizer.train_batch(x, y, loss_fn)
     gap, limit = (flat(metaopt.full_state_dict(model)) - expected).norm(), MOST_OFF[dtype]
     limit *= (expected - start).norm()
     if is_half:  # A few times as far from float32 as one process is in bfloat16.
-        limit = 4 * (in_one_process(operations, dtype, is_half) - expected).norm()
+        limit = 4 * (in_one_process(operations, dtype, device, is_half) - expected).norm()
     assert gap <= limit, operations
 
 
