@@ -1,6 +1,7 @@
 """Live ranks that many tests share, so that each does not pay for `import torch`."""
 
 import gc
+import itertools
 import multiprocessing
 import multiprocessing.connection
 import os
@@ -124,15 +125,20 @@ def _serve(rank, size, port, backend, timeout, pipe):
     )
     cluster = metaopt.init(backend, timeout)
     modules, linear = len(sys.modules), F.linear
-    while True:
+    for index in itertools.count():
+        try:
+            task = pipe.recv_bytes()
+        except EOFError:
+            return
+        # The helpers follow the latest compose, which belonged to the last test. This may wait for
+        # other ranks, so it must not run between tests, where the pool is stopped for any time.
+        if index:
+            cluster.follow(Topology(Grid.flat(size), cluster.process_groups, cluster.device))
         gc.collect()  # The last test's process groups have threads that poll.
         if len(sys.modules) > modules + 100:  # Or each collection would walk all that they define.
             modules = len(sys.modules)
             gc.freeze()
-        try:
-            test, arguments = cloudpickle.loads(pipe.recv_bytes())
-        except EOFError:
-            return
+        test, arguments = cloudpickle.loads(task)
         try:
             with warnings.catch_warnings():
                 # A warning that a test does not expect, ours or a scheduler's, fails it.
@@ -143,5 +149,3 @@ def _serve(rank, size, port, backend, timeout, pipe):
         else:
             pipe.send(None)
         F.linear = linear  # DeepSpeed's stage 3 puts its own in place, for good.
-        # The helpers follow the latest compose, which belonged to that test.
-        cluster.follow(Topology(Grid.flat(size), cluster.process_groups, cluster.device))
