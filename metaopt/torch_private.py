@@ -165,16 +165,13 @@ def local_tensor(dtensor: Any) -> torch.Tensor:
     return dtensor._local_tensor  # type: ignore[no-any-return]
 
 
-def as_dtensor(kind: Any, like: Any, local: torch.Tensor) -> Any:
-    """A DTensor of that class, placed as `like` is. `from_local` makes no subclass."""
-    return kind(local, like._spec, requires_grad=False)
+def dtensor_maker(kind: Any, like: Any) -> Callable[[torch.Tensor], Any]:
+    """Makes DTensors of that class from local tensors, placed as `like` is.
 
-
-def dtensor_maker(like: Any) -> Callable[[torch.Tensor], Any]:
-    """Makes plain DTensors that are placed as `like` is, and does not keep `like` alive."""
-    from torch.distributed.tensor import DTensor
-
-    return functools.partial(DTensor, spec=like._spec, requires_grad=False)
+    It does not keep `like` alive. `from_local` is slower, and makes no subclass.
+    """
+    spec = like._spec
+    return lambda local: kind(local, spec, requires_grad=False)
 
 
 def dtensor_lookalike() -> type[torch.Tensor]:

@@ -11,7 +11,6 @@ from typing import Any
 import torch
 
 from metaopt import torch_private
-from metaopt.model.split.tensor import SplitTensor
 from metaopt.parameters.drift import checksum
 from metaopt.parameters.placement import is_dtensor
 from metaopt.stage3.tensor import LazyTensor
@@ -41,8 +40,6 @@ def saving_no_weights(wholes: Wholes, stand_ins: Wholes) -> Any:
 
     @torch_private.never_compiled
     def pack(tensor: torch.Tensor) -> Callable[[], torch.Tensor]:
-        if isinstance(tensor, SplitTensor):  # A checkpoint keeps it as an input.
-            return lambda: tensor
         if (parameter := weight_behind(tensor)) is not None:
             parameter._gatherer.casts.note_use(parameter.metaopt_share, tensor.dtype)
             return _SavedWeight(parameter, tensor)

@@ -172,7 +172,7 @@ def _stand_in(share: Share, submesh: Callable[[tuple[str, ...]], DeviceMesh]) ->
         share.local, submesh(dims), placements, shape=like.shape, stride=like.stride()
     )
     kind = SplitShardedTensor if share.split_axis else ShardedTensor
-    return torch_private.as_dtensor(kind, plain, share.local)  # type: ignore[no-any-return]
+    return torch_private.dtensor_maker(kind, plain)(share.local)  # type: ignore[no-any-return]
 
 
 def _take_over(old: torch.Tensor, new: LazyTensor) -> None:

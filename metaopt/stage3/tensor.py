@@ -164,9 +164,8 @@ class ShardedTensor(LazyTensor, compat.dtensor_base()):  # type: ignore[misc]
     __new__ = DTensor.__new__  # type: ignore[assignment]
 
     def _alias(self) -> LazyTensor:
-        return self._like(
-            torch_private.as_dtensor(type(self), self, self.metaopt_share.local), None
-        )
+        make = torch_private.dtensor_maker(type(self), self)
+        return self._like(make(self.metaopt_share.local), None)
 
     def _move_to(self, share: Share) -> None:
         super()._move_to(share)
@@ -175,7 +174,7 @@ class ShardedTensor(LazyTensor, compat.dtensor_base()):  # type: ignore[misc]
     def __deepcopy__(self, memo: Any) -> torch.Tensor:
         """Of the share alone, as a plain DTensor. So rank 0 alone may copy a state dict."""
         local = self.metaopt_share.local.clone()
-        return torch_private.as_dtensor(DTensor, self, local).requires_grad_(self.requires_grad)  # type: ignore[no-any-return]
+        return torch_private.dtensor_maker(DTensor, self)(local).requires_grad_(self.requires_grad)  # type: ignore[no-any-return]
 
     def __reduce_ex__(self, protocol: Any) -> Any:
         saved_shares.note_save()

@@ -45,7 +45,7 @@ def test_the_base_is_dtensor_just_where_torch_calls_the_dispatch_of_its_subclass
             def __torch_dispatch__(cls, *_, **__):
                 return torch.tensor(-1.0)
 
-        return torch_private.as_dtensor(Whole, rows, torch.ones(1)).norm()
+        return torch_private.dtensor_maker(Whole, rows)(torch.ones(1)).norm()
 
     mesh = DeviceMesh.from_group(cluster.everyone.handle, "cpu")
     rows = DTensor.from_local(torch.ones(1), mesh, [Shard(0)])

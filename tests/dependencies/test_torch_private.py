@@ -614,11 +614,12 @@ def test_a_dtensors_local_tensor_and_class_can_be_chosen(cluster):
     private.set_local_tensor(rows, torch.ones(2))
     assert rows.full_tensor().tolist() == [1] * 4
     for kind in (type("Subclass", (DTensor,), {}), lookalike()):
-        twin = private.as_dtensor(kind, rows, local := torch.zeros(2))
+        twin = private.dtensor_maker(kind, rows)(local := torch.zeros(2))
         assert (type(twin), twin.shape, twin.placements) == (kind, (4,), rows.placements)
         with torch.no_grad():
             assert twin.to_local() is local
-    assert private.dtensor_maker(rows)(torch.zeros(2)).full_tensor().tolist() == [0] * 4
+    made = private.dtensor_maker(DTensor, rows)(torch.zeros(2))
+    assert made.full_tensor().tolist() == [0] * 4
 
 
 def lookalike():

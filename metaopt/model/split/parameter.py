@@ -100,7 +100,7 @@ class _ToLocal(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, dtensor: Any) -> torch.Tensor:
         ctx.place = dtensor.device_mesh, dtensor.placements
-        ctx.wrap = torch_private.dtensor_maker(dtensor)
+        ctx.wrap = torch_private.dtensor_maker(DTensor, dtensor)
         return (local := torch_private.local_tensor(dtensor)).view_as(local)
 
     @staticmethod
@@ -112,8 +112,10 @@ class _ToLocal(torch.autograd.Function):
 
 
 def _is_for_the_dtensor(name: str, args: Any, kwargs: Any) -> bool:
-    if name == "view_as" or name.endswith("="):
-        return name != "view_as" or args[0] is args[1]
+    if name.endswith("="):
+        return True
+    if name == "view_as":
+        return args[0] is args[1]
     if name in ("linear", "addmm"):
         return any(type(arg) is DTensor for arg in args)
     tensors = torch_private.tensor_leaves((args, kwargs))
@@ -142,7 +144,7 @@ class SplitParameter(BehavesAsWhole, DTensor):
 
     def _plain(self) -> torch.Tensor:
         local = torch_private.local_tensor(self).detach()
-        return torch_private.dtensor_maker(self)(local)  # type: ignore[no-any-return]
+        return torch_private.dtensor_maker(DTensor, self)(local)  # type: ignore[no-any-return]
 
 
 def split(parameter: torch.Tensor, dim: int, axis: SplitAxis, mesh: DeviceMesh) -> Any:

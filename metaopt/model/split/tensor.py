@@ -214,7 +214,7 @@ def follow(func: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
     if (name := name_of(func)) in OF_THE_FORM:
         with torch_private.without_subclass_functions():
             return func(*args, **kwargs)
-    if not torch.is_grad_enabled() and any(map(_needs_gradient, followed_in(args, kwargs))):
+    if torch_private.is_in_custom_forward() and _need_gradient(args, kwargs):
         refuse_unseen_function()
     if name in _TAKE_A_FORM and len(args) > 1 and isinstance(other := args[1], Followed):
         return _with_form_of(name, args[0], other, args[2:], kwargs)  # type: ignore[arg-type]
@@ -342,10 +342,13 @@ def refuse(use: str) -> NoReturn:
     )
 
 
-def _needs_gradient(tensor: Any) -> bool:
-    while isinstance(tensor, _Hollow):
-        tensor = tensor.local if isinstance(tensor, SplitTensor) else tensor.source()[0]
-    return bool(tensor.requires_grad)
+def _need_gradient(args: Sequence[Any], kwargs: dict[str, Any]) -> bool:
+    for tensor in followed_in(args, kwargs):
+        while isinstance(tensor, _Hollow):
+            tensor = tensor.local if isinstance(tensor, SplitTensor) else tensor.source()[0]
+        if tensor.requires_grad:
+            return True
+    return False
 
 
 def _with_form_of(name: str, first: Any, other: torch.Tensor, args: Any, kwargs: Any) -> Any:
