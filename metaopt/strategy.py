@@ -28,11 +28,12 @@ _SETTINGS: dict[str, tuple[Option, Any]] = {
     "strict": (_TOGGLE, False),
     "auto": (_TOGGLE, False),
     "engine": (Option(Literal["native", "deepspeed"]), "native"),
+    "memory_gb": (Option(float | None, bounds={"above": 0}), None),
 }
 _TURNED_OFF = "turned_off"
 """`to_dict` gives False for every toggle that is off. This key lists those that the user chose."""
 _ALWAYS_LISTED = {
-    *_SETTINGS,
+    *("strict", "auto", "engine"),
     *("amp_configs", "bmuf_configs", "data_parallel_configs", "lars_configs", "sharding_configs"),
 }
 """Every release's `to_dict` has all of these fields, and so they tell its result from a choice."""
@@ -106,7 +107,8 @@ class DistributedStrategy:
 
     With `strict`, a toggle that can't be applied is an error rather than a warning. With `auto`,
     `compose` turns on what suits the job and keeps its mathematics, except a toggle that you have
-    set to False. `del strategy.NAME` leaves it to `auto` again.
+    set to False. `del strategy.NAME` leaves it to `auto` again. `memory_gb` is what a rank's
+    tensors may take, by default the device's memory less a margin.
     """
 
     _values: dict[str, Any]

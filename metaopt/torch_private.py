@@ -56,6 +56,12 @@ def outside_transforms() -> AbstractContextManager[Any]:
     return torch._C._DisableFuncTorch()
 
 
+def is_transforming() -> bool:
+    """Whether a function of `torch.func`, `torch.export` or `torch.jit.trace` is under way."""
+    is_traced = torch._C._is_tracing() or is_tracing_shapes()
+    return is_traced or torch._C._are_functorch_transforms_active()
+
+
 def starts_no_graph(function: Function, recursive: bool = True) -> Function:
     """Dynamo traces it only as a part of a caller's graph. Put it below any other decorator."""
     action = _eval_frame._FrameAction
@@ -120,6 +126,11 @@ vars(forbids_graph_breaks).update(_dynamo_marked_constant=True)
 def keep_out_of_graphs(subclass: type[torch.Tensor]) -> None:
     """Dynamo then breaks the graph at each use of such a tensor."""
     torch._dynamo.config.nontraceable_tensor_subclasses.add(subclass)
+
+
+def expect_other_sizes(tensor: torch.Tensor, dim: int) -> None:
+    """Dynamo then makes its first graph for any size of that dimension, where it can."""
+    torch._dynamo.maybe_mark_dynamic(tensor, dim)
 
 
 def prefer_oldest_graph() -> None:
@@ -288,6 +299,13 @@ def is_in_custom_forward() -> bool:
     """Such a forward turns off both kinds of differentiation, where `no_grad` turns off one."""
     is_off = not (torch.is_grad_enabled() or torch._C._is_fwd_grad_enabled())
     return is_off and not torch.is_inference_mode_enabled()
+
+
+def is_in_checkpoint() -> bool:
+    """Whether a checkpoint will run this code again, or is doing so. Only its hooks show that."""
+    pack = (saved_tensors_hooks() or (None,))[0]
+    is_torchs = getattr(pack, "__module__", None) == torch.utils.checkpoint.__name__
+    return is_torchs or position_in_backward() is not None
 
 
 def keep_in_checkpoints(kind: type) -> None:
@@ -508,6 +526,12 @@ def count_forward_hooks(module: torch.nn.Module) -> int:
     return len(module._forward_hooks) + len(module._forward_pre_hooks)
 
 
+def count_hooks(module: torch.nn.Module) -> int:
+    """Those of backward too."""
+    backward = len(module._backward_hooks) + len(module._backward_pre_hooks)
+    return count_forward_hooks(module) + backward
+
+
 def copy_with_children(module: Any, replace: Callable[[Any], Any]) -> torch.nn.Module:
     """A shallow copy with other submodules. `copy.copy` alone would share their table."""
     twin = copy.copy(module)
@@ -589,6 +613,12 @@ def graph_position(tensor: torch.Tensor | None = None) -> int:
     if tensor is None:
         return torch._C._autograd._get_sequence_nr()
     return tensor.grad_fn._sequence_nr()  # type: ignore[union-attr]
+
+
+def position_in_backward() -> int | None:
+    """The `graph_position` of the node that this thread's backward pass is running, if any."""
+    node = torch._C._current_autograd_node()
+    return None if node is None else node._sequence_nr()
 
 
 def function_and_position(node: Any) -> tuple[type | None, int]:

@@ -12,6 +12,7 @@ import torch
 import torch.distributed as dist
 
 from metaopt.cluster import signals
+from metaopt.cluster.even_batches import EvenBatches
 from metaopt.cluster.iteration import iterate
 from metaopt.cluster.replay import Replay
 from metaopt.cluster.sampler import Samplers, ShareSampler
@@ -173,6 +174,17 @@ class Cluster:
             ShareSampler(len(dataset), self.rank, self.world_size, shuffle, seed)
         )
 
+    def batch_sampler(
+        self, costs: Sequence[float], batch_size: int, shuffle: bool = True, seed: int = 0
+    ) -> EvenBatches:
+        """For a DataLoader's `batch_sampler`. `costs` has a number, such as a length, per item.
+
+        Each window has the items that `sampler` would give it at that batch size, dealt among its
+        ranks and micro-batches so that their costs are even. Checkpoints hold its position.
+        """
+        batches = EvenBatches(costs, batch_size, self.rank, self.world_size, shuffle, seed)
+        return self.samplers.add(batches)
+
     def iterate(self, loader: Iterable[Batch]) -> Iterator[Batch]:
         """Collective. Yield batches until every rank's loader has run out.
 
@@ -203,10 +215,10 @@ class Cluster:
             group=self.everyone.handle,
         )
 
-    def follow(self, topology: Topology) -> None:
+    def follow(self, topology: Topology, micro_batches: int = 1) -> None:
         """From now on, data is split and metrics are taken as this topology has it."""
         self._topology, self._readers = topology, topology.grid.readers
-        self.samplers.split_over(topology.data_rank, topology.data_size)
+        self.samplers.split_over(topology.data_rank, topology.data_size, micro_batches)
 
     def of_each_batch(self, value: Any) -> list[Any]:
         """Collective. The value of one rank for each of the job's distinct batches."""

@@ -11,6 +11,7 @@ from typing import Any, TypeVar
 import torch
 from torch.utils import data
 
+from metaopt.cluster.even_batches import EvenBatches
 from metaopt.cluster.plain_loop import fixed_batch_size
 from metaopt.cluster.progress import as_indices
 from metaopt.cluster.sampler import Pass, Samplers, ShareSampler
@@ -19,6 +20,7 @@ Batch = TypeVar("Batch")
 
 _TRUE_TO_LENGTH = (
     ShareSampler,
+    EvenBatches,
     data.SequentialSampler,
     data.RandomSampler,
     data.SubsetRandomSampler,

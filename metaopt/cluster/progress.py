@@ -52,17 +52,17 @@ def merge(positions: Sequence[Position], size: int) -> tuple[int, Progress | Non
     return first.epoch, Progress([*first.earlier, usages], all(p.exact for p in begun))
 
 
-def remaining(
-    order: torch.Tensor, earlier: list[list[Usage]], usage: Usage, rank: int, ranks: int
-) -> torch.Tensor:
-    """What is left for `rank`. The ranks take turns along what `earlier` has left of `order`."""
-    size = len(order)
-    for usages in earlier:
-        unused = torch.zeros(size, dtype=torch.bool, device="cpu")
-        for index, each in enumerate(usages):
-            unused[_without(order[index :: len(usages)], each)] = True
-        order = order[unused[order]]
-    return _without(order[rank::ranks], usage)
+def left_by(order: torch.Tensor, usages: Sequence[Usage]) -> torch.Tensor:
+    """What these ranks, which take turns along `order`, have not used of it."""
+    if not usages:
+        return order
+    ranks = len(usages)
+    left = torch.cat([_without(order[rank::ranks], usage) for rank, usage in enumerate(usages)])
+    # A batch sampler may have dealt a rank the items of another's share.
+    listed = [used for usage in usages for used in usage if not isinstance(used, int)]
+    is_left = torch.zeros(int(order.max()) + 1 if len(order) else 0, dtype=torch.bool, device="cpu")
+    is_left[_without(left, listed)] = True
+    return order[is_left[order]]
 
 
 def as_indices(batches: Sequence[Any], drawn: torch.Tensor) -> torch.Tensor | None:
@@ -75,7 +75,7 @@ def as_indices(batches: Sequence[Any], drawn: torch.Tensor) -> torch.Tensor | No
     return indices if indices.ndim == 1 and torch.isin(indices, drawn).all() else None
 
 
-def _without(share: torch.Tensor, usage: Usage) -> torch.Tensor:
+def _without(share: torch.Tensor, usage: Sequence[int | torch.Tensor]) -> torch.Tensor:
     for used in usage:
         share = share[used:] if isinstance(used, int) else share[~torch.isin(share, used)]
     return share

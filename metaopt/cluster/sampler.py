@@ -5,17 +5,18 @@ from __future__ import annotations
 import collections
 import contextlib
 import dataclasses
+import functools
 import gc
 import warnings
 import weakref
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 from torch.utils.data import Sampler
 
 from metaopt.cluster.plain_loop import PlainLoop
-from metaopt.cluster.progress import Position, Progress, Usage, merge, remaining
+from metaopt.cluster.progress import Position, Progress, Usage, left_by, merge
 from metaopt.errors import CheckpointError, StrategyWarning
 
 _Identity = tuple[int, bool, int]
@@ -46,6 +47,8 @@ class Pass:
     """Set if a DataLoader reads it outside `iterate`."""
     deferred: bool = False
     """Whether it began inside `Samplers.preserved`, and counts only once it is read further."""
+    batch_at: Callable[[int], list[int]] | None = None
+    """Set if `indices` number batches, and not items."""
 
     def used_by_loop(self) -> int | None:
         items = self.loop.items(self.drawn - self.skipped) if self.loop else None
@@ -53,14 +56,19 @@ class Pass:
 
     def position(self) -> Position:
         used = self.used(self)
-        usage = [*self.usage, self.drawn if used is None else used]
-        return Position(self.epoch, self.earlier, usage, used is not None)
+        own = self.drawn if used is None else used
+        if self.batch_at is not None:
+            items = [item for step in self.indices[:own].tolist() for item in self.batch_at(step)]
+            own = torch.tensor(items, dtype=torch.int64, device="cpu")
+        return Position(self.epoch, self.earlier, [*self.usage, own], used is not None)
 
 
-class ShareSampler(Sampler[int]):
+class ShareSampler(Sampler[Any]):
     """Gives each index to exactly one rank. Shares differ in length by one at most."""
 
     _on_pass: Callable[[], None] | None = None
+    _micro_batches = 1
+    """In a window of the latest composed optimizer."""
 
     def __init__(self, size: int, rank: int, world_size: int, shuffle: bool, seed: int) -> None:
         self._identity = (size, bool(shuffle), seed)
@@ -95,7 +103,7 @@ class ShareSampler(Sampler[int]):
             return len(range(self._rank, self._identity[0], self._world_size))
         return len(self._remaining(*self._used_so_far()))
 
-    def __iter__(self) -> Iterator[int]:
+    def __iter__(self) -> Iterator[Any]:
         # A generator, because a DataLoader with workers makes iterators that it never reads.
         self._enter(own := self._next_pass())
         if not self._hold_pass and (loop := PlainLoop.reading(self)):
@@ -108,7 +116,7 @@ class ShareSampler(Sampler[int]):
                     own.deferred = False
                     self._enter(own)
                 own.drawn += 1
-                yield index
+                yield index if own.batch_at is None else list(own.batch_at(index))
         finally:
             if self._pass is own and not self._hold_pass:
                 self._pass, self._fetched = None, own
@@ -149,7 +157,9 @@ class ShareSampler(Sampler[int]):
                 StrategyWarning,
                 stacklevel=3,
             )
-        skip = self._skip or 0
+        return self._pass_over(earlier, usage, self._skip or 0)
+
+    def _pass_over(self, earlier: list[list[Usage]], usage: Usage, skip: int) -> Pass:
         return Pass(self.epoch, earlier, usage, self._remaining(earlier, usage), skip, skip)
 
     def _enter(self, own: Pass) -> None:
@@ -159,16 +169,28 @@ class ShareSampler(Sampler[int]):
     def _used_so_far(self) -> tuple[list[list[Usage]], Usage]:
         return self._progress.of_rank(self._rank, self._world_size) if self._progress else ([], [])
 
+    def _usages_like(self, usage: Usage) -> list[Usage]:
+        """Every rank's, up to the interruption at which this rank's `usage` ends."""
+        return (
+            [each[: len(usage)] for each in self._progress.splits[-1]]
+            if self._progress and usage
+            else []
+        )
+
     def _remaining(self, earlier: list[list[Usage]], usage: Usage) -> torch.Tensor:
-        size, shuffle, seed = self._identity
-        if shuffle:
-            # Not seed + epoch, which would give seed 1 the orders of seed 0, one epoch early.
-            generator = torch.Generator().manual_seed((seed * 1_000_003 + self.epoch) % 2**63)
-            order = torch.randperm(size, generator=generator, device="cpu")
-        else:
-            order = torch.arange(size, device="cpu")
+        order = functools.reduce(left_by, earlier, self._order())
+        share = order[self._rank :: self._world_size]
         # A copy, so that the pass does not keep the other ranks' indices in memory.
-        return remaining(order, earlier, usage, self._rank, self._world_size).clone()
+        usages = self._usages_like(usage)
+        return share[torch.isin(share, left_by(order, usages))] if usages else share.clone()
+
+    def _order(self) -> torch.Tensor:
+        size, shuffle, seed = self._identity
+        if not shuffle:
+            return torch.arange(size, device="cpu")
+        # Not seed + epoch, which would give seed 1 the orders of seed 0, one epoch early.
+        generator = torch.Generator().manual_seed((seed * 1_000_003 + self.epoch) % 2**63)
+        return torch.randperm(size, generator=generator, device="cpu")
 
     def _open_pass(self) -> Pass | None:
         last = self._fetched
@@ -186,6 +208,9 @@ class ShareSampler(Sampler[int]):
         self._pass = self._fetched = self._skip = None
 
 
+Kind = TypeVar("Kind", bound=ShareSampler)
+
+
 class Samplers:
     """A job's samplers, told apart by size, `shuffle` and `seed`, and then by age."""
 
@@ -197,6 +222,7 @@ class Samplers:
         """The same for the next `restore`, which takes all of them to have read equally far."""
         self.is_repeating = False
         """Whether the latest batch that this rank has read is one that `iterate` repeats."""
+        self._micro_batches = 1
         self._made: list[weakref.ref[ShareSampler]] = []
         self._unclaimed: dict[_Identity, list[ShareSampler]] = {}
         """Restored samplers that the script has not made again yet, oldest first."""
@@ -211,19 +237,22 @@ class Samplers:
         """Oldest first."""
         return [sampler for each in self._made if (sampler := each()) is not None]
 
-    def add(self, sampler: ShareSampler) -> ShareSampler:
+    def add(self, sampler: Kind) -> Kind:
         if self._unclaimed.get(sampler._identity):
-            sampler = self._unclaimed[sampler._identity].pop(0)
+            restored = self._unclaimed[sampler._identity].pop(0)
+            sampler._restore(restored.epoch, restored._progress)
         sampler._rank, sampler._world_size = self.share
+        sampler._micro_batches = self._micro_batches
         sampler._on_pass = self.end_repeat
         self._made = [weakref.ref(each) for each in [*self.live(), sampler]]
         return sampler
 
-    def split_over(self, data_rank: int, data_size: int) -> None:
+    def split_over(self, data_rank: int, data_size: int, micro_batches: int = 1) -> None:
         """Passes that start from now on give each item to one of `data_size` data ranks."""
-        self.share = (data_rank, data_size)
+        self.share, self._micro_batches = (data_rank, data_size), micro_batches
         for sampler in self._all():
             sampler._rank, sampler._world_size = self.share
+            sampler._micro_batches = micro_batches
 
     @contextlib.contextmanager
     def preserved(self) -> Iterator[None]:

@@ -15,6 +15,7 @@ from metaopt.meta import (  # noqa: F401
     expert_parallel,
     float8,
     fp16_allreduce,
+    fused_loss,
     gradient_accumulation,
     gradient_clip,
     lamb,
@@ -26,6 +27,7 @@ from metaopt.meta import (  # noqa: F401
     recompute,
     sharding,
     skip_nonfinite,
+    skipping,
     sync_batch_norm,
     tensor_parallel,
 )

@@ -55,6 +55,12 @@ class Sharding(ParallelTier):
             True,
             "Stage 3: free a block's weights after forward, and gather them again for backward.",
         )
+        keep_gathered: float = option(
+            0.0,
+            "Stage 3: the share of blocks that stay gathered until their weights change.",
+            at_least=0,
+            at_most=1,
+        )
 
     @classmethod
     def can_apply(cls, context: Context) -> bool | Refusal:
@@ -138,7 +144,10 @@ class Sharding(ParallelTier):
             notes.append("offload has nothing to do on a CPU")
         if config.overlap_gather and config.stage == 3:
             notes.append("overlap_gather has nothing to do at stage 3")
+        if (share := cls._kept_share(context)) > config.keep_gathered:
+            notes.append(f"auto keeps {share:.0%} of the blocks gathered through a window")
         chooses = config.wrap or config.overlap_gather or not config.reshard_after_forward
+        chooses = chooses or config.keep_gathered
         if chooses and not context.reducer.chosen_blocks:
             notes.append(f"{context.reducer.name} chooses for itself what to gather and free")
         return notes
@@ -156,7 +165,18 @@ class Sharding(ParallelTier):
             overlap_gather=config.overlap_gather and config.stage < 3,
             wrap=config.wrap,
             reshard_after_forward=config.reshard_after_forward,
+            keep_gathered=cls._kept_share(context),
         )
+
+    @classmethod
+    def _kept_share(cls, context: Context) -> float:
+        """Under `auto`, whole weights get what their shares and state leave of half the memory."""
+        config: Sharding.Config = cls.config_in(context)
+        is_open = context.strategy.auto and context.reducer.chosen_blocks
+        if config.stage < 3 or config.keep_gathered or not is_open:
+            return config.keep_gathered
+        shares = (3 * context.trainable_bytes + context.model_bytes) / cls._degree(context)
+        return min(max((context.memory / 2 - shares) / context.model_bytes, 0.0), 1.0)
 
     @classmethod
     def to_deepspeed(cls, config: Config) -> dict[str, Any] | Refusal:

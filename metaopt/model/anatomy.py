@@ -7,6 +7,8 @@ from dataclasses import dataclass
 
 from torch import nn
 
+from metaopt.model.blocks import is_ordinary
+from metaopt.model.chain import has_own_forward
 from metaopt.model.families import peft, plain, transformers
 from metaopt.model.forward import entry_points
 from metaopt.model.names import labels_of, modules_in
@@ -76,6 +78,17 @@ class Anatomy:
     def blocks(self) -> list[nn.Module]:
         """Those of all towers."""
         return list(dict.fromkeys(block for tower in self.towers for block in tower.blocks))
+
+
+def find_head(model: nn.Module) -> nn.Linear | None:
+    """The plain linear layer that gives the logits: the one that the model names, or its last."""
+    anatomy = Anatomy.of(model)
+    inside = {module for block in anatomy.blocks for module in block.modules()}
+    layers = [matrix.layer for matrix in matrices_in(model)]
+    head = anatomy.head or next((m for m in reversed(layers) if m not in inside), None)
+    if not isinstance(head, nn.Linear) or type(head).forward is not nn.Linear.forward:
+        return None
+    return head if has_own_forward(head) and is_ordinary(head.weight) else None
 
 
 def matrices_in(module: nn.Module, prefix: str = "") -> Iterator[Matrix]:

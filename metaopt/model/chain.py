@@ -44,6 +44,12 @@ def wrappers_of(module: nn.Module, method: str = "forward") -> list[Any]:
     return wrappers
 
 
+def has_own_forward(module: nn.Module) -> bool:
+    """Whether its class's forward is what runs inside any wrappers, and no one has replaced it."""
+    chain = wrappers_of(module)
+    return not (chain[-1].was_attribute if chain else "forward" in vars(module))
+
+
 def install(wrapper: Wrapper, module: nn.Module, method: str) -> None:
     """Put a wrapper into the chain of a module's method, at the place of its slot."""
     if wrapper.slot not in SLOTS:

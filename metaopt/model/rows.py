@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping
+import contextlib
+from collections.abc import Callable, Iterator, Mapping
+from contextvars import ContextVar
 from typing import Any
 
 import numpy as np
@@ -14,6 +16,26 @@ from metaopt.model.forward import map_tensors, tensors_in
 
 _PARALLEL = 1e-3
 """Two gradients point the same way if their angle, in radians, is at most this."""
+
+_slice = ContextVar[range | None]("rows", default=None)
+
+
+@contextlib.contextmanager
+def in_slice(rows: range | None) -> Iterator[None]:
+    """Around the call of a block that gets only these rows of the batch.
+
+    `None` stands for all, and an empty range for values that are none of the batch's.
+    """
+    token = _slice.set(rows)
+    try:
+        yield
+    finally:
+        _slice.reset(token)
+
+
+def rows_of_slice() -> range | None:
+    """The rows of the batch that the running block has got, or `None` for all."""
+    return _slice.get()
 
 
 class Rows:

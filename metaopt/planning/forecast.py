@@ -160,6 +160,11 @@ def forecast(
     plan = make_plan(
         Context.of(model, optimizers, strategy, hosts=hosts, device=device, memory=memory)
     )
+    return Forecast(plan, footprint_of(plan, optimizers))
+
+
+def footprint_of(plan: Plan, optimizers: Sequence[Optimizer], probes: bool = True) -> Footprint:
+    """Unless it `probes`, it runs no optimizer, and takes each to have Adam's two moments."""
     inside = plan.innermost()
     sizes: dict[torch.Tensor, int] = {}
     experts: set[torch.Tensor] = set()
@@ -168,21 +173,22 @@ def forecast(
         sizes |= {p: min(size, sizes.get(p, size)) for p, size in own.items()}
         experts.update(own if claim and claim[0] == "expert" else ())
     footprint = Footprint(
-        model,
+        inside.model,
         optimizers,
         plan.reducer_settings(),
-        hosts=hosts,
+        hosts=inside.hosts,
         grid=inside.grid,
         local_sizes=sizes,
         experts=experts,
-        device_type=device_type,
+        device_type=inside.device_type,
         micro_batches=inside.micro_batches,
         passes=inside.passes,
         autocasts="amp" in plan.applied and "compile" not in plan.applied,
+        probes=probes,
     )
     for member, context in reversed(plan.stack):
         member.estimate(footprint, context)
-    return Forecast(plan, footprint)
+    return footprint
 
 
 def _size(size: float) -> str:

@@ -2,11 +2,14 @@
 
 from metaopt.cluster.generators import ForkedGenerators
 from metaopt.comm import autograd
+from metaopt.comm.accelerator import is_accelerator
 from metaopt.comm.crossing import exchange_gradient
 from metaopt.comm.faults import ending_job_on_error
 from metaopt.comm.group import Group, Transfer
+from metaopt.comm.readback import Readback
+from metaopt.comm.rehearsal import is_rehearsal
 from metaopt.comm.tensors import average_tensors, broadcast_tensors, gather_tensors, sum_tensors
-from metaopt.model.anatomy import Anatomy, Matrix, Tower, matrices_in
+from metaopt.model.anatomy import Anatomy, Matrix, Tower, find_head, matrices_in
 from metaopt.model.batch import Batch
 from metaopt.model.blocks import find_blocks, find_layers, is_ordinary
 from metaopt.model.chain import SLOTS, wrappers_of
@@ -23,10 +26,13 @@ from metaopt.model.forward import (
     substituted,
     tensors_in,
 )
+from metaopt.model.logits import lazy_logits
 from metaopt.model.names import labels_of, modules_in, persistent_buffers, shared_buffers
 from metaopt.model.placeholder import MissingValues, Placeholder
+from metaopt.model.positionwise import is_positionwise
 from metaopt.model.precision import full_float32
-from metaopt.model.rows import pairs_rows
+from metaopt.model.rows import Rows, in_slice, pairs_rows, rows_of_slice
+from metaopt.model.saved import keep_saved
 from metaopt.model.split.axis import SplitAxis
 from metaopt.model.split.modules import (
     follow_splits,
@@ -90,10 +96,12 @@ __all__ = [
     "Piece",
     "Placeholder",
     "PrecisionTier",
+    "Readback",
     "ReducerSettings",
     "Refusal",
     "RemoteParameter",
     "ReplicaTier",
+    "Rows",
     "RuleTier",
     "Shard",
     "SplitAxis",
@@ -112,14 +120,21 @@ __all__ = [
     "exchange_gradient",
     "families",
     "find_blocks",
+    "find_head",
     "find_layers",
     "follow_splits",
     "full_float32",
     "gather_tensors",
+    "in_slice",
+    "is_accelerator",
     "is_causal",
     "is_ordinary",
+    "is_positionwise",
+    "is_rehearsal",
+    "keep_saved",
     "keeping_outputs_split",
     "labels_of",
+    "lazy_logits",
     "local_of",
     "map_tensors",
     "matrices_in",
@@ -133,6 +148,7 @@ __all__ = [
     "prepare_to_compile",
     "recorded_outputs",
     "register",
+    "rows_of_slice",
     "running_function",
     "shared_buffers",
     "split_parameters",

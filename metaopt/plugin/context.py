@@ -64,7 +64,7 @@ class Context:
     fast_half_dtypes: frozenset[torch.dtype] = frozenset()
     """Those in which the device multiplies matrices faster than in float32."""
     memory: int = 0
-    """Bytes that a rank has, or 0 if that is unknown."""
+    """Bytes that a rank has: `strategy.memory_gb`, or else the device's. 0 if unknown."""
     elastic_replicas: int = 0
     """How many there can be, if this job was started as one replica of several."""
     is_elastic: bool = False
@@ -107,7 +107,7 @@ class Context:
             model_bytes=sum(p.nbytes for p in {*model.parameters(), *trainable.values()}),
             trainable_bytes=sum(p.nbytes for p in trainable.values()),
             fast_half_dtypes=fast_half_dtypes(device),
-            memory=memory,
+            memory=int(strategy.memory_gb * 1e9) if strategy.memory_gb else memory,
         )
         for optimizer in optimizers:
             context = context.needing(needs_of(optimizer), type(optimizer))

@@ -33,6 +33,8 @@ class Footprint:
     """Bytes of the user's optimizer's state on one rank."""
     state: float
     """Bytes of state on one rank."""
+    in_passing: float
+    """Bytes of whole weights, their casts and their fresh gradients during a pass."""
     precise_share: float
     """Bytes of one full-precision tensor for each shard."""
 
@@ -50,6 +52,7 @@ class Footprint:
         micro_batches: int,
         passes: int,
         autocasts: bool = False,
+        probes: bool = True,
     ) -> None:
         self._hosts, self._grid, self._on_cpu = hosts, grid, device_type == "cpu"
         self._data = data = grid.partition(*DATA_AXES)
@@ -75,9 +78,13 @@ class Footprint:
         for kind in (list(sharded & set(trained)), list(sharded - set(trained))):
             self.weights += self._stored(kind) * self._largest_share(kind)
         self.weights += sum(buffer.nbytes for buffer in model.buffers())
+        staying = {p for unit in units[: settings.units_kept(len(units))] for p in unit}
+        self.weights += self._stored(list(staying))
 
         halved = set(settings.half_weights.parameters(model) if settings.half_weights else ())
-        self.optimizer_state = self._share * _state_bytes(entries, halved, numel)
+        self.optimizer_state = self._share * (
+            _state_bytes(entries, halved, numel) if probes else 2 * self._precise
+        )
         self.state = self.optimizer_state
         if settings.half_weights is not None and settings.half_weights.masters:
             masters = [numel(p) * widened(p.dtype).itemsize for p in trained if p in halved]
@@ -119,8 +126,18 @@ class Footprint:
             self._send("gradients", sharers, rounds * size)
             self._send("gradients", copies, 2 * size / degree, ring=True)
             self._send("weights", sharers, self._stored([*(own & {*trained}) - sharded]))
-            gathered = sum(self._stored([p]) / (1 + (p in casts)) for p in gathers if p in own)
-            self._send("weights", sharers, rounds * gathered)
+            sizes = [(p, self._stored([p]) / (1 + (p in casts))) for p in gathers if p in own]
+            gathered = rounds * sum(size for p, size in sizes if p not in staying)
+            once = staying.intersection(trained)
+            gathered += sum(size for p, size in dict(sizes).items() if p in once)
+            self._send("weights", sharers, gathered)
+
+        largest = max((self._stored(unit) for unit in units), default=0)
+        whole = [self._stored([p]) for p in trained if p not in sharded]
+        self.in_passing = 4 * largest + max(whole, default=0) + self._stored([*casts - sharded]) / 2
+        self.in_passing += (
+            0 if settings.reshard_after_forward else self._stored([*sharded - staying])
+        )
 
     @property
     def traffic(self) -> Mapping[str, Sequence[float]]:

@@ -68,6 +68,7 @@ class Job:
     replay: Replay
     link: Link
     membership: Membership | None = None
+    resident_bytes: float = 0
     updates: int = 0
     outcome: Outcome = field(default_factory=Outcome)
     last_gradient: LastGradient = field(default_factory=LastGradient)
@@ -187,6 +188,11 @@ class JobView:
     def updates(self) -> int:
         """The number of updates applied so far."""
         return self._job.updates
+
+    @property
+    def resident_bytes(self) -> float:
+        """What a rank holds in a pass beside activations. It is known under `recompute`."""
+        return self._job.resident_bytes
 
     @property
     def live_replicas(self) -> int:

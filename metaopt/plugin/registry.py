@@ -35,6 +35,7 @@ _RESERVED = {
     "strict",
     "auto",
     "engine",
+    "memory_gb",
     "turned_off",
     "version",
     "save",

@@ -62,6 +62,10 @@ class Stage3Reducer(Stage2Reducer):
         shard_model(
             self.table, self.masters, initial, self._gatherer, sharers_of, settings.wrap, owners.get
         )
+        trained = {
+            share_of(p) for p in self.table.model.parameters() if is_sharded(p) and p.requires_grad
+        }
+        self._gatherer.keep_first(settings.units_kept(self._gatherer.units), trained)
 
     def _sharers(
         self, groups: ProcessGroups, grid: Grid, peers: Peers, axes: Sequence[str], split_axis: str
@@ -179,6 +183,8 @@ class Stage3Reducer(Stage2Reducer):
     # The window
 
     def publish(self, params: Set[Param] | None) -> None:
-        self._gatherer.drop()
+        self._gatherer.note_update(
+            [share_of(p.tensor) for p in self.params if is_sharded(p.tensor)]
+        )
         self._order.note_edit("the updated weights")
         super().publish(params)

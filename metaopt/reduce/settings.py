@@ -41,10 +41,16 @@ class ReducerSettings:
     """At stage 3, the modules to gather as one block."""
     reshard_after_forward: bool = True
     """At stage 3, whether a block's weights are freed between forward and backward."""
+    keep_gathered: float = 0.0
+    """At stage 3, the share of blocks that stay gathered through a window."""
     reduce_dtype: torch.dtype | None = None
     """A half-precision dtype in which all gradients are sent."""
     half_weights: HalfWeights | None = None
     """Set if the weights are to be stored in half precision."""
+
+    def units_kept(self, units: int) -> int:
+        """How many of so many units, which stage 3 gathers one at a time, stay gathered."""
+        return int(self.keep_gathered * units + 1e-9)
 
     def to_deepspeed(self) -> dict[str, object]:
         """The same for ZeRO, which counts buckets in elements."""
@@ -69,7 +75,7 @@ class Capabilities:
     whole_tensors: bool = True
     """Whether it can shard without cutting through tensors."""
     chosen_blocks: bool = True
-    """Whether `wrap`, `overlap_gather` and `reshard_after_forward` have an effect."""
+    """Whether `wrap`, `overlap_gather` and the options for when to gather have an effect."""
     nonfinite_gradients: bool = True
     """Whether a sharded gradient that holds inf or NaN reaches the stack."""
 

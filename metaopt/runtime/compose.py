@@ -33,6 +33,7 @@ from metaopt.parameters.placement import is_dtensor
 from metaopt.parameters.remote import drop_remote, give_homes
 from metaopt.parameters.shard_set import ShardSet
 from metaopt.parameters.table import ParameterTable, all_tensors
+from metaopt.planning.forecast import footprint_of
 from metaopt.planning.plan import Plan, make_plan
 from metaopt.plugin import registry
 from metaopt.plugin.context import Context
@@ -159,7 +160,9 @@ def compose_on(
     unlink(model)
     unwrap_forwards(model)
     forget_fallbacks(model)
+    resident = _resident_bytes(plan, optimizers) if "recompute" in plan.applied else 0
     job = _start(cluster, plan, ParameterTable(model, optimizers), device, files)
+    job.resident_bytes = resident
     if seat and optimizers:
         job.membership = new_membership(cluster, facts, plan.strategy.elastic_configs.typed)
         job.link.elastic_job, job.reducer.gradient_may_be_final = job, False
@@ -174,11 +177,16 @@ def compose_on(
             return model, None
         driver = Driver(*stack, job, cluster, same_batch, own_draws)
         composed = ComposedOptimizer(plan, driver)
-        cluster.follow(job.topology)
+        cluster.follow(job.topology, plan.innermost().micro_batches)
         if driver.healing is not None:
             driver.healing.join()
             driver.note_resumed()
     return model, composed
+
+
+def _resident_bytes(plan: Plan, optimizers: Sequence[Optimizer]) -> float:
+    found = footprint_of(plan, optimizers, probes=False)
+    return found.weights + found.gradients + found.state + found.buffers + found.in_passing
 
 
 def _for_forward_alone(strategy: DistributedStrategy) -> DistributedStrategy:

@@ -39,7 +39,7 @@ class Planner:
     def answer(self, strategy: DistributedStrategy, batch: BatchShape | None) -> Forecast:
         name, found = self._choose_optimizer(strategy)
         found = self._with_peak(found, name, batch)
-        if not 0 < self._memory < found.needed:
+        if not 0 < (memory := found.plan.innermost().memory) < found.needed:
             return found
 
         def needed(trial: DistributedStrategy, batch: BatchShape | None, exact: bool) -> float:
@@ -47,7 +47,7 @@ class Planner:
                 other = self._forecast(trial, name)
             except StrategyError:
                 return math.inf
-            is_hopeless = other.needed > self._memory and not exact
+            is_hopeless = other.needed > memory and not exact
             return (other if is_hopeless else self._with_peak(other, name, batch)).needed
 
         return dataclasses.replace(found, remedy=find_remedy(found, needed))

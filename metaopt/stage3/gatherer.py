@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import itertools
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from typing import NamedTuple
 
 import torch
@@ -18,12 +18,16 @@ from metaopt.stage3.share import Share, start_gather
 
 _AGREE_ON_CASTS = 0
 """It takes its turn as a gather does, and brings nothing."""
+_EVALUATES, _TRAINS, _TRAINS_AGAIN = 0, 1, -2
+"""The kinds of forward pass. A window's later ones gather less, so they have their own record."""
 
 
 class _Gather(NamedTuple):
     shares: Sequence[Share]
     casts: bool = False
     """Whether a share that has a `cast` comes in that."""
+    is_scattered: bool = False
+    """Whether the shares don't lie side by side."""
 
 
 class _Copy(NamedTuple):
@@ -34,7 +38,7 @@ class _Copy(NamedTuple):
 class Gatherer:
     """A *unit* is the shares that are gathered together, such as a block's.
 
-    It keeps one unit, or single tensors up to the size of one.
+    It keeps one unit, or single tensors up to the size of one, beside those that stay.
 
     Args:
         reshards: If false, all that a forward pass gathers is kept until backward has ended.
@@ -52,6 +56,10 @@ class Gatherer:
         The one after that brings the unit without.
         """
         self._kept: dict[Share, _Copy] = {}
+        self._staying: set[Share] = set()
+        self._renewals: dict[int, int] = {}
+        """For a unit that stays and has frozen shares, the gather that brings only the others."""
+        self._has_trained = False
         self._room = 0
         self._last_unit = self._unit_in_use = -1
         self._awaits_backward = False
@@ -65,6 +73,18 @@ class Gatherer:
         for share in unit:
             self.casts.add(share)
 
+    @property
+    def units(self) -> int:
+        return len({unit for _, unit in self._numbers.values()})
+
+    def keep_first(self, count: int, trained: Collection[Share]) -> None:
+        """So many units stay gathered until their values change."""
+        for unit in sorted({unit for _, unit in self._numbers.values()})[:count]:
+            self._staying.update(shares := self._gathers[unit].shares)
+            if 0 < len(changing := [share for share in shares if share in trained]) < len(shares):
+                self._renewals[unit] = len(self._gathers)
+                self._gathers.append(_Gather(changing, casts=True, is_scattered=True))
+
     def unit_of(self, share: Share) -> int:
         return self._numbers[share][1]
 
@@ -77,6 +97,9 @@ class Gatherer:
         alone, unit = self._numbers[share]
         if with_unit and unit != self._unit_in_use and self._is_at_hand(share, casts):
             self.order.send_ready()
+        if with_unit and self._lacks_only_trained(share, unit):
+            with span("gather"):
+                self._kept |= self.order.gather(self._renewals[unit])
         while not self._is_at_hand(share, casts):
             is_plain = not casts and any(each.cast for each in self._gathers[unit].shares)
             self._make_room(unit if with_unit else None)
@@ -85,6 +108,12 @@ class Gatherer:
         if with_unit:
             self._unit_in_use = unit
         return self._kept[share].whole
+
+    def _lacks_only_trained(self, share: Share, unit: int) -> bool:
+        if unit not in self._renewals or share in self._kept:
+            return False
+        trained = self._gathers[self._renewals[unit]].shares
+        return all((each in trained) != (each in self._kept) for each in self._gathers[unit].shares)
 
     def _is_at_hand(self, share: Share, casts: bool) -> bool:
         if (copy := self._kept.get(share)) is None or copy.stamp != share.stamp:
@@ -104,7 +133,16 @@ class Gatherer:
             self._kept[share] = _Copy(whole, share.stamp)
 
     def drop(self) -> None:
-        self._kept, self._awaits_backward = {}, False
+        self._kept = {share: copy for share, copy in self._kept.items() if share in self._staying}
+        self._has_trained |= self._awaits_backward and bool(self._staying)
+        self._awaits_backward = False
+
+    def note_update(self, shares: Iterable[Share]) -> None:
+        """The optimizer may have changed these, which no stamp shows."""
+        self.drop()
+        self._has_trained = False
+        for share in shares:
+            self._kept.pop(share, None)
 
     @contextlib.contextmanager
     def forward_pass(self) -> Iterator[None]:
@@ -112,7 +150,8 @@ class Gatherer:
         if self.order.kind is not None:
             yield
             return
-        kind = int(trains := torch.is_grad_enabled())
+        trains = torch.is_grad_enabled()
+        kind = (_TRAINS_AGAIN if self._has_trained else _TRAINS) if trains else _EVALUATES
         self._awaits_backward |= trains
         self.order.open(kind)
         with self._ending(lambda: self._end_forward(kind)):
@@ -160,9 +199,11 @@ class Gatherer:
         if self._awaits_backward and not self._reshards:
             return
         # Backward starts with the last two units, which are in memory at the peak anyway.
-        keeps_one = unit is None or (unit == self._last_unit and self.order.kind == 1)
-        size = sum(share.whole_bytes for share in self._kept)
-        for share in list(self._kept):
+        trains = self.order.kind in (_TRAINS, _TRAINS_AGAIN)
+        keeps_one = unit is None or (unit == self._last_unit and trains)
+        passing = [share for share in self._kept if share not in self._staying]
+        size = sum(share.whole_bytes for share in passing)
+        for share in passing:
             if size > self._room * keeps_one:
                 size -= share.whole_bytes
                 del self._kept[share]
@@ -171,10 +212,10 @@ class Gatherer:
         if number == _AGREE_ON_CASTS:
             self.casts.agree()
         shares: list[Share] = []
-        finishes, (wanted, may_cast) = [], self._gathers[number]
+        finishes, (wanted, may_cast, is_scattered) = [], self._gathers[number]
         for _, alike in itertools.groupby(wanted, key=lambda share: share.group):
             run = list(alike)
-            if casts := may_cast and any(share.cast for share in run):
+            if casts := is_scattered or (may_cast and any(share.cast for share in run)):
                 run.sort(key=lambda share: -(share.cast or share.dtype).itemsize)
             shares += run
             finishes.append(start_gather(run, casts))

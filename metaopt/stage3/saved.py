@@ -11,6 +11,7 @@ from typing import Any
 import torch
 
 from metaopt import torch_private
+from metaopt.model.saved import keep_saved, modified
 from metaopt.parameters.drift import checksum
 from metaopt.parameters.placement import is_dtensor
 from metaopt.stage3.tensor import LazyTensor
@@ -24,7 +25,7 @@ def saving_no_weights(wholes: Wholes, stand_ins: Wholes) -> Any:
     by_edge: dict[object, LazyTensor] = {
         (t.grad_fn, t.output_nr): p for p, t in stand_ins.items() if t.grad_fn
     }
-    outer_pack, outer_unpack = torch_private.saved_tensors_hooks() or (_pack, _unpack)
+    outer_pack, outer_unpack = torch_private.saved_tensors_hooks() or keep_saved()
 
     def weight_behind(tensor: torch.Tensor) -> LazyTensor | None:
         if is_dtensor(tensor):
@@ -77,7 +78,7 @@ class _SavedWeight:
     def __call__(self) -> torch.Tensor:
         parameter, share = self._parameter, self._parameter.metaopt_share
         if _versions(parameter) != self._versions:
-            raise _modified(share.name)
+            raise modified(share.name)
         view = _values(parameter, self._dtype).as_strided(*self._geometry)
         return view.conj() if self._is_conjugate else view
 
@@ -90,19 +91,3 @@ def _values(parameter: LazyTensor, dtype: torch.dtype) -> torch.Tensor:
 
 def _versions(parameter: LazyTensor) -> tuple[int, int]:
     return torch_private.version(parameter), torch_private.version(parameter.metaopt_share.local)
-
-
-def _pack(tensor: torch.Tensor) -> tuple[torch.Tensor, int]:
-    return tensor.detach(), torch_private.version(tensor)
-
-
-def _unpack(packed: tuple[torch.Tensor, int]) -> torch.Tensor:
-    """Under hooks, autograd leaves this check to them."""
-    tensor, version = packed
-    if torch_private.version(tensor) != version:
-        raise _modified(f"a {tensor.dtype} tensor of shape {tuple(tensor.shape)}")
-    return tensor
-
-
-def _modified(what: str) -> RuntimeError:
-    return RuntimeError(f"Backward needs {what}, which has been modified by an inplace operation.")

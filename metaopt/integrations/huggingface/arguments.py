@@ -9,7 +9,7 @@ import transformers
 
 from metaopt.errors import ClusterError, StrategyError
 from metaopt.integrations import settings
-from metaopt.strategy import DistributedStrategy
+from metaopt.strategy import DistributedStrategy, turned_off
 
 EVEN = "Every rank needs as many batches as the others. Pad or cut the data."
 _LOSSES_BY_ROWS = ("Trainer.compute_loss", "SFTTrainer.compute_loss")
@@ -63,6 +63,12 @@ def require_offline(trainer: type, args: Any) -> None:
             "tensor_parallel, context_parallel and pipeline several ranks must read each batch. "
             "Turn those off, and use sharding."
         )
+
+
+def leaves_recomputing_to_auto(strategy: DistributedStrategy) -> bool:
+    """Then `gradient_checkpointing`, which TRL turns on by default, would only cost time."""
+    is_open = strategy.auto and "recompute" not in turned_off(strategy)
+    return bool(is_open and strategy.engine == "native" and not strategy.pipeline)
 
 
 def merged_strategy(args: Any, strategy: DistributedStrategy) -> DistributedStrategy:

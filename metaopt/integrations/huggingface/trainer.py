@@ -23,6 +23,7 @@ from metaopt.integrations import settings
 from metaopt.integrations.huggingface import versions
 from metaopt.integrations.huggingface.arguments import (
     EVEN,
+    leaves_recomputing_to_auto,
     merged_strategy,
     refuse_unsupported,
     require_loss_by_rows,
@@ -100,6 +101,9 @@ class Trainer(SavingTrainer):
         if self.args.gradient_accumulation_steps == 1:
             self.args = copy.copy(self.args)
             self.args.gradient_accumulation_steps = settings.k_steps(self._strategy)
+        if self.args.gradient_checkpointing and leaves_recomputing_to_auto(self._strategy):
+            self.args = copy.copy(self.args)
+            self.args.gradient_checkpointing = False
         with together(self._cluster.everyone):
             refuse_unsupported(self.args, self._cluster.world_size)
             merged_strategy(self.args, self._strategy)

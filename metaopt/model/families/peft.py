@@ -25,3 +25,13 @@ def adapted(module: Any) -> Adapted:
 
 def base_model(model: Any) -> Any:
     return model.get_base_model() if hasattr(type(model), "get_base_model") else model
+
+
+def parts_of_plain_lora(module: Any) -> list[nn.Module] | None:
+    """The layers of which a linear layer with LoRA is made. `None` for any other, such as DoRA."""
+    kind = type(module)
+    is_lora = kind.__module__.startswith("peft.tuners.lora.") and kind.__name__.startswith("Linear")
+    if not is_lora or getattr(module, "lora_variant", None):
+        return None
+    base, downs, ups = adapted(module)
+    return [base, *downs, *ups, *module.lora_dropout.values()]

@@ -4,6 +4,8 @@ from __future__ import annotations
 
 import fnmatch
 import functools
+import inspect
+import re
 import sys
 from collections.abc import Mapping
 from typing import Any
@@ -11,6 +13,23 @@ from typing import Any
 from torch import nn
 
 from metaopt.model.families.peft import base_model
+
+AFTER_THE_BLOCKS = {"logits_to_keep", "support_ids", "score_ids"}
+"""Inputs, beside the labels, that only the head reads."""
+
+
+def input_names(model: nn.Module) -> list[str]:
+    """The parameters of the model's forward or, under PEFT, of that of the model inside."""
+    return list(inspect.signature(type(base_model(model)).forward).parameters)
+
+
+def attention_kernel(model: nn.Module) -> str | None:
+    return getattr(getattr(model, "config", None), "_attn_implementation", None)
+
+
+def attends_to_other_positions(name: str) -> bool:
+    """Whether a module of this name belongs to cross-attention, whose keys are not the text's."""
+    return re.search(r"(?i)cross|encoder_attn|encdec", name) is not None
 
 
 def declared_blocks(module: nn.Module) -> list[str]:

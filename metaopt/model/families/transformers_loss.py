@@ -28,7 +28,7 @@ def items_in_loss(model: Any, inputs: Mapping[str, Any], loss: torch.Tensor) -> 
     nodes = list(_nodes_that_give_one_value(loss))
     can_generate = hasattr(model, "can_generate") and model.can_generate()
     is_known = can_generate or is_causal(model) or getattr(model, "loss_type", "") in _OVER_LABELS
-    usual = count if is_known and _uses_stock_loss(model) else None
+    usual = count if is_known and uses_stock_loss(model) else None
     if cross_entropies := {torch_private.items_of_nll_loss(node, usual) for node in nodes} - {None}:
         return cross_entropies.pop() if len(cross_entropies) == 1 else None
     if is_known or labels.ndim == 1:
@@ -55,8 +55,11 @@ def is_causal(model: Any) -> bool:
     return bool(generates or getattr(model, "loss_type", None) == "ForCausalLM")
 
 
-def _uses_stock_loss(model: Any) -> bool:
-    """A model with a loss of its own may not shift its labels, as BART's decoder does not."""
+def uses_stock_loss(model: Any) -> bool:
+    """Whether it takes one of transformers' common losses, over the labels that it is given.
+
+    A model with a loss of its own may not shift its labels, as BART's decoder does not.
+    """
     forward = inspect.unwrap(type(base_model(model)).forward)
     return "loss_function" in getattr(getattr(forward, "__code__", None), "co_names", ())
 

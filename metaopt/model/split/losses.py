@@ -45,7 +45,13 @@ def _cross_entropy(
         return NotImplemented
     else:
         losses = _over_split_classes(logits, target, label_smoothing)
-    # Through `nll_loss`, so that the graph says over how many items the loss is a mean.
+    return reduced(losses, counted, ignore_index, reduction)
+
+
+def reduced(
+    losses: torch.Tensor, counted: torch.Tensor, ignore_index: int, reduction: str
+) -> torch.Tensor:
+    """Through `nll_loss`, so that the graph says over how many items the loss is a mean."""
     ignored = -100 if ignore_index == -100 else -1
     column = torch.where(counted, 0, ignored)
     return F.nll_loss(-losses[:, None], column, ignore_index=ignored, reduction=reduction)

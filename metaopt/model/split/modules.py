@@ -60,12 +60,12 @@ def follow_splits(
 def _prepare_process() -> None:
     keep_out_of_graphs()
     watch_custom_functions()
-    _keep_in_checkpoints()
+    keep_in_checkpoints()
     follow_attention_kernels()
 
 
 @functools.cache
-def _keep_in_checkpoints() -> None:
+def keep_in_checkpoints() -> None:
     """A hook that moves saved tensors, as `save_on_cpu` does, would part one from its gradient."""
     torch_private.keep_in_checkpoints(Followed)
 
@@ -132,6 +132,7 @@ class _SplitForward(WrappedForward):
 
     def _finished(self, tensor: Any) -> Any:
         is_kept = isinstance(tensor, nn.Parameter) or type(tensor) is Placeholder
+        is_kept |= isinstance(tensor, Followed) and tensor.is_lazy
         if self.axis.keeps_logits and is_split(tensor, self.axis) and tensor.requires_grad:
             is_kept = tensor.parts.dim == tensor.ndim - 1
         if self.axis.name != "context" and isinstance(tensor, SplitTensor):

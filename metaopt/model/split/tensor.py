@@ -55,6 +55,9 @@ def rule(names: str) -> Callable[[Rule], Rule]:
 class Followed:
     """What a split tensor, a view of one and a split parameter have in common."""
 
+    is_lazy = False
+    """Whether it only waits to be computed, as the logits of `fused_loss` do."""
+
     def resolved(self) -> Any:
         """A `SplitTensor` or a plain tensor with its values, for an operation to read."""
         raise NotImplementedError

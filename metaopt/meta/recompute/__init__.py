@@ -1,0 +1,3 @@
+"""Activation checkpointing."""
+
+from metaopt.meta.recompute import member  # noqa: F401

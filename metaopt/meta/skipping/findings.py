@@ -1,0 +1,74 @@
+"""What trials have shown about the layers that may skip positions.
+
+The first window with a new *form* of batch runs whole, as a trial. A layer may skip padding if its
+output got no gradient there, and may skip a repeated prefix if its input was the same there. So
+what the model and the user's loss really read decides, and no list of models.
+"""
+
+from __future__ import annotations
+
+import collections
+from collections.abc import Iterable, Mapping
+from typing import Any, NamedTuple
+
+import torch
+
+ALL = ""
+"""In the place of a layer's name, for what was seen between the blocks."""
+
+
+class Form(NamedTuple):
+    toggle: str
+    inputs: str
+    """The names of the model's tensor arguments, and the kinds of padding."""
+    is_training: bool
+
+
+Seen = dict[Form, dict[str, bool]]
+"""Whether each layer has passed."""
+
+
+class Findings:
+    """The same on all ranks of a replica, since they change only as a window closes."""
+
+    def __init__(self) -> None:
+        self.layers: dict[Form, frozenset[str]] = {}
+        """Those that may skip."""
+        self._gaps: dict[tuple[Form, str], list[torch.Tensor]] = collections.defaultdict(list)
+
+    def note(self, form: Form, layer: str, gap: torch.Tensor) -> None:
+        """A `gap` above 0 fails the layer. One that is not finite shows nothing."""
+        self._gaps[form, layer].append(gap.detach().float())
+
+    def take_seen(self) -> Seen:
+        """What this rank has noted since the last call. The host waits for the device."""
+        gaps, self._gaps = self._gaps, collections.defaultdict(list)
+        seen: Seen = {}
+        if gaps:
+            largest = torch.stack(
+                [torch.stack(each).nan_to_num(-1, -1).max() for each in gaps.values()]
+            )
+            for (form, layer), gap in zip(gaps, largest.tolist(), strict=True):
+                if gap >= 0:
+                    seen.setdefault(form, {})[layer] = gap == 0
+        return seen
+
+    def conclude(self, of_ranks: Iterable[Seen]) -> Seen:
+        """Take in what all ranks have seen. Returns the trials that have come to an end."""
+        merged: Seen = {}
+        for seen in of_ranks:
+            for form, layers in seen.items():
+                known = merged.setdefault(form, {})
+                known |= {name: passed and known.get(name, True) for name, passed in layers.items()}
+        ended = {form: layers for form, layers in merged.items() if ALL in layers}
+        for form, layers in ended.items():
+            self.layers[form] = frozenset(
+                n for n, passed in layers.items() if passed and layers[ALL]
+            )
+        return ended
+
+    def state_dict(self) -> dict[str, Any]:
+        return {"forms": [[*form, sorted(names)] for form, names in sorted(self.layers.items())]}
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        self.layers = {Form(*form): frozenset(names) for *form, names in state.get("forms", ())}
