@@ -5,6 +5,7 @@ import collections
 import contextlib
 import ctypes
 import gc
+import itertools
 import json
 import os
 import re
@@ -86,6 +87,33 @@ def collectives(call: Callable[[], object]) -> tuple[int, int]:
     calls.pop("c10d::recv_", None)
     sends = calls.pop("c10d::send", 0)
     return calls.total(), sends
+
+
+_KINDS = {
+    "products": r"aten::(add)?mm_?$",
+    "attention": "attention",
+    "optimizer": "_fused_|_foreach_",
+    "other operations": "aten::",
+}
+
+
+def shares_of(profile: Any, ms: float) -> dict[str, float]:
+    """Where this rank's time went. What is left is Python, and waiting for the other ranks."""
+    shares = dict.fromkeys(_KINDS, 0.0)
+    for event in profile.key_averages():
+        if kind := next((k for k, names in _KINDS.items() if re.search(names, event.key)), None):
+            shares[kind] += event.self_cpu_time_total / 1000 / ms
+    shares["waiting"] = 1 - sum(shares.values())
+    return {kind: round(share, 3) for kind, share in shares.items()}
+
+
+def tensor_peak(call: Callable[[], object]) -> int:
+    """The most bytes that tensors took during the call, beyond what they took before it."""
+    with torch.profiler.profile(activities=[ProfilerActivity.CPU], profile_memory=True) as profile:
+        call()
+    events = [e for e in profile.profiler.kineto_results.events() if e.name() == "[memory]"]
+    sizes = (event.nbytes() for event in sorted(events, key=lambda event: event.start_ns()))
+    return max(itertools.accumulate(sizes, initial=0))
 
 
 def return_freed_memory_at_once() -> None:

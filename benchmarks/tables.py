@@ -304,3 +304,42 @@ def projection(figures: dict, compute_ms: float, inside: float, between: float) 
             cells.append(f"{seconds:.2f} s ({number(far)} MB)")
         rows.append([name, *cells])
     return table(["Projection", *(f"{int(ranks):,} ranks" for ranks in sizes)], rows)
+
+
+JOBS = {
+    "chats": "Own loop, padded chats",
+    "answers": "Own loop, 8 answers to a prompt",
+    "dense": "Own loop, dense batches",
+    "sft": "`SFTTrainer`",
+    "sft_lora": "`SFTTrainer`, LoRA",
+    "dpo": "`DPOTrainer`, LoRA",
+    "grpo": "`GRPOTrainer`'s update",
+}
+
+
+def fine_tuning(figures: dict) -> str:
+    header = ["Job", "Contender", "Seconds", "Ours over it", "First update", "Operations", "Apart"]
+    rows = [
+        [
+            JOBS[job] * (name == "metaopt"),
+            name,
+            f"{sum(each['ms']) / 1000:.1f}",
+            f"{sum(race['metaopt']['ms']) / sum(each['ms']):.2f}" * (name != "metaopt"),
+            f"{each['first'] / 1000:.1f}",
+            f"{each['operations']:.2f}" if "operations" in each else "",
+            f"{each['apart']:.1%}" * (name != "metaopt"),
+        ]
+        for job, race in figures.items()
+        for name, each in race.items()
+    ]
+    return table(header, rows, 2)
+
+
+def profiles(figures: dict) -> str:
+    found = {
+        (JOBS[job], name): each["profile"]
+        for job, race in figures.items()
+        for name, each in race.items()
+    }
+    rows = [[*names, *(f"{share:.0%}" for share in each.values())] for names, each in found.items()]
+    return table(["Job", "Contender", *map(str.capitalize, next(iter(found.values())))], rows, 2)

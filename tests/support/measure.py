@@ -10,6 +10,7 @@ from unittest import mock
 import pytest
 import torch
 from torch import nn
+from torch.utils._python_dispatch import TorchDispatchMode
 
 _IO = Path("/proc/self/io")
 needs_proc = pytest.mark.skipif(not _IO.exists(), reason="needs Linux's count of bytes written")
@@ -70,3 +71,26 @@ def saved_in(blocks, model):
             undo.enter_context(block.register_forward_hook(lambda *_: running.pop()))
         with torch.autograd.graph.saved_tensors_hooks(note, lambda tensor: tensor):
             yield sizes
+
+
+class linear_operations(TorchDispatchMode):
+    """Counts those of products with a matrix of weights, in `total`. Attention's are left out."""
+
+    total = 0
+
+    def __torch_dispatch__(self, op, types, args=(), kwargs=None):
+        result = op(*args, **kwargs or {})
+        if (name := op.overloadpacket.__name__) in ("mm", "addmm", "addmm_", "_grouped_mm"):
+            a, b = args[1:3] if "add" in name else args[:2]
+            self.total += 2 * a.shape[-2] * a.shape[-1] * b.shape[-1]
+        return result
+
+
+def distinct_tokens(ids, mask):
+    """The nodes of the tree of the rows' beginnings."""
+    nodes = {}
+    for row, real in zip(ids.tolist(), mask.tolist(), strict=True):
+        node = None
+        for column, (token, is_real) in enumerate(zip(row, real, strict=True)):
+            node = nodes.setdefault((node, column, token), len(nodes)) if is_real else node
+    return len(nodes)

@@ -7,6 +7,7 @@ from .configs import FIRST_WORD, VOCABULARY
 
 ROWS = 4
 IGNORED = -100
+PROMPT = 10
 
 
 def generator(seed):
@@ -36,6 +37,13 @@ def labels_of(ids):
 def text(config, seed, random):
     ids, mask = padded_words(config, length(seed), random)
     return {"input_ids": ids, "attention_mask": mask, "labels": labels_of(ids)}
+
+
+def share_prompt(inputs, labels):
+    """All rows get the first one's opening tokens, which are not predicted."""
+    if (ids := inputs["input_ids"]).shape == labels.shape:
+        ids[:, :PROMPT] = ids[0, :PROMPT].clone()
+        labels[:, :PROMPT] = IGNORED
 
 
 def codebooks(config, seed, random):

@@ -7,7 +7,7 @@ import torch
 import torch.nn.functional as F
 from torch.overrides import TorchFunctionMode
 
-from tests.zoo import catalogue
+from tests.zoo import batches, catalogue
 
 STEPS = 2
 FIRST_CHANGE = 0.05
@@ -25,8 +25,10 @@ def build(name):
     return catalogue.build(name)
 
 
-def batch(name, model, step, data_rank):
+def batch(name, model, step, data_rank, as_chat=False):
     inputs, targets, loss_fn = catalogue.batch(name, model, seed=step + 3 * data_rank)
+    if as_chat and name.startswith("causal/"):
+        batches.share_prompt(inputs, inputs.get("labels", targets))
     if loss_fn is None and "labels" not in inputs:  # It predicts actions, and has a loss for them.
         return inputs, inputs["actions"], lambda output, actions: (output.loss, len(actions))
     return inputs, targets, loss_fn
@@ -56,14 +58,14 @@ def _halves(inputs, targets, loss_fn):
 
 
 @functools.lru_cache(maxsize=3)
-def ending(name, data_ranks, in_halves=False):
+def ending(name, data_ranks, in_halves=False, as_chat=False):
     model = build(name)
     parameters = dict(model.named_parameters())
     start, rate = {key: p.detach().clone() for key, p in parameters.items()}, None
     for step in range(STEPS):
-        batches = [batch(name, model, step, data_rank) for data_rank in range(data_ranks)]
-        batches = [half for each in batches for half in _halves(*each)] if in_halves else batches
-        losses = [loss_of(model, *each) for each in batches]
+        parts = [batch(name, model, step, data_rank, as_chat) for data_rank in range(data_ranks)]
+        parts = [half for each in parts for half in _halves(*each)] if in_halves else parts
+        losses = [loss_of(model, *each) for each in parts]
         (sum(loss * n for loss, n in losses) / sum(n for _, n in losses)).backward()
         trained = [p for p in parameters.values() if p.grad is not None]
         rate = rate or FIRST_CHANGE / float(torch.cat([p.grad.flatten() for p in trained]).norm())

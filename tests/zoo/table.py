@@ -8,6 +8,7 @@ import textwrap
 from tests.zoo import catalogue, oracle, trials
 
 MOST_KEPT = 0.6
+MOST_WORK = 1.1
 
 INTRODUCTION = """
 Tiny copies of {models} architectures, from transformers {transformers} and diffusers {diffusers},
@@ -24,13 +25,14 @@ MEANINGS = {
     "pipeline": "`pipeline`: the blocks' weights",
     "context": "`context_parallel`: the bytes that the blocks save for backward",
     "expert": "`expert_parallel`: the experts' weights",
+    "less work": "`fused_loss`, `remove_padding` and `shared_prefix`. See ‡",
 }
 
 
 def cell(layout, result):
     if result.verdict != "right":
         return "" if result.verdict == "absent" else result.verdict
-    if layout == "stage 3":
+    if layout == "stage 3" or result.share is None:
         return "✓"
     return f"{result.share:.2f}" + "†" * (layout == "context" and result.scans)
 
@@ -59,6 +61,10 @@ def page(results):
         "",
         "† The blocks also mix positions in a scan or a convolution, which runs on the whole",
         "sequence. The count leaves those out.",
+        "",
+        "‡ A causal model's rows share a prompt. The number is the operations of its linear layers",
+        "over those that the distinct tokens and the labelled logits need, with the head's forward",
+        f"taken twice. The count is of those with at most {MOST_WORK}.",
     ]
     for kind, names in itertools.groupby(results, lambda name: name.partition("/")[0]):
         lines += ["", f"## {kind.capitalize()}", "", f"| Model | {' | '.join(MEANINGS)} |"]
@@ -78,7 +84,9 @@ def _version(package):
 def _count_small(layout, results):
     column = [row[layout] for row in results.values() if row[layout].verdict != "absent"]
     column = [result for result in column if not (layout == "context" and result.scans)]
-    small = sum(r.verdict == "right" and r.share <= MOST_KEPT for r in column)
+    column = [r for r in column if r.share is not None or layout != "less work"]
+    most = MOST_WORK if layout == "less work" else MOST_KEPT
+    small = sum(r.verdict == "right" and r.share <= most for r in column)
     return "" if layout == "stage 3" else f"{small} of {len(column)}"
 
 

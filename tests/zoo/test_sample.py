@@ -17,6 +17,7 @@ HARD = {
     "pipeline": "clip gemma4_text resnet unet",
     "stage 3": "jamba lfm2 zamba2",
     "expert": "llama4_text",
+    "less work": "gemma2 gpt2 bloom opt jamba rwkv xlnet qwen2_vl paligemma t5 switch_transformers",
 }
 """Each does something with its weights, its positions or its blocks that few others do."""
 
@@ -57,10 +58,11 @@ def test_an_unusual_architecture(layout, kind):
 
 def test_every_layout_halves_what_a_rank_has_and_the_page_says_so():
     row = {layout: require_right("causal/qwen3_moe", layout) for layout in trials.LAYOUTS}
-    assert all(0.45 < result.share <= table.MOST_KEPT for result in row.values())
+    assert all(0.45 < row[key].share <= table.MOST_KEPT for key in row if key != "less work")
+    assert 0.8 < row["less work"].share <= table.MOST_WORK
     refused = row | {"expert": require_right("causal/dbrx", "expert")}
     page = table.page({"causal/qwen3_moe": row, "causal/dbrx": refused})
-    assert "11 are right and 1 are refused" in " ".join(page.split())
+    assert "13 are right and 1 are refused" in " ".join(page.split())
     assert "| qwen3_moe | ✓ | 0.5" in page
     assert "- `causal/dbrx`, expert: " in page
 

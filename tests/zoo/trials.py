@@ -14,7 +14,7 @@ import metaopt
 from metaopt.parameters.placement import stored_values
 from metaopt.plugin import Anatomy
 from tests.support import pool
-from tests.support.measure import saved_in
+from tests.support.measure import distinct_tokens, linear_operations, saved_in
 from tests.zoo import oracle
 
 LAYOUTS = {
@@ -24,6 +24,7 @@ LAYOUTS = {
     "pipeline": {"pipeline": True, "pipeline_configs": {"micro_batches": 2}},
     "context": {"context_parallel": True},
     "expert": {"expert_parallel": True},
+    "less work": {"fused_loss": True, "remove_padding": True, "shared_prefix": True},
 }
 
 MOST_OFF = 2e-3
@@ -39,7 +40,10 @@ class Result(NamedTuple):
     verdict: str
     """right, wrong, refused, raw error, hang, or absent for a model with no experts."""
     share: float | None = None
-    """What the fuller rank has of the blocks' weights, their activations or the experts."""
+    """What the fuller rank has of the blocks' weights, their activations or the experts.
+
+    Under `less work`, the operations of its linear layers over those that are needed.
+    """
     detail: str = ""
     scans: bool = False
     """Whether a block mixes positions outside attention."""
@@ -65,7 +69,41 @@ def _trial(cluster, name, layout, path):
     cluster.barrier()
 
 
+def _train_with_less_work(cluster, name):
+    """A toggle that does not suit the model is left out."""
+    model, ending = oracle.build(name), oracle.ending(name, 2, as_chat=True)
+    last = oracle.batch(name, model, oracle.STEPS - 1, cluster.rank, as_chat=True)
+    needed = _needed(oracle.build(name), *last) if name.startswith("causal/") else None
+    strategy = metaopt.DistributedStrategy(**LAYOUTS["less work"])
+    model, optimizer = metaopt.compose(
+        model, torch.optim.SGD(model.parameters(), ending.rate), strategy
+    )
+    for step in range(oracle.STEPS):
+        with linear_operations() as done:
+            optimizer.train_batch(*oracle.batch(name, model, step, cluster.rank, as_chat=True))
+    reasons = [*optimizer.plan.disabled.values(), *(r for _, r in optimizer.plan.fallbacks)]
+    problem = compare(metaopt.full_state_dict(model), ending)
+    share = needed and _largest(done.total / needed)
+    return Result("wrong" if problem else "right", share, problem or "; ".join(reasons))
+
+
+def _needed(model, inputs, targets, loss_fn):
+    """For the distinct tokens, and the labelled logits with the head's forward run twice."""
+    with linear_operations() as whole:
+        oracle.loss_of(model, inputs, targets, loss_fn)[0].backward()
+    ids, labels = inputs["input_ids"], inputs.get("labels", targets)
+    head = model.get_output_embeddings()
+    for_logits = 2 * head.weight.numel() if hasattr(head, "weight") else 0
+    in_blocks = whole.total - 3 * for_logits * ids.numel()
+    distinct = (
+        distinct_tokens(ids, inputs["attention_mask"]) if ids.shape == labels.shape else ids.numel()
+    )
+    return in_blocks * distinct / ids.numel() + 4 * for_logits * int(labels.ne(-100).sum())
+
+
 def _train(cluster, name, layout):
+    if layout == "less work":
+        return _train_with_less_work(cluster, name)
     model = oracle.build(name)
     if layout == "expert" and not any("Experts" in type(m).__name__ for m in model.modules()):
         return Result("absent")

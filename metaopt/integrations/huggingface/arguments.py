@@ -13,6 +13,7 @@ from metaopt.strategy import DistributedStrategy, turned_off
 
 EVEN = "Every rank needs as many batches as the others. Pad or cut the data."
 _LOSSES_BY_ROWS = ("Trainer.compute_loss", "SFTTrainer.compute_loss")
+_CHECKPOINTING = ("activation_checkpointing", "gradient_checkpointing")
 _REFUSED = {
     "deepspeed": "Use strategy.sharding. For its engine, set strategy.engine = 'deepspeed'.",
     "fsdp": "Use strategy.sharding.",
@@ -65,10 +66,15 @@ def require_offline(trainer: type, args: Any) -> None:
         )
 
 
-def leaves_recomputing_to_auto(strategy: DistributedStrategy) -> bool:
-    """Then `gradient_checkpointing`, which TRL turns on by default, would only cost time."""
+def without_fixed_checkpointing(args: Any, strategy: DistributedStrategy) -> Any:
+    """TRL recomputes every block by default. `auto` does so only where memory needs it."""
     is_open = strategy.auto and "recompute" not in turned_off(strategy)
-    return bool(is_open and strategy.engine == "native" and not strategy.pipeline)
+    names = [name for name in _CHECKPOINTING if getattr(args, name, False)]
+    if names and is_open and strategy.engine == "native" and not strategy.pipeline:
+        args = copy.copy(args)
+        for name in names:
+            setattr(args, name, False)
+    return args
 
 
 def merged_strategy(args: Any, strategy: DistributedStrategy) -> DistributedStrategy:

@@ -23,11 +23,11 @@ from metaopt.integrations import settings
 from metaopt.integrations.huggingface import versions
 from metaopt.integrations.huggingface.arguments import (
     EVEN,
-    leaves_recomputing_to_auto,
     merged_strategy,
     refuse_unsupported,
     require_loss_by_rows,
     require_offline,
+    without_fixed_checkpointing,
 )
 from metaopt.integrations.huggingface.meta_device import (
     building_without_values,
@@ -101,9 +101,7 @@ class Trainer(SavingTrainer):
         if self.args.gradient_accumulation_steps == 1:
             self.args = copy.copy(self.args)
             self.args.gradient_accumulation_steps = settings.k_steps(self._strategy)
-        if self.args.gradient_checkpointing and leaves_recomputing_to_auto(self._strategy):
-            self.args = copy.copy(self.args)
-            self.args.gradient_checkpointing = False
+        self.args = without_fixed_checkpointing(self.args, self._strategy)
         with together(self._cluster.everyone):
             refuse_unsupported(self.args, self._cluster.world_size)
             merged_strategy(self.args, self._strategy)

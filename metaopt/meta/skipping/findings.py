@@ -8,6 +8,7 @@ what the model and the user's loss really read decides, and no list of models.
 from __future__ import annotations
 
 import collections
+import enum
 from collections.abc import Iterable, Mapping
 from typing import Any, NamedTuple
 
@@ -24,8 +25,16 @@ class Form(NamedTuple):
     is_training: bool
 
 
-Seen = dict[Form, dict[str, bool]]
-"""Whether each layer has passed."""
+class Verdict(enum.IntEnum):
+    """The highest that any rank or call has for a layer counts."""
+
+    SKIPS = 0
+    LEFT_OUT = 1
+    """Its input has no vector for each position, as that of a norm of each head."""
+    FAILS = 2
+
+
+Seen = dict[Form, dict[str, Verdict]]
 
 
 class Findings:
@@ -35,36 +44,37 @@ class Findings:
         self.layers: dict[Form, frozenset[str]] = {}
         """Those that may skip."""
         self._gaps: dict[tuple[Form, str], list[torch.Tensor]] = collections.defaultdict(list)
+        self._seen: Seen = {}
 
     def note(self, form: Form, layer: str, gap: torch.Tensor) -> None:
         """A `gap` above 0 fails the layer. One that is not finite shows nothing."""
         self._gaps[form, layer].append(gap.detach().float())
 
+    def fail(self, form: Form, layer: str) -> None:
+        _merge(self._seen, {form: {layer: Verdict.FAILS}})
+
+    def leave_out(self, form: Form, layer: str) -> None:
+        _merge(self._seen, {form: {layer: Verdict.LEFT_OUT}})
+
     def take_seen(self) -> Seen:
         """What this rank has noted since the last call. The host waits for the device."""
-        gaps, self._gaps = self._gaps, collections.defaultdict(list)
-        seen: Seen = {}
-        if gaps:
-            largest = torch.stack(
-                [torch.stack(each).nan_to_num(-1, -1).max() for each in gaps.values()]
-            )
-            for (form, layer), gap in zip(gaps, largest.tolist(), strict=True):
-                if gap >= 0:
-                    seen.setdefault(form, {})[layer] = gap == 0
+        gaps, seen = self._gaps, self._seen
+        self._gaps, self._seen = collections.defaultdict(list), {}
+        largest = [torch.stack(each).nan_to_num(-1, -1).max() for each in gaps.values()]
+        for (form, layer), gap in zip(gaps, gaps and torch.stack(largest).tolist(), strict=True):
+            if gap >= 0:
+                _merge(seen, {form: {layer: Verdict.FAILS if gap else Verdict.SKIPS}})
         return seen
 
     def conclude(self, of_ranks: Iterable[Seen]) -> Seen:
         """Take in what all ranks have seen. Returns the trials that have come to an end."""
         merged: Seen = {}
         for seen in of_ranks:
-            for form, layers in seen.items():
-                known = merged.setdefault(form, {})
-                known |= {name: passed and known.get(name, True) for name, passed in layers.items()}
+            _merge(merged, seen)
         ended = {form: layers for form, layers in merged.items() if ALL in layers}
         for form, layers in ended.items():
-            self.layers[form] = frozenset(
-                n for n, passed in layers.items() if passed and layers[ALL]
-            )
+            passed = (name for name, verdict in layers.items() if verdict is Verdict.SKIPS)
+            self.layers[form] = frozenset(passed if layers[ALL] is Verdict.SKIPS else ())
         return ended
 
     def state_dict(self) -> dict[str, Any]:
@@ -72,3 +82,9 @@ class Findings:
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         self.layers = {Form(*form): frozenset(names) for *form, names in state.get("forms", ())}
+
+
+def _merge(seen: Seen, more: Seen) -> None:
+    for form, layers in more.items():
+        known = seen.setdefault(form, {})
+        known |= {name: max(each, known.get(name, each)) for name, each in layers.items()}

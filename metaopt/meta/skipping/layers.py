@@ -11,6 +11,7 @@ import torch
 from torch import nn
 
 from metaopt import torch_private
+from metaopt.meta.skipping.choices import Choices
 from metaopt.meta.skipping.findings import ALL, Findings
 from metaopt.meta.skipping.passes import PADDING, PREFIX, Area, Pass, resolved
 from metaopt.meta.skipping.selection import Selection
@@ -36,21 +37,15 @@ class Owner(Protocol):
 
     def guard(self, toggle: str, gap: torch.Tensor) -> None: ...
 
-    def compares_twins(self, running: Pass) -> bool: ...
-
 
 class SkippingBlock(WrappedForward):
     """Tells its layers what to skip, and watches what passes between the blocks."""
 
     def __init__(
-        self, block: nn.Module, names: Mapping[nn.Module, str], owner: Owner, index: int, last: int
+        self, block: nn.Module, names: Mapping[nn.Module, str], owner: Owner, index: int
     ) -> None:
-        self.toggle, self.owner, self.index, self.is_last = (
-            owner.toggle,
-            owner,
-            index,
-            index == last,
-        )
+        self.toggle, self.owner, self.index = owner.toggle, owner, index
+        self.choices: Choices | None = None
         self.running: tuple[Pass, Area] | None = None
         self.layers = {
             module: _SkippingLayer(module, names[module], self)
@@ -63,7 +58,7 @@ class SkippingBlock(WrappedForward):
         super().__init__(block)
 
     def __reduce_ex__(self, protocol: Any) -> Any:
-        return self.without("owner", "layers", "running")
+        return self.without("owner", "layers", "running", "choices")
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         if torch.compiler.is_compiling() and torch_private.forbids_graph_breaks():
@@ -80,8 +75,7 @@ class SkippingBlock(WrappedForward):
             given = _stream_in((args, kwargs), area)
             is_watched = self._watch(running, area, given)
             if running.layers is None:
-                with torch.compiler.set_stance("force_eager"):
-                    output = self.__wrapped__(*args, **kwargs)
+                output = self._try(running, area, args, kwargs)
             else:
                 if self.is_compiled:
                     _expect_other_lengths(running.selection(area), tensors_in((args, kwargs)))
@@ -90,9 +84,17 @@ class SkippingBlock(WrappedForward):
         result = _stream_in(output, area)
         if not is_watched:
             self._watch(running, area, result)
-        if self.is_last and PREFIX in running.forms:
+        if PREFIX in running.forms:
             self._compare_twins(running, area, result)
         keep_with_graph(running, output)
+        return output
+
+    def _try(self, running: Pass, area: Area, args: Any, kwargs: Any) -> Any:
+        self.choices = choices = Choices(len(area.rows), len(area.columns))
+        with torch.compiler.set_stance("force_eager"), choices:
+            output = self.__wrapped__(*args, **kwargs)
+        if choices.were_made and PADDING in running.forms:
+            self.owner.findings.fail(running.forms[PADDING], ALL)
         return output
 
     @contextlib.contextmanager
@@ -124,8 +126,7 @@ class SkippingBlock(WrappedForward):
 
     def _attending(self, running: Pass, area: Area) -> contextlib.AbstractContextManager[None]:
         """On an accelerator, a launch for each row would cost more than the padding does."""
-        is_causal = PREFIX not in running.forms or not self.owner.compares_twins(running)
-        if is_accelerator(running.positions.device) or not is_causal:
+        if is_accelerator(running.positions.device) or running.compares_twins:
             return contextlib.nullcontext()
         return families.attending_with(running.selection(area).attend)
 
@@ -142,7 +143,7 @@ class SkippingBlock(WrappedForward):
         return True
 
     def _compare_twins(self, running: Pass, area: Area, stream: torch.Tensor | None) -> None:
-        if running.layers is not None and not self.owner.compares_twins(running):
+        if running.layers is not None and not running.compares_twins:
             return
         if (gap := running.gap_between_twins(stream, area)) is None:
             return
@@ -208,19 +209,24 @@ class _SkippingLayer(WrappedForward):
         """Run whole, and note whether skipping would have changed anything."""
         findings, x = self.block.owner.findings, next(iter(args), None)
         if len(area.rows) == len(area.columns):  # Nothing would show that rows come first.
-            return self.__wrapped__(*args, **kwargs)
+            return self._whole(args, kwargs)
         if not area.fits(x):
             for form in running.forms.values():
-                findings.note(form, self.name, torch.ones((), device=running.positions.device))
-            return self.__wrapped__(*args, **kwargs)
+                findings.leave_out(form, self.name)
+            return self._whole(args, kwargs)
         for each in args if PREFIX in running.forms else ():
             if (gap := running.gap_between_twins(each, area)) is not None:
                 findings.note(running.forms[PREFIX], self.name, gap)
-        output = self.__wrapped__(*args, **kwargs)
+        output = self._whole(args, kwargs)
         if PADDING in running.forms:
             note = functools.partial(findings.note, running.forms[PADDING], self.name)
             running.watch_gradient(output, area, note)
         return output
+
+    def _whole(self, args: Any, kwargs: Any) -> Any:
+        choices = self.block.choices
+        with choices.paused() if choices and self.routes else contextlib.nullcontext():
+            return self.__wrapped__(*args, **kwargs)
 
 
 def draws(module: nn.Module) -> bool:
@@ -243,7 +249,7 @@ def _can_skip(module: nn.Module) -> bool:
 
 def _stream_in(tree: Any, area: Area) -> torch.Tensor | None:
     """The residual stream is a block's first tensor with a vector for each position."""
-    return next(filter(area.fits, tensors_in(tree)), None)
+    return next(filter(area.holds, tensors_in(tree)), None)
 
 
 def _on_features(function: Any, x: Any) -> Any:

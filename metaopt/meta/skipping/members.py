@@ -72,13 +72,6 @@ class RemovePadding(_Skipping):
     order = 40
 
     @classmethod
-    def can_apply(cls, context: Context) -> bool | Refusal:
-        for module in (inner for block in blocks_of(context.model) for inner in block.modules()):
-            if any("capacity" in key and value for key, value in _numbers_of(module).items()):
-                return Refusal(f"padding takes up the capacity of {type(module).__name__}.")
-        return super().can_apply(context)
-
-    @classmethod
     def advice(cls, context: Context) -> str | None:
         takes_mask = "attention_mask" in families.input_names(context.model)
         return "the model takes a mask, so batches may have padding" if takes_mask else None
@@ -103,7 +96,3 @@ class SharedPrefix(_Skipping):
         has_tokens = any(type(module) is nn.Embedding for module in model.modules())
         may_be_causal = is_causal(model) if hasattr(model, "can_generate") else has_tokens
         return "rows of a batch may start with the same prompt" if may_be_causal else None
-
-
-def _numbers_of(module: nn.Module) -> dict[str, float]:
-    return {key: value for key, value in vars(module).items() if type(value) in (int, float)}

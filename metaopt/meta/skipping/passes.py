@@ -34,13 +34,17 @@ class Area(NamedTuple):
         rows, columns = len(self.rows), len(self.columns)
         return x.shape[:-1] in ((rows, columns), (rows * columns,))
 
+    def holds(self, x: Any) -> bool:
+        """Like `fits`, but a position may have a vector for each of several residual streams."""
+        has_streams = torch.is_tensor(x) and x.ndim == 4 and x.is_floating_point()
+        return self.fits(x) or (has_streams and x.shape[:2] == (len(self.rows), len(self.columns)))
+
     def own_part(self, x: SplitTensor) -> Area | None:
         """That of `x.local`. `None` if it is no area."""
         parts = x.parts
         if parts.dim == x.ndim - 1:
             return self
-        repeats = 1 if x.ndim == 3 else len(self.rows)
-        if (parts.dim, parts.repeats) != (x.ndim - 2, repeats):
+        if (parts.dim, parts.repeats) != ((0, len(self.rows)) if x.ndim == 2 else (1, 1)):
             return None
         start = sum(parts.sizes[: x.axis.rank])
         return Area(self.rows, self.columns[start : start + parts.sizes[x.axis.rank]])
@@ -55,6 +59,8 @@ class Pass:
     """Those that skip. `None` in a trial."""
     start: int
     """The `graph_position` at which it began."""
+    compares_twins: bool = False
+    """Whether each row computes its last common position too, which shows if the rows differ."""
     stop: float = math.inf
     watched_block: float = math.inf
     """The first block through which a gradient has been seen to pass."""
@@ -68,7 +74,8 @@ class Pass:
         def make() -> Selection:
             positions = self.positions
             own = np.arange(positions.real.size).reshape(positions.real.shape)
-            numbers = positions.copies if PREFIX in self.forms else own
+            common = positions.copies if self.compares_twins else positions.twins
+            numbers = common if PREFIX in self.forms else own
             padding = positions.padding & (PADDING in self.forms)
             return Selection(area.of(numbers), area.of(padding), positions.device)
 
@@ -97,7 +104,7 @@ class Pass:
         def hook(gradient: torch.Tensor | None) -> None:
             if gradient is None or not len(where):
                 return
-            gap = gradient.detach().flatten(0, -2).index_select(0, where).abs().amax()
+            gap = _by_position(gradient).index_select(0, where).abs().amax()
             note(torch.where(gradient.any(), gap, torch.nan) if needs_some else gap)
 
         local.register_hook(hook)  # type: ignore[no-untyped-call]
@@ -117,7 +124,7 @@ class Pass:
 
         if not (indices := self._once(("twins", area), pairs)).numel():
             return None
-        own, twin = local.detach().flatten(0, -2)[indices].float()
+        own, twin = _by_position(local)[indices].float()
         is_half = local.itemsize == 2 or torch.is_autocast_enabled(local.device.type)
         bound = (5e-2 if is_half else 1e-3) * own.norm(dim=1)
         return ((own - twin).norm(dim=1) - bound).amax().clamp_min(0)  # type: ignore[no-any-return]
@@ -133,9 +140,13 @@ def resolved(x: Any) -> Any:
     return x.resolved() if hasattr(x, "resolved") else x
 
 
+def _by_position(x: torch.Tensor) -> torch.Tensor:
+    return x.detach() if x.ndim == 2 else x.detach().flatten(2).flatten(0, 1)
+
+
 def _plain(x: Any, area: Area) -> tuple[torch.Tensor, Area] | None:
     """What this rank has of a tensor with a vector for each position, and where that lies."""
-    own: Area | None = area if area.fits(x) else None
+    own: Area | None = area if area.holds(x) else None
     while own is not None and isinstance(x := resolved(x), SplitTensor):
         x, own = x.local, own.own_part(x)
     return None if own is None or type(x) is not torch.Tensor else (x, own)

@@ -14,7 +14,7 @@ from torch import nn
 
 from metaopt import torch_private
 from metaopt.errors import MetaoptError
-from metaopt.meta.skipping.findings import ALL, Findings, Form
+from metaopt.meta.skipping.findings import ALL, Findings, Form, Verdict
 from metaopt.meta.skipping.inputs import Positions, read_positions
 from metaopt.meta.skipping.layers import SkippingBlock, draws, keep_with_graph
 from metaopt.meta.skipping.passes import PADDING, PREFIX, Pass
@@ -36,7 +36,7 @@ _LEAST_GAIN = 1 / 16
 """The share of positions below which moving the others costs more than skipping saves."""
 
 _FAILED = {
-    PADDING: "computes padding, on which the loss depends",
+    PADDING: "computes padding, on which the result depends",
     PREFIX: "computes each row, since equal tokens give it other values",
 }
 _CHANGED = {
@@ -74,7 +74,7 @@ class Skipper:
         self._dropouts = [m for m in model.modules() if "Dropout" in type(m).__name__]
         names, blocks = {m: name for name, m in self._modules.items()}, blocks_of(model)
         for index, block in enumerate(blocks):
-            SkippingBlock(block, names, self, index, len(blocks) - 1)
+            SkippingBlock(block, names, self, index)
         for entry in entry_points(model):
             _Entry(entry, self)
         self.skipped = self.positions = 0
@@ -95,9 +95,8 @@ class Skipper:
         finally:
             self._running, running.stop = None, torch_private.graph_position()
             if watches_buffers and buffers != self._buffers():  # They may count the padding too.
-                one = torch.ones((), device=running.positions.device)
-                self.findings.note(running.forms[PADDING], ALL, one)
-        if not torch.is_grad_enabled() and self.compares_twins(running):
+                self.findings.fail(running.forms[PADDING], ALL)
+        if not torch.is_grad_enabled() and running.compares_twins:
             self._refuse(self._take_changed())
         keep_with_graph(running, output)
         return output
@@ -135,7 +134,10 @@ class Skipper:
         if not (allowed := {toggle: layers for toggle, layers in found.items() if layers}):
             return None
         layers = frozenset.intersection(*allowed.values())
-        running = Pass(positions, {toggle: forms[toggle] for toggle in allowed}, layers, start)
+        # A later batch may attend ahead, as a prefix does, though the trial's did not.
+        compares = PREFIX in allowed and (not is_causal(module) or "token_type" in names)
+        forms = {toggle: forms[toggle] for toggle in allowed}
+        running = Pass(positions, forms, layers, start, compares)
         self.skipped += positions.real.size - len(running.selection(running.area).kept)
         return running
 
@@ -155,11 +157,6 @@ class Skipper:
 
     # What a trial can't foresee
 
-    def compares_twins(self, running: Pass) -> bool:
-        """Whether a later batch may attend ahead, as a prefix does, though the trial's did not."""
-        form = running.forms.get(PREFIX)
-        return form is not None and (not is_causal(self._model) or "token_type" in form.inputs)
-
     def guard(self, toggle: str, gap: torch.Tensor) -> None:
         gap = gap.float().nan_to_num(0, 0)
         self._gaps[toggle] = torch.maximum(self._gaps.get(toggle, gap), gap)
@@ -172,10 +169,9 @@ class Skipper:
         """Collective, before an update. End the trials, and refuse a gradient that is wrong."""
         seen, changed = self.findings.take_seen(), self._take_changed()
         has_seen, *flags = replica.largest([bool(seen), *(t in changed for t in _CHANGED)])
-        for form, layers in (
-            self.findings.conclude(replica.gather_objects(seen)).items() if has_seen else ()
-        ):
-            failed = [name for name, passed in layers.items() if not passed]
+        ended = self.findings.conclude(replica.gather_objects(seen)) if has_seen else {}
+        for form, layers in ended.items():
+            failed = [name for name, verdict in layers.items() if verdict is Verdict.FAILS]
             for name in [ALL] if ALL in failed else failed:
                 note_fallback(
                     self._modules.get(name, self._model), form.toggle, _FAILED[form.toggle]
