@@ -5,7 +5,6 @@ import collections
 import contextlib
 import ctypes
 import gc
-import itertools
 import json
 import os
 import re
@@ -105,15 +104,6 @@ def shares_of(profile: Any, ms: float) -> dict[str, float]:
             shares[kind] += event.self_cpu_time_total / 1000 / ms
     shares["waiting"] = 1 - sum(shares.values())
     return {kind: round(share, 3) for kind, share in shares.items()}
-
-
-def tensor_peak(call: Callable[[], object]) -> int:
-    """The most bytes that tensors took during the call, beyond what they took before it."""
-    with torch.profiler.profile(activities=[ProfilerActivity.CPU], profile_memory=True) as profile:
-        call()
-    events = [e for e in profile.profiler.kineto_results.events() if e.name() == "[memory]"]
-    sizes = (event.nbytes() for event in sorted(events, key=lambda event: event.start_ns()))
-    return max(itertools.accumulate(sizes, initial=0))
 
 
 def return_freed_memory_at_once() -> None:

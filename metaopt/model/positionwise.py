@@ -52,7 +52,7 @@ def _is_pure(module: nn.Module, method: str) -> bool:
 
     So tracing it leaves no trace.
     """
-    function = inspect.unwrap(getattr(type(module), method))
+    function = getattr(type(module), method)
     if not inspect.isfunction(function) or function.__closure__:
         return False
     stores = {each.opname for each in dis.get_instructions(function) if "STORE" in each.opname}

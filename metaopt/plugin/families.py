@@ -3,6 +3,7 @@
 from metaopt.model.families.plain import closes_pair
 from metaopt.model.families.transformers import (
     AFTER_THE_BLOCKS,
+    attends_causally,
     attends_to_other_positions,
     attention_kernel,
     checkpoints_itself,
@@ -21,6 +22,7 @@ from metaopt.model.families.trl import scoring_only_labels
 __all__ = [
     "AFTER_THE_BLOCKS",
     "attending_with",
+    "attends_causally",
     "attends_to_other_positions",
     "attention_kernel",
     "checkpoints_itself",

@@ -114,7 +114,17 @@ def draw(seed):
     if optimizer == "adagrad" and torch.__version__ < "2.12":  # There it fails in one process too.
         events = [event for event in events if event[1] != "add a group"]
     mistake = None if seed % 9 else MISTAKES[seed // 9 % len(MISTAKES)]
+    strategy = with_less_work(strategy, rng)
     return Script(seed, strategy, optimizer, scheduler, habits, sorted(events), mistake)
+
+
+def with_less_work(strategy, rng):
+    for name in ("fused_loss", "remove_padding", "shared_prefix"):
+        strategy |= {name: True} if rng.random() < 0.5 else {}
+    if "sharding" in strategy:
+        strategy["sharding_configs"]["keep_gathered"] = rng.choice([0.0, 0.5, 1.0])
+    choices = [{}, {"share": 0.5}, {"share": None}, {"policy": "selective"}, {"slices": 2}]
+    return strategy | {"recompute_configs": rng.choice(choices)}
 
 
 class Layer(nn.Linear):

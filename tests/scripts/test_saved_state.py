@@ -3,7 +3,6 @@
 import contextlib
 import copy
 import errno
-import itertools
 import sys
 import tracemalloc
 
@@ -18,6 +17,7 @@ from tests.scripts import plain
 from tests.scripts.optimizers import DecayingSGD, Lookahead, ShardedLookahead, WarmingSGD
 from tests.support import jobs
 from tests.support.jobs import ENGINES, Job, accumulate, each_engine, toggle
+from tests.support.measure import tensor_peak
 
 each_way = pytest.mark.parametrize("way", ["checkpoint", "state dicts"])
 
@@ -294,16 +294,17 @@ def test_a_load_that_fails_on_one_rank_changes_nothing(cluster, engine, fault, t
 
 def peak_bytes(call):
     """The most that `call` holds at once from torch's allocator, and from Python's."""
-    with torch.autograd.profiler.profile(profile_memory=True) as profile:
+    in_python = []
+
+    def traced():
         tracemalloc.start()
         try:
             call()
-            in_python = tracemalloc.get_traced_memory()[1]
+            in_python.append(tracemalloc.get_traced_memory()[1])
         finally:
             tracemalloc.stop()
-    events = [event for event in profile.kineto_results.events() if event.name() == "[memory]"]
-    events.sort(key=lambda event: event.start_ns())
-    return max(itertools.accumulate(event.nbytes() for event in events)), in_python
+
+    return tensor_peak(traced), *in_python
 
 
 @pytest.mark.ranks(2)

@@ -2,6 +2,7 @@
 
 import contextlib
 import gc
+import itertools
 import os
 import re
 from pathlib import Path
@@ -32,6 +33,15 @@ def _real(storage):
         return storage.data_ptr() != 0
     except RuntimeError:  # A DTensor's own, which has a size but no memory.
         return False
+
+
+def tensor_peak(call):
+    """The most bytes that `call` holds at once from torch's allocator, beyond those before it."""
+    with torch.autograd.profiler.profile(profile_memory=True) as profile:
+        call()
+    events = [event for event in profile.kineto_results.events() if event.name() == "[memory]"]
+    events.sort(key=lambda event: event.start_ns())
+    return max(itertools.accumulate((event.nbytes() for event in events), initial=0))
 
 
 def bytes_written():

@@ -44,7 +44,7 @@ def _with_effects(
     cached: list[torch.Tensor] = []
     given = [(args, kwargs)]
     earlier = _copy_containers((args[moves_first:], kwargs), cached)
-    versions, attributes = torch_private.versions(cached), _EarlierAttributes(block)
+    versions, attributes = torch_private.versions(cached), EarlierAttributes(block)
     products = Products(offloads) if config.policy == "selective" else contextlib.nullcontext()
 
     def run(*saved: torch.Tensor) -> Any:
@@ -89,7 +89,7 @@ def _copy_containers(value: Any, cached: list[torch.Tensor], in_cache: bool = Fa
     return value
 
 
-class _EarlierAttributes:
+class EarlierAttributes:
     """The tensors that a module keeps in attributes, as a recurrent layer may keep its state."""
 
     def __init__(self, module: nn.Module) -> None:
@@ -102,6 +102,16 @@ class _EarlierAttributes:
             keys = [k for k, v in now.items() if v is not before.get(k, v) and torch.is_tensor(v)]
             self._changed += [(now, key, before[key]) for key in keys]
         self._before = []
+
+    def take_back(self) -> bool:
+        """Undo what a run has stored. Returns whether there was anything."""
+        is_changed = False
+        for now, before in self._before:
+            for key in [k for k, v in now.items() if torch.is_tensor(v) and v is not before.get(k)]:
+                is_changed = True
+                del now[key]
+            now |= {key: value for key, value in before.items() if key not in now}
+        return is_changed
 
     @contextlib.contextmanager
     def restored(self) -> Iterator[None]:

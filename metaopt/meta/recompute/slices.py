@@ -10,12 +10,13 @@ import torch
 from torch import nn
 
 from metaopt import torch_private
-from metaopt.meta.recompute.replay import EarlierBuffers
+from metaopt.meta.recompute.replay import EarlierAttributes, EarlierBuffers
 from metaopt.plugin import (
     Anatomy,
     Rows,
     families,
     in_slice,
+    local_of,
     map_tensors,
     note_fallback,
     tensors_in,
@@ -72,6 +73,8 @@ class Slicer:
         modules = list(self._block.modules())
         if Anatomy.of(self._block).experts:
             return "a router must see the whole batch"
+        if any("BatchNorm" in type(module).__name__ for module in modules):
+            return "BatchNorm must see the whole batch"
         if any(wrapper.toggle == "float8" for each in modules for wrapper in wrappers_of(each)):
             return "a scale must see the whole batch"
         if any(getattr(module, "batch_first", True) is False for module in modules):
@@ -80,24 +83,42 @@ class Slicer:
 
     def _probe(self, rows: Rows, forward: Any) -> str | None:
         """Run three rows twice, with other values in the last. The first must not notice."""
-        given = map_tensors(torch.clone, rows.select(slice(min(rows.count, 3)))[:2])
+        given = map_tensors(torch.Tensor.detach, rows.select(slice(min(rows.count, 3)))[:2])
         stream = next(iter(tensors_in(given)))
         if not stream.is_floating_point():
             return "its first argument is no activation"
-        other = torch.cat([stream[:-1], 1 - 2 * stream[-1:]])
-        devices, outputs = [stream.device] * (stream.device.type != "cpu"), []
-        for own in (given, _with_stream(given, other)):
-            buffers = EarlierBuffers(self._block)
-            with torch.no_grad(), torch.random.fork_rng(devices), in_slice(range(0)), buffers:
-                outputs.append(tensors_in(forward(*own[0], **own[1])))
-                if buffers.have_changed():
-                    return "it keeps statistics of the batch"
-        for one, two in zip(*outputs, strict=True):
+        runs = []
+        for values in (stream.clone(), torch.cat([stream[:-1], 1 - 2 * stream[-1:]])):
+            runs.append(self._without_trace(forward, given, values.requires_grad_()))
+            if isinstance(runs[-1], str):
+                return runs[-1]
+        for one, two in zip(*runs, strict=True):
             if not one.ndim or len(one) != len(stream):
                 return "it returns a tensor that belongs to no row"
             if not torch.allclose(one[0].float(), two[0].float(), 1e-6, 0, equal_nan=True):
                 return "its rows depend on each other"
         return None
+
+    def _without_trace(self, forward: Any, given: Any, stream: torch.Tensor) -> Any:
+        """The outputs of one run, or what else the block has done that slices would repeat."""
+        devices = [stream.device] * (stream.device.type != "cpu")
+        buffers, attributes = EarlierBuffers(self._block), EarlierAttributes(self._block)
+        args, kwargs = _with_stream(given, stream.clone())
+        with (
+            torch.compiler.set_stance("force_eager"),
+            torch.random.fork_rng(devices),
+            in_slice(range(0)),
+            buffers,
+        ):
+            outputs = tensors_in(forward(*args, **kwargs))
+            if attributes.take_back() or buffers.have_changed():
+                return "it keeps something of the batch"
+            roots = [local for local in map(local_of, outputs) if local.requires_grad]
+            zeros = [torch.zeros_like(root) for root in roots]
+            found = roots and torch.autograd.grad(roots, local_of(stream), zeros, allow_unused=True)
+        if any(gradient is not None and gradient.any() for gradient in found):
+            return "it adds a gradient of its own"
+        return [output.detach() for output in outputs]
 
 
 def _with_stream(arguments: Any, stream: torch.Tensor) -> Any:

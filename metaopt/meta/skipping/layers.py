@@ -52,6 +52,8 @@ class SkippingBlock(WrappedForward):
             for module in block.modules()
             if not families.attends_to_other_positions(names[module]) and _can_skip(module)
         }
+        for module in filter(families.attends_causally, block.modules()):
+            _Attending(module, self)
         self.is_compiled = any(wrapper.slot == "compile" for wrapper in wrappers_of(block))
         if self.is_compiled:
             prepare_to_compile(block)
@@ -79,8 +81,7 @@ class SkippingBlock(WrappedForward):
             else:
                 if self.is_compiled:
                     _expect_other_lengths(running.selection(area), tensors_in((args, kwargs)))
-                with self._attending(running, area):
-                    output = torch_private.resuming_compiler(self.__wrapped__, args, kwargs)
+                output = torch_private.resuming_compiler(self.__wrapped__, args, kwargs)
         result = _stream_in(output, area)
         if not is_watched:
             self._watch(running, area, result)
@@ -96,6 +97,10 @@ class SkippingBlock(WrappedForward):
         if choices.were_made and PADDING in running.forms:
             self.owner.findings.fail(running.forms[PADDING], ALL)
         return output
+
+    def repeated_pass(self) -> Pass | None:
+        """The one that a checkpoint inside this block is running again, if that is so."""
+        return self.owner.current(in_backward=True) if self.running is None else None
 
     @contextlib.contextmanager
     def activated(self, running: Pass) -> Iterator[Area]:
@@ -124,12 +129,6 @@ class SkippingBlock(WrappedForward):
         for child in module.children():
             yield from self._outermost(child, names)
 
-    def _attending(self, running: Pass, area: Area) -> contextlib.AbstractContextManager[None]:
-        """On an accelerator, a launch for each row would cost more than the padding does."""
-        if is_accelerator(running.positions.device) or running.compares_twins:
-            return contextlib.nullcontext()
-        return families.attending_with(running.selection(area).attend)
-
     def _watch(self, running: Pass, area: Area, stream: torch.Tensor | None) -> bool:
         """A gradient for any layer's padding comes down the residual stream to the first block."""
         if PADDING not in running.forms or stream is None or not stream.requires_grad:
@@ -153,6 +152,31 @@ class SkippingBlock(WrappedForward):
             self.owner.guard(PREFIX, gap)
 
 
+class _Attending(WrappedForward):
+    """Attention takes a row at a time, except on an accelerator, where launches cost more."""
+
+    def __init__(self, attention: nn.Module, block: SkippingBlock) -> None:
+        self.toggle, self.block = block.toggle, block
+        super().__init__(attention)
+
+    def __reduce_ex__(self, protocol: Any) -> Any:
+        return self.without("block")
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        if torch.compiler.is_compiling():
+            return self.__wrapped__(*args, **kwargs)
+        if (repeated := self.block.repeated_pass()) is not None:
+            with self.block.activated(repeated):
+                return self(*args, **kwargs)
+        if self.block.running is not None:
+            running, area = self.block.running
+            is_whole = running.layers is None or running.compares_twins
+            if not (is_whole or is_accelerator(running.positions.device)):
+                with families.attending_with(running.selection(area).attend):
+                    return self.__wrapped__(*args, **kwargs)
+        return self.__wrapped__(*args, **kwargs)
+
+
 class _SkippingLayer(WrappedForward):
     def __init__(self, layer: nn.Module, name: str, block: SkippingBlock) -> None:
         self.toggle, self.name, self.block = block.toggle, name, block
@@ -173,8 +197,8 @@ class _SkippingLayer(WrappedForward):
                 return self.__wrapped__(*args, **kwargs)
             if block.running is not None and block.running[0].layers is None:
                 return self._try(args, kwargs, *block.running)
-            if block.running is None and (running := block.owner.current(in_backward=True)):
-                with block.activated(running):  # A checkpoint inside the block runs it again.
+            if (repeated := block.repeated_pass()) is not None:
+                with block.activated(repeated):
                     return self(*args, **kwargs)
             return self.__wrapped__(*args, **kwargs)
         if kwargs or len(args) != (3 if self.routes else 1):

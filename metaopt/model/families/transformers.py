@@ -27,6 +27,11 @@ def attention_kernel(model: nn.Module) -> str | None:
     return getattr(getattr(model, "config", None), "_attn_implementation", None)
 
 
+def attends_causally(module: nn.Module) -> bool:
+    """Whether it is a layer of causal attention that takes its kernel from transformers' table."""
+    return vars(module).get("is_causal") is True
+
+
 def attends_to_other_positions(name: str) -> bool:
     """Whether a module of this name belongs to cross-attention, whose keys are not the text's."""
     return re.search(r"(?i)cross|encoder_attn|encdec", name) is not None

@@ -13,6 +13,8 @@ from metaopt.model.running import refuse_unseen_function
 from metaopt.model.saved import keep_saved
 from metaopt.model.split.tensor import OF_THE_FORM, Followed, followed_in, name_of, replaced
 
+_OF_THE_FORM = OF_THE_FORM - {"stride", "storage_offset", "_base", "_is_view"}
+
 
 class Lazy(Followed, torch_private.HollowTensor):
     """An operation that has a rule may do without the values. Any other gets them, and keeps them.
@@ -64,13 +66,13 @@ class Lazy(Followed, torch_private.HollowTensor):
     @torch_private.never_compiled
     def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         name, kwargs = name_of(func), kwargs or {}
+        if name in _OF_THE_FORM:
+            with torch_private.without_subclass_functions():
+                return func(*args, **kwargs)
         lazy = [each for each in followed_in(args, kwargs) if isinstance(each, Lazy)]
         if any(each.has_graph for each in lazy):
             refuse_unseen_function()
         if args and not any(each.is_computed for each in lazy) and "out" not in kwargs:
-            if name in OF_THE_FORM and name not in ("stride", "storage_offset", "_base"):
-                with torch_private.without_subclass_functions():
-                    return func(*args, **kwargs)
             if name == "requires_grad":
                 return args[0].has_graph
             rule = cls.rules.get(name)
