@@ -293,12 +293,12 @@ def recipe_by_hand(model: nn.Module, communicate: bool = True) -> Contender:
     )
 
 
-def timm_optimizer(name: str) -> type[torch.optim.Optimizer]:
+def timm_optimizer(name: str, file: str = "") -> type[torch.optim.Optimizer]:
     """Loaded without timm's `__init__`, which needs torchvision."""
     package = types.ModuleType("timm_optim")
     package.__path__ = [str(Path(importlib.util.find_spec("timm").origin).parent / "optim")]
     sys.modules.setdefault(package.__name__, package)
-    return getattr(importlib.import_module(f"timm_optim.{name.lower()}"), name)
+    return getattr(importlib.import_module(f"timm_optim.{file or name.lower()}"), name)
 
 
 def our_name(stage: int) -> str:

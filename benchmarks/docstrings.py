@@ -11,6 +11,8 @@ import torch
 import workloads
 from torch import nn
 
+import metaopt
+
 PRETRAINED = "HuggingFaceTB/SmolLM2-135M-Instruct"
 MOST_TOKENS = 384
 
@@ -36,7 +38,8 @@ def model_named(name: str) -> nn.Module:
 
     torch.manual_seed(0)
     if name in _UNTRAINED:
-        return _UNTRAINED[name]()
+        with metaopt.init().device:
+            return _UNTRAINED[name]()
     return AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32, use_cache=False)
 
 

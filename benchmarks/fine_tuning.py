@@ -1,11 +1,11 @@
 """Whole fine-tuning jobs under `auto=True`, beside tuned DDP and TRL's stock trainers.
 
     launch/torchrun.sh 2 benchmarks/fine_tuning.py
-    launch/torchrun.sh 2 benchmarks/fine_tuning.py --jobs sft --profile
+    launch/torchrun.sh 2 benchmarks/fine_tuning.py --jobs sft
 
 All contenders get the same batches, in bfloat16 autocast, with fused AdamW, and send over TCP.
-The first update, in which `auto` makes its trial, is timed apart. The last one is not timed: its
-operations are counted.
+The first update, in which `auto` makes its trial, is timed apart. The last one is not timed: it
+is profiled, and its operations are counted.
 """
 
 import contextlib
@@ -32,7 +32,7 @@ from torch.nn.parallel import DistributedDataParallel
 import metaopt
 
 sys.path.insert(0, str(Path(__file__).resolve().parents[1]))
-from tests.support.measure import distinct_tokens, linear_operations
+from tests.support.measure import distinct_tokens
 
 os.environ |= {"HF_HUB_DISABLE_TELEMETRY": "1", "TRL_EXPERIMENTAL_SILENCE": "1"}
 os.environ["METAOPT_SHARED_MEMORY"] = "0"
@@ -46,8 +46,8 @@ OURS = "metaopt"
 class Watch:
     """Times each update of one contender, and counts the operations of the last."""
 
-    def __init__(self, model_name: str, updates: int, profiles: bool) -> None:
-        self.model_name, self.updates, self._profiles = model_name, updates, profiles
+    def __init__(self, model_name: str, updates: int) -> None:
+        self.model_name, self.updates, self._begun = model_name, updates, 0
         self.ms: list[float] = []
         self.calls: list[dict] = []
         self.start: dict[str, torch.Tensor] = {}
@@ -57,19 +57,28 @@ class Watch:
     def update(self, model: nn.Module) -> Iterator[None]:
         self.start = self.start or trained_weights(model)
         instruments.settle()
-        if len(self.ms) == self.updates - 1:
-            hook = model.register_forward_pre_hook(self._note_call, with_kwargs=True)
-            with hook, linear_operations() as counted:
+        self._begun += 1
+        if self._begun == self.updates:
+            with self._examining(model):
                 yield
-            self.operations = counted.total
             return
-        is_profiled = self._profiles and len(self.ms) == 1
-        with torch.profiler.profile() if is_profiled else contextlib.nullcontext() as profile:
+        start = time.perf_counter()
+        yield
+        instruments.settle()
+        self.ms.append(round(1000 * (time.perf_counter() - start), 1))
+
+    @contextlib.contextmanager
+    def _examining(self, model: nn.Module) -> Iterator[None]:
+        hook = model.register_forward_pre_hook(self._note_call, with_kwargs=True)
+        activities = [torch.profiler.ProfilerActivity.CPU]
+        with hook, torch.profiler.profile(activities=activities, with_flops=True) as profile:
             start = time.perf_counter()
             yield
             instruments.settle()
-            self.ms.append(round(1000 * (time.perf_counter() - start), 1))
-        self.profile = instruments.shares_of(profile, self.ms[-1]) if profile else self.profile
+            ms = 1000 * (time.perf_counter() - start)
+        events = profile.key_averages()
+        self.operations = sum(e.flops for e in events if e.key in ("aten::mm", "aten::addmm"))
+        self.profile = instruments.shares_of(events, ms)
 
     def _note_call(self, _: nn.Module, args: tuple, kwargs: dict) -> None:
         self.calls.append(kwargs | {"trains": torch.is_grad_enabled()})
@@ -276,7 +285,7 @@ def race(job: str, args: object) -> dict[str, dict]:
     """`apart` is the distance of a contender's weights from ours, over how far ours have moved."""
     figures, ours = {}, {}
     for name, run in JOBS[job].items():
-        watch = Watch(args.model, args.updates + 2, args.profile)
+        watch = Watch(args.model, args.updates + 2)
         model = run(watch)
         moves = {key: value - watch.start[key] for key, value in trained_weights(model).items()}
         ours = ours or moves
@@ -285,8 +294,7 @@ def race(job: str, args: object) -> dict[str, dict]:
         if job not in OWN_LOOPS and "padding_free" not in name:
             both = metaopt.init().gather(torch.tensor([[watch.operations, watch.needed(model)]]))
             figures[name]["operations"] = round(float(both[:, 0].sum() / both[:, 1].sum()), 3)
-        if watch.profile:
-            figures[name]["profile"] = watch.profile
+        figures[name]["profile"] = watch.profile
         del model, moves, watch
         gc.collect()
     return figures
@@ -294,7 +302,7 @@ def race(job: str, args: object) -> dict[str, dict]:
 
 def trained_weights(model: nn.Module) -> dict[str, torch.Tensor]:
     trained = ((name, p) for name, p in model.named_parameters() if p.requires_grad)
-    return {name: p.detach().to("cpu", copy=True) for name, p in trained}
+    return {name: p.detach().clone() for name, p in trained}
 
 
 def norm(tensors: object) -> float:
@@ -305,13 +313,16 @@ def main() -> None:
     parser = instruments.parser_for(__doc__)
     parser.add_argument("--jobs", nargs="+", choices=JOBS, default=list(JOBS))
     parser.add_argument("--model", choices=docstrings.MODELS, default=docstrings.PRETRAINED)
-    parser.add_argument("--updates", type=int, default=5, help="that are timed, after the first")
-    parser.add_argument("--profile", action="store_true", help="the second update")
+    parser.add_argument("--updates", type=int, default=4, help="that are timed, after the first")
     args = parser.parse_args()
     warnings.simplefilter("ignore")
     has_trl = importlib.util.find_spec("trl") is not None
     jobs = [job for job in args.jobs if has_trl or job in OWN_LOOPS]
-    instruments.publish(args, {job: race(job, args) for job in jobs}, tables.fine_tuning)
+    figures = {}
+    for job in jobs:  # So that a run which is cut short has shown what it had.
+        figures[job] = race(job, args)
+        metaopt.init().print(tables.fine_tuning({job: figures[job]}), flush=True)
+    instruments.publish(args, figures, tables.profiles)
 
 
 if __name__ == "__main__":

@@ -37,6 +37,7 @@ def races_with_ddp(results: dict) -> list[dict]:
 
 def goals(results: dict) -> Iterator[Goal]:
     """Those whose parts have been run."""
+    yield from goals_of_less_work(results)
     with contextlib.suppress(KeyError):
         times, facts = results["peers"]["ms"]["loopback"], results["peers"]["facts"]
         fastest = min(PEERS[3], key=lambda name: median(times[name]))
@@ -134,6 +135,47 @@ def goals(results: dict) -> Iterator[Goal]:
             yield f"`{toggle}` at 100 Mbit/s, time to a held-out loss", "DDP", *seconds, 0.2
     yield from goals_of_replicas(results)
     yield from goals_of_layers(results)
+
+
+def fine_tuning_races(figures: dict) -> Iterator[tuple[str, str, float, float, float]]:
+    """Each job, its peer, the milliseconds of both over all timed updates, and the goal."""
+    for job, race in figures.items():
+        total = {name: sum(each["ms"]) for name, each in race.items()}
+        peers = [name for name in total if not name.startswith("metaopt")]
+        best, is_sft = min(peers, key=total.__getitem__), job.startswith("sft")
+        goal = {"chats": 0.45, "answers": 0.45, "dense": 1.02}.get(job, 0.9 if is_sft else 0.5)
+        for peer, limit in [("TRL, defaults", 0.4)] * is_sft + [(best, goal)]:
+            yield job, peer, total["metaopt"], total[peer], limit
+
+
+def goals_of_less_work(results: dict) -> Iterator[Goal]:
+    with contextlib.suppress(KeyError):
+        figures = results["fine_tuning"]
+        for job, peer, own, theirs, limit in fine_tuning_races(figures):
+            yield tables.JOBS[job], peer, [own], [theirs], limit
+        worst = max(race["metaopt"].get("operations", 0) for race in figures.values())
+        yield (
+            "Operations of the trainers' linear layers, at their worst",
+            "needed",
+            [worst],
+            [1],
+            1.1,
+        )
+    with contextlib.suppress(KeyError):
+        figures = results["within_memory"]
+        for name, (own, theirs) in figures["windows"].items():
+            what = "Stage 3, 8 micro-batches at 1 Gbit/s"
+            yield what, f"FSDP2 that {name}", own["ms"], theirs["ms"], 0.25
+        yield "Peak of a head and its loss", "whole logits", *([p] for p in figures["head"]), 0.2
+        yield (
+            "Peak over batches that vary tenfold",
+            "`memory_gb`",
+            [max(figures["growing"])],
+            [1],
+            1.0,
+        )
+        what = "Fullest of 64 ranks under `batch_sampler`"
+        yield what, "the mean or the costliest item", figures["fullest"][:1], [1], 1.05
 
 
 def goals_of_replicas(results: dict) -> Iterator[Goal]:

@@ -96,10 +96,10 @@ _KINDS = {
 }
 
 
-def shares_of(profile: Any, ms: float) -> dict[str, float]:
+def shares_of(events: Any, ms: float) -> dict[str, float]:
     """Where this rank's time went. What is left is Python, and waiting for the other ranks."""
     shares = dict.fromkeys(_KINDS, 0.0)
-    for event in profile.key_averages():
+    for event in events:
         if kind := next((k for k, names in _KINDS.items() if re.search(names, event.key)), None):
             shares[kind] += event.self_cpu_time_total / 1000 / ms
     shares["waiting"] = 1 - sum(shares.values())

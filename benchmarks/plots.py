@@ -4,6 +4,7 @@ import statistics
 from pathlib import Path
 
 from matplotlib.figure import Figure
+from tables import JOBS
 
 OURS, OURS_OVER_TCP, PEER = "#1f6fb2", "#9cc3e4", "#a6a6a6"
 
@@ -28,6 +29,24 @@ def steps(figures: dict, path: Path) -> None:
     _finish(figure, f"{figures['model']} parameters, 2 ranks on one machine", path)
 
 
+def fine_tuning(figures: dict, path: Path) -> None:
+    figure = Figure(figsize=(8, 5), layout="constrained")
+    axes, place, labels = figure.subplots(), 0.0, {}
+    for job, race in figures.items():
+        shown = {name: each for name, each in race.items() if "batch_sampler" not in name}
+        for name, each in shown.items() if job != "dense" else ():
+            is_ours, seconds = name == "metaopt", statistics.mean(each["ms"]) / 1000
+            place += 1.7 if is_ours else 1.0
+            labels[place] = JOBS[job].replace("`", "") * is_ours
+            label = "metaopt, auto=True" if is_ours and len(labels) == 1 else None
+            axes.barh(place, seconds, color=OURS if is_ours else PEER, label=label)
+            axes.text(seconds, place, f" {name}: {seconds:.1f}", va="center", fontsize=8)
+    axes.set_yticks([p for p in labels if labels[p]], [text for text in labels.values() if text])
+    axes.invert_yaxis()
+    axes.set(xlabel="Seconds for an update", xlim=(0, 1.3 * axes.get_xlim()[1]))
+    _finish(figure, "Fine-tuning SmolLM2-135M on two CPU ranks", path, "lower right")
+
+
 def convergence(figures: dict, path: Path) -> None:
     figure = Figure(figsize=(8, 4), layout="constrained")
     axes = figure.subplots()
@@ -39,9 +58,9 @@ def convergence(figures: dict, path: Path) -> None:
     _finish(figure, "Two hosts at 100 Mbit/s, first seed", path)
 
 
-def _finish(figure: Figure, title: str, path: Path) -> None:
+def _finish(figure: Figure, title: str, path: Path, legend: str = "upper right") -> None:
     (axes,) = figure.axes
     axes.set_title(title)
     axes.spines[["top", "right"]].set_visible(False)
-    axes.legend(frameon=False, loc="upper right")
+    axes.legend(frameon=False, loc=legend)
     figure.savefig(path, dpi=100, metadata={"Software": None})

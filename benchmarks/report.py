@@ -13,7 +13,7 @@ from pathlib import Path
 from statistics import median
 
 import tables
-from goals import LARGE_PARTS, OURS, goals_table, races_with_ddp
+from goals import LARGE_PARTS, OURS, fine_tuning_races, goals_table, races_with_ddp
 
 ROOT = Path(__file__).resolve().parents[1]
 RESULTS = ROOT / "benchmarks/results.json"
@@ -59,6 +59,15 @@ def headline(results: dict) -> str:
     ).format(*shared, *over_tcp, results["machines"]["peers"])
 
 
+def less_work(results: dict) -> str:
+    rows = [
+        [tables.JOBS[job], peer, f"{own / theirs:.2f}"]
+        for job, peer, own, theirs, _ in fine_tuning_races(results["fine_tuning"])
+        if job != "dense"
+    ]
+    return tables.table(["With `auto=True`", "Against", "Our share of its time"], rows, 2)
+
+
 def machines(results: dict) -> str:
     parts = collections.defaultdict(list)
     for part, machine in results["machines"].items():
@@ -70,6 +79,8 @@ def machines(results: dict) -> str:
 SECTIONS: dict[str, Callable[[dict], str]] = {
     "machines": machines,
     "headline": headline,
+    "less_work": less_work,
+    "profiles": lambda results: tables.profiles(results["fine_tuning"]),
     "goals": goals_table,
     "links": lambda results: tables.links(races_with_ddp(results)),
     "release": lambda results: tables.revisions(results["release"]),
@@ -98,7 +109,8 @@ def write(results: dict) -> None:
 
     for page in PAGES:
         page.write_text(filled(page.read_text(encoding="utf-8"), results), encoding="utf-8")
-    for name, plot in [("peers", plots.steps), ("convergence", plots.convergence)]:
+    drawn = {"peers": plots.steps, "convergence": plots.convergence}
+    for name, plot in (drawn | {"fine_tuning": plots.fine_tuning}).items():
         if name in results:
             plot(results[name], ROOT / f"docs/{plot.__name__}.png")
 

@@ -41,6 +41,9 @@ class Part:
 
 
 PARTS = {
+    "fine_tuning": Part("fine_tuning.py"),
+    "within_memory": Part("within_memory.py", apart=True, rate="1gbit"),
+    "survey": Part("survey.py"),
     "peers": Part("step_time.py --rounds 80 --seconds 660"),
     "tensor": Part("step_time.py --race tensor --rounds 40 --seconds 30"),
     "tensor_sharded": Part("step_time.py --race tensor --rounds 30 --seconds 50", ranks=4),

@@ -343,3 +343,34 @@ def profiles(figures: dict) -> str:
     }
     rows = [[*names, *(f"{share:.0%}" for share in each.values())] for names, each in found.items()]
     return table(["Job", "Contender", *map(str.capitalize, next(iter(found.values())))], rows, 2)
+
+
+def survey(figures: list[dict]) -> str:
+    """Each cell has the ratio on the small model, and then on the large one."""
+    by_name: dict[tuple[str, str], list[dict]] = {}
+    for each in figures:
+        by_name.setdefault((each["name"], each["peer"]), []).append(each)
+    interfaces = list(figures[0]["ours"])
+
+    def cell(races: list[dict], interface: str) -> str:
+        ratios = (r["ours"][interface] / r["theirs"] for r in races if interface in r["ours"])
+        return ", ".join(f"{ratio:.2f}" for ratio in ratios)
+
+    rows = [
+        [*names, *(cell(races, each) for each in interfaces)] for names, races in by_name.items()
+    ]
+    return table(["Ours", "Peer", *interfaces], rows, 2)
+
+
+def within_memory(figures: dict) -> str:
+    header = ["FSDP2, when it", "Its ms", "Our ms", "Ratio", "Its peak, MB", "Our peak, MB"]
+    rows = [
+        [
+            name,
+            *(number(median(each["ms"])) for each in (theirs, ours)),
+            f"{ratio(ours['ms'], theirs['ms']):.2f}",
+            *(number(each["peak"] / 1e6) for each in (theirs, ours)),
+        ]
+        for name, (ours, theirs) in figures["windows"].items()
+    ]
+    return table(header, rows)

@@ -108,7 +108,7 @@ EXPORTED = {*metaopt.__all__, *plugin.__all__}
 
 MEMBERS = {
     "Cluster": "rank world_size local_rank local_world_size device launcher is_main "
-    "data_rank data_size replaying print barrier mean gather sampler iterate",
+    "data_rank data_size replaying print barrier mean gather sampler batch_sampler iterate",
     "ComposedOptimizer": "param_groups state ...",
     "MetaOptimizer": "inner config context job ...",
     "Plan": "applied disabled lowered chosen suggested initialised unused fallbacks strategy",
@@ -124,6 +124,7 @@ MEMBERS = {
     "HalfWeights": "dtype keep_fp32 masters spared_modules parameters",
     "Param": "name tensor optimizer shape numel group trainable",
     "Piece": "",
+    "Rows": "select",
     "Shard": "name shape param group weight gradient state piece",
     "SplitAxis": "name group rank size",
     "SplitTensor": "local full_tensor whole_along",

@@ -1,5 +1,6 @@
 """`make gpu-check` itself, as far as it can be run with no GPU."""
 
+import json
 import re
 import sys
 
@@ -51,3 +52,20 @@ def test_its_benchmark_runs_every_contender():
     arguments = ["benchmarks/one_gpu.py", "--model", "tiny", "--rounds", 1]
     table = output_of(sys.executable, *arguments, PYTHONPATH=str(ROOT))
     assert len(re.findall(r"(?m)^\| (DDP|FSDP2|metaopt)[^|]*\| [\d.]+ ", table)) == 6
+
+
+@pytest.mark.slow
+def test_its_fine_tuning_jobs_reach_their_peers_weights_with_the_operations_that_are_needed(
+    tmp_path,
+):
+    pytest.importorskip("trl")
+    arguments = ["--model", "tiny", "--updates", 1, "--jobs", "answers", "sft", "grpo"]
+    path = tmp_path / "figures.json"
+    script = "benchmarks/fine_tuning.py"
+    output_of(sys.executable, script, *arguments, "--json", path, PYTHONPATH=str(ROOT))
+    figures = json.loads(path.read_bytes())
+    assert all(each["apart"] < 0.1 for race in figures.values() for each in race.values())
+    for job in ("sft", "grpo"):
+        assert (
+            figures[job]["metaopt"]["operations"] < 1.1 < figures[job]["TRL, tuned"]["operations"]
+        )

@@ -244,7 +244,7 @@ class Samplers:
         sampler._rank, sampler._world_size = self.share
         sampler._micro_batches = self._micro_batches
         sampler._on_pass = self.end_repeat
-        self._made = [weakref.ref(each) for each in [*self.live(), sampler]]
+        self._made = [*map(weakref.ref, self.live()), weakref.ref(sampler)]
         return sampler
 
     def split_over(self, data_rank: int, data_size: int, micro_batches: int = 1) -> None:

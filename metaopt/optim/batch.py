@@ -56,15 +56,20 @@ class EntryBatch:
 
     def moments(self, key: str, initial: float = 0.0) -> list[torch.Tensor]:
         """State with a value for each element, to edit in place. A mean square ends in `_sq`."""
+        states, weights = self.states, self._wide
+        kept = [state.get(key) for state in states]
+        if self.group.get("state_dtype") is None and all(map(_is_like, weights, kept)):
+            return list(map(real, kept))  # type: ignore[arg-type]
+        is_narrow = self.group.get("state_dtype") in ("bfloat16", "float16")
+        # Memory that is used again stays in a CPU's cache, where fresh memory must be paged in.
+        spares = self.scratch() if is_narrow and not weights[0].is_complex() else None
         moments = self._moments[key] = []
-        for weight, entry in zip(self._wide, self._entries, strict=True):
-            if f"{key}_scale" in entry.state:
-                decoded = eight_bit.decode(entry.state[key], entry.state[f"{key}_scale"])
-                moments.append(_like(weight, decoded))
-            elif key in entry.state:
-                moments.append(_like(weight, entry.state[key]))
-            elif f"{key}_root" in entry.state:
-                moments.append(_like(weight, entry.state[f"{key}_root"]).square_())
+        for index, (weight, state) in enumerate(zip(weights, states, strict=True)):
+            if f"{key}_scale" in state:
+                moments.append(_like(weight, eight_bit.decode(state[key], state[f"{key}_scale"])))
+            elif (stored := state.get(key, state.get(f"{key}_root"))) is not None:
+                wide = _like(weight, stored) if spares is None else spares[index].copy_(stored)
+                moments.append(wide if key in state else wide.square_())
             else:
                 moments.append(torch.empty_like(weight))
                 real(moments[-1]).fill_(initial)
@@ -82,8 +87,6 @@ class EntryBatch:
         return [entry.state for entry in self._entries]
 
     def finish(self) -> None:
-        for buffer in self._borrowed:
-            self._spare.give_back(buffer)
         for weight, entry in zip(self._wide, self._entries, strict=True):
             if weight is not entry.weight:
                 entry.weight.copy_(weight)
@@ -92,10 +95,12 @@ class EntryBatch:
         for key, moments in self._moments.items():
             forms = {key, f"{key}_root", f"{key}_scale"}
             for moment, state in zip(moments, self.states, strict=True):
-                kept = _narrowed(key, moment, dtype, self.step)
+                kept = _narrowed(key, moment, dtype, self.step, state)
                 for form in forms - kept.keys():
                     state.pop(form, None)
                 state.update(kept)
+        for buffer in self._borrowed:
+            self._spare.give_back(buffer)
 
 
 def batches(entries: Sequence[Entry], singly: bool = False) -> Iterator[EntryBatch]:
@@ -132,34 +137,40 @@ def _wide(weight: torch.Tensor) -> torch.Tensor:
     return weight if weight.is_contiguous() or is_dense(weight) else weight.contiguous()
 
 
+def _is_like(weight: torch.Tensor, tensor: torch.Tensor | None) -> bool:
+    return (
+        tensor is not None and tensor.dtype == weight.dtype and tensor.stride() == weight.stride()
+    )
+
+
 def _like(weight: torch.Tensor, tensor: torch.Tensor) -> torch.Tensor:
-    if tensor.dtype == weight.dtype and tensor.stride() == weight.stride():
-        return tensor
-    return torch.empty_like(weight).copy_(tensor)
+    return tensor if _is_like(weight, tensor) else torch.empty_like(weight).copy_(tensor)
 
 
 def _narrowed(
-    key: str, moment: torch.Tensor, dtype: torch.dtype | None, step: int
+    key: str, moment: torch.Tensor, dtype: torch.dtype | None, step: int, state: dict[str, Any]
 ) -> dict[str, torch.Tensor]:
-    """The entries of the state that hold a moment."""
+    """The entries of the state that hold a moment, which this may overwrite."""
     is_square = key.endswith("_sq")
     if dtype is torch.int8:
         codes, scales = eight_bit.encode(moment, is_square, step * _GOLDEN_RATIO % 1)
         return {key: codes, f"{key}_scale": scales}
+    if dtype is None or dtype.itemsize >= 4:
+        return {key: moment.to(dtype or moment.dtype)}
     if dtype is torch.float16 and is_square:  # The square of 2e-4 is 0 there, but its root is not.
-        return {f"{key}_root": _dithered(moment.sqrt(), dtype, step)}
-    return {key: _dithered(moment, dtype, step) if dtype else moment}
+        key, moment = f"{key}_root", moment.sqrt_()
+    rounded, earlier = _dither(moment.float(), dtype, step), state.get(key)
+    is_reused = earlier is not None and (earlier.dtype, earlier.shape) == (dtype, moment.shape)
+    return {key: state[key].copy_(rounded) if is_reused else rounded.to(dtype)}
 
 
-def _dithered(value: torch.Tensor, dtype: torch.dtype, step: int) -> torch.Tensor:
-    """`value` in `dtype`, rounded so that there is no bias over the steps.
+def _dither(value: torch.Tensor, dtype: torch.dtype, step: int) -> torch.Tensor:
+    """Round `value` in place to what `dtype` can hold, with no bias over the steps.
 
     To the nearest bfloat16, 0.999·v is v, and an average would never decay. The threshold here
     sweeps evenly from step to step. It depends on nothing else, so slices round as whole tensors
     do, and a resumed run as an unbroken one.
     """
-    if dtype.itemsize >= 4:
-        return value.to(dtype)
     unit = 1 << (16 if dtype is torch.bfloat16 else 13)  # In float32's last places.
-    bits = value.float().view(torch.int32) + int(step * _GOLDEN_RATIO % 1 * unit)
-    return bits.bitwise_and_(-unit).view(torch.float32).to(dtype)
+    value.view(torch.int32).add_(int(step * _GOLDEN_RATIO % 1 * unit)).bitwise_and_(-unit)
+    return value

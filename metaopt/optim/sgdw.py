@@ -2,8 +2,11 @@
 
 from __future__ import annotations
 
+import torch
 from torch.optim.optimizer import ParamsT
+from torch.optim.sgd import sgd
 
+from metaopt import torch_private
 from metaopt.optim.base import BatchedOptimizer, StateDtype
 from metaopt.optim.batch import EntryBatch
 
@@ -39,9 +42,20 @@ class SGDW(BatchedOptimizer):
     def _update(self, batch: EntryBatch) -> None:
         group = batch.group
         lr, momentum = float(group["lr"]), group["momentum"]
-        buffers = batch.moments("momentum_buffer") if momentum else batch.gradients
-        for w, g, b in zip(batch.weights, batch.gradients, buffers, strict=True):
-            if momentum:
-                b.mul_(momentum).add_(g)
-            direction = g.add(b, alpha=momentum) if group["nesterov"] else b
-            w.mul_(1 - lr * group["weight_decay"]).sub_(direction, alpha=lr)
+        if decay := group["weight_decay"]:
+            torch_private.scale_all(batch.weights, 1 - lr * decay)
+        buffers = batch.moments("momentum_buffer") if momentum else []
+        sgd(
+            batch.weights,
+            batch.gradients,
+            buffers or [None] * len(batch.weights),  # type: ignore[arg-type]
+            foreach=False,
+            fused=True,
+            weight_decay=0.0,
+            momentum=momentum,
+            lr=lr,
+            dampening=0.0,
+            nesterov=group["nesterov"],
+            maximize=False,
+        )
+        torch.autograd.graph.increment_version(batch.weights)

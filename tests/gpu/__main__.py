@@ -36,9 +36,10 @@ def parts_for(gpus):
     tests = ["tests/gpu", "tests/optim/test_optimizers.py::test_a_gpu_gives_what_a_cpu_does"]
     pytest = ["-m", "pytest", *tests, "-q", "-rfEsP", "-p", "no:cacheprovider"]
     return [
-        Part("Tests", pytest, ["pytest", "hypothesis", "cloudpickle"], 330 * gpus),
-        Part("Llama 1B", ["benchmarks/one_gpu.py", "--model", "1b"], ["transformers"], 70),
-        Part("Llama 8B", ["benchmarks/one_gpu.py", "--model", "8b"], ["transformers"], 110),
+        Part("Tests", pytest, ["pytest", "hypothesis", "cloudpickle"], 260 * gpus),
+        Part("Llama 1B", ["benchmarks/one_gpu.py", "--model", "1b"], ["transformers"], 55),
+        Part("Llama 8B", ["benchmarks/one_gpu.py", "--model", "8b"], ["transformers"], 85),
+        Part("Fine-tuning", ["benchmarks/fine_tuning.py", "--model", "1b"], ["transformers"], 110),
     ]
 
 

@@ -95,7 +95,8 @@ class Recompute(ModelTier):
 
     def setup(self) -> None:
         torch_private.prefer_oldest_graph()
-        blocks, share = find_blocks(self.model, self.config.checkpoints), self.config.share
+        blocks = find_blocks(self.model, self.config_in(self.context).checkpoints)
+        share = self.config.share
         self._budget = None
         if share is None:
             self._budget = Budget(blocks, self.context, self.job)

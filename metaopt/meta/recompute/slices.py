@@ -47,8 +47,8 @@ class Slicer:
         parts = stream.split([stop - start for start, stop in itertools.pairwise(bounds)])
         outputs = []
         for part, (start, stop) in zip(parts, itertools.pairwise(bounds), strict=True):
-            own = _with_stream(rows.select(slice(start, stop))[:2], part)
-            outputs.append(run(*own, range(start, stop)))
+            args, kwargs = _with_stream(rows.select(slice(start, stop))[:2], part)
+            outputs.append(run(args, kwargs, range(start, stop)))
         joined = map(torch.cat, zip(*map(tensors_in, outputs), strict=True))
         return map_tensors(lambda _: next(joined), outputs[0])
 

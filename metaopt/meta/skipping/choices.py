@@ -19,7 +19,7 @@ class Choices(TorchFunctionMode):
     """Routers with a capacity make them, and sparse attention, and a scale for a whole tensor."""
 
     def __init__(self, rows: int, columns: int) -> None:
-        super().__init__()  # type: ignore[no-untyped-call]
+        super().__init__()
         self.were_made = False
         self._columns, self._count, self._is_paused = columns, rows * columns, False
 

@@ -61,7 +61,8 @@ class Findings:
         gaps, seen = self._gaps, self._seen
         self._gaps, self._seen = collections.defaultdict(list), {}
         largest = [torch.stack(each).nan_to_num(-1, -1).max() for each in gaps.values()]
-        for (form, layer), gap in zip(gaps, gaps and torch.stack(largest).tolist(), strict=True):
+        read: list[float] = torch.stack(largest).tolist() if gaps else []
+        for (form, layer), gap in zip(gaps, read, strict=True):
             if gap >= 0:
                 _merge(seen, {form: {layer: Verdict.FAILS if gap else Verdict.SKIPS}})
         return seen

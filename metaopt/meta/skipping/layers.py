@@ -262,8 +262,9 @@ def keep_with_graph(running: Pass, output: Any) -> None:
     for tensor in tensors_in(output):
         while isinstance(tensor, SplitTensor):
             tensor = tensor.local
-        if type(tensor) is torch.Tensor and tensor.grad_fn is not None:
-            tensor.grad_fn.metadata["metaopt pass"] = running
+        node: Any = tensor.grad_fn if type(tensor) is torch.Tensor else None
+        if node is not None:
+            node.metadata["metaopt pass"] = running
 
 
 def _can_skip(module: nn.Module) -> bool:

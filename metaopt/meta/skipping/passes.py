@@ -107,7 +107,7 @@ class Pass:
             gap = _by_position(gradient).index_select(0, where).abs().amax()
             note(torch.where(gradient.any(), gap, torch.nan) if needs_some else gap)
 
-        local.register_hook(hook)  # type: ignore[no-untyped-call]
+        local.register_hook(hook)
 
     def gap_between_twins(self, x: Any, area: Area) -> torch.Tensor | None:
         """Above 0 if `x` differs by more than rounding at positions that should be the same."""

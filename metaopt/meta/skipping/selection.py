@@ -113,7 +113,7 @@ class Selection:
         ]
         heads = parts[0].shape[1:]
         compact = torch.cat(parts).flatten(1).index_select(0, places)
-        return self.expand(compact, self.shape).unflatten(-1, heads)  # type: ignore[no-any-return, no-untyped-call]
+        return self.expand(compact, self.shape).unflatten(-1, heads)  # type: ignore[no-any-return]
 
 
 def first_with_number(numbers: Numbers) -> Numbers:

@@ -27,7 +27,7 @@ class Lazy(Followed, torch_private.HollowTensor):
     """By the operation's name. Each gets the operation and its arguments, and may decline."""
     has_graph: bool
     """Whether the values will need a gradient."""
-    _values: torch.Tensor | None = None
+    _whole: torch.Tensor | None = None
 
     def __init__(self, *_: Any, **__: Any) -> None:
         pass
@@ -42,17 +42,17 @@ class Lazy(Followed, torch_private.HollowTensor):
 
     @property
     def is_computed(self) -> bool:
-        return self._values is not None
+        return self._whole is not None
 
     def compute(self) -> torch.Tensor:
         raise NotImplementedError
 
     def joined(self) -> torch.Tensor:
         """The values, as they would have been had they been computed at once."""
-        if self._values is None:
+        if self._whole is None:
             with torch.inference_mode(False), torch.set_grad_enabled(self.has_graph), _unhooked():
-                self._values = self.compute()
-        return self._values
+                self._whole = self.compute()
+        return self._whole
 
     resolved = joined
 
