@@ -2,13 +2,13 @@
 
 from metaopt.model.families.plain import closes_pair
 from metaopt.model.families.transformers import (
-    AFTER_THE_BLOCKS,
     attends_causally,
     attends_to_other_positions,
     attention_kernel,
     checkpoints_itself,
     input_names,
     is_cache,
+    is_only_for_head,
     is_transposed,
     longest_sequence,
     takes_routed_tokens,
@@ -20,7 +20,6 @@ from metaopt.model.families.transformers_loss import uses_stock_loss
 from metaopt.model.families.trl import scoring_only_labels
 
 __all__ = [
-    "AFTER_THE_BLOCKS",
     "attending_with",
     "attends_causally",
     "attends_to_other_positions",
@@ -31,6 +30,7 @@ __all__ = [
     "generate_without_cache",
     "input_names",
     "is_cache",
+    "is_only_for_head",
     "is_transposed",
     "longest_sequence",
     "scoring_only_labels",

@@ -79,6 +79,19 @@ def test_a_captured_tensor_can_be_written_outside_a_transform():
     assert captured == 1
 
 
+def test_a_transform_and_a_trace_are_noticed():
+    def function(x):
+        seen.append(private.is_transforming())
+        return x.sum()
+
+    seen, x = [], torch.ones(2)
+    for run in (function, torch.func.grad(function), torch.vmap(function)):
+        run(x)
+    with torch._subclasses.FakeTensorMode(allow_non_fake_inputs=True):
+        function(x)
+    assert seen == [False, True, True, True]
+
+
 def test_the_schema_says_which_tensors_an_operator_writes():
     a, b = torch.ones(1), torch.ones(1)
     calls = [
@@ -144,6 +157,25 @@ def test_autograd_numbers_its_nodes_in_the_order_in_which_it_makes_them():
     assert positions == [start, start + 1, start + 2]
 
 
+def test_backward_says_which_node_it_is_running():
+    seen, y = [], torch.ones((), requires_grad=True).exp()
+    y.grad_fn.register_prehook(lambda _: seen.append(private.position_in_backward()))
+    y.sin().backward()
+    assert (seen, private.position_in_backward()) == ([private.graph_position(y)], None)
+
+
+def test_both_runs_of_a_checkpoint_are_noticed():
+    def function(x):
+        seen.append(private.is_in_checkpoint())
+        return x.sin()
+
+    seen, x = [], torch.ones((), requires_grad=True)
+    with torch.autograd.graph.save_on_cpu():
+        function(x)
+    checkpoint(function, x, use_reentrant=False).backward()
+    assert seen == [False, True, True]
+
+
 def test_a_node_says_which_custom_function_has_made_it():
     second = Penalty.apply(first := torch.ones(2, requires_grad=True).exp())
     assert private.function_and_position(first.grad_fn) == (None, private.graph_position(first))
@@ -159,11 +191,13 @@ def test_new_hooks_on_tensors_can_be_noted():
     assert (len(noted), x.grad.tolist()) == (1, [0.5, 0.5])
 
 
-def test_the_forward_hooks_of_a_module_can_be_counted():
+def test_the_hooks_of_a_module_can_be_counted():
     (module := nn.Tanh()).register_forward_pre_hook(print)
     with module.register_forward_hook(print):
         assert private.count_forward_hooks(module) == 2
-    assert private.count_forward_hooks(module) == 1
+    module.register_full_backward_hook(print)
+    module.register_full_backward_pre_hook(print)
+    assert (private.count_forward_hooks(module), private.count_hooks(module)) == (1, 3)
 
 
 def test_a_checkpoint_can_keep_inputs_of_one_class_from_the_hooks(on_ranks):
@@ -514,6 +548,14 @@ def test_of_two_graphs_that_fit_the_older_one_runs(graphs):
     for length in (2, 3, 2):  # The second graph takes any length.
         function(torch.ones(length))
     assert ran == [0, 1, 0]
+
+
+def test_the_first_graph_can_be_made_for_any_size(graphs):
+    function = torch.compile(lambda x: x.sin(), backend=graphs)
+    private.expect_other_sizes(first := torch.ones(2), 0)
+    function(first)
+    function(torch.ones(3))
+    assert len(graphs) == 1
 
 
 def test_the_limit_on_graphs_holds_only_during_the_call(graphs):

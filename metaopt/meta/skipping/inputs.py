@@ -85,7 +85,7 @@ def _keys(model: nn.Module, inputs: Mapping[str, Any], ids: torch.Tensor) -> lis
     """Integers in the shape of `ids`, in which two rows must agree. Empty if that is not known."""
     keys, others = [], dict[str, Any]()
     for name, value in inputs.items():
-        if name in _LABELS or name in families.AFTER_THE_BLOCKS:
+        if name in _LABELS or families.is_only_for_head(name):
             continue
         is_whole = type(value) is torch.Tensor and not value.is_floating_point()
         if is_whole and value.ndim in (2, 3) and value.shape[-2:] == ids.shape:

@@ -14,8 +14,10 @@ from torch import nn
 
 from metaopt.model.families.peft import base_model
 
-AFTER_THE_BLOCKS = {"logits_to_keep", "support_ids", "score_ids"}
-"""Inputs, beside the labels, that only the head reads."""
+
+def is_only_for_head(name: str) -> bool:
+    """Whether the input of that name is one, beside the labels, that no block reads."""
+    return name in ("logits_to_keep", "support_ids", "score_ids")
 
 
 def input_names(model: nn.Module) -> list[str]:
