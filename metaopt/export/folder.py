@@ -142,7 +142,9 @@ class StagedFolder:
     def _clean_up(self) -> None:
         with self._in_use, contextlib.suppress(OSError):  # Then the links still need the files.
             _replace_links(self._work)
-            shutil.rmtree(self._work, ignore_errors=True)
+            # The lock goes last. Without it, another export would take these for a dead one's.
+            for folder in (self._work / "old", self.staging, self._work):
+                shutil.rmtree(folder, ignore_errors=True)
 
 
 def _replace_links(work: Path) -> None:

@@ -159,3 +159,17 @@ def test_separate_jobs_that_export_to_one_folder_all_succeed(cluster, tmp_path):
     assert [os.waitpid(pid, 0)[1] for pid in pids] == [0, 0, 0]
     assert values(read(tmp_path)) in [values(model.state_dict()) for model in candidates]
     assert not list(tmp_path.glob(".*"))
+
+
+@pytest.mark.ranks(1)
+def test_an_export_holds_its_lock_until_its_files_are_gone(cluster, tmp_path):
+    def unlink(path, **options):
+        if path == ".metaopt-export.lock":
+            left.append([p.name for p in tmp_path.glob(".metaopt-export-*/*") if p.is_dir()])
+        original(path, **options)
+
+    left, original = [], os.unlink
+    with mock.patch("os.unlink", unlink):
+        for seed in range(5):
+            metaopt.save_pretrained(network(seed), tmp_path)
+    assert left == [[]] * 5
