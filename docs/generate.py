@@ -117,6 +117,7 @@ MEMBERS = {
     "Context": "strategy model optimizer_class optimizer_classes groups parameter_shapes members "
     "needs needed_by skips_nonfinite scatters_gradients micro_batches has_blocks device_type "
     "has_bfloat16 fast_half_dtypes hosts data_hosts world_size replica_size axis_size reducer "
+    "model_bytes trainable_bytes memory "
     "is_tight unknown_module why_one_rank more_ranks data_ranks passes elastic_replicas is_elastic",
     "Footprint": "elements state optimizer_state precise_share compress",
     "Group": "rank size device all_reduce broadcast gather_objects largest gather_rows start_send "
@@ -124,10 +125,10 @@ MEMBERS = {
     "HalfWeights": "dtype keep_fp32 masters spared_modules parameters",
     "Param": "name tensor optimizer shape numel group trainable",
     "Piece": "",
-    "Rows": "select",
+    "Rows": "count obstacle select",
     "Shard": "name shape param group weight gradient state piece",
     "SplitAxis": "name group rank size",
-    "SplitTensor": "local full_tensor whole_along",
+    "SplitTensor": "local resolved full_tensor whole_along",
     "WrappedForward": "module slot toggle without",
 }
 """The public members of a class. `...`, the default, is all its own that have a docstring."""

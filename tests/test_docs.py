@@ -39,7 +39,8 @@ def test_the_reference_lists_every_member_that_the_built_ins_use():
     assert "collectives" in used & listed
     unlisted = {name for name in (used & existing) - listed if not name.startswith("_")}
     # They use these names only on objects of Python's, of torch's or of their own.
-    assert unlisted <= {"axis", "buffers", "index", "ndim", "part", "parts", "stored", "values"}
+    others = "axis buffers forget index ndim part parts running share stored values"
+    assert unlisted <= set(others.split())
 
 
 def anchors_in(page):

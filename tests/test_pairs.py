@@ -112,9 +112,10 @@ REFUSED = [forms for forms in SETS if forms not in ACCEPTED]
 
 
 def test_every_registered_meta_optimizer_takes_part():
-    """The others need models of their own, and meet the rest in tests/axes and tests/meta."""
+    """The others need models of their own, and meet the rest in folders of their own."""
     axes = {"tensor_parallel", "pipeline", "context_parallel", "expert_parallel"}
-    assert {*FORMS, *axes, "sync_batch_norm", "float8", "compile", "elastic"} == set(TIER)
+    others = {"sync_batch_norm", "float8", "compile", "elastic"}
+    assert {*FORMS, *axes, *others, "fused_loss", "remove_padding", "shared_prefix"} == set(TIER)
 
 
 BESIDE_A_TENSOR_AXIS = [

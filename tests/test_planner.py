@@ -178,7 +178,7 @@ def automatic(memory_per_parameter, hosts="aabb", fast=(), **fields):
 
 
 @pytest.mark.parametrize(
-    ("memory", "hosts", "number", "degree", "recompute"),
+    ("memory", "hosts", "number", "degree", "is_tight"),
     [
         (100, "aabb", 1, None, False),
         (19, "aabb", 2, None, True),
@@ -188,19 +188,21 @@ def automatic(memory_per_parameter, hosts="aabb", fast=(), **fields):
         (1, "aabb", 3, None, True),
     ],
 )
-def test_auto_shards_as_far_as_memory_asks(memory, hosts, number, degree, recompute):
+def test_auto_shards_as_far_as_memory_asks(memory, hosts, number, degree, is_tight):
     plan = automatic(memory, hosts)
     configs = plan.strategy.sharding_configs
     assert (configs["stage"], configs["sharding_degree"]) == (number, degree)
-    assert set(plan.chosen) == {"sharding", *["recompute"] * recompute}
+    assert set(plan.chosen) == {"sharding", "recompute"}
+    assert plan.strategy.recompute_configs["share"] is None
+    assert ("less than half the memory" in plan.chosen["recompute"]) == is_tight
     axes = ["pipeline", "tensor_parallel"] * (number == 3)
     assert set(plan.suggested) == {"diloco", "fp16_allreduce", *axes}
     assert set(plan.suggested).isdisjoint(plan.applied)
 
 
 def test_auto_takes_amp_only_where_it_is_fast_and_overrules_nothing():
-    assert list(automatic(100, "a").chosen) == []
-    assert list(automatic(100, "a", fast=[torch.bfloat16]).chosen) == ["amp"]
+    assert list(automatic(100, "a").chosen) == ["recompute"]
+    assert set(automatic(100, "a", fast=[torch.bfloat16]).chosen) == {"amp", "recompute"}
     assert automatic(1, sharding=True).strategy.sharding_configs["stage"] == 1
     assert automatic(100, sharding_configs={"stage": 3}).strategy.sharding_configs["stage"] == 3
     assert "powersgd" in automatic(1, powersgd=True).applied

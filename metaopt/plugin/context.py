@@ -60,7 +60,9 @@ class Context:
     has_blocks: bool = False
     """Whether the model repeats a layer."""
     model_bytes: int = 0
+    """Of all the parameters, before any is split."""
     trainable_bytes: int = 0
+    """Of those that are trained."""
     fast_half_dtypes: frozenset[torch.dtype] = frozenset()
     """Those in which the device multiplies matrices faster than in float32."""
     memory: int = 0

@@ -30,7 +30,7 @@ class Logits(Lazy):
     _formula: Formula
     _source: Logits | None = None
     """The tensor that this one is a view of, so that an edit of either shows in both."""
-    _view: Formula
+    _view_of_source: Formula
 
     def __new__(
         cls,
@@ -69,7 +69,7 @@ class Logits(Lazy):
 
     def compute(self) -> torch.Tensor:
         if self._source is not None:
-            return self._view(self._source.joined())
+            return self._view_of_source(self._source.joined())
         hidden = self.projection.hidden.index_select(0, self.positions.flatten())
         values = whole_of(self._formula(self.projection.logits(hidden)))
         return values.unflatten(0, self.positions.shape).movedim(-1, self.class_dim)  # type: ignore[no-any-return]
@@ -93,7 +93,7 @@ class Logits(Lazy):
 
         base, has_graph = self.formula, self.has_graph and torch.is_grad_enabled()
         tensor = Logits(self.projection, positions, class_dim, lambda x: own(base(x)), has_graph)
-        tensor._source, tensor._view = self, view
+        tensor._source, tensor._view_of_source = self, view
         tensor._formula = own if has_graph else _detached(own)
         return tensor
 

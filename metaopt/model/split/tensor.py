@@ -161,6 +161,7 @@ class SplitTensor(_Hollow):
         return SplitTensor(self.local.whole_along(axis), self.parts, self.axis)
 
     def resolved(self) -> SplitTensor:
+        """Itself. A view of a split tensor has this method too, and gives what it stands for."""
         return self
 
     def joined(self) -> torch.Tensor:
