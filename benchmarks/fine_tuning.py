@@ -3,9 +3,9 @@
     launch/torchrun.sh 2 benchmarks/fine_tuning.py
     launch/torchrun.sh 2 benchmarks/fine_tuning.py --jobs sft
 
-All contenders get the same batches, in bfloat16 autocast, with fused AdamW, and send over TCP.
-The first update, in which `auto` makes its trial, is timed apart. The last one is not timed: it
-is profiled, and its operations are counted.
+All contenders get the same batches and fused AdamW, and send over TCP. They run in bfloat16
+autocast where the hardware has it. The first update, in which `auto` makes its trial, is timed
+apart. The last one is not timed: it is profiled, and its operations are counted.
 """
 
 import contextlib
@@ -142,7 +142,7 @@ def with_ddp(model: nn.Module) -> Callable[[dict], None]:
     optimizer = torch.optim.AdamW(model.parameters(), RATE, fused=True)
 
     def update(batch: dict) -> None:
-        with torch.autocast(cluster.device.type, torch.bfloat16):
+        with torch.autocast(cluster.device.type, torch.bfloat16, instruments.has_bfloat16()):
             loss, count = own_loss(wrapped, batch)
         torch.distributed.all_reduce(total := torch.tensor(count, device=cluster.device))
         (loss * count * cluster.world_size / total).backward()
@@ -154,7 +154,8 @@ def with_ddp(model: nn.Module) -> Callable[[dict], None]:
 
 
 def with_auto(model: nn.Module, **fields: object) -> Callable[[dict], None]:
-    strategy = metaopt.DistributedStrategy(auto=True, amp=True, gradient_clip=True, **fields)
+    fields |= {"amp": instruments.has_bfloat16(), "gradient_clip": True}
+    strategy = metaopt.DistributedStrategy(auto=True, **fields)
     inner = torch.optim.AdamW(model.parameters(), RATE, fused=True)
     model, optimizer = metaopt.compose(model, inner, strategy)
     return lambda batch: optimizer.minimize(*own_loss(model, batch))
@@ -218,8 +219,9 @@ def trainer_job(
     transformers.logging.set_verbosity_error()
     with tempfile.TemporaryDirectory() as folder, scoring_only_labels():
         arguments = {"per_device_train_batch_size": rows, "max_steps": watch.updates}
-        arguments |= {"use_cpu": cluster.device.type == "cpu", "bf16": True, "learning_rate": RATE}
-        arguments |= {"save_strategy": "no", "report_to": "none", "disable_tqdm": True}
+        arguments |= {"use_cpu": cluster.device.type == "cpu", "bf16": instruments.has_bfloat16()}
+        arguments |= {"learning_rate": RATE, "save_strategy": "no"}
+        arguments |= {"report_to": "none", "disable_tqdm": True}
         trainer = cls(
             docstrings.model_named(name),
             args=config(folder, **arguments, **more),

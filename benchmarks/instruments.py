@@ -18,6 +18,7 @@ import torch
 from torch.profiler import ProfilerActivity
 
 import metaopt
+from metaopt.plugin.hardware import fast_half_dtypes
 
 WARM_UP = 3
 _M_MMAP_THRESHOLD = -3
@@ -44,6 +45,11 @@ def shared_folder() -> Iterator[Path]:
         torch.distributed.broadcast_object_list(names)
         yield Path(names[0])
         settle()
+
+
+def has_bfloat16() -> bool:
+    """Where bfloat16 is only emulated, a job in it would take hours."""
+    return torch.bfloat16 in fast_half_dtypes(metaopt.init().device)
 
 
 def settle() -> None:

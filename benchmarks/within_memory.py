@@ -51,16 +51,18 @@ def head_peaks() -> list[int]:
 def ours(memory: float, **fields: object) -> Step:
     """It takes the whole window as one batch, and slices it as memory needs."""
     model = workloads.llama()
-    strategy = metaopt.DistributedStrategy(auto=True, amp=True, memory_gb=memory / 1e9, **fields)
+    fields |= {"amp": instruments.has_bfloat16(), "memory_gb": memory / 1e9}
+    strategy = metaopt.DistributedStrategy(auto=True, **fields)
     with over_sockets():
         _, optimizer = metaopt.compose(model, contenders.adamw(model), strategy)
     return lambda ids: optimizer.train_batch({"input_ids": ids}, ids)
 
 
 def fsdp2(reshards: bool, syncs: bool) -> Step:
-    """Weights travel in bfloat16, and gradients in float32, as ours do."""
+    """Weights travel in bfloat16 where the hardware has it, and gradients in float32, as ours do."""
     model = workloads.llama()
-    policy = MixedPrecisionPolicy(torch.bfloat16, reduce_dtype=torch.float32)
+    dtype = torch.bfloat16 if instruments.has_bfloat16() else None
+    policy = MixedPrecisionPolicy(dtype, reduce_dtype=torch.float32)
     for module in (*model.model.layers, model):
         fully_shard(module, mp_policy=policy, reshard_after_forward=reshards)
     optimizer = contenders.adamw(model)
