@@ -9,7 +9,6 @@ apart. The last one is not timed: it is profiled, and its operations are counted
 """
 
 import contextlib
-import gc
 import importlib.util
 import os
 import sys
@@ -298,7 +297,7 @@ def race(job: str, args: object) -> dict[str, dict]:
             figures[name]["operations"] = round(float(both[:, 0].sum() / both[:, 1].sum()), 3)
         figures[name]["profile"] = watch.profile
         del model, moves, watch
-        gc.collect()
+        instruments.release_memory()
     return figures
 
 

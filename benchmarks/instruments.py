@@ -117,6 +117,12 @@ def return_freed_memory_at_once() -> None:
         ctypes.CDLL(None).mallopt(_M_MMAP_THRESHOLD, 1 << 16)
 
 
+def release_memory() -> None:
+    """Have what is no longer used go back to the system."""
+    gc.collect()
+    ctypes.CDLL(None).malloc_trim(0)
+
+
 def held_and_peak() -> tuple[float, float]:
     """Megabytes in use now, and the most since the last call.
 
@@ -128,8 +134,7 @@ def held_and_peak() -> tuple[float, float]:
         figures = torch.cuda.memory_allocated() / 1e6, torch.cuda.max_memory_allocated() / 1e6
         torch.cuda.reset_peak_memory_stats()
         return figures
-    gc.collect()
-    ctypes.CDLL(None).malloc_trim(0)
+    release_memory()
     text = Path("/proc/self/status").read_text() + Path("/proc/self/smaps_rollup").read_text()
     status = dict(re.findall(r"(\w+):\s+(\d+) kB", text))
     Path("/proc/self/clear_refs").write_text("5")  # Resets the peak.

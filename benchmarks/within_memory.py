@@ -59,7 +59,7 @@ def ours(memory: float, **fields: object) -> Step:
 
 
 def fsdp2(reshards: bool, syncs: bool) -> Step:
-    """Weights travel in bfloat16 where the hardware has it, and gradients in float32, as ours do."""
+    """Weights travel in bfloat16 where it is fast, and gradients in float32, as ours do."""
     model = workloads.llama()
     dtype = torch.bfloat16 if instruments.has_bfloat16() else None
     policy = MixedPrecisionPolicy(dtype, reduce_dtype=torch.float32)

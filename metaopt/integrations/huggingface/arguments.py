@@ -46,12 +46,17 @@ def refuse_unsupported(args: Any, world_size: int) -> None:
         )
 
 
+def has_loss_by_rows(trainer: Any) -> bool:
+    return trainer.compute_loss.__qualname__ in _LOSSES_BY_ROWS
+
+
 def require_loss_by_rows(trainer: Any) -> None:
     """A pipeline cuts a batch by rows, which would part the pairs of a preference loss."""
-    if (method := trainer.compute_loss.__qualname__) not in _LOSSES_BY_ROWS:
+    if not has_loss_by_rows(trainer):
         raise StrategyError(
-            f"pipeline cuts each batch by rows and runs the model once for each part, which "
-            f"{method} may not bear. Use compute_loss_func, or optimizer.train_batch."
+            "pipeline cuts each batch by rows and runs the model once for each part, which "
+            f"{trainer.compute_loss.__qualname__} may not bear. Use compute_loss_func, or "
+            "optimizer.train_batch."
         )
 
 

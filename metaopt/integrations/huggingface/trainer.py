@@ -23,6 +23,7 @@ from metaopt.integrations import settings
 from metaopt.integrations.huggingface import versions
 from metaopt.integrations.huggingface.arguments import (
     EVEN,
+    has_loss_by_rows,
     merged_strategy,
     refuse_unsupported,
     require_loss_by_rows,
@@ -36,6 +37,7 @@ from metaopt.integrations.huggingface.meta_device import (
 )
 from metaopt.integrations.huggingface.optimizer import Endings, WindowOptimizer
 from metaopt.integrations.huggingface.readers import follow_grid, grid_for, without_gathering
+from metaopt.integrations.huggingface.regrouping import may_regroup, regrouped
 from metaopt.integrations.huggingface.saving import SavingTrainer
 from metaopt.model.batch import Batch
 from metaopt.model.families.transformers_loss import count_labels, items_in_loss
@@ -81,6 +83,7 @@ class Trainer(SavingTrainer):
     def _take(self, strategy: DistributedStrategy | None, weights: Weights) -> None:
         self._strategy, self._weights = settings.own_copy(strategy), weights
         self._composed_model: nn.Module | None = None
+        self._regroups = False
 
     def count_items(self, inputs: Mapping[str, Any]) -> int:
         """How many items the loss of this micro-batch is a mean over. Override it for your own.
@@ -176,6 +179,7 @@ class Trainer(SavingTrainer):
                 compose(self.model, optimizer, strategy, weights=weights)[1]
             )
             self._composed_model = self.model
+            self._regroups = self._shares_out_plain_rows() and may_regroup(optimizer.plan)
             if optimizer.topology.grid.readers != self._grid.readers:
                 raise StrategyError(
                     "A toggle that was left out has changed which ranks read one batch, after the "
@@ -188,6 +192,12 @@ class Trainer(SavingTrainer):
         k = self.args.gradient_accumulation_steps
         settings.require_window(optimizer.optimizer, "gradient_accumulation_steps", k)
         return optimizer
+
+    def _shares_out_plain_rows(self) -> bool:
+        """Whether each of several ranks has rows of its own, for a loss that is the stock one."""
+        cls, ranks = type(self), self._cluster.world_size
+        is_own = self.compute_loss_func or cls.count_items is not Trainer.count_items
+        return len(self._grid.readers) == ranks > 1 and has_loss_by_rows(cls) and not is_own
 
     def _prepare_model(
         self, model: nn.Module, device_placement: Any = None, evaluation_mode: bool = False
@@ -239,7 +249,7 @@ class Trainer(SavingTrainer):
             raise ClusterError(f"Rank {early} has run out of data before the others. {EVEN}")
         if self._scales_own_loss:
             return super().get_batch_samples(iter(batches), len(batches), device)
-        return batches, items
+        return regrouped(batches, cluster.everyone) if self._regroups else batches, items
 
     @property
     def _scales_own_loss(self) -> bool:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import inspect
+import re
 from collections.abc import Iterator, Mapping
 from typing import Any
 
@@ -14,6 +15,7 @@ from metaopt.model.families.peft import base_model
 IGNORED_LABEL = -100
 
 _OVER_LABELS = ("ForMaskedLM", "ForTokenClassification")
+_COUPLING = re.compile("BatchNorm|Expert|Router|Mo[eE]")
 
 
 def items_in_loss(model: Any, inputs: Mapping[str, Any], loss: torch.Tensor) -> float | None:
@@ -62,6 +64,17 @@ def uses_stock_loss(model: Any) -> bool:
     """
     forward = inspect.unwrap(type(base_model(model)).forward)
     return "loss_function" in getattr(getattr(forward, "__code__", None), "co_names", ())
+
+
+def sums_over_rows(model: Any) -> bool:
+    """Whether it is one of transformers' own causal models, in which no row sways another's loss.
+
+    A router's side loss and its capacity count over a whole batch, as BatchNorm does.
+    """
+    base = base_model(model)
+    is_stock = type(base).__module__.startswith("transformers.") and uses_stock_loss(model)
+    couples_rows = any(_COUPLING.search(type(module).__name__) for module in model.modules())
+    return is_stock and is_causal(base) and "_loss_function" not in vars(base) and not couples_rows
 
 
 def _nodes_that_give_one_value(loss: torch.Tensor) -> Iterator[Any]:
