@@ -4,9 +4,11 @@
     python benchmarks/run.py peers memory    these, keeping the other parts' figures
 
 It uses GPUs and NCCL where there are any. Parts on two hosts need root and iproute2.
+On CPUs, `fine_tuning` needs tcmalloc.
 """
 
 import argparse
+import ctypes.util
 import importlib.metadata
 import json
 import os
@@ -29,6 +31,7 @@ from tests.support import hosts as rig  # noqa: E402
 
 PEERS = ["torch", "deepspeed", "accelerate", "timm"]
 LAST_RELEASE = "48a0b28"
+TCMALLOC = ctypes.util.find_library("tcmalloc_minimal")
 
 
 @dataclass
@@ -38,10 +41,13 @@ class Part:
     apart: bool = False
     """Whether the ranks are divided between two hosts."""
     rate: str | None = None
+    keeps_memory: bool = False
+    """Whether freed memory is kept, as on a GPU. Otherwise page faults on large tensors of ever
+    new sizes take a share of the time that differs widely between runs."""
 
 
 PARTS = {
-    "fine_tuning": Part("fine_tuning.py"),
+    "fine_tuning": Part("fine_tuning.py --updates 6", keeps_memory=not torch.cuda.is_available()),
     "within_memory": Part("within_memory.py", apart=True, rate="1gbit"),
     "survey": Part("survey.py"),
     "peers": Part("step_time.py --rounds 80 --seconds 660"),
@@ -98,7 +104,9 @@ def measure(part: Part) -> object:
             subprocess.run([sys.executable, *arguments], check=True)
         else:
             launcher = [HERE.parent / "launch/torchrun.sh", str(part.ranks)]
-            subprocess.run([*launcher, *arguments], check=True)
+            allocator = {"LD_PRELOAD": TCMALLOC, "TCMALLOC_RELEASE_RATE": "0"}
+            environment = os.environ | (allocator if part.keeps_memory else {})
+            subprocess.run([*launcher, *arguments], env=environment, check=True)
         return json.load(figures)
 
 
@@ -142,6 +150,8 @@ def gpu(rank: int) -> str:
 def why_left_out(part: Part) -> str | None:
     if 0 < torch.cuda.device_count() < part.ranks:
         return f"it needs {part.ranks} GPUs"
+    if part.keeps_memory and TCMALLOC is None:
+        return "it needs tcmalloc, which Debian has in libtcmalloc-minimal4"
     if LAST_RELEASE in part.command and not revision.is_in_history(LAST_RELEASE):
         return f"it needs commit {LAST_RELEASE} in git's history"
     return rig.why_unavailable() if part.apart else None
