@@ -38,13 +38,12 @@ def fine_tuning(figures: dict, path: Path) -> None:
             is_ours, seconds = name == "metaopt", statistics.mean(each["ms"]) / 1000
             place += 1.7 if is_ours else 1.0
             labels[place] = JOBS[job].replace("`", "") * is_ours
-            label = "metaopt, auto=True" if is_ours and len(labels) == 1 else None
-            axes.barh(place, seconds, color=OURS if is_ours else PEER, label=label)
+            axes.barh(place, seconds, color=OURS if is_ours else PEER)
             axes.text(seconds, place, f" {name}: {seconds:.1f}", va="center", fontsize=8)
     axes.set_yticks([p for p in labels if labels[p]], [text for text in labels.values() if text])
     axes.invert_yaxis()
     axes.set(xlabel="Seconds for an update", xlim=(0, 1.3 * axes.get_xlim()[1]))
-    _finish(figure, "Fine-tuning SmolLM2-135M on two CPU ranks", path, "lower right")
+    _finish(figure, "Fine-tuning SmolLM2-135M on two CPU ranks", path, legend=None)
 
 
 def convergence(figures: dict, path: Path) -> None:
@@ -58,9 +57,10 @@ def convergence(figures: dict, path: Path) -> None:
     _finish(figure, "Two hosts at 100 Mbit/s, first seed", path)
 
 
-def _finish(figure: Figure, title: str, path: Path, legend: str = "upper right") -> None:
+def _finish(figure: Figure, title: str, path: Path, legend: str | None = "upper right") -> None:
     (axes,) = figure.axes
     axes.set_title(title)
     axes.spines[["top", "right"]].set_visible(False)
-    axes.legend(frameon=False, loc=legend)
+    if legend:
+        axes.legend(frameon=False, loc=legend)
     figure.savefig(path, dpi=100, metadata={"Software": None})

@@ -28,7 +28,7 @@ import metaopt
 from metaopt.cluster.even_batches import EvenBatches
 
 sys.path.insert(0, str(Path(__file__).resolve().parents[1]))
-from tests.support.measure import over_sockets, tensor_bytes, tensor_peak
+from tests.support.measure import over_sockets, tensor_bytes
 
 MICRO_BATCHES, ROWS, LENGTH, ROUNDS = 8, 2, 128, 3
 
@@ -42,7 +42,7 @@ def head_peaks() -> list[int]:
     def peak(**fields: bool) -> int:
         head, strategy = nn.Linear(256, 128_000, bias=False), metaopt.DistributedStrategy(**fields)
         metaopt.compose(head, None, strategy)[0].requires_grad_()
-        used = tensor_peak(lambda: F.cross_entropy(head(hidden), labels).backward())
+        used = instruments.allocator_peak(lambda: F.cross_entropy(head(hidden), labels).backward())
         return head.weight.nbytes + used
 
     return [peak(fused_loss=True), peak()]
@@ -85,7 +85,7 @@ def tokens(rows: int) -> torch.Tensor:
 
 def peak_of(step: Step, ids: torch.Tensor, before: int) -> float:
     held = tensor_bytes() - before
-    return instruments.most_of_any_rank(held + tensor_peak(partial(step, ids)))[0]
+    return instruments.most_of_any_rank(held + instruments.allocator_peak(partial(step, ids)))[0]
 
 
 def window(build: Callable[[], Step]) -> dict:
