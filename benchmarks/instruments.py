@@ -112,30 +112,6 @@ def shares_of(events: Any, ms: float) -> dict[str, float]:
     return {kind: round(share, 3) for kind, share in shares.items()}
 
 
-def allocator_peak(call: Callable[[], object]) -> int:
-    """The most bytes that `call` holds at once from torch's CPU allocator, beyond those before it.
-
-    The profiler misses what gloo's threads free, but under this flag the allocator's total has it.
-    """
-    library = ctypes.CDLL(str(next(Path(torch.__file__).parent.glob("lib/libc10.*"))))
-    flag = ctypes.c_bool.in_dll(library, "FLAGS_caffe2_report_cpu_memory_usage")
-    flag.value = True
-    with torch.autograd.profiler.profile(profile_memory=True) as profile:
-        call()
-    flag.value = False
-    events = sorted(
-        _allocations(profile.kineto_results.experimental_event_tree()),
-        key=lambda event: event.start_time_ns,
-    )
-    before = events[0].extra_fields.total_allocated - events[0].extra_fields.alloc_size
-    return max(event.extra_fields.total_allocated for event in events) - before
-
-
-def _allocations(events: list[Any]) -> Iterator[Any]:
-    for event in events:
-        yield from [event] if event.name == "[memory]" else _allocations(event.children)
-
-
 def return_freed_memory_at_once() -> None:
     if metaopt.init().device.type == "cpu":
         ctypes.CDLL(None).mallopt(_M_MMAP_THRESHOLD, 1 << 16)

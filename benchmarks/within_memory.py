@@ -7,7 +7,6 @@ hosts, with a link of 1 Gbit/s.
 """
 
 import contextlib
-import gc
 import statistics
 import sys
 from collections.abc import Callable
@@ -28,7 +27,7 @@ import metaopt
 from metaopt.cluster.even_batches import EvenBatches
 
 sys.path.insert(0, str(Path(__file__).resolve().parents[1]))
-from tests.support.measure import over_sockets, tensor_bytes
+from tests.support.measure import over_sockets, tensor_bytes, tensor_peak
 
 MICRO_BATCHES, ROWS, LENGTH, ROUNDS = 8, 2, 128, 3
 
@@ -42,7 +41,7 @@ def head_peaks() -> list[int]:
     def peak(**fields: bool) -> int:
         head, strategy = nn.Linear(256, 128_000, bias=False), metaopt.DistributedStrategy(**fields)
         metaopt.compose(head, None, strategy)[0].requires_grad_()
-        used = instruments.allocator_peak(lambda: F.cross_entropy(head(hidden), labels).backward())
+        used = tensor_peak(lambda: F.cross_entropy(head(hidden), labels).backward())
         return head.weight.nbytes + used
 
     return [peak(fused_loss=True), peak()]
@@ -85,11 +84,10 @@ def tokens(rows: int) -> torch.Tensor:
 
 def peak_of(step: Step, ids: torch.Tensor, before: int) -> float:
     held = tensor_bytes() - before
-    return instruments.most_of_any_rank(held + instruments.allocator_peak(partial(step, ids)))[0]
+    return instruments.most_of_any_rank(held + tensor_peak(partial(step, ids)))[0]
 
 
 def window(build: Callable[[], Step]) -> dict:
-    gc.collect()
     before, ids = tensor_bytes(), tokens(MICRO_BATCHES * ROWS)
     (step := build())(ids)
     peak = peak_of(step, ids, before)

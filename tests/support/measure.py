@@ -1,8 +1,8 @@
 """What a rank really holds and sends, seen from outside metaopt."""
 
 import contextlib
+import ctypes
 import gc
-import itertools
 import os
 import re
 from pathlib import Path
@@ -36,12 +36,27 @@ def _real(storage):
 
 
 def tensor_peak(call):
-    """The most bytes that `call` holds at once from torch's allocator, beyond those before it."""
-    with torch.autograd.profiler.profile(profile_memory=True) as profile:
-        call()
-    events = [event for event in profile.kineto_results.events() if event.name() == "[memory]"]
-    events.sort(key=lambda event: event.start_ns())
-    return max(itertools.accumulate((event.nbytes() for event in events), initial=0))
+    """The most bytes that `call` holds at once from torch's allocator, beyond those before it.
+
+    The profiler misses what gloo's threads free, but under this flag the allocator's total has it.
+    """
+    library = ctypes.CDLL(str(next(Path(torch.__file__).parent.glob("lib/libc10.*"))))
+    flag = ctypes.c_bool.in_dll(library, "FLAGS_caffe2_report_cpu_memory_usage")
+    flag.value = True
+    try:
+        with torch.autograd.profiler.profile(profile_memory=True) as profile:
+            call()
+    finally:
+        flag.value = False
+    events = _allocations(profile.kineto_results.experimental_event_tree())
+    changes = [event.extra_fields for event in sorted(events, key=lambda e: e.start_time_ns)]
+    before = changes[0].total_allocated - changes[0].alloc_size
+    return max(before, *(change.total_allocated for change in changes)) - before
+
+
+def _allocations(events):
+    for event in events:
+        yield from [event] if event.name == "[memory]" else _allocations(event.children)
 
 
 def bytes_written():
