@@ -43,7 +43,7 @@ def fine_tuning(figures: dict, path: Path) -> None:
     axes.set_yticks([p for p in labels if labels[p]], [text for text in labels.values() if text])
     axes.invert_yaxis()
     axes.set(xlabel="Seconds for an update", xlim=(0, 1.3 * axes.get_xlim()[1]))
-    _finish(figure, "Fine-tuning SmolLM2-135M on two CPU ranks", path, legend=None)
+    _finish(figure, "Fine-tuning SmolLM2-135M on two CPU ranks", path)
 
 
 def convergence(figures: dict, path: Path) -> None:
@@ -57,10 +57,10 @@ def convergence(figures: dict, path: Path) -> None:
     _finish(figure, "Two hosts at 100 Mbit/s, first seed", path)
 
 
-def _finish(figure: Figure, title: str, path: Path, legend: str | None = "upper right") -> None:
+def _finish(figure: Figure, title: str, path: Path) -> None:
     (axes,) = figure.axes
     axes.set_title(title)
     axes.spines[["top", "right"]].set_visible(False)
-    if legend:
-        axes.legend(frameon=False, loc=legend)
+    if any(axes.get_legend_handles_labels()):
+        axes.legend(frameon=False, loc="upper right")
     figure.savefig(path, dpi=100, metadata={"Software": None})

@@ -109,8 +109,12 @@ def write(results: dict) -> None:
 
     for page in PAGES:
         page.write_text(filled(page.read_text(encoding="utf-8"), results), encoding="utf-8")
-    drawn = {"peers": plots.steps, "convergence": plots.convergence}
-    for name, plot in (drawn | {"fine_tuning": plots.fine_tuning}).items():
+    drawn = {
+        "peers": plots.steps,
+        "convergence": plots.convergence,
+        "fine_tuning": plots.fine_tuning,
+    }
+    for name, plot in drawn.items():
         if name in results:
             plot(results[name], ROOT / f"docs/{plot.__name__}.png")
 

@@ -35,6 +35,7 @@ from torch.optim.swa_utils import AveragedModel, get_ema_multi_avg_fn
 
 import metaopt
 from metaopt import optim
+from metaopt.config.keys import toggle
 
 os.environ |= {"HF_HUB_DISABLE_TELEMETRY": "1", "METAOPT_SHARED_MEMORY": "0"}
 # Or on some CPUs, bitsandbytes asks the hub for a kernel as it is imported.
@@ -143,11 +144,11 @@ def through_lightning(model: nn.Module, fields: dict) -> float:
 def by_hand(model: nn.Module, means: str) -> float:
     if means == "activation checkpoints":
         model.gradient_checkpointing_enable()
-    wrapped = DistributedDataParallel(model, **contenders.DDP)
+    options = {"bucket_cap_mb": 1000} if means == "PowerSGD hook" else contenders.DDP
+    wrapped = DistributedDataParallel(model, **options)
     if means == "fp16 hook":
         wrapped.register_comm_hook(None, default_hooks.fp16_compress_hook)
     if means == "PowerSGD hook":  # It can't compress during the first two steps.
-        wrapped = DistributedDataParallel(model, bucket_cap_mb=1000)
         state = powerSGD_hook.PowerSGDState(None, start_powerSGD_iter=WARM_UP)
         wrapped.register_comm_hook(state, powerSGD_hook.powerSGD_hook)
     rules = {"timm LARS": "Lars", "timm LAMB": "Lamb"}
@@ -169,10 +170,6 @@ def by_hand(model: nn.Module, means: str) -> float:
             average.update_parameters(model)
 
     return looped(step)
-
-
-def toggle(name: str, **configs: object) -> dict:
-    return {name: True, f"{name}_configs": configs}
 
 
 TOGGLES = {
