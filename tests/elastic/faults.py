@@ -67,9 +67,11 @@ class Rig:
 
     def __init__(self, folder, ranks, form, undo):
         self._folder, self._ranks, self._form, self._lives = folder, ranks, form, {}
-        self._log, self.stored = folder / "log", Stored(folder, undo)
+        self._log = folder / "log"
         self._log.touch()
         self._lines, self.records = undo.enter_context(self._log.open()), []
+        undo.callback(self.read)  # After the watcher has stopped, so each export has its record.
+        self.stored = Stored(folder, undo)
         self._hub, *self._hosts = (f"metaopt-{uuid.uuid4().hex[:8]}" for _ in range(REPLICAS + 1))
         for namespace in (self._hub, *self._hosts):
             _call("ip", "netns", "add", namespace)
@@ -216,7 +218,7 @@ def fault_run(faults, ranks, form, seed=0):
         rig.wait_for_a_meeting_of(REPLICAS)
         records = list(rig.read())
     rig.stored.require_never_back()
-    check_exports(rig.stored.exports, records)
+    check_exports(rig.stored.exports, rig.records)
     counts["meetings"] = len({each["lineage"] for each in records if "counted" in each})
     counts["states taken"] = sum("donor" in each for each in records)
     counts["ended as behind"] = sum("behind" in each for each in records)
