@@ -216,9 +216,9 @@ def fault_run(faults, ranks, form, seed=0):
             if chance.random() < 0.6 or kind == "stall":
                 current = rig.wait_for_a_meeting_of(1)
         rig.wait_for_a_meeting_of(REPLICAS)
-        records = list(rig.read())
+    records = rig.records
     rig.stored.require_never_back()
-    check_exports(rig.stored.exports, rig.records)
+    check_exports(rig.stored.exports, records)
     counts["meetings"] = len({each["lineage"] for each in records if "counted" in each})
     counts["states taken"] = sum("donor" in each for each in records)
     counts["ended as behind"] = sum("behind" in each for each in records)
