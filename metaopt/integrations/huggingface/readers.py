@@ -2,37 +2,17 @@
 
 from __future__ import annotations
 
-import dataclasses
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import Any
 
 import torch
 from accelerate.utils import recursively_apply  # type: ignore[import-untyped]
-from torch import nn
 
 from metaopt.errors import StrategyError
-from metaopt.plugin import Context, registry
+from metaopt.integrations.grid import grid_for as grid_for
 from metaopt.runtime.replaced import replaced
-from metaopt.strategy import DistributedStrategy
 from metaopt.topology import Grid
-
-
-def grid_for(strategy: DistributedStrategy, hosts: Sequence[str]) -> Grid:
-    """The axes that decide which ranks read one batch. They need no model and no optimizer."""
-    context = Context.of(nn.Module(), [], strategy, hosts=hosts, device=torch.device("cpu"))
-    members = [member for member in registry.members() if getattr(strategy, member.name)]
-    grid = context.grid
-    for claim in filter(None, (member.claim_axis(context) for member in members)):
-        grid = grid.claim(*claim) if len(hosts) > 1 else grid
-    if len(hosts) % grid.least_replica:
-        raise StrategyError(
-            f"The strategy splits the model over {grid.least_replica} ranks, which does not divide "
-            f"{len(hosts)} ranks."
-        )
-    context = dataclasses.replace(context, grid=grid)
-    replicas = (m for m in members if m.tier == "replica" and m.can_apply(context))
-    return next((member.narrow(context).grid for member in replicas), grid)
 
 
 def follow_grid(accelerator: Any, args: Any, grid: Grid, rank: int) -> None:
