@@ -29,6 +29,8 @@ class Link:
     """Under `elastic`, the running `Job`, through which an export reaches the other replicas."""
     is_partly_loaded: bool = False
     """Whether a load has failed after it had begun to write the weights."""
+    spare_bytes: float = 0
+    """What training leaves of a rank's memory between steps, if weights are sharded."""
 
     def require_whole(self) -> None:
         if self.is_partly_loaded:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any, Self, TypeAlias
@@ -17,6 +18,9 @@ from metaopt.parameters.table import held
 from metaopt.plugin.hardware import fast_half_dtypes
 from metaopt.reduce.settings import CAPABILITIES, Capabilities
 from metaopt.topology import AXES, DATA_AXES, Grid
+
+_MARGIN = 0.1
+"""The share of a device's memory that is left to its allocator, unless `memory_gb` is set."""
 
 Strategy: TypeAlias = Any
 """A `DistributedStrategy`. It is made from the registered members, so they can't import it."""
@@ -160,6 +164,11 @@ class Context:
     def more_ranks(self) -> str:
         """How to make a replica larger, in words."""
         return "Raise replica_size" if self.axis_size("replica") > 1 else "Start more ranks"
+
+    @property
+    def usable_memory(self) -> float:
+        """Bytes that a rank's tensors may take. There is no limit if `memory` is unknown."""
+        return self.memory * (1 if self.strategy.memory_gb else 1 - _MARGIN) or math.inf
 
     def is_tight(self, stage: int, degree: int) -> bool:
         """Whether weights, gradients and two moments would take over half of a rank's memory."""

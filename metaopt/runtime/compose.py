@@ -160,9 +160,10 @@ def compose_on(
     unlink(model)
     unwrap_forwards(model)
     forget_fallbacks(model)
-    resident = _resident_bytes(plan, optimizers) if "recompute" in plan.applied else 0
+    gathers = plan.reducer_settings().stage == 3 or "expert_parallel" in plan.applied
+    resident = _resident_bytes(plan, optimizers) if gathers or "recompute" in plan.applied else 0
     job = _start(cluster, plan, ParameterTable(model, optimizers), device, files)
-    job.resident_bytes = resident
+    job.resident_bytes, job.link.spare_bytes = resident, plan.innermost().usable_memory - resident
     if seat and optimizers:
         job.membership = new_membership(cluster, facts, plan.strategy.elastic_configs.typed)
         job.link.elastic_job, job.reducer.gradient_may_be_final = job, False

@@ -19,8 +19,6 @@ from metaopt import torch_private
 from metaopt.meta.fused_loss import FusedLoss
 from metaopt.plugin import Context, JobView, find_head, keep_saved, rows_of_slice, tensors_in
 
-_MARGIN = 0.1
-"""The share of a device's memory that is left to its allocator, unless `memory_gb` is set."""
 _WORKING = 2
 """A block's backward holds up to so many times what its forward has saved."""
 _FAR = 4
@@ -41,8 +39,7 @@ class Budget:
     def __init__(self, blocks: Sequence[nn.Module], context: Context, job: JobView) -> None:
         self._places = {block: place for place, block in enumerate(blocks)}
         self._widths = {block: _width_of(block) for block in blocks}
-        memory = context.memory * (1 if context.strategy.memory_gb else 1 - _MARGIN)
-        self._room = (memory or math.inf) - job.resident_bytes
+        self._room = context.usable_memory - job.resident_bytes
         self._passes = context.passes
         self._splitters = job.topology.collectives("context", "tensor")
         self._experts = job.topology.collectives("expert")
