@@ -1,5 +1,6 @@
-"""Writes a model's whole weights in the format that other tools load."""
+"""Gives a model's whole weights in the forms that other tools load."""
 
 from metaopt.export.save import save_pretrained
+from metaopt.export.weights import named_weights
 
-__all__ = ["save_pretrained"]
+__all__ = ["named_weights", "save_pretrained"]
