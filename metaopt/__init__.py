@@ -29,8 +29,10 @@ _HOMES = {
     "from_config": "config",
     "full_state_dict": "runtime.state_dict",
     "gathered": "runtime.gathered",
+    "generating": "runtime.generating",
     "init": "cluster",
     "load": "checkpoint",
+    "named_weights": "export",
     "quantize": "runtime.quantize",
     "register": "plugin.registry",
     "save": "checkpoint",
@@ -44,13 +46,14 @@ if TYPE_CHECKING:
     from metaopt.checkpoint.save import save
     from metaopt.cluster import Cluster, init
     from metaopt.config import from_config
-    from metaopt.export import save_pretrained
+    from metaopt.export import named_weights, save_pretrained
     from metaopt.optim.needs import declare
     from metaopt.plugin.base import MetaOptimizer, Refusal
     from metaopt.plugin.context import Context
     from metaopt.plugin.registry import register
     from metaopt.runtime.compose import compose
     from metaopt.runtime.gathered import gathered
+    from metaopt.runtime.generating import generating
     from metaopt.runtime.optimizer import ComposedOptimizer
     from metaopt.runtime.quantize import quantize
     from metaopt.runtime.state_dict import full_state_dict
@@ -89,8 +92,10 @@ __all__ = [
     "from_config",
     "full_state_dict",
     "gathered",
+    "generating",
     "init",
     "load",
+    "named_weights",
     "quantize",
     "register",
     "save",

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -13,9 +13,10 @@ from metaopt import torch_private
 from metaopt.errors import MetaoptError
 from metaopt.model.forward import WrappedForward
 from metaopt.parameters.drift import checksum
-from metaopt.parameters.placement import local_tensor
+from metaopt.parameters.placement import inner_tensors, local_tensor
 from metaopt.stage3.gatherer import Gatherer
 from metaopt.stage3.saved import saving_no_weights
+from metaopt.stage3.share import Share
 from metaopt.stage3.tensor import LazyTensor
 
 
@@ -56,11 +57,41 @@ class GatheredForward(_Wrapper):
 
     @torch_private.pausing_compiler
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        if self.gatherer.order.kind is not None:
+            return self._run(args, kwargs)
+        with self.gatherer.forward_pass():
+            return self._run(args, kwargs)
+
+    def _run(self, args: Any, kwargs: Any) -> Any:
         # A parameter is not in its place if the user has replaced it, or it is whole already.
         places = [place for place in self.places if place.table.get(place.key) is place.parameter]
-        gathered = _gathered(places, self.gatherer) if places else contextlib.nullcontext()
-        with self.gatherer.forward_pass(), gathered:
+        if not places:
             return torch_private.resuming_compiler(self.__wrapped__, args, kwargs)
+        if (loan := self._lasting_loan(places)) is not None:
+            return loan.run(self.__wrapped__, args, kwargs)
+        loan = _Loan(places, self.gatherer)
+        saving = torch.is_grad_enabled() and saving_no_weights(loan.wholes, loan.stand_ins)
+        try:
+            with saving or contextlib.nullcontext():
+                return loan.run(self.__wrapped__, args, kwargs)
+        finally:
+            loan.settle()
+
+    def _lasting_loan(self, places: Sequence[Place]) -> _Loan | None:
+        """Inside `generating`, one loan serves all calls without gradients, if the weights stay."""
+        if (loans := self.gatherer.loans) is None:
+            return None
+        may_last = not torch.is_grad_enabled() and len(places) == len(self.places)
+        if isinstance(loan := loans.get(self), _Loan):
+            if may_last and loan.is_current():
+                return loan
+            loans.pop(self).settle()
+        shares = [place.parameter.metaopt_share for place in places]
+        if not (may_last and all(self.gatherer.stays(s) and s.pinned is None for s in shares)):
+            return None
+        with torch.inference_mode(False), torch.no_grad():
+            loans[self] = loan = _Loan(places, self.gatherer, lasts=True)
+        return loan
 
 
 class ServedMethod(_Wrapper):
@@ -80,40 +111,76 @@ class GuardedExport(_Wrapper):
         return self.__wrapped__(*args, **kwargs)
 
 
-@contextlib.contextmanager
-def _gathered(places: Sequence[Place], gatherer: Gatherer) -> Iterator[None]:
-    trains, parameters = torch.is_grad_enabled(), [place.parameter for place in places]
-    copies = {p: gatherer.whole(p.metaopt_share, True, casts=trains) for p in parameters}
-    stand_ins = _stand_ins(copies)
-    wholes = {p: whole for p, whole in copies.items() if whole.dtype == p.dtype}
-    pinned = [parameter for parameter in wholes if parameter.metaopt_share.pinned is None]
-    versions = torch_private.versions(wholes[parameter] for parameter in pinned)
-    for parameter in pinned:
-        parameter.metaopt_share.pinned = wholes[parameter]
-    for table, key, parameter in places:
-        table[key] = stand_ins[parameter]
-        vars(table[key]).update(parameter.metaopt_share.attributes)
-    try:
-        with saving_no_weights(wholes, stand_ins) if trains else contextlib.nullcontext():
-            yield
-    finally:
-        for table, key, parameter in places:
-            if table.get(key) is stand_ins[parameter]:
-                table[key] = parameter
-        for parameter, version in zip(pinned, versions, strict=True):
-            share, whole = parameter.metaopt_share, wholes[parameter]
-            share.pinned, values = None, local_tensor(stand_ins[parameter]).detach()
+def gatherers_in(parameters: Iterable[torch.Tensor]) -> dict[Gatherer, list[Share]]:
+    """Those that gather these parameters, each with the shares, in the same order."""
+    found: dict[Gatherer, list[Share]] = {}
+    for parameter in parameters:
+        for tensor in (parameter, *inner_tensors(parameter).values()):
+            if isinstance(tensor, LazyTensor):
+                found.setdefault(tensor._gatherer, []).append(tensor.metaopt_share)
+    return found
+
+
+class _Loan:
+    """Collective to make, unless they are at hand. Whole weights for the calls of one module."""
+
+    def __init__(self, places: Sequence[Place], gatherer: Gatherer, lasts: bool = False) -> None:
+        self._gatherer, trains = gatherer, torch.is_grad_enabled()
+        parameters = [place.parameter for place in places]
+        copies = {p: gatherer.whole(p.metaopt_share, True, casts=trains) for p in parameters}
+        self.stand_ins = _stand_ins(copies)
+        self.wholes = {p: whole for p, whole in copies.items() if whole.dtype == p.dtype}
+        for parameter, stand_in in self.stand_ins.items():
+            vars(stand_in).update(parameter.metaopt_share.attributes)
+            if lasts:  # Autocast keeps its casts only of leaves that require a gradient.
+                stand_in.requires_grad_(parameter.requires_grad)
+        self._swaps = [(*place, self.stand_ins[place.parameter]) for place in places]
+        self._own = {p: w for p, w in self.wholes.items() if p.metaopt_share.pinned is None}
+        self._pins = [(p.metaopt_share, whole) for p, whole in self._own.items()]
+        self._versions = torch_private.versions(self._own.values())
+        self._stamps = self._stamps_now() if lasts else None
+
+    def _stamps_now(self) -> list[tuple[int, int]]:
+        return [share.stamp for share, _ in self._pins]
+
+    def is_current(self) -> bool:
+        return self._stamps == self._stamps_now()
+
+    def run(self, forward: Any, args: Any, kwargs: Any) -> Any:
+        for share, whole in self._pins:
+            share.pinned = whole
+        for table, key, _, stand_in in self._swaps:
+            table[key] = stand_in
+        try:
+            return torch_private.resuming_compiler(forward, args, kwargs)
+        finally:
+            for table, key, parameter, stand_in in self._swaps:
+                if table.get(key) is stand_in:
+                    table[key] = parameter
+            for share, _ in self._pins:
+                share.pinned = None
+
+    def settle(self) -> None:
+        """Write what forward has changed to the shares, unless those have newer values."""
+        if not (self._stamps is None or self.is_current()):
+            return
+        for (parameter, whole), version in zip(self._own.items(), self._versions, strict=True):
+            share, values = (
+                parameter.metaopt_share,
+                local_tensor(self.stand_ins[parameter]).detach(),
+            )
             if torch_private.storage_identity(values) != torch_private.storage_identity(whole):
                 if values.shape != whole.shape:
                     raise parameter._refuse_change("forward can't change its shape")
                 whole.data.copy_(values)  # Forward has assigned to `.data`.
             if torch_private.version(whole) != version:
                 # Ranks along the tensor axis have different parts of a split weight.
-                gatherer.note_edit(share, whole, 0 if share.placement.split else checksum(whole))
+                fact = 0 if share.placement.split else checksum(whole)
+                self._gatherer.note_edit(share, whole, fact)
         # Nothing shows an edit through `.data`, so every share is written back.
         torch_private.copy_all(
-            [parameter.metaopt_share.values for parameter in pinned],
-            [parameter.metaopt_share.own_part(wholes[parameter]) for parameter in pinned],
+            [share.values for share, _ in self._pins],
+            [share.own_part(whole) for share, whole in self._pins],
         )
 
 

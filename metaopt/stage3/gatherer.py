@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 import itertools
 from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
-from typing import NamedTuple
+from typing import NamedTuple, Protocol
 
 import torch
 
@@ -20,6 +20,8 @@ _AGREE_ON_CASTS = 0
 """It takes its turn as a gather does, and brings nothing."""
 _EVALUATES, _TRAINS, _TRAINS_AGAIN = 0, 1, -2
 """The kinds of forward pass. A window's later ones gather less, so they have their own record."""
+_WAITS_FOR_ALL = min(Request) - 1
+"""The least urgent request, so a rank that makes it serves all others until they make it too."""
 
 
 class _Gather(NamedTuple):
@@ -33,6 +35,13 @@ class _Gather(NamedTuple):
 class _Copy(NamedTuple):
     whole: torch.Tensor
     stamp: tuple[int, int]
+
+
+class Loan(Protocol):
+    """Whole weights that a module's forward has used."""
+
+    def settle(self) -> None:
+        """Keep any edit that forward has made."""
 
 
 class Gatherer:
@@ -57,10 +66,12 @@ class Gatherer:
         """
         self._kept: dict[Share, _Copy] = {}
         self._staying: set[Share] = set()
+        self.loans: dict[object, Loan] | None = None
+        """Inside `holding`, the weights that each module has ready for its next call."""
         self._renewals: dict[int, int] = {}
         """For a unit that stays and has frozen shares, the gather that brings only the others."""
         self._has_trained = False
-        self._room = 0
+        self._room = self._held_bytes = 0
         self._last_unit = self._unit_in_use = -1
         self._awaits_backward = False
 
@@ -84,6 +95,42 @@ class Gatherer:
             if 0 < len(changing := [share for share in shares if share in trained]) < len(shares):
                 self._renewals[unit] = len(self._gathers)
                 self._gathers.append(_Gather(changing, casts=True, is_scattered=True))
+
+    def stays(self, share: Share) -> bool:
+        return share in self._staying
+
+    @contextlib.contextmanager
+    def holding(self, shares: Collection[Share], room: float) -> Iterator[None]:
+        """Collective. Inside, the first units of these shares that fit in `room` bytes stay too.
+
+        A rank that leaves serves the gathers of the others until they have left.
+        """
+        staying, is_outermost, held = self._staying, self.loans is None, list[Share]()
+        room -= self._held_bytes
+        for unit in sorted({self.unit_of(share) for share in shares}):
+            new = [share for share in self._gathers[unit].shares if share not in staying]
+            if (size := sum(share.whole_bytes for share in new)) <= room:
+                held, room = held + new, room - size
+        size = sum(share.whole_bytes for share in held)
+        self._staying, self._held_bytes = staying.union(held), self._held_bytes + size
+        self.loans = loans = self.loans or {}
+
+        def end() -> None:
+            while loans:
+                loans.popitem()[1].settle()
+            self.order.request(_WAITS_FOR_ALL)
+
+        try:
+            with self._ending(end):
+                for share in (share for share in shares if share in self._staying):
+                    self.whole(share, with_unit=True)
+                self.order.request(_WAITS_FOR_ALL)
+                yield
+        finally:
+            self._staying, self._held_bytes = staying, self._held_bytes - size
+            self.loans = None if is_outermost else loans
+            for share in held:
+                self._kept.pop(share, None)
 
     def unit_of(self, share: Share) -> int:
         return self._numbers[share][1]
@@ -141,6 +188,8 @@ class Gatherer:
         """The optimizer may have changed these, which no stamp shows."""
         self.drop()
         self._has_trained = False
+        if self.loans:
+            self.loans.clear()
         for share in shares:
             self._kept.pop(share, None)
 
