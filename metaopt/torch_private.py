@@ -18,7 +18,7 @@ import torch.distributed as dist
 import torch.utils.checkpoint
 from torch._C._dynamo import eval_frame as _eval_frame
 from torch.optim.optimizer import _global_optimizer_post_hooks, _global_optimizer_pre_hooks
-from torch.utils import _python_dispatch, _pytree
+from torch.utils import _foreach_utils, _python_dispatch, _pytree
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 
@@ -447,6 +447,10 @@ ASKED_BY_GRAD_SCALER = "_step_supports_amp_scaling"
 """`GradScaler.step` looks for this attribute of an optimizer, which hears of it in no other way."""
 
 
+ASKED_BY_ACCELERATE = "_is_accelerate_prepared"
+"""Accelerate's `prepare` looks for this one."""
+
+
 def mark_stepped(optimizer: torch.optim.Optimizer) -> None:
     """Schedulers warn about call order until this is set, and a rule never calls `step`."""
     optimizer._opt_called = True  # type: ignore[attr-defined]
@@ -470,6 +474,10 @@ def step_hooks(optimizer: torch.optim.Optimizer) -> list[Callable[..., Any]]:
 def map_leaves(function: Callable[[Any], Any], tree: Any) -> Any:
     """torch's pytrees know the containers that other libraries register, such as model outputs."""
     return _pytree.tree_map(function, tree)
+
+
+def leaves(tree: Any) -> list[Any]:
+    return _pytree.tree_leaves(tree)
 
 
 def tensor_leaves(tree: Any) -> list[torch.Tensor]:
@@ -521,6 +529,24 @@ def tensor_tables(module: torch.nn.Module) -> tuple[Any, Any]:
     return module._parameters, module._buffers
 
 
+def explain_missing_attribute(module: torch.nn.Module, name: str, message: str) -> None:
+    """From a descriptor that is about to fail: have `Module.__getattr__` raise this message.
+
+    Python calls that next, and drops the descriptor's own error. It looks into `_modules` last.
+    """
+    tables = vars(module)
+    children = tables["_modules"]
+    is_missing = all(name not in tables[key] for key in ("_parameters", "_buffers", "_modules"))
+
+    class Refusing:
+        def __contains__(self, _: str) -> bool:
+            tables["_modules"] = children
+            raise AttributeError(message)
+
+    if is_missing and type(module).__getattr__ is torch.nn.Module.__getattr__:
+        tables["_modules"] = Refusing()
+
+
 def count_forward_hooks(module: torch.nn.Module) -> int:
     """Nothing public lists a module's hooks."""
     return len(module._forward_hooks) + len(module._forward_pre_hooks)
@@ -550,9 +576,16 @@ def concatenate_chunks(tensors: Sequence[torch.Tensor], out: torch.Tensor) -> No
     torch._chunk_cat(list(tensors), 0, len(out), out=out)
 
 
-def norms(tensors: Sequence[torch.Tensor], dtype: torch.dtype | None = None) -> list[torch.Tensor]:
+def norms(
+    tensors: Sequence[torch.Tensor], dtype: torch.dtype | None = None, order: float = 2
+) -> list[torch.Tensor]:
     """One kernel launch for many tensors."""
-    return list(torch._foreach_norm(list(tensors), 2, dtype))
+    return list(torch._foreach_norm(list(tensors), order, dtype)) if tensors else []
+
+
+def allow_in_foreach(subclass: type[torch.Tensor]) -> None:
+    """`clip_grad_norm_` then hands it all gradients in one call, as it does for DTensors."""
+    _foreach_utils._foreach_supported_types.append(subclass)
 
 
 def scale_all(tensors: Sequence[torch.Tensor], factor: torch.Tensor | float) -> None:
@@ -619,6 +652,37 @@ def position_in_backward() -> int | None:
     """The `graph_position` of the node that this thread's backward pass is running, if any."""
     node = torch._C._current_autograd_node()
     return None if node is None else node._sequence_nr()
+
+
+def is_accumulating_gradient() -> bool:
+    """Whether autograd is adding to a `.grad`. It does so with the operation that a script uses."""
+    return isinstance(torch._C._current_autograd_node(), torch._C._functions.AccumulateGrad)
+
+
+def call_after_backward(callback: Callable[[], None]) -> None:
+    """From a hook: call it as the outermost backward pass ends. If that fails, it is dropped.
+
+    The engine calls back at the end of the innermost pass, such as a reentrant checkpoint's. A node
+    that follows the one which started that pass asks again.
+    """
+
+    @never_compiled
+    def at_end() -> None:
+        outer = torch._C._current_autograd_node()
+        following = [node for node, _ in outer.next_functions if node] if outer else []
+        handles.extend(node.register_prehook(ask_again) for node in following)
+        if not following:
+            pending.pop()()
+
+    @never_compiled
+    def ask_again(_: Any) -> None:
+        while handles:
+            handles.pop().remove()
+        call_after_backward(pending.pop())
+
+    handles: list[Any] = []
+    pending = [callback]
+    torch.autograd.Variable._execution_engine.queue_callback(at_end)
 
 
 def function_and_position(node: Any) -> tuple[type | None, int]:

@@ -61,6 +61,11 @@ def exchange_gradient(
         return collective(gradient * factor).div_(factor)
 
 
+def is_applied() -> bool:
+    """Whether any composed optimizer is running a backward pass."""
+    return _current is not None
+
+
 def note_if_unweighted(group: Group) -> None:
     if _current is None:
         unweighted_ranks.update(group.ranks)

@@ -46,6 +46,9 @@ class GradientAccumulation(WindowTier):
     def closes_window(self) -> bool:
         return self.micro_batches + 1 >= self.config.k_steps and self.inner.closes_window()
 
+    def closing_factor(self) -> float:
+        return (1 if self.config.avg else self.micro_batches + 1) * self.inner.closing_factor()
+
     def step(self) -> None:
         if self.micro_batches >= self.config.k_steps:
             self._undo_mean()

@@ -82,6 +82,13 @@ class Shard:
         """The user's optimizer's state for this shard. A rule keeps its own there too."""
         return self.param.optimizer.state[self.param.tensor]  # type: ignore[no-any-return]
 
+    def cut(self, whole: torch.Tensor) -> torch.Tensor:
+        """Of a tensor in the parameter's shape, the part that matches `weight`."""
+        placement = self.param.placement
+        if self.part is not None:
+            return placement.cut(whole, self.part)
+        return whole if placement.split is None else placement.split.of(whole)
+
     def piece(self, key: str, values: torch.Tensor) -> Piece:
         """For `pieces()`: a tensor that was made like `weight`, and is each replica's own."""
         return Piece(key, self.name, self.elements, flat_view(values), of_replica=True)

@@ -64,6 +64,7 @@ class ShardSet:
     ) -> None:
         self.table, self.masters, self.offload = table, masters, offload
         self.all: list[Shard] = []
+        self._by_param: dict[Param, Shard] = {}
         self.owned: set[Shard] = set()
         """Of the ranks that have a shard, one owns it: it counts it in norms, and saves it."""
         self.count = 1 if group is None else group.size
@@ -84,9 +85,14 @@ class ShardSet:
         """Whether every rank updates all of every parameter."""
         return self.count == 1 and not self._is_split and self._topology.size("pipeline") == 1
 
+    def of(self, param: Param) -> Shard | None:
+        """This rank's shard of a parameter, if it has one."""
+        return self._by_param.get(param)
+
     def add(self, params: Sequence[Param], shards: Sequence[Shard]) -> None:
         """Take in this rank's shards of a new generation."""
         self.all += shards
+        self._by_param |= {shard.param: shard for shard in shards}
         self.masters.attach(shards, self.offload)
         parts = {shard: (shard.param.placement, shard.elements) for shard in shards}
         self.owned.update(owned_by(self._topology, parts, self.count))
@@ -99,6 +105,7 @@ class ShardSet:
 
     def clear(self) -> None:
         self.all, self.owned, self.masters.shards, self.masters.blocks = [], set(), [], []
+        self._by_param = {}
 
     def sum_per_tensor(self, shards: Sequence[Shard], values: torch.Tensor) -> torch.Tensor:
         """Collective. Row i, a sum over `shards[i]`, becomes the sum over its whole tensor."""
@@ -181,10 +188,9 @@ class ShardSet:
 
         Some optimizers make their state when they are built, and some come with a history.
         """
-        shard_of = {shard.param: shard for shard in self.all}
         nested = {optimizer: nested_optimizers(optimizer) for optimizer in self.table.optimizers}
         for param in params:
-            shard = shard_of.get(param)
+            shard = self.of(param)
             if shard is None or shard.part is not None or param.placement.split:
                 partial_optimizers.add(param.optimizer)
             for states in (each.state for each in nested[param.optimizer]):

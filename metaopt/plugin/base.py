@@ -55,8 +55,12 @@ class Layer:
         self.inner.synchronize()
 
     def closes_window(self) -> bool:
-        """Whether the coming `step` will reach the `parallel` tier. It decides overlap only."""
+        """Whether the coming `step` will reach the `parallel` tier, so that `.grad` is final."""
         return self.inner.closes_window()
+
+    def closing_factor(self) -> float:
+        """What `scale_gradient` will get if the coming `step` closes the window. `.grad` has it."""
+        return self.inner.closing_factor()
 
     def loss_scale(self) -> float | None:
         """What to multiply the loss by, if anything. It may change only between windows."""

@@ -245,10 +245,7 @@ class JobView:
 
     def cut(self, whole: torch.Tensor, shard: Shard) -> torch.Tensor:
         """Of a tensor in the parameter's shape, the part that matches `shard.weight`."""
-        placement = shard.param.placement
-        if shard.part is not None:
-            return placement.cut(whole, shard.part)
-        return whole if placement.split is None else placement.split.of(whole)
+        return shard.cut(whole)
 
     def fit_state(self) -> None:
         """Cut optimizer state that covers whole tensors down to the shards."""

@@ -1,4 +1,4 @@
-"""The part of an open window that other ranks worked out, before a checkpoint."""
+"""The part of an open window that was reduced before a checkpoint, or for a read of `.grad`."""
 
 from __future__ import annotations
 
@@ -7,6 +7,7 @@ from typing import NamedTuple
 
 import torch
 
+from metaopt import torch_private
 from metaopt.parameters.shard_set import ShardSet
 from metaopt.reduce.reducer import Reduced
 
@@ -21,11 +22,16 @@ class Carried(NamedTuple):
     """The parameters that have a sum on any rank."""
 
     def added_to(self, reduced: Reduced, shards: ShardSet, factor: float) -> Reduced:
-        """The gradient in `reduced`, plus `factor` × the sums."""
-        gradients = {shard: g * reduced.factor for shard, g in reduced.gradients.items()}
+        """The gradient in `reduced`, whose memory it takes, plus `factor` × the sums."""
+        gradients, buffers = dict(reduced.gradients), list(reduced.buffers)
+        torch_private.scale_all(buffers, reduced.factor)
         for shard in (shard for shard in shards.all if shard.name in self.sums):
             like, dtype = shard.stored, shards.masters.sum_dtype(shard.param)
-            flat = self.sums[shard.name].to(like.device, dtype) * factor
-            term = flat.as_strided(like.shape, like.stride())
-            gradients[shard] = term.add_(gradients[shard]) if shard in gradients else term
-        return Reduced(gradients, list(gradients.values()), 1.0)
+            term = (
+                self.sums[shard.name].to(like.device, dtype).as_strided(like.shape, like.stride())
+            )
+            if shard in gradients:
+                gradients[shard].add_(term, alpha=factor)
+            else:
+                buffers.append(gradients.setdefault(shard, term * factor))
+        return Reduced(gradients, buffers, 1.0)

@@ -1,4 +1,4 @@
-"""The one small all-reduce that closes a window.
+"""The one small all-reduce that closes a window, or precedes a read of its gradient.
 
 No fact that only one rank knows ever decides a collective, so here the ranks share them all.
 """
@@ -36,6 +36,14 @@ class Census(NamedTuple):
     """Whether a collective ran in backward that did not get the weight."""
     savers: float = 0.0
     """Whether it has saved its shares of the model."""
+    changes: float = 0.0
+    """A signed checksum of what the script has done to `.grad`."""
+    starts_round: float = 0.0
+    """Whether it is about to send its buckets again, for a further backward pass."""
+    needs_sum: float = 0.0
+    """Whether it needs the reduced gradient before `step`."""
+    is_plain: float = 0.0
+    """Whether its window has had a plain backward pass."""
 
     @property
     def losses_differ(self) -> bool:
@@ -55,7 +63,7 @@ class Census(NamedTuple):
         )
 
 
-_ONLY_OF_REAL_PEERS = dict.fromkeys(["drift", "loss_gap", "unweighted", "savers"], 0.0)
+_ONLY_OF_REAL_PEERS = dict.fromkeys(["drift", "loss_gap", "unweighted", "savers", "changes"], 0.0)
 
 
 def loss_terms(

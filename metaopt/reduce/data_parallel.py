@@ -25,7 +25,7 @@ from metaopt.parameters.shard import Shard
 from metaopt.parameters.table import Param, ParameterTable
 from metaopt.reduce.bucket import Bucket, own_sums
 from metaopt.reduce.launch_order import LaunchOrder
-from metaopt.reduce.micro_batch import Codec, MicroBatch
+from metaopt.reduce.micro_batch import Codec, MicroBatch, Schedule
 from metaopt.reduce.packing import Packing
 from metaopt.reduce.reducer import Consumer, Names, Peers, Reduced, Reducer, Totals
 from metaopt.reduce.settings import ReducerSettings
@@ -157,10 +157,13 @@ class DataParallelReducer(Reducer):
 
     # A micro-batch
 
+    def sends(self, schedule: Schedule) -> bool:
+        return (schedule.is_last or self.stage > 1) and schedule.compression.reduce is None
+
     def begin(self, batch: MicroBatch) -> None:
         super().begin(batch)
         schedule = batch.schedule
-        sends = (schedule.is_last or self.stage > 1) and schedule.compression.reduce is None
+        sends = batch.may_send and self.sends(schedule)
         # If some are still due, a backward that raised has left its round unfinished.
         if sends and not self._due:
             self._due.extend(self._agreed)

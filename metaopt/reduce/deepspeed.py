@@ -71,7 +71,7 @@ class _Relay(torch.optim.Optimizer):
 class DeepSpeedReducer(LocalReducer):
     """Stages 0 and 1, at which DeepSpeed sees the gradient only when the window closes."""
 
-    can_admit_later = False
+    can_admit_later = reduces_apart_from_update = False
 
     def __init__(
         self,

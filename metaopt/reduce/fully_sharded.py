@@ -38,6 +38,7 @@ class Stage3Reducer(Stage2Reducer):
     """Parameters that can't be sharded stay whole, and are handled as at stage 2."""
 
     kind = "stage 3"
+    gathers_in_backward = True
 
     def shard_model(self, initial: InitialValues, groups: ProcessGroups, grid: Grid) -> None:
         """Collective."""
@@ -140,8 +141,15 @@ class Stage3Reducer(Stage2Reducer):
 
     # A micro-batch
 
+    def is_busy(self) -> bool:
+        return self._order.buckets not in (None, self)
+
+    def serve_gathers(self) -> None:
+        self._order.request(Request.END_OF_MICRO_BATCH)
+
     def begin(self, batch: MicroBatch) -> None:
-        if self._order.buckets is None:  # Or else this is a second try of a backward that raised.
+        # If the order has buckets already, this is a second try of a backward that raised.
+        if batch.may_send and self._order.buckets is None:
             self._order.open(kind=2 + len(self._agreed))
             self._order.request(Request.START_OF_BACKWARD)
             self._order.buckets = self
@@ -176,8 +184,9 @@ class Stage3Reducer(Stage2Reducer):
     def end(self) -> None:
         self._gatherer.drop()
         self._collect(self.params)
-        self._gatherer.agree_on_casts()
-        self._order.close(Request.END_OF_BACKWARD)
+        if self.batch.may_send:
+            self._gatherer.agree_on_casts()
+            self._order.close(Request.END_OF_BACKWARD)
         super().end()
 
     # The window

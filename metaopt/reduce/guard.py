@@ -1,148 +1,147 @@
-"""Notices a loop that treats `.grad` as the final gradient where it is not."""
+"""Puts stand-ins in `.grad`, and notices what the script has done there."""
 
 from __future__ import annotations
 
-from collections.abc import Set
-from typing import Any, ClassVar
+import contextlib
+import weakref
+from collections.abc import Iterable, Iterator, Set
 
 import torch
 
-from metaopt import torch_private
 from metaopt.errors import MetaoptError
 from metaopt.parameters.table import Param, ParameterTable
-
-REMEDY = (
-    "To clip, use strategy.gradient_clip. The norm is in optimizer.last_step.grad_norm. "
-    "For any other edit, write a meta-optimizer of the 'gradient' tier."
-)
-
-_STAMP = "_metaopt_version"
-
-
-class MovedGradient(torch_private.HollowTensor):
-    """Stands in `.grad` from `optimizer.backward` to `step`.
-
-    With `None` there, `clip_grad_norm_` would clip nothing and say nothing.
-    """
-
-    added_to = False
-    """Whether another backward pass has reached it since it was last zeroed."""
-    zeroed = False
-
-    def __repr__(self) -> str:  # type: ignore[override]
-        return "<a gradient that optimizer.backward has moved into the window's sum>"
-
-    @classmethod
-    @torch_private.never_compiled
-    def __torch_dispatch__(cls, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
-        aten = torch.ops.aten
-        if op in (aten.zero_.default, aten.add_.Tensor) and isinstance(args[0], cls):
-            args[0].added_to, args[0].zeroed = op is aten.add_.Tensor, op is aten.zero_.default
-            return args[0]
-        if op is aten._foreach_zero_.default:
-            for gradient in args[0]:
-                gradient.zero_()
-            return None
-        raise MetaoptError(
-            "optimizer.backward has moved this gradient into the window's sum, so .grad can't be "
-            f"read or changed before step() (here by {op}). {REMEDY}"
-        )
-
-
-class WatchedGradient(torch.Tensor):
-    """A gradient in which an edit through `.data` leaves a mark, as any other edit does."""
-
-    __torch_function__: ClassVar[Any] = torch_private.HollowTensor.__torch_function__
-
-    @property
-    def data(self) -> torch.Tensor:
-        return self.detach()
-
-    @data.setter
-    def data(self, values: torch.Tensor) -> None:
-        self.detach().copy_(values)
+from metaopt.reduce.final_gradient import FinalGradient
+from metaopt.reduce.grad_tensor import GradientOwner, GradTensor, Source
+from metaopt.reduce.own_gradient import WatchedGradient, was_edited
 
 
 class GradGuard:
-    """Watches `.grad` for what would have an effect in one process, and none here."""
+    """Keeps the `.grad` of one table's parameters."""
 
     def __init__(self, table: ParameterTable) -> None:
         self._table = table
-        self._stand_ins: dict[Param, MovedGradient] = {}
-        self._moved: Set[Param] = set()
+        self.stand_ins: dict[Param, GradTensor] = {}
+        """Those that were put in `.grad`. The script may have taken them out since."""
+        self.held: dict[Param, torch.Tensor] = {}
+        """This rank's own gradients that wait behind stand-ins, and are in no sum yet."""
+        self._spare: dict[Param, GradTensor] | None = {}
+        """Stand-ins to use again, for as long as the script has never read one."""
 
     def present(self, stamped: Set[Param], may_be_edited: bool) -> list[torch.Tensor]:
-        """What is in `.grad` as a micro-batch begins. Autograd has made those of `stamped`."""
+        """This rank's own gradients in `.grad`. Autograd has made those of `stamped`."""
         present = []
         for param in self._table.params:
             if param.trainable and (gradient := param.tensor.grad) is not None:
-                if isinstance(gradient, MovedGradient):
+                if isinstance(gradient, GradTensor):
+                    gradient = param.tensor.grad = _own_copy(param, gradient)
+                elif not may_be_edited and was_edited(gradient, param in stamped):
                     raise MetaoptError(
-                        f"Another composed optimizer has taken the gradient of {param.name}, and "
-                        "has not had its step() yet."
-                    )
-                if not may_be_edited and was_edited(gradient, param in stamped):
-                    raise MetaoptError(
-                        f"The gradient of {param.name} was changed after backward, but "
-                        f"it is only one rank's or one micro-batch's share. {REMEDY}"
+                        f"The gradient of {param.name} was changed while it was only this rank's "
+                        "own, as it is under no_sync(), under create_graph=True, or if two "
+                        "composed optimizers hold the parameter. Edit it after an ordinary "
+                        "backward pass, or clip with strategy.gradient_clip."
                     )
                 if type(gradient) is WatchedGradient:
                     gradient.__class__ = torch.Tensor  # type: ignore[assignment]
                 present.append(gradient)
         return present
 
-    def place_stand_ins(self, moved: Set[Param]) -> None:
-        self._moved = moved
-        for param in moved:
-            tensor, stand_in = param.tensor, self._stand_ins.get(param)
+    def hold(self) -> None:
+        """Take this rank's own gradients out of `.grad`."""
+        for param in self._table.params:
+            if (gradient := param.tensor.grad) is not None:
+                self.held[param], param.tensor.grad = gradient, None
+
+    def place(self, params: Iterable[Param], owner: GradientOwner, reuse: bool) -> None:
+        spare = self._spare if reuse and self._spare is not None else {}
+        for param in params:
+            tensor, stand_in = param.tensor, spare.get(param)
             if stand_in is None or (param.placement.shards > 1 and stand_in.shape != tensor.shape):
-                stand_in = self._stand_ins[param] = MovedGradient(tensor)
-            stand_in.added_to = stand_in.zeroed = False
-            tensor.grad = stand_in
+                stand_in = spare[param] = GradTensor.of(Source(param, owner), tensor)
+            source = stand_in.source
+            source.is_gone, source.is_zeroed, source.incoming = False, False, None
+            source.window = owner.closed
+            tensor.grad = self.stand_ins[param] = stand_in
 
-    def remove_stand_ins(self) -> MetaoptError | None:
-        """Empty `.grad`. Returns an error if the user meant to leave some gradients out."""
-        left = {p: grad for p in self._table.params if (grad := p.tensor.grad) is not None}
-        if any(holds_values(gradient) for param, gradient in left.items() if param.trainable):
-            raise self.further_gradient()
-        kept = {p for p in self._moved if not getattr(left.get(p), "zeroed", True)}
-        for param in left:
-            param.tensor.grad = None
-        # `zero_grad` of the optimizer or of the whole model is harmless.
-        if len(kept) == len(self._moved) or set(self._table.model.parameters()).isdisjoint(
-            param.tensor for param in kept
-        ):
-            return None
-        name = min(param.name for param in self._moved - kept)
-        return MetaoptError(
-            f"The gradient of {name} was cleared after optimizer.backward, which had moved it into "
-            "the window's sum already, so the window is dropped. To hold a parameter still, set "
-            "its requires_grad to False before forward."
+    def keep_only(self, used: Set[Param]) -> None:
+        """As in one process, a parameter that no rank has used has no gradient."""
+        self._spare = None
+        for param in self.stand_ins.keys() - used:
+            if self._is_in_place(param):
+                param.tensor.grad = None
+            del self.stand_ins[param]
+
+    def changes(self, arrived: Param | None) -> dict[Param, torch.Tensor | None]:
+        """What the script has put in `.grad` in the place of stand-ins, or beside them.
+
+        Autograd has just added to the `.grad` of `arrived`, so what is there counts as its own.
+        """
+        changes: dict[Param, torch.Tensor | None] = {}
+        for param in self._table.params:
+            if param in self.stand_ins:
+                if not self._is_in_place(param):
+                    changes[param] = None if param is arrived else param.tensor.grad
+            elif param.trainable and param is not arrived and param.tensor.grad is not None:
+                changes[param] = param.tensor.grad
+        return changes
+
+    def zeroed(self) -> set[Param]:
+        return {param for param, each in self.stand_ins.items() if each.source.is_zeroed}
+
+    def has_further_gradient(self, stamped: Set[Param]) -> bool:
+        """Whether a plain backward pass has left values in `.grad` since stand-ins were placed."""
+        for gradient in (param.tensor.grad for param in stamped):
+            if isinstance(gradient, GradTensor):
+                if gradient.source.incoming is not None:
+                    return True
+            elif gradient is not None and gradient.any():
+                return True
+        return False
+
+    @contextlib.contextmanager
+    def showing_held(self) -> Iterator[None]:
+        """Inside, `.grad` has the held gradients and nothing else, for the reducer to take."""
+        shown = {param: param.tensor.grad for param in self._table.params}
+        for param in shown:
+            param.tensor.grad = self.held.pop(param, None)
+        try:
+            yield
+        finally:
+            for param, gradient in shown.items():
+                param.tensor.grad = gradient
+
+    def remove(self, final: FinalGradient | None = None) -> None:
+        """Leave in `.grad` only this rank's own gradients.
+
+        A stand-in that the script still holds gets a copy of its values, if those are known.
+        """
+        for param, stand_in in self.stand_ins.items():
+            if self._is_in_place(param):
+                own, incoming = self.held.get(param), stand_in.source.incoming
+                if incoming is not None:
+                    own = incoming if own is None else own.add_(incoming)
+                param.tensor.grad, stand_in.source.incoming = own, None
+            stand_in.source.is_gone = True
+        sources = [weakref.ref(each.source) for each in self.stand_ins.values()] if final else []
+        self.stand_ins, self.held, stand_in = {}, {}, None  # type: ignore[assignment]
+        for source in filter(None, (reference() for reference in sources)):
+            assert final is not None
+            source.own, source.is_gone = final.values(source.param).clone(), False
+
+    def _is_in_place(self, param: Param) -> bool:
+        found, stand_in = param.tensor.grad, self.stand_ins[param]
+        return found is stand_in or (
+            isinstance(found, GradTensor)
+            and found.source is stand_in.source
+            and found.view_of_source is None
         )
 
-    @staticmethod
-    def further_gradient() -> MetaoptError:
-        return MetaoptError(
-            "A further gradient came after optimizer.backward() and before step(). Add the losses "
-            "and call backward once, or call step() after every backward, also under accumulation."
+
+def _own_copy(param: Param, gradient: GradTensor) -> torch.Tensor:
+    """Collective where it is partial. For a gradient that the script has kept and put back."""
+    if gradient.source.own is None and not gradient.source.is_gone:
+        raise MetaoptError(
+            f"Another composed optimizer has taken the gradient of {param.name}, and has not had "
+            "its step() yet."
         )
-
-
-def stamp(gradient: torch.Tensor, watch_data: bool) -> None:
-    """Remember the gradient as autograd left it."""
-    setattr(gradient, _STAMP, torch_private.version(gradient))
-    if watch_data and type(gradient) is torch.Tensor:
-        gradient.__class__ = WatchedGradient
-
-
-def was_edited(gradient: torch.Tensor, was_stamped: bool) -> bool:
-    """Whether it has been changed or replaced since `stamp`, other than by zeros."""
-    now = torch_private.version(gradient)
-    return getattr(gradient, _STAMP, None if was_stamped else now) != now and bool(gradient.any())
-
-
-def holds_values(gradient: torch.Tensor | None) -> bool:
-    """Whether a `.grad` has anything in it that a step would have to count."""
-    if isinstance(gradient, MovedGradient):
-        return gradient.added_to
-    return gradient is not None and bool(gradient.any())
+    return gradient.clone()

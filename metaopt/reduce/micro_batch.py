@@ -39,6 +39,8 @@ class Schedule:
     is_last: bool
     """Whether `step` is expected to close the window."""
     compression: Compression
+    factor: float = 1.0
+    """What the stack will multiply the window's gradient by, if this micro-batch closes it."""
 
 
 @dataclass(eq=False)
@@ -52,7 +54,11 @@ class MicroBatch:
     received: set[Param] = field(default_factory=set)
     """Those whose `.grad` this micro-batch has emptied."""
     in_backward: bool = False
-    """Whether autograd is running for `optimizer.backward`."""
+    """Whether autograd is running."""
+    is_plain: bool = False
+    """Whether that is for a plain `loss.backward()`."""
+    may_send: bool = True
+    """If false, its gradients wait in their buckets for the next round."""
     has_begun: bool = False
     """Whether autograd has delivered a gradient."""
 

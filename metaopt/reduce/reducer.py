@@ -18,8 +18,8 @@ from metaopt.parameters.master_weights import MasterWeights
 from metaopt.parameters.placement import Placement
 from metaopt.parameters.shard import Shard
 from metaopt.parameters.table import Param, ParameterTable
-from metaopt.reduce import guard
-from metaopt.reduce.micro_batch import Compression, MicroBatch
+from metaopt.reduce.micro_batch import Compression, MicroBatch, Schedule
+from metaopt.reduce.own_gradient import stamp
 from metaopt.reduce.packing import Packing
 
 Names = list[list[str]]
@@ -82,6 +82,10 @@ class Reducer(abc.ABC):
     """Whether parameters may join after the first generation."""
     uses_shared_groups = False
     """Whether its collectives in backward can't be told from the user's."""
+    reduces_apart_from_update = True
+    """Whether `reduce` may be called before `step`, and its result be kept."""
+    gathers_in_backward = False
+    """Whether a backward pass needs the other ranks, even if it sends no gradient."""
     packing: Packing | None = None
     """How it fills its buckets, if it has any."""
     batch: MicroBatch
@@ -97,6 +101,10 @@ class Reducer(abc.ABC):
         """Those to which a plain backward pass has given a gradient since `.grad` was emptied."""
         self.gradient_may_be_final = False
         """Whether such a gradient has so far always been the whole of its window's."""
+        self.on_plain_gradient: Callable[[], Callable[[Param], None] | None] = lambda: None
+        """A weak reference to what hears of the gradients of a plain backward pass."""
+        self.rivals: weakref.WeakSet[Reducer] = weakref.WeakSet()
+        """Those of other composed optimizers that have some of the same parameters."""
         self._hooks: list[RemovableHandle] = []
         weakref.finalize(self, _remove, self._hooks)
 
@@ -114,6 +122,10 @@ class Reducer(abc.ABC):
         """Make room for a new generation, and return this rank's shards of it."""
         self.params += (params := [param for param in params if not param.placement.is_remote])
         for param in params:
+            for other in torch_private.accumulation_hooks(param.tensor).values():
+                if isinstance(other, GradientHook) and (rival := other.reducer()) is not None:
+                    self.rivals.add(rival)
+                    rival.rivals.add(self)
             hook = GradientHook(self, param)
             tensor = param.tensor.requires_grad_()  # A load may admit one that is frozen now.
             self._hooks.append(tensor.register_post_accumulate_grad_hook(hook))
@@ -139,6 +151,17 @@ class Reducer(abc.ABC):
 
     # A micro-batch
 
+    def sends(self, schedule: Schedule) -> bool:
+        """Whether such a micro-batch has a *round*, in which every bucket leaves once."""
+        return False
+
+    def is_busy(self) -> bool:
+        """Whether another optimizer of the model has a round under way, and must end it first."""
+        return False
+
+    def serve_gathers(self) -> None:
+        """Collective. Take part in what other ranks gather, until all have called this."""
+
     def begin(self, batch: MicroBatch) -> None:
         self.batch = batch
 
@@ -158,7 +181,7 @@ class Reducer(abc.ABC):
             self._arrived(param)
         elif param.tensor.grad is not None:
             self.stamped.add(param)
-            guard.stamp(param.tensor.grad, watch_data=not self.gradient_may_be_final)
+            stamp(param.tensor.grad, watch_data=not self.gradient_may_be_final)
 
     def end(self) -> None:
         """The micro-batch's gradients have all come."""
@@ -211,12 +234,14 @@ class GradientHook:
     """A parameter holds it, so it must not keep a discarded optimizer's reducer alive."""
 
     def __init__(self, reducer: Reducer, param: Param) -> None:
-        self._reducer, self._index = weakref.ref(reducer), param.index
+        self.reducer, self._index = weakref.ref(reducer), param.index
 
     @torch_private.never_compiled
     def __call__(self, _: torch.Tensor) -> None:
-        if (reducer := self._reducer()) is not None:
-            reducer.on_gradient(reducer.table.params[self._index])
+        if (reducer := self.reducer()) is not None:
+            is_asked_for = reducer.in_backward and not reducer.batch.is_plain
+            listener = None if is_asked_for else reducer.on_plain_gradient()
+            (listener or reducer.on_gradient)(reducer.table.params[self._index])
 
 
 @torch_private.never_compiled

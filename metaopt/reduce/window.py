@@ -1,126 +1,118 @@
-"""The micro-batches of one update: their weights, their faults, and how they are closed."""
+"""The micro-batches of one update: their backward passes, and what the script does to `.grad`."""
 
 from __future__ import annotations
 
 import contextlib
-import functools
 import math
-from collections.abc import Callable, Iterator, Mapping
-from dataclasses import replace
-from typing import Any
+import weakref
+from collections.abc import Callable, Iterator, Mapping, Set
+from typing import Any, NamedTuple
 
 import torch
 import torch.distributed as dist
 
-from metaopt.comm.accelerator import is_accelerator
-from metaopt.comm.agreement import agree
+from metaopt.comm.deadlock import expecting_all
 from metaopt.comm.group import Group
-from metaopt.comm.layout import flat_view
-from metaopt.errors import ClusterError, MetaoptError
-from metaopt.parameters import saved_shares
-from metaopt.parameters.drift import DriftCheck, require_agreement, signed_sum
+from metaopt.errors import MetaoptError
 from metaopt.parameters.shard_set import ShardSet
 from metaopt.parameters.table import Param
-from metaopt.reduce.across_replicas import Meet, mean_of_replicas
 from metaopt.reduce.carried import Carried
-from metaopt.reduce.census import Census, has_user_hooks, loss_terms
-from metaopt.reduce.copies import unify_copies
-from metaopt.reduce.gradient import Gradient
+from metaopt.reduce.final_gradient import FinalGradient
+from metaopt.reduce.grad_tensor import Source, assign
 from metaopt.reduce.guard import GradGuard
-from metaopt.reduce.micro_batch import Compression, MicroBatch, Schedule
-from metaopt.reduce.reducer import Names, Reduced, Reducer, Totals
-from metaopt.reduce.unweighted import UnweightedCollectives
+from metaopt.reduce.micro_batch import MicroBatch, Schedule
+from metaopt.reduce.reducer import Names, Reducer
 from metaopt.reduce.user_hooks import hidden_from_user
-from metaopt.reduce.weighting import Weighting, largest_weight
-from metaopt.topology import MODEL_AXES, Topology
+from metaopt.reduce.weighting import largest_weight
+from metaopt.reduce.window_sum import WindowSum
+from metaopt.topology import Topology
 
-Update = Callable[[Gradient | None], None]
+Describe = Callable[[], tuple[float, Schedule] | None]
+"""Gives a plain micro-batch's weight and schedule, or `None` if no plain pass can train now."""
+
+WAITS = (
+    "needs the other ranks for the mean gradient, in a backward pass or a read of .grad. They must "
+    "run that too, or call step(), before any other collective. Put a backward pass that only some "
+    "ranks run inside model.no_sync()."
+)
+_FURTHER = (
+    "A further gradient came after optimizer.backward() and before step(). Add the losses and call "
+    "backward once, or call step() after every backward, also under accumulation."
+)
 
 
-class Window:
-    """Runs backward, and hands the update the reduced gradient. `group` is the whole replica."""
+class _Before(NamedTuple):
+    """The window as it was before the plain backward passes that a script may still clear."""
+
+    state: dict[str, Any] | None
+    layout: Names
+
+
+class Window(WindowSum):
+    """Takes each micro-batch's gradient from `.grad` into the sum, and shows the result there."""
 
     def __init__(
         self, reducer: Reducer, shards: ShardSet, topology: Topology, group: Group
     ) -> None:
-        self.group = group
-        self.closed = 0
-        """The number of windows so far, skipped ones too."""
-        self.items = 0.0
-        """The weight of all the replica's closed windows."""
-        self.gradient: Gradient | None = None
-        """It exists while `close` runs its update."""
+        super().__init__(reducer, shards, topology, group)
         self.after_backward = False
-        """Whether the current micro-batch has had its `backward`."""
-        self.has_step_hooks = False
-        """Whether on any rank a hook of the user's watches an optimizer's `step`."""
-        self.drift = DriftCheck(reducer.table, topology, group)
-        self._reducer, self._shards, self._table = reducer, shards, reducer.table
-        self._same_batch = topology.collectives(*MODEL_AXES)
-        self._topology = topology
-        self._guard = GradGuard(reducer.table)
-        self._own_batch = frozenset(self._same_batch.ranks)
-        can_watch = group.has_real_peers and not reducer.uses_shared_groups
-        others = frozenset(group.ranks if can_watch else ()) - self._own_batch
-        self._unweighted = UnweightedCollectives(
-            topology.collectives("data"), others, topology.process_groups.is_private
-        )
-        reducer.gradient_may_be_final = group.size == 1
-        self._agreed: list[Param] = []
+        """Whether the current micro-batch has had its `optimizer.backward`."""
         self.unit: float | None = None
         """Under float16, what the current micro-batch's weight is divided by, once it is known."""
         self.last_unit: float | None = None
-        self.meet: Meet | None = None
-        """How gradients reach the other replicas, if they must."""
-        self._empty()
-
-    def _empty(self) -> None:
-        self.micro_batches = 0
-        self.factor = 1.0
-        """Multiplies the window's gradient."""
-        self.weight = 0.0
-        """Of this rank's micro-batches."""
-        self.losses: list[tuple[torch.Tensor | None, float]] = []
-        """Each with its weight. A plain `loss.backward()` leaves `None`."""
-        self.used: set[Param] = set()
-        self._loss_scale = 1.0
-        self._fault: MetaoptError | None = None
-        self._carried: Carried | None = None
-        self._unweighted.forget()
-
-    def accept_parameters(self) -> None:
-        """Every rank of the replica is known to train the same parameters, with the same values."""
-        self._agreed = list(self._table.params)
-        tensors = self._table.named_tensors().values()
-        self._has_float16 = any(tensor.dtype is torch.float16 for tensor in tensors)
-        self._reducer.accept_layout()
-        self.drift.watch()
+        self.describer: Callable[[], Describe | None] = lambda: None
+        """A weak reference, since the stack holds the window."""
+        self._guard = GradGuard(reducer.table)
+        self._before: _Before | None = None
+        self._plain_weight = 0.0
+        self._is_lost = False
+        reducer.gradient_may_be_final = group.size == 1
+        weakref.finalize(self, self._guard.remove).atexit = False
 
     def require_between_micro_batches(self, call: str) -> None:
         if self.after_backward:
             raise MetaoptError(f"{call}() came between backward() and step(). Call step() first.")
 
-    # A micro-batch
+    # optimizer.backward
 
     def backward(self, loss: torch.Tensor, weight: float, schedule: Schedule) -> None:
         if self.after_backward:
-            raise self._guard.further_gradient()
+            raise MetaoptError(_FURTHER)
         weight, unscaled = self.checked(weight), loss.detach()
+        self.make_way()
+        if self._before is not None:
+            weight = self._weight_after_plain_pass(weight, schedule)
         present = self._guard.present(self._reducer.stamped, may_be_edited=False)
         weighting = self.weighting(weight, schedule, self.agree_on_unit(weight, schedule))
         for gradient in present if weighting.factor != 1 else ():
             gradient.mul_(weighting.factor)
         root = weighting.of_loss(loss)
 
-        batch = MicroBatch(schedule, weighting, self.weight, self.used)
+        may_send = self._open_round(schedule)
+        batch = MicroBatch(schedule, weighting, self.weight, self.used, may_send=may_send)
         with self.backward_pass(batch, loss):
             if weight or loss.requires_grad:
                 self._reducer.backward(root)
-        self.end_backward(unscaled, weight, batch.received)
+        # Which parameters other ranks have used is not known yet, and a read must list them too.
+        is_shared = schedule.is_last and self.group.size > 1
+        self.end_backward(unscaled, weight, self._trainable() if is_shared else batch.received)
 
-    def weighting(self, weight: float, schedule: Schedule, unit: float | None) -> Weighting:
-        peers = self._topology.size("data")
-        return Weighting(weight, schedule.loss_scale, unit, self._own_batch, peers)
+    def _weight_after_plain_pass(self, weight: float, schedule: Schedule) -> float:
+        """That pass is in the ranks' sum with weight 1, so only equal weights can still hold."""
+        if weight != self._plain_weight and (self.micro_batches or not schedule.is_last):
+            self._fault = self._fault or MetaoptError(
+                "A plain backward pass was reduced before optimizer.backward gave its micro-batch "
+                "a weight, so the window is dropped. Run that pass inside model.no_sync()."
+            )
+        if self._plain_weight:
+            self.weight -= self.losses.pop()[1]
+        if weight != self._plain_weight:
+            self.changes.append(
+                f"gave optimizer.backward a weight of {weight} after a plain backward pass outside "
+                "model.no_sync()"
+            )
+        self._before = None
+        return self._plain_weight
 
     @contextlib.contextmanager
     def backward_pass(self, batch: MicroBatch, loss: torch.Tensor | None) -> Iterator[None]:
@@ -144,44 +136,243 @@ class Window:
             raise
         finally:
             batch.in_backward = False
-        self._reducer.end()
+        self._end_round()
 
-    def end_backward(self, loss: torch.Tensor, weight: float, moved: set[Param]) -> None:
-        self._count(loss, weight)
+    def end_backward(self, loss: torch.Tensor, weight: float, moved: Set[Param]) -> None:
+        self._add_weight(loss, weight)
         self.after_backward = True
-        self._guard.place_stand_ins(moved)
+        self._guard.place(moved, self, reuse=True)
+
+    # A plain backward pass
+
+    def begin_plain_round(self, weight: float, schedule: Schedule) -> MicroBatch:
+        """Collective. What the reducer then takes from `.grad` joins the micro-batch."""
+        if self._before is None:
+            self._before = _Before(super().state_dict(), self._reducer.layout())
+            self._plain_weight = weight
+            self._add_weight(None, weight)
+        self._has_plain_pass = True
+        batch = self._plain_batch(self._plain_weight, schedule, self.weight - self._plain_weight)
+        self._reducer.begin(batch)
+        return batch
+
+    def _plain_batch(self, weight: float, schedule: Schedule, earlier: float) -> MicroBatch:
+        self.agree_on_unit(weight, schedule)  # The other ranks may be asking in `backward`.
+        weighting, may_send = self.weighting(weight, schedule, None), self._open_round(schedule)
+        return MicroBatch(schedule, weighting, earlier, self.used, is_plain=True, may_send=may_send)
+
+    def end_plain_round(self, batch: MicroBatch) -> None:
+        """Collective. In the window's last micro-batch, `.grad` then has the mean."""
+        self._end_round()
+        if batch.schedule.is_last:
+            self._guard.place(self._reduce_early(batch.schedule).used, self, reuse=False)
+        else:
+            self.hold(batch.schedule)
+
+    def hold(self, schedule: Schedule) -> None:
+        """Put stand-ins in `.grad`. What is there waits behind them for a read, or for `step`."""
+        self._guard.hold()
+        is_shared = self.group.size > 1 and (schedule.is_last or self._before is not None)
+        params = self._trainable() if is_shared else {*self._guard.held, *self.used}
+        self._guard.place(params | self._guard.held.keys(), self, reuse=False)
+
+    @property
+    def holds_gradient(self) -> bool:
+        return bool(self._guard.stand_ins)
+
+    @property
+    def has_hidden_gradient(self) -> bool:
+        """Whether a part of the micro-batch's gradient has left `.grad` for the sum."""
+        return self._before is not None
+
+    def _open_round(self, schedule: Schedule) -> bool:
+        """Collective. Returns whether buckets may leave: before the last micro-batch, only once."""
+        self._has_read = False
+        if not self._owes_round and schedule.is_last:
+            self._announce_round(schedule)
+            self._owes_round = True
+        self._reopen()
+        return self._owes_round
+
+    def _end_round(self) -> None:
+        self._reducer.end()
+        self._owes_round = False
+
+    # What the script does to `.grad`
+
+    def read(self) -> FinalGradient:
+        if self._final is None or self._guard.held:
+            weight, schedule = self._require_readable()
+            with expecting_all(self.group, WAITS):
+                if not self.after_backward and (self._guard.held or self._owes_round):
+                    with self._guard.showing_held(), torch.inference_mode(False), torch.no_grad():
+                        self.begin_plain_round(weight, schedule)
+                        self._end_round()
+                self._guard.keep_only(self._reduce_early(schedule).used)
+        assert self._final is not None
+        self._has_read = True
+        return self._final
+
+    def confirm_read(self, description: str) -> None:
+        with expecting_all(self.group, WAITS):
+            super().confirm_read(description)
+
+    def describe(self) -> tuple[float, Schedule] | None:
+        describe = self.describer()
+        return None if describe is None else describe()
+
+    def _require_readable(self) -> tuple[float, Schedule]:
+        if (step := self.describe()) is None:
+            problem = "under a pipeline, or inside averaged_weights(). Use a plugin"
+        elif not step[1].is_last:
+            problem = (
+                "before the window's last micro-batch, since it is not the window's gradient yet. "
+                "That goes for clip_grad_norm_ and a GradScaler too. Do so in the last one"
+            )
+        elif not self._reducer.reduces_apart_from_update:
+            problem = "under DeepSpeed, which reduces it in step(). Use engine='native'"
+        elif self.meet is not None:
+            problem = "under elastic, where the replicas' gradients meet in step(). Use a plugin"
+        else:
+            return step
+        raise MetaoptError(
+            f".grad can't be read or changed {problem}, or use strategy.gradient_clip, "
+            "strategy.amp and optimizer.last_step.grad_norm."
+        )
+
+    def make_way(self, arrived: Param | None = None) -> None:
+        """Take in what the script has done to `.grad`, and leave only this rank's own there.
+
+        Collective if it has changed only some of the gradients, and those are not reduced yet.
+        """
+        guard = self._guard
+        if guard.stand_ins:
+            if self.after_backward and guard.has_further_gradient(self._reducer.stamped):
+                raise MetaoptError(_FURTHER)
+            if (changes := guard.changes(arrived)) | dict.fromkeys(zeroed := guard.zeroed()):
+                self._take_in(changes, zeroed, arrived)
+            elif self._is_lost:
+                self._refuse_lost_gradient()
+            guard.remove(self._final)
+        self._is_lost = False
+
+    def note_clearing(self) -> None:
+        """The script has cleared all of `.grad`."""
+        self._reducer.stamped.clear()
+        if not self.after_backward:
+            self.make_way()
+
+    def _take_in(
+        self, changes: dict[Param, torch.Tensor | None], zeroed: set[Param], arrived: Param | None
+    ) -> None:
+        guard = self._guard
+        kept = guard.stand_ins.keys() - changes.keys() - zeroed
+        only_clears = all(gradient is None for gradient in changes.values())
+        if self.after_backward and only_clears and not self._has_read:
+            # The gradient is in the sum, and `zero_grad` of the optimizer or the model is harmless.
+            if set(self._table.model.parameters()).isdisjoint(param.tensor for param in kept):
+                return
+        elif not self.after_backward and not kept and (only_clears or not self._has_read):
+            guard.held.clear()
+            guard.remove(self._final)
+            self._discard()
+            return
+        elif self._is_lost:
+            self._refuse_lost_gradient()
+        elif only_clears and self._before is None and not self.after_backward:
+            for param in zeroed:
+                guard.held.pop(param, None)
+            return
+        self._edit(changes, zeroed, arrived)
+
+    def _edit(
+        self, changes: dict[Param, torch.Tensor | None], zeroed: set[Param], arrived: Param | None
+    ) -> None:
+        sources = {param: each.source for param, each in self._guard.stand_ins.items()}
+        for param in changes.keys() - {arrived}:
+            param.tensor.grad = None
+        try:
+            self._require_readable()
+        except MetaoptError as error:  # It may be this rank's alone, so all raise as they close.
+            name = min(param.name for param in (*changes, *zeroed))
+            self._fault = self._fault or MetaoptError(
+                f"The gradient of {name} was cleared or replaced, so the window is dropped: "
+                f"{error} To hold a parameter still, turn off its requires_grad before forward."
+            )
+            return
+        used = set(self.read().used)
+        for param in self._table.params:
+            if param in changes and (param in used or changes[param] is not None):
+                assign(Source(param, self), changes[param])
+            elif param in zeroed and param in used:
+                sources[param].part()
+
+    def _discard(self) -> None:
+        """Take the micro-batch's plain passes out of the sum again."""
+        if (before := self._before) is not None:
+            self._before, self._has_read = None, False
+            self._restore_sum(*before)
+            self.changes.append("cleared .grad after a backward pass")
+
+    def set_aside_plain_passes(self) -> None:
+        """For what concerns the open window, and not what is still in `.grad`."""
+        if self._before is not None:
+            self._discard()
+            self._is_lost = True
+            for stand_in in self._guard.stand_ins.values():
+                stand_in.source.is_gone = True
+
+    def _refuse_lost_gradient(self) -> None:
+        self._is_lost = False
+        self._guard.remove()
+        raise MetaoptError(
+            "flush(), a save or a load came between a backward pass and step(), and has dropped "
+            "that pass's gradient. Call step() or zero_grad() first."
+        )
+
+    def _drop(self) -> None:
+        super()._drop()
+        self._before, self.after_backward = None, False
+        if not (self._is_lost or self._guard.held):
+            self._guard.remove()
+
+    # The end of a micro-batch
 
     def end_micro_batch(self, weight: float, schedule: Schedule) -> None:
-        """Leave `.grad` empty. With no `backward` before, `.grad` is the micro-batch."""
+        """Leave `.grad` empty. With no `optimizer.backward` before, `.grad` is the micro-batch."""
+        self.make_way()
         if self.after_backward:
-            if (error := self._guard.remove_stand_ins()) is not None:
-                self._fault = self._fault or error
             self.after_backward = False
         else:
-            present = self._guard.present(self._reducer.stamped, self.grad_is_final(schedule))
-            if present and schedule.loss_scale is not None:
-                raise MetaoptError(
-                    "step() found gradients from a plain loss.backward(), which does not scale "
-                    "the loss as float16 needs. Call optimizer.backward(loss) in its place."
-                )
-            weight = weight if present else 0.0
-            self.agree_on_unit(weight, schedule)  # The other ranks may be asking in `backward`.
-            self._unweighted.note(weight)
-            weighting = self.weighting(weight, schedule, None)
-            batch = MicroBatch(schedule, weighting, self.weight, self.used)
-            self._reducer.begin(batch)
-            self._reducer.end()
-            self._count(None, weight)
+            self._add_present(weight, schedule)
         self._reducer.before_step()
         self._reducer.gradient_may_be_final &= self.grad_is_final(schedule)
         self.micro_batches += 1
         self._loss_scale = schedule.loss_scale or 1.0
         self.last_unit, self.unit = self.unit, None
+        self._before, self._owes_round = None, True
+
+    def _add_present(self, weight: float, schedule: Schedule) -> None:
+        present = self._guard.present(self._reducer.stamped, self.grad_is_final(schedule))
+        if present and schedule.loss_scale is not None:
+            raise MetaoptError(
+                "step() found gradients from a plain loss.backward(), which does not scale "
+                "the loss as float16 needs. Call optimizer.backward(loss) in its place."
+            )
+        earlier = self.weight
+        if self._before is None:
+            self._add_weight(None, weight := weight if present else 0.0)
+        else:
+            earlier -= (weight := self._plain_weight)
+        if present or self._owes_round:
+            self._reducer.begin(self._plain_batch(weight, schedule, earlier))
+            self._end_round()
+        self._unweighted.note(weight)
 
     def grad_is_final(self, schedule: Schedule) -> bool:
         """Whether a plain backward pass now leaves the window's whole gradient in `.grad`."""
         is_alone = self.group.size == 1 and self.meet is None
-        return is_alone and schedule.is_last and not self.micro_batches
+        return is_alone and schedule.is_last and not self.micro_batches and schedule.factor == 1
 
     def checked(self, weight: float) -> float:
         if 0 <= weight < math.inf:
@@ -204,181 +395,23 @@ class Window:
             self.unit = largest_weight(weight, self._reducer.group)
         return self.unit
 
-    def _count(self, loss: torch.Tensor | None, weight: float) -> None:
+    def _add_weight(self, loss: torch.Tensor | None, weight: float) -> None:
         self.weight += weight
         if weight:
             self.losses.append((loss, weight))
 
-    # Closing
-
-    def close(self, update: Update, compression: Compression) -> None:
-        """Collective. Call `update` with the window's gradient, or with `None` if it has no weight.
-
-        Any rank's fault is raised on all ranks of the replica instead.
-        """
-        self.closed += 1
-        try:
-            totals, is_sound = self._exchange(compression)
-            if not is_sound:
-                self._audit()
-                totals, _ = self._exchange(compression)
-            if self._carried is not None:
-                totals = self._with_carried_weight(totals)
-            self.used = set(totals.used)
-            self.items += totals.weight / self._topology.size("context")
-            try:
-                run = functools.partial(self._run_with_replicas, update, totals)
-                if totals.weight:
-                    self._reducer.reduce(totals, run)
-                else:
-                    run(None)
-            finally:
-                self.drift.note_versions()
-        finally:
-            self._reducer.release()
-            self._empty()
-
-    def _exchange(self, compression: Compression) -> tuple[Totals, bool]:
-        """Collective. The replica's totals, and whether all is known to be well."""
-        if self.group.size == 1 and len(self._agreed) != len(self._table.params):
-            self.accept_parameters()
-        own = Census(
-            self._own_term_of_weight(),
-            self._fault is not None or len(self._agreed) != len(self._table.params),
-            signed_sum(self.drift.facts_of_window(self.closed)),
-            *loss_terms(self.losses, self._same_batch, self.group.size),
-            any(map(has_user_hooks, self._table.optimizers)),
-            self._unweighted.were_seen,
-            saved_shares.take_note(),
-        )
-        total, used, pending = own.total(
-            self.group, self._agreed, self.used, self._reducer.pending()
-        )
-        self.has_step_hooks, is_sound = total.step_hooks > 0, not (total.doubts or total.drift)
-        if 0 < total.savers < self.group.size:
-            raise MetaoptError(saved_shares.PROBLEM)
-        if total.unweighted:
-            self._unweighted.require_equal_weights(self.group)
-        if total.losses_differ and is_sound:
-            raise ClusterError(
-                "Ranks that must read the same batch had different losses or weights, so the "
-                "window is dropped. Split the data by optimizer.topology.data_rank, as "
-                "cluster.sampler does."
-            )
-        factor = self.factor / self._loss_scale
-        return Totals(total.weight, used, pending, factor, compression), is_sound
-
-    def _own_term_of_weight(self) -> float:
-        """The gradient is the mean of those along the context axis, so each of them counts."""
-        rank = self._topology.rank
-        is_copy = (rank("pipeline") or rank("tensor")) and self.group.has_real_peers
-        return 0.0 if is_copy else self.weight
-
-    def _with_carried_weight(self, totals: Totals) -> Totals:
-        weight = self._carried.weight * self._topology.size("context") if self._carried else 0.0
-        return replace(totals, weight=totals.weight + weight)
-
-    def _with_carried(self, totals: Totals, reduced: Reduced) -> tuple[Totals, Reduced]:
-        assert self._carried is not None
-        used = {param for param in self._table.params if param.name in self._carried.used}
-        factor = totals.factor * self._loss_scale * self._topology.size("context") / totals.weight
-        reduced = self._carried.added_to(reduced, self._shards, factor)
-        return replace(totals, used=used.union(totals.used)), reduced
-
-    def _audit(self) -> None:
-        """Collective. Raise on all ranks unless they are free of faults and hold the same model."""
-        agree(self.group, self._table.describe(), self._fault)
-        if len(self._agreed) != len(self._table.params):
-            self.drift.extend()
-        require_agreement(self.group, self.drift.all_facts())
-        self.accept_parameters()
-
-    def _run_with_replicas(self, update: Update, totals: Totals, reduced: Reduced | None) -> None:
-        if self._carried is not None and reduced is not None:
-            totals, reduced = self._with_carried(totals, reduced)
-            self.used = set(totals.used)
-        if self.meet is not None:
-            totals, reduced = mean_of_replicas(self.meet, self._shards, totals, reduced)
-            self.used = set(totals.used)
-        if totals.weight:
-            self._run(update, reduced)
-        else:
-            update(None)
-
-    def _run(self, update: Update, reduced: Reduced | None) -> None:
-        ahead = is_accelerator(self.group.device) and self._shards.are_float32
-        ahead = ahead and not self._shards.offload
-        if reduced is None:
-            nan = torch.full((1,), math.nan, device=self.group.device)
-            gradient = Gradient([], [], {self._table.params[0]: nan}, 1.0, self.group, ahead)
-        else:
-            shards = [shard for shard in self._shards.all if shard in reduced.gradients]
-            for shard in shards:
-                shard.attach(reduced.gradients[shard])
-            owned = {s.param: s.gradient for s in shards if s in self._shards.owned}
-            gradient = Gradient(shards, reduced.buffers, owned, reduced.factor, self.group, ahead)
-        self.gradient = gradient
-        try:
-            if (tensor_axis := self._topology.collectives("tensor")).size > 1:
-                unify_copies(gradient.shards, self._table.params, tensor_axis, self.group)
-            update(gradient)
-        finally:
-            self.gradient = None
-            for shard in gradient.shards:
-                shard.attach(None)
+    def _trainable(self) -> set[Param]:
+        return {param for param in self._reducer.params if param.trainable}
 
     # State
 
     def sum_so_far(self) -> Carried:
-        """Collective. The open window's sum over the replica's ranks. The window stays as it is."""
-        self._audit()
-        total, used, pending = Census(self._own_term_of_weight()).total(
-            self.group, self._table.params, self.used, self._reducer.pending()
-        )
-        totals = Totals(total.weight, used, pending, 1 / self._loss_scale, Compression())
-        totals, sums = self._with_carried_weight(totals), {}
-        weight = totals.weight / self._topology.size("context")
-
-        def keep(reduced: Reduced | None) -> None:
-            if reduced is not None:
-                if self._carried is not None:
-                    reduced = self._with_carried(totals, reduced)[1]
-                for shard, gradient in reduced.gradients.items():
-                    sums[shard.name] = flat_view(gradient) * (reduced.factor * weight)
-
-        if weight:
-            terms, layout = self._reducer.state_dict(), self._reducer.layout()
-            self._reducer.reduce(totals, keep)
-            self._reducer.release()
-            self._reducer.load_state_dict(terms, layout)
-        return Carried(weight, sums, [])
+        self.set_aside_plain_passes()
+        return super().sum_so_far()
 
     def state_dict(self) -> dict[str, Any] | None:
-        """This rank's open window, if there is one."""
-        if not self.micro_batches:
-            return None
-        return {
-            "micro_batches": self.micro_batches,
-            "weight": self.weight,
-            "losses": [(x if x is None else x.item(), weight) for x, weight in self.losses],
-            "scale": self._loss_scale,
-            "used": sorted(param.name for param in self.used),
-            "sum": self._reducer.state_dict(),
-        } | ({"carried": self._carried._asdict()} if self._carried else {})
+        return super().state_dict() if self._before is None else self._before.state
 
     def load_state_dict(self, state: Mapping[str, Any] | None, layout: Names) -> None:
-        """Replace the open window by one that was saved with `layout`. `None` empties it."""
-        self._reducer.release()
-        self._empty()
-        if state is not None:
-            self.micro_batches = state["micro_batches"]
-            self._carried = Carried(**state["carried"]) if "carried" in state else None
-        if state is not None and "sum" in state:
-            used, self.weight = set(state["used"]), state["weight"]
-            self.losses = [
-                (x if x is None else torch.tensor(x, dtype=torch.float64), weight)
-                for x, weight in state.get("losses", ())
-            ]
-            self._loss_scale = state["scale"]
-            self.used = {param for param in self._table.params if param.name in used}
-            self._reducer.load_state_dict(state["sum"], layout)
+        self.set_aside_plain_passes()
+        super().load_state_dict(state, layout)

@@ -23,6 +23,7 @@ from metaopt.comm.tensors import broadcast_tensors
 from metaopt.errors import CheckpointError, MetaoptError, StrategyError, StrategyWarning
 from metaopt.model.blocks import find_blocks
 from metaopt.model.chain import unwrap_forwards
+from metaopt.model.ddp import imitate_ddp
 from metaopt.model.fallbacks import forget_fallbacks
 from metaopt.model.names import names_in, shared_buffers
 from metaopt.parameters import saved_shares
@@ -178,6 +179,7 @@ def compose_on(
             return model, None
         driver = Driver(*stack, job, cluster, same_batch, own_draws)
         composed = ComposedOptimizer(plan, driver)
+        imitate_ddp(model)
         cluster.follow(job.topology, plan.innermost().micro_batches)
         if driver.healing is not None:
             driver.healing.join()

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import weakref
 from collections.abc import Callable, Iterator, Sequence
 
 import torch
@@ -23,6 +24,7 @@ from metaopt.plugin.job import Job, Outcome
 from metaopt.plugin.tiers.compression import compression_in
 from metaopt.reduce.micro_batch import Schedule
 from metaopt.reduce.passes import BackwardPasses
+from metaopt.reduce.plain_backward import PlainBackward
 from metaopt.runtime.healing import Healing
 from metaopt.runtime.monitor import Monitor
 from metaopt.runtime.own_draws import OwnDraws
@@ -52,6 +54,9 @@ class Driver:
         self.state_is_fresh = False
         """Whether our own state was loaded since the last micro-batch."""
         self._window, self._same_batch, self._own_draws = job.window, same_batch, own_draws
+        self._ends_window = False
+        self._plain_backward = PlainBackward(job.window, job.reducer)
+        job.window.describer = weakref.WeakMethod(self._describe_plain_micro_batch)
         self._begin_outcome()
 
     # Training
@@ -97,15 +102,23 @@ class Driver:
         with span("step"):
             if not self._window.after_backward:
                 self.catch_up()
+            self._plain_backward.note_step()
             self._window.end_micro_batch(self._counted(1.0), self.schedule())
-            self.state_is_fresh = False
+            self.state_is_fresh, ends_window, self._ends_window = False, self._ends_window, False
             self._descend(self.stack.step)
+            if ends_window and self._window.micro_batches:
+                self._descend(self.stack.flush)
+
+    def end_window_early(self) -> None:
+        """On all ranks, before a micro-batch's backward: its `step` closes the window."""
+        self._ends_window = True
 
     def flush(self) -> None:
         """Collective."""
         self._window.require_between_micro_batches("flush")
         self.job.link.require_whole()
         if self._window.micro_batches:
+            self._window.set_aside_plain_passes()
             self.catch_up()
             in_use = [scheduler for scheduler in self.state.schedulers if not scheduler._behind()]
             self._descend(self.stack.flush)
@@ -122,7 +135,7 @@ class Driver:
     def zero_grad(self, set_to_none: bool = True) -> None:
         for optimizer in self.job.table.optimizers:
             optimizer.zero_grad(set_to_none)
-        self.job.reducer.stamped.clear()
+        self._window.note_clearing()
 
     @contextlib.contextmanager
     def averaged_weights(self) -> Iterator[None]:
@@ -148,7 +161,15 @@ class Driver:
     def schedule(self) -> Schedule:
         """What the stack asks of the coming micro-batch."""
         stack = self.stack
-        return Schedule(stack.loss_scale(), stack.closes_window(), compression_in(stack))
+        is_last = self._ends_window or stack.closes_window()
+        return Schedule(stack.loss_scale(), is_last, compression_in(stack), stack.closing_factor())
+
+    def _describe_plain_micro_batch(self) -> tuple[float, Schedule] | None:
+        if self.holds_averages or self.job.topology.size("pipeline") > 1:
+            return None
+        if not self._window.after_backward:
+            self.catch_up()
+        return self._counted(1.0), self.schedule()
 
     # Edits and loads
 

@@ -92,6 +92,9 @@ class UserOptimizer(Layer):
     def closes_window(self) -> bool:
         return True
 
+    def closing_factor(self) -> float:
+        return 1.0
+
     def loss_scale(self) -> float | None:
         return None
 

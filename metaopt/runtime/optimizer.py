@@ -66,6 +66,8 @@ class ComposedOptimizer(Optimizer):
         """What the user's optimizer adds to torch's. In a list, a method is called on each."""
         if name == torch_private.ASKED_BY_GRAD_SCALER and "_driver" in vars(self):
             self._require_own_scaler_to_work()
+        if name == torch_private.ASKED_BY_ACCELERATE and "_driver" in vars(self):
+            self._require_stock_accelerate_to_work()
         optimizers = vars(self).get("_optimizers", ()) if name[0] != "_" else ()
         found = [getattr(each, name) for each in optimizers if hasattr(each, name)]
         # Trainers that find an optimizer inside this one would go around the stack.
@@ -301,13 +303,20 @@ class ComposedOptimizer(Optimizer):
             scheduler._skip_to_now()
 
     def _require_own_scaler_to_work(self) -> None:
-        is_alone = self._driver.cluster.world_size == 1 and self._job.membership is None
-        if not (is_alone and self._window.grad_is_final(self._driver.schedule())):
+        if self.topology.size("replica") > 1 or self._job.membership is not None:
             raise MetaoptError(
-                "A GradScaler would skip step() for one rank's or one micro-batch's overflow, and "
-                "the others would go on without it. Remove the scaler and autocast, set "
-                "strategy.amp = True with amp_configs = {'dtype': 'float16'}, and call "
-                "optimizer.backward(loss) and optimizer.step()."
+                "A GradScaler would skip step() for one replica's overflow, and the others would "
+                "go on without it. Remove the scaler and autocast, set strategy.amp = True with "
+                "amp_configs = {'dtype': 'float16'}, and call optimizer.backward(loss) and "
+                "optimizer.step()."
+            )
+
+    def _require_stock_accelerate_to_work(self) -> None:
+        if self._driver.cluster.world_size > 1 or "gradient_accumulation" in self.plan.applied:
+            raise MetaoptError(
+                "Accelerate's own Accelerator can't prepare a composed optimizer: it would reduce "
+                "and accumulate a second time, and save only rank 0's state. Leave out compose, "
+                "and use metaopt.integrations.accelerate.Accelerator(strategy=...)."
             )
 
 

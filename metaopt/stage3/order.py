@@ -38,6 +38,7 @@ class Request(enum.IntEnum):
     END_OF_METHOD = -3
     END_OF_BACKWARD = -4
     START_OF_BACKWARD = -5
+    END_OF_MICRO_BATCH = -6
 
 
 class Buckets(Protocol):
