@@ -27,6 +27,9 @@ class GradGuard:
         self._spare: dict[Param, GradTensor] | None = {}
         """Stand-ins to use again, for as long as the script has never read one."""
 
+    def __del__(self) -> None:
+        self.remove()  # Or they would swallow what a later optimizer is to see.
+
     def present(self, stamped: Set[Param], may_be_edited: bool) -> list[torch.Tensor]:
         """This rank's own gradients in `.grad`. Autograd has made those of `stamped`."""
         present = []
@@ -104,11 +107,14 @@ class GradGuard:
         shown = {param: param.tensor.grad for param in self._table.params}
         for param in shown:
             param.tensor.grad = self.held.pop(param, None)
-        try:
-            yield
-        finally:
-            for param, gradient in shown.items():
-                param.tensor.grad = gradient
+        yield
+        for param, gradient in shown.items():
+            param.tensor.grad = gradient
+
+    def clear(self) -> None:
+        self.remove()
+        for param in self._table.params:
+            param.tensor.grad = None
 
     def remove(self, final: FinalGradient | None = None) -> None:
         """Leave in `.grad` only this rank's own gradients.

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import contextlib
 import math
-import weakref
 from collections.abc import Callable, Iterator, Mapping, Set
 from typing import Any, NamedTuple
 
@@ -67,7 +66,6 @@ class Window(WindowSum):
         self._plain_weight = 0.0
         self._is_lost = False
         reducer.gradient_may_be_final = group.size == 1
-        weakref.finalize(self, self._guard.remove).atexit = False
 
     def require_between_micro_batches(self, call: str) -> None:
         if self.after_backward:
@@ -280,8 +278,8 @@ class Window(WindowSum):
         elif self._is_lost:
             self._refuse_lost_gradient()
         elif only_clears and self._before is None and not self.after_backward:
-            for param in zeroed:
-                guard.held.pop(param, None)
+            for param in zeroed & guard.held.keys():
+                guard.held[param].zero_()
             return
         self._edit(changes, zeroed, arrived)
 
@@ -329,6 +327,10 @@ class Window(WindowSum):
             "flush(), a save or a load came between a backward pass and step(), and has dropped "
             "that pass's gradient. Call step() or zero_grad() first."
         )
+
+    def _abandon(self) -> None:
+        super()._abandon()
+        self._guard.clear()
 
     def _drop(self) -> None:
         super()._drop()

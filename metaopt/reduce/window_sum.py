@@ -235,9 +235,12 @@ class WindowSum(GradientOwner):
         try:
             yield
         except MetaoptError:
-            self.closed += 1
-            self._drop()
+            self._abandon()
             raise
+
+    def _abandon(self) -> None:
+        self.closed += 1
+        self._drop()
 
     def _drop(self) -> None:
         self._reducer.release()

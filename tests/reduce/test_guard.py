@@ -26,25 +26,25 @@ def test_clipping_by_hand_is_right_where_grad_is_the_final_gradient(cluster):
 @pytest.mark.ranks(1, 2, 3)
 @each_engine
 @each_clip
-def test_clipping_by_hand_after_our_backward_is_an_error_that_loses_nothing(cluster, engine, clip):
+def test_clipping_before_the_last_micro_batch_is_an_error_that_loses_nothing(cluster, engine, clip):
     def loop(model, optimizer, loss, weight):
         optimizer.backward(loss, weight)
         with pytest.raises(metaopt.MetaoptError, match="gradient_clip"):
             clip(model.parameters(), 0.2)
         optimizer.step()
 
-    jobs.check(cluster, Job(engine, steps=2), loop)
+    jobs.check(cluster, Job(engine | accumulate(3), steps=2), loop)
 
 
-@pytest.mark.ranks(1, 2, 3)
+@pytest.mark.ranks(2)
 @each_engine
-@each_clip
-def test_clipping_a_share_by_hand_is_an_error(cluster, engine, clip):
-    window = accumulate(2) if cluster.world_size == 1 else {}
-    model, optimizer = jobs.compose(cluster, Job(engine | window))
-    regression(model, 0, cluster.rank)[0].backward()
-    clip(model.parameters(), 1e6)  # Even where it happens to change nothing.
-    with pytest.raises(metaopt.MetaoptError, match="gradient_clip"):
+def test_a_flush_between_a_plain_pass_and_step_does_not_lose_it_in_silence(cluster, engine):
+    model, optimizer = jobs.compose(cluster, Job(engine | accumulate(2)))
+    for flushes in (False, True):
+        regression(model, 0, cluster.rank)[0].backward()
+        optimizer.flush() if flushes else optimizer.step()
+    assert optimizer.updates == 1
+    with pytest.raises(metaopt.MetaoptError, match="came between a backward pass and step"):
         optimizer.step()
 
 

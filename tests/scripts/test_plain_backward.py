@@ -145,7 +145,7 @@ def even_mlp():
     [
         (2, SPLIT),
         (4, SPLIT | ENGINES["stage3"]),
-        (4, toggle("sharding", stage=2, degree=2)),
+        (4, toggle("sharding", stage=2, sharding_degree=2)),
         (2, toggle("sharding", stage=1, overlap_gather=True)),
     ],
     ids=["tensor", "tensor and stage 3", "two copies", "overlap"],
@@ -390,7 +390,9 @@ def test_step_joins_the_rounds_that_a_rank_has_missed(cluster, engine):
         for number in range(passes[cluster.rank]):
             jobs.regression(model, number, cluster.rank)[0].backward()
         optimizer.step()
-        losses = [jobs.regression(one, n, r)[0] for r, count in enumerate(passes) for n in range(count)]
+        losses = [
+            jobs.regression(one, n, r)[0] for r, count in enumerate(passes) for n in range(count)
+        ]
         plain.update(its_optimizer, [(sum(losses) / sum(map(bool, passes)), 1)])
     plain.assert_same_weights(model, one)
 
@@ -442,7 +444,13 @@ def one_gives_another_weight(model, optimizer, loss, is_main):
 @each_engine
 @pytest.mark.parametrize(
     "mistake",
-    [one_has_no_batch, one_reads_too_early, one_clears, one_edits_otherwise, one_gives_another_weight],
+    [
+        one_has_no_batch,
+        one_reads_too_early,
+        one_clears,
+        one_edits_otherwise,
+        one_gives_another_weight,
+    ],
 )
 def test_ranks_that_disagree_on_grad_all_raise_and_can_go_on(cluster, engine, mistake):
     def script(model, optimizer, loss):

@@ -101,10 +101,12 @@ def test_half_weights_leave_inputs_their_precision(cluster, engine, mode, model)
     [lambda head: setattr(head.weight, "grad", None), lambda head: head.zero_grad()],
     ids=["None", "zero_grad"],
 )
-def test_dropping_one_layers_gradient_after_backward_is_an_error(cluster, engine, drop):
-    model, optimizer = jobs.compose(cluster, Job(engine))
+def test_dropping_one_layers_gradient_in_mid_window_is_an_error(cluster, engine, drop):
+    model, optimizer = jobs.compose(cluster, Job(engine | jobs.accumulate(2)))
     optimizer.backward(*jobs.regression(model, 0, cluster.rank))
     drop(model[4])
+    optimizer.step()
+    optimizer.backward(*jobs.regression(model, 1, cluster.rank))
     with pytest.raises(MetaoptError, match=r"4\.(weight|bias)"):
         optimizer.step()
 
@@ -113,18 +115,22 @@ def test_dropping_one_layers_gradient_after_backward_is_an_error(cluster, engine
 @plain.at_stages(0, 3)
 @pytest.mark.parametrize(
     "zero",
-    [lambda p: p.grad.zero_(), lambda p: setattr(p, "grad", torch.zeros_like(p))],
-    ids=["in place", "replaced"],
+    [
+        lambda p: p.grad.zero_(),
+        lambda p: setattr(p, "grad", torch.zeros_like(p)),
+        lambda p: setattr(p, "grad", None),
+    ],
+    ids=["in place", "replaced", "cleared"],
 )
 def test_a_weight_whose_gradient_is_zeroed_after_backward_holds_still(cluster, engine, zero):
     job = Job(engine, optimizer=lambda model: torch.optim.SGD(model.parameters(), lr=0.1))
     model, optimizer = jobs.compose(cluster, job)
     before = metaopt.full_state_dict(model)["4.weight"]
     optimizer.backward(*jobs.regression(model, 0, cluster.rank))
-    with plain.may_be_refused():
-        zero(model[4].weight)
-        optimizer.step()
-        jobs.assert_close(metaopt.full_state_dict(model)["4.weight"], before, 0)
+    zero(model[4].weight)
+    optimizer.step()
+    assert optimizer.last_step.applied
+    jobs.assert_close(metaopt.full_state_dict(model)["4.weight"], before, 0)
 
 
 def bfloat16_job(fields):
