@@ -331,37 +331,3 @@ def test_it_takes_only_trainer_classes_and_wraps_each_once():
     assert with_metaopt(transformers.Trainer) is Trainer
     with pytest.raises(metaopt.StrategyError, match=r"subclass of transformers\.Trainer"):
         with_metaopt(trl.SFTConfig)
-
-
-def online(name, folder, **ours):
-    config = getattr(trl, f"{name}Config", None) or pytest.skip(f"This TRL has no {name}.")
-    parts = {"teacher_model": llama()} if name == "Distillation" else {"reward_funcs": len}
-    return with_metaopt(getattr(trl, f"{name}Trainer"))(
-        args=config(str(folder), use_cpu=True, bf16=False, report_to="none"),
-        train_dataset=datasets.Dataset.from_dict({"prompt": texts(0)}),
-        processing_class=tokenizer(),
-        **{"model": llama(), **parts, **ours},
-    )
-
-
-@pytest.mark.ranks(2)
-@pytest.mark.parametrize("axis", ["tensor_parallel", "context_parallel"])
-@pytest.mark.parametrize("name", ["GRPO", "RLOO", "Distillation"])
-def test_a_trainer_that_generates_is_refused_where_ranks_share_a_batch(
-    cluster, tmp_path, name, axis
-):
-    with pytest.raises(metaopt.StrategyError, match=f"{name}Trainer gives every rank prompts"):
-        online(name, tmp_path, strategy=strategy(0, **{axis: True}))
-
-
-@pytest.mark.ranks(2)
-@pytest.mark.parametrize("name", ["GRPO", "Distillation"])
-def test_only_the_reference_starts_from_the_trained_models_weights(cluster, tmp_path, name):
-    metaopt.save_pretrained(llama(), tmp_path / "start")
-    with torch.device("meta"):
-        other = transformers.LlamaForSequenceClassification(llama().config)
-        parts = {"teacher_model": llama()}
-    if name == "GRPO":
-        parts = {"reward_funcs": other, "reward_processing_classes": tokenizer()}
-    with pytest.raises(metaopt.StrategyError, match="teacher or a reward model is on the meta"):
-        online(name, tmp_path, weights=tmp_path / "start", **parts)

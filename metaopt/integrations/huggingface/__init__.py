@@ -9,6 +9,7 @@ except ModuleNotFoundError as error:
         name=error.name,
     ) from error
 
-from metaopt.integrations.huggingface.trainer import Trainer, with_metaopt
+from metaopt.integrations.huggingface.subclass import with_metaopt
+from metaopt.integrations.huggingface.trainer import Trainer
 
 __all__ = ["Trainer", "with_metaopt"]

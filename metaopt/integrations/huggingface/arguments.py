@@ -61,7 +61,7 @@ def require_loss_by_rows(trainer: Any) -> None:
 
 
 def require_offline(trainer: type, args: Any) -> None:
-    """For a job in which several ranks read each batch, which TRL's online trainers don't know."""
+    """For a job in which several ranks read each batch, which a class that generates can't know."""
     generates = ("_generate", "generate_on_policy")
     if hasattr(args, "num_generations") or any(name.startswith(generates) for name in dir(trainer)):
         raise StrategyError(

@@ -15,6 +15,7 @@ from metaopt.comm.agreement import together
 from metaopt.errors import CheckpointError
 from metaopt.export.save import export
 from metaopt.integrations.huggingface import versions
+from metaopt.runtime.replaced import replaced
 from metaopt.runtime.state_dict import copy_of_state
 
 _STATE_FOLDER = "metaopt"
@@ -29,6 +30,7 @@ class SavingTrainer(transformers.Trainer):
     lr_scheduler: Any
     model: Any
     _cluster: Cluster
+    _reads_whole_weights = False
 
     def save_model(self, output_dir: str | None = None, _internal_call: bool = False) -> None:
         """Collective. Save whole weights, which `from_pretrained` loads."""
@@ -75,6 +77,8 @@ class SavingTrainer(transformers.Trainer):
 
     def _load_from_checkpoint(self, resume_from_checkpoint: str, model: Any = None) -> None:
         """This comes before `compose`, so the weights wait for `_load_optimizer_and_scheduler`."""
+        if self._reads_whole_weights:
+            super()._load_from_checkpoint(resume_from_checkpoint)
 
     def _load_optimizer_and_scheduler(self, checkpoint: str | None) -> None:
         if checkpoint is None:
@@ -111,8 +115,9 @@ class SavingTrainer(transformers.Trainer):
         return any(self._cluster.everyone.largest([Path(checkpoint, _STATE_FOLDER).exists()]))
 
     def _load_exported(self, checkpoint: str) -> None:
-        with together(self._cluster.everyone):
-            super()._load_from_checkpoint(checkpoint)
+        """Collective. A subclass may have a format of its own."""
+        with together(self._cluster.everyone), replaced(self, _reads_whole_weights=True):
+            self._load_from_checkpoint(checkpoint)
 
     def _load_adapters(self, checkpoint: str) -> bool:
         """Collective. PEFT's own `load_adapter` would cast and freeze the composed weights."""

@@ -1,4 +1,4 @@
-"""The Trainer's set-up and loop, and `with_metaopt`, which puts them under any Trainer class."""
+"""The Trainer's set-up and loop."""
 
 from __future__ import annotations
 
@@ -6,7 +6,6 @@ import contextlib
 import copy
 import functools
 import itertools
-import os
 from collections.abc import Iterator, Mapping
 from typing import Any
 
@@ -30,15 +29,12 @@ from metaopt.integrations.huggingface.arguments import (
     require_offline,
     without_fixed_checkpointing,
 )
-from metaopt.integrations.huggingface.meta_device import (
-    building_without_values,
-    copy_to_reference_adapter,
-    is_on_meta,
-)
+from metaopt.integrations.huggingface.meta_device import copy_to_reference_adapter, is_on_meta
 from metaopt.integrations.huggingface.optimizer import Endings, WindowOptimizer
 from metaopt.integrations.huggingface.readers import follow_grid, grid_for, without_gathering
 from metaopt.integrations.huggingface.regrouping import may_regroup, regrouped
 from metaopt.integrations.huggingface.saving import SavingTrainer
+from metaopt.integrations.huggingface.weights import Name, StartingWeights, Weights
 from metaopt.model.batch import Batch
 from metaopt.model.families.transformers_loss import count_labels, items_in_loss
 from metaopt.parameters.link import links_of
@@ -46,8 +42,6 @@ from metaopt.runtime.compose import compose
 from metaopt.runtime.optimizer import ComposedOptimizer, driver_of
 from metaopt.strategy import DistributedStrategy
 from metaopt.topology import MODEL_AXES, Grid
-
-Weights = str | os.PathLike[str] | None
 
 
 class Trainer(SavingTrainer):
@@ -71,7 +65,8 @@ class Trainer(SavingTrainer):
         **kwargs: Any,
     ):
         if not hasattr(self, "_strategy"):  # Under `with_metaopt`, a subclass has taken them.
-            self._take(strategy, weights)
+            self._take(strategy, StartingWeights(weights))
+            self._weights.require_claimed()
         super().__init__(*args, **kwargs)
         self.callback_handler.callbacks.insert(0, Endings())
         if getattr(self.args, "precompute_ref_log_probs", False) and self._awaits_values():
@@ -80,7 +75,7 @@ class Trainer(SavingTrainer):
                 "it has its weights. Turn that off, or load the model with from_pretrained."
             )
 
-    def _take(self, strategy: DistributedStrategy | None, weights: Weights) -> None:
+    def _take(self, strategy: DistributedStrategy | None, weights: StartingWeights) -> None:
         self._strategy, self._weights = settings.own_copy(strategy), weights
         self._composed_model: nn.Module | None = None
         self._regroups = False
@@ -91,6 +86,8 @@ class Trainer(SavingTrainer):
         They are the integer labels other than -100, without a causal model's first. Failing
         those, they are the rows.
         """
+        if isinstance(inputs, list) and all(isinstance(row, Mapping) for row in inputs):
+            return len(inputs)  # A trainer that generates from its rows does not collate them.
         count = count_labels(self.model, inputs) if isinstance(inputs, Mapping) else None
         return (find_batch_size(inputs) or 1) if count is None else count  # type: ignore[no-untyped-call]
 
@@ -101,17 +98,11 @@ class Trainer(SavingTrainer):
         if timeout == transformers.TrainingArguments.ddp_timeout:
             timeout = None  # The default must not undo the script's own `init(timeout=...)`.
         self._cluster = init("gloo" if self.args.device.type == "cpu" else None, timeout)
-        if self.args.gradient_accumulation_steps == 1:
-            self.args = copy.copy(self.args)
-            self.args.gradient_accumulation_steps = settings.k_steps(self._strategy)
-        self.args = without_fixed_checkpointing(self.args, self._strategy)
         with together(self._cluster.everyone):
+            self.args = self._adjusted(self.args)
             refuse_unsupported(self.args, self._cluster.world_size)
             merged_strategy(self.args, self._strategy)
-            if self.get_tp_size() > 1:
-                require_offline(type(self), self.args)
-            if self._grid.size("pipeline") > 1:
-                require_loss_by_rows(type(self))
+            self._refuse_layout()
             super().create_accelerator_and_postprocess()
             if self.is_deepspeed_enabled or self.is_fsdp_enabled:
                 raise StrategyError(
@@ -126,6 +117,20 @@ class Trainer(SavingTrainer):
         if self.get_tp_size() > 1:
             with together(self._cluster.everyone):
                 follow_grid(accelerator, self.args, self._grid, self._cluster.rank)
+
+    def _adjusted(self, args: Any) -> Any:
+        """The arguments, or a copy with what the strategy decides."""
+        if args.gradient_accumulation_steps == 1:
+            args = copy.copy(args)
+            args.gradient_accumulation_steps = settings.k_steps(self._strategy)
+        return without_fixed_checkpointing(args, self._strategy)
+
+    def _refuse_layout(self) -> None:
+        """Raise if this class can't run under the strategy's axes."""
+        if self.get_tp_size() > 1:
+            require_offline(type(self), self.args)
+        if self._grid.size("pipeline") > 1:
+            require_loss_by_rows(type(self))
 
     @functools.cached_property
     def _grid(self) -> Grid:
@@ -157,7 +162,7 @@ class Trainer(SavingTrainer):
     def _awaits_values(self) -> bool:
         """Whether the model is of no use until `compose` has loaded or initialised it."""
         is_new = self.model is not self._composed_model
-        return is_new and (self._weights is not None or is_on_meta(self.model))
+        return is_new and (self._weights.of_model is not None or is_on_meta(self.model))
 
     def _give_values(self) -> None:
         """Collective. For what needs the model before `train` has composed it."""
@@ -167,14 +172,14 @@ class Trainer(SavingTrainer):
             self.create_optimizer()
             self.optimizer = self.accelerator.prepare_optimizer(self.optimizer)
         else:
-            self._compose_frozen(self.model, self._weights)
+            self._compose_frozen(self.model, self._weights.of_model)
             self._composed_model = self.model
 
     def _compose(self, optimizer: torch.optim.Optimizer) -> WindowOptimizer:
         if not isinstance(optimizer, WindowOptimizer):  # A further train() keeps its optimizer.
             awaits_values = self._awaits_values()
             strategy = merged_strategy(self.args, self._strategy)
-            weights = self._weights if awaits_values else None
+            weights = self._weights.of_model if awaits_values else None
             optimizer = WindowOptimizer(
                 compose(self.model, optimizer, strategy, weights=weights)[1]
             )
@@ -204,23 +209,13 @@ class Trainer(SavingTrainer):
     ) -> nn.Module:
         """Collective. The trained model waits for its optimizer. Others are references."""
         if evaluation_mode and model is not self.model and not links_of(model):
-            if is_on_meta(model) and model is not getattr(self, "ref_model", None):
-                raise StrategyError(
-                    f"The {type(model).__name__} that is to serve as a teacher or a reward "
-                    "model is on the meta device, and weights= covers only the trained model and "
-                    "its reference. Load it with from_pretrained, or give it its values with "
-                    "metaopt.compose(teacher, None, strategy, weights=...)."
-                )
-            if is_on_meta(model) and self._weights is None:
-                raise StrategyError(
-                    "The reference model is on the meta device, where it has no values. Give the "
-                    "trainer weights=, which it then starts from as the trained model does."
-                )
+            is_reference = model is getattr(self, "ref_model", None)
+            name = (self._weights.for_reference if is_reference else self._weights.for_other)(model)
             self._move_model_to_device(model, self.args.device)
-            self._compose_frozen(model, self._weights if is_on_meta(model) else None)
+            self._compose_frozen(model, name)
         return model
 
-    def _compose_frozen(self, model: nn.Module, weights: Weights) -> None:
+    def _compose_frozen(self, model: nn.Module, weights: Name | None) -> None:
         compose(model, None, merged_strategy(self.args, self._strategy), weights=weights)
 
     @property
@@ -312,14 +307,20 @@ class Trainer(SavingTrainer):
     def _backward_of_share(
         self, model: nn.Module, inputs: dict[str, Any], num_items_in_batch: Any
     ) -> torch.Tensor:
-        inputs = self._prepare_inputs(inputs)
-        with self.compute_loss_context_manager():
-            loss: Any = self.compute_loss(model, inputs, num_items_in_batch=num_items_in_batch)
-        # The stack divides by the number of micro-batches, which this loss has done already.
-        driver_of(self.optimizer.optimizer).backward(
-            loss * self.current_gradient_accumulation_steps, 1.0
-        )
-        return loss  # type: ignore[no-any-return]
+        inputs, driver = self._prepare_inputs(inputs), driver_of(self.optimizer.optimizer)
+        steps = self.current_gradient_accumulation_steps
+
+        def mean_loss(own: Any) -> tuple[torch.Tensor, int]:
+            """The stack divides by the number of micro-batches, which the class has done too."""
+            with self.compute_loss_context_manager():
+                share: Any = self.compute_loss(model, own, num_items_in_batch=num_items_in_batch)
+            return share * steps, 1
+
+        if driver.needs_train_batch:
+            return driver.run_batch(Batch.computed_by(mean_loss, inputs)) / steps
+        loss, weight = mean_loss(inputs)
+        driver.backward(loss, weight)
+        return loss / steps
 
     @contextlib.contextmanager
     def _as_only_micro_batch(self) -> Iterator[None]:
@@ -355,38 +356,3 @@ class Trainer(SavingTrainer):
         """Collective. Save whole weights, which `from_pretrained` loads."""
         self._give_values()
         super().save_model(output_dir, _internal_call)
-
-
-@functools.cache
-def with_metaopt(cls: type[transformers.Trainer]) -> type[Any]:
-    """A subclass of any `transformers.Trainer` class that also takes `strategy=` and `weights=`.
-
-        trainer = with_metaopt(SFTTrainer)(model, args, train_dataset=dataset, strategy=strategy)
-
-    metaopt's `Trainer` comes between `cls` and the stock class, so the methods of `cls` still run.
-    """
-    if not (isinstance(cls, type) and issubclass(cls, transformers.Trainer)):
-        raise StrategyError(
-            f"with_metaopt needs a subclass of transformers.Trainer, but got {cls!r:.80}."
-        )
-    if issubclass(cls, Trainer):
-        return cls
-    if cls is transformers.Trainer:
-        return Trainer
-
-    class Subclass(cls, Trainer):  # type: ignore[valid-type, misc]
-        def __init__(
-            self,
-            *args: Any,
-            strategy: DistributedStrategy | None = None,
-            weights: Weights = None,
-            **kwargs: Any,
-        ):
-            self._take(strategy, weights)
-            model = args[0] if args else kwargs.get("model")
-            with building_without_values(cls, model, has_weights=weights is not None):
-                super().__init__(*args, **kwargs)
-
-    Subclass.__name__ = Subclass.__qualname__ = cls.__name__
-    Subclass.__doc__ = cls.__doc__
-    return Subclass
