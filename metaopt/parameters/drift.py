@@ -128,10 +128,17 @@ class DriftCheck:
         self._versions: list[int] = []
         self._shares: list[list[tuple[int, float, float]]] = []
         self._started: list[Callable[[], Fact]] = []
+        self._left_out: set[torch.Tensor] = set()
+
+    def leave_out(self, tensors: Iterable[torch.Tensor]) -> None:
+        """Another composed optimizer updates these, and checks them."""
+        self._left_out.update(tensors)
+        self.extend()
 
     def watch(self) -> None:
         """Start afresh with the table's parameters, which are known to agree."""
         named = self._table.named_tensors() if self._group.size > 1 else {}
+        named = {name: tensor for name, tensor in named.items() if tensor not in self._left_out}
         self._watched = [(name, t, placement_of(t)) for name, t in named.items() if is_plain(t)]
         self._shares, self._started = [[] for _ in range(PERIOD)], []
         # Whole sizes decide the shares, since ranks may store different amounts.

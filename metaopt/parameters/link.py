@@ -27,6 +27,8 @@ class Link:
     """Whether a member has added, replaced or removed parameters, which can't be undone."""
     elastic_job: Any = None
     """Under `elastic`, the running `Job`, through which an export reaches the other replicas."""
+    composition: Any = None
+    """The `Composition` that a further optimizer of the model joins."""
     is_partly_loaded: bool = False
     """Whether a load has failed after it had begun to write the weights."""
     spare_bytes: float = 0

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -118,7 +119,17 @@ class MasterWeights:
                     part = shard.elements
                     shard.load_master(values[part.start - start : part.stop - start])
         self.shards += shards
-        self._initial.clear()
+
+    def forget_initial_values(self, names: Iterable[str] | None = None) -> None:
+        """Of these parameters, or of all. Until training starts, a further optimizer may come."""
+        for name in list(self._initial if names is None else names):
+            self._initial.pop(name, None)
+
+    def for_other_shards(self) -> MasterWeights:
+        """For a further optimizer of the same model."""
+        other = copy.copy(self)
+        other.shards, other.blocks = [], []
+        return other
 
     def note_load(self, param: Param, whole: torch.Tensor) -> None:
         """`load_state_dict` is about to round `whole` into the model."""

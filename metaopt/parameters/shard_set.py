@@ -94,6 +94,7 @@ class ShardSet:
         self.all += shards
         self._by_param |= {shard.param: shard for shard in shards}
         self.masters.attach(shards, self.offload)
+        self.masters.forget_initial_values(param.name for param in params)
         parts = {shard: (shard.param.placement, shard.elements) for shard in shards}
         self.owned.update(owned_by(self._topology, parts, self.count))
         dtype_of = self.masters.original_dtypes.get
@@ -152,14 +153,19 @@ class ShardSet:
         group, sizes = self._topology.collectives(axis), [local.shape[split.dim]] * split.parts
         return autograd.all_gather(local, group, split.dim, sizes, replicated=True)
 
-    def precise_weights(self) -> dict[torch.Tensor, PreciseWeight]:
-        """One for each half-precision parameter. Nothing is sent until one is gathered."""
+    def precise_weights(
+        self, earlier: Callable[[], dict[torch.Tensor, PreciseWeight]] = dict
+    ) -> dict[torch.Tensor, PreciseWeight]:
+        """One for each half-precision parameter. Nothing is sent until one is gathered.
+
+        `earlier` gives those of the model's other composed optimizers.
+        """
         masters, shard_of = self.masters, {shard.param: shard for shard in self.masters.shards}
         precise = {
             tensor: PreciseWeight(dtype, functools.partial(_gathered_as, tensor, dtype))
             for tensor, name in names_in(self.table.model).items()
             if (dtype := masters.original_dtypes.get(name))
-        }
+        } | earlier()
         for param in self.table.params:
             if masters.keeps(param.name):
                 join = functools.partial(self._join_master, param, shard_of.get(param))

@@ -19,15 +19,28 @@ on_shards = contextvars.ContextVar("on_shards", default=False)
 
 def step_on_shards(optimizer: Optimizer, shards: Sequence[Shard], shard_set: ShardSet) -> None:
     """Collective. Call `optimizer.step()` with gradients on `shards` and on nothing else."""
+    with lending(optimizer, shards, {shard: shard.gradient for shard in shards}, shard_set):
+        optimizer.step()
+
+
+@contextlib.contextmanager
+def lending(
+    optimizer: Optimizer,
+    shards: Sequence[Shard],
+    gradients: Mapping[Shard, torch.Tensor],
+    shard_set: ShardSet,
+) -> Iterator[dict[Shard, torch.Tensor]]:
+    """Collective. Inside, the optimizer has `shards` as its parameters, with these gradients."""
     with weights_for(shards, shard_set) as weights:
         for shard, weight in weights.items():
-            gradient = shard.gradient
+            if (gradient := gradients.get(shard)) is None:
+                continue
             if gradient.shape != weight.shape:
                 gradient = shard_set.unsplit(shard.param, gradient.to(shard.stored.device))
             weight.grad = gradient.to(weight)
         try:
             with holding(optimizer, weights):
-                optimizer.step()
+                yield weights
         finally:
             for weight in weights.values():
                 weight.grad = None

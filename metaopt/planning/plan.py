@@ -236,6 +236,7 @@ def _assemble(chosen: Collection[Member], context: Context) -> list[Placed] | _O
     for member in chosen:
         context = context.needing(member.needs, member)
     filled = {member.tier for member in chosen} & registry.EXCLUSIVE_TIERS
+    filled |= {"model"} if context.model_is_composed else set()
     stack: list[Placed] = []
     for member in registry.members():
         if member not in chosen and (member.tier in filled or not member.is_required(context)):

@@ -71,6 +71,8 @@ class Context:
     """Those in which the device multiplies matrices faster than in float32."""
     memory: int = 0
     """Bytes that a rank has: `strategy.memory_gb`, or else the device's. 0 if unknown."""
+    model_is_composed: bool = False
+    """Whether the `model` tier has done its work already, for another optimizer of this model."""
     elastic_replicas: int = 0
     """How many there can be, if this job was started as one replica of several."""
     is_elastic: bool = False

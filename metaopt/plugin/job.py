@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -74,6 +74,10 @@ class Job:
     last_gradient: LastGradient = field(default_factory=LastGradient)
     behind_edits: set[str] = field(default_factory=set)
     """The members that may find the gradient edited, by themselves or by one further out."""
+    step_with_closure: Callable[[torch.optim.Optimizer, Sequence[Shard]], None] | None = None
+    """Steps an optimizer that may call the script's closure again."""
+    in_place_of_update: Callable[[], None] | None = None
+    """Takes the gradient of such a call, once it has been through the `gradient` tier."""
 
     @contextlib.contextmanager
     def using_shards(self) -> Iterator[None]:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from typing import Any, cast
 
 import torch
 
@@ -46,7 +47,23 @@ def create_reducer(
         kind = DeepSpeedReducer if settings.stage < 2 else PartitionedDeepSpeedReducer
         return kind(table, masters, groups.shared(data, device), settings, cluster.local_rank)
 
-    bulky = sum(p.nbytes for p in model.parameters()) > LEAST_BYTES
+    reducer = native_reducer(settings, table, masters, groups, grid, device)
+    if reducer.gathers_in_backward:
+        cast(Any, reducer).shard_model(initial, groups, grid)
+    return reducer
+
+
+def native_reducer(
+    settings: ReducerSettings,
+    table: ParameterTable,
+    masters: MasterWeights,
+    groups: ProcessGroups,
+    grid: Grid,
+    device: torch.device,
+    gatherer: Any = None,
+) -> Reducer:
+    """Collective. It leaves the model as it is. With a `gatherer`, that is sharded already."""
+    bulky = sum(p.nbytes for p in table.model.parameters()) > LEAST_BYTES
     peers = _make_peers(groups, grid, DATA_AXES, settings.degree, device, bulky)
     if peers.group.size == 1:
         return LocalReducer(table, masters, peers.group)
@@ -61,7 +78,8 @@ def create_reducer(
     from metaopt.reduce.fully_sharded import Stage3Reducer  # Importing DTensor takes a second.
 
     reducer = Stage3Reducer(*arguments)
-    reducer.shard_model(initial, groups, grid)
+    if gatherer is not None:
+        reducer.use_gatherer(gatherer)
     return reducer
 
 

@@ -39,6 +39,13 @@ class Stage3Reducer(Stage2Reducer):
 
     kind = "stage 3"
     gathers_in_backward = True
+    gatherer: Gatherer
+
+    def use_gatherer(self, gatherer: Gatherer) -> None:
+        """For a model that another reducer has sharded, in place of `shard_model`."""
+        self.gatherer, self._order = gatherer, gatherer.order
+        if self._settings.keep_whole:
+            self.kind = Stage2Reducer.kind  # A rank's own state is laid out as it is there.
 
     def shard_model(self, initial: InitialValues, groups: ProcessGroups, grid: Grid) -> None:
         """Collective."""
@@ -52,21 +59,20 @@ class Stage3Reducer(Stage2Reducer):
             )
         # All ranks of a stage vote, so that an error which a vote finds reaches them all.
         voters = groups.private(grid.partition(*STAGE_AXES), torch.device("cpu"))
-        self._gatherer = Gatherer(
-            voters, sharers[None].group.overlaps, settings.reshard_after_forward
-        )
-        self._order, owners = self._gatherer.order, self._choose_owners()
+        overlaps = sharers[None].group.overlaps
+        self.use_gatherer(Gatherer(voters, overlaps, settings.reshard_after_forward))
+        owners = self._choose_owners()
 
         def sharers_of(tensor: torch.Tensor) -> Sharers:
             return sharers.get(placement_of(tensor).split_axis, sharers[None])
 
         shard_model(
-            self.table, self.masters, initial, self._gatherer, sharers_of, settings.wrap, owners.get
+            self.table, self.masters, initial, self.gatherer, sharers_of, settings.wrap, owners.get
         )
         trained = {
             share_of(p) for p in self.table.model.parameters() if is_sharded(p) and p.requires_grad
         }
-        self._gatherer.keep_first(settings.units_kept(self._gatherer.units), trained)
+        self.gatherer.keep_first(settings.units_kept(self.gatherer.units), trained)
 
     def _sharers(
         self, groups: ProcessGroups, grid: Grid, peers: Peers, axes: Sequence[str], split_axis: str
@@ -88,7 +94,6 @@ class Stage3Reducer(Stage2Reducer):
         """For an optimizer that must see whole tensors. Those that it trains are balanced first."""
         if not self._settings.keep_whole:
             return {}
-        self.kind = Stage2Reducer.kind  # A rank's own state is laid out as it is there.
         entries = held(self.table.model, self.table.optimizers).values()
         trained = dict.fromkeys(tensor for tensor, *_ in reversed(entries) if tensor.requires_grad)
         others = [p for p in self.table.model.parameters() if p not in trained]
@@ -117,7 +122,7 @@ class Stage3Reducer(Stage2Reducer):
             buckets = [self._make_bucket(OwnerBucket, layout, sharded) for layout in layouts]
         else:
             shapes = [param.placement.local_shape for param in sharded]
-            units = [self._gatherer.unit_of(share_of(param.tensor)) for param in sharded]
+            units = [self.gatherer.unit_of(share_of(param.tensor)) for param in sharded]
             layouts = lay_out_rows(shapes, dtypes, units, bucket_bytes=size, ranks=ranks)
             buckets = [self._make_bucket(RowBucket, layout, sharded) for layout in layouts]
         whole = [param for param in params if not is_sharded(param.tensor)]
@@ -182,18 +187,16 @@ class Stage3Reducer(Stage2Reducer):
         self._send_due(min(count, len(self._due)))
 
     def end(self) -> None:
-        self._gatherer.drop()
+        self.gatherer.drop()
         self._collect(self.params)
         if self.batch.may_send:
-            self._gatherer.agree_on_casts()
+            self.gatherer.agree_on_casts()
             self._order.close(Request.END_OF_BACKWARD)
         super().end()
 
     # The window
 
     def publish(self, params: Set[Param] | None) -> None:
-        self._gatherer.note_update(
-            [share_of(p.tensor) for p in self.params if is_sharded(p.tensor)]
-        )
+        self.gatherer.note_update([share_of(p.tensor) for p in self.params if is_sharded(p.tensor)])
         self._order.note_edit("the updated weights")
         super().publish(params)

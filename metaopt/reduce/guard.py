@@ -102,11 +102,11 @@ class GradGuard:
         return False
 
     @contextlib.contextmanager
-    def showing_held(self) -> Iterator[None]:
-        """Inside, `.grad` has the held gradients and nothing else, for the reducer to take."""
+    def showing(self, gradients: dict[Param, torch.Tensor]) -> Iterator[None]:
+        """Inside, `.grad` has only these, which are taken out of the dict."""
         shown = {param: param.tensor.grad for param in self._table.params}
         for param in shown:
-            param.tensor.grad = self.held.pop(param, None)
+            param.tensor.grad = gradients.pop(param, None)
         yield
         for param, gradient in shown.items():
             param.tensor.grad = gradient

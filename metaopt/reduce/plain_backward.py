@@ -44,7 +44,7 @@ class PlainBackward:
 
     def note_step(self) -> None:
         """`step` is about to take the gradient."""
-        self._trains_in_eval_mode |= self._was_in_eval_mode and self._window.holds_gradient
+        self._trains_in_eval_mode |= self._was_in_eval_mode and self._window.has_gradient
         self._was_in_eval_mode = False
 
     def _on_gradient(self, param: Param) -> None:

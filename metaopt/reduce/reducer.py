@@ -86,6 +86,8 @@ class Reducer(abc.ABC):
     """Whether `reduce` may be called before `step`, and its result be kept."""
     gathers_in_backward = False
     """Whether a backward pass needs the other ranks, even if it sends no gradient."""
+    gatherer: Any = None
+    """At stage 3, what gathers the model's weights."""
     packing: Packing | None = None
     """How it fills its buckets, if it has any."""
     batch: MicroBatch

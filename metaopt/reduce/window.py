@@ -61,6 +61,8 @@ class Window(WindowSum):
         self.last_unit: float | None = None
         self.describer: Callable[[], Describe | None] = lambda: None
         """A weak reference, since the stack holds the window."""
+        self.was_cleared = False
+        """Whether the script has cleared `.grad` inside `evaluating_again`."""
         self._guard = GradGuard(reducer.table)
         self._before: _Before | None = None
         self._plain_weight = 0.0
@@ -175,8 +177,9 @@ class Window(WindowSum):
         self._guard.place(params | self._guard.held.keys(), self, reuse=False)
 
     @property
-    def holds_gradient(self) -> bool:
-        return bool(self._guard.stand_ins)
+    def has_gradient(self) -> bool:
+        """Whether the current micro-batch has had a backward pass that is still in `.grad`."""
+        return self.after_backward or any(p.tensor.grad is not None for p in self._table.params)
 
     @property
     def has_hidden_gradient(self) -> bool:
@@ -203,7 +206,11 @@ class Window(WindowSum):
             weight, schedule = self._require_readable()
             with expecting_all(self.group, WAITS):
                 if not self.after_backward and (self._guard.held or self._owes_round):
-                    with self._guard.showing_held(), torch.inference_mode(False), torch.no_grad():
+                    with (
+                        self._guard.showing(self._guard.held),
+                        torch.inference_mode(False),
+                        torch.no_grad(),
+                    ):
                         self.begin_plain_round(weight, schedule)
                         self._end_round()
                 self._guard.keep_only(self._reduce_early(schedule).used)
@@ -271,6 +278,7 @@ class Window(WindowSum):
             if set(self._table.model.parameters()).isdisjoint(param.tensor for param in kept):
                 return
         elif not self.after_backward and not kept and (only_clears or not self._has_read):
+            self.was_cleared = True
             guard.held.clear()
             guard.remove(self._final)
             self._discard()
@@ -312,8 +320,12 @@ class Window(WindowSum):
             self._restore_sum(*before)
             self.changes.append("cleared .grad after a backward pass")
 
-    def set_aside_plain_passes(self) -> None:
-        """For what concerns the open window, and not what is still in `.grad`."""
+    def without_plain_passes(self) -> contextlib.AbstractContextManager[None]:
+        """Around an update from the open window alone, without what is still in `.grad`."""
+        self._set_aside_plain_passes()
+        return self._guard.showing({})
+
+    def _set_aside_plain_passes(self) -> None:
         if self._before is not None:
             self._discard()
             self._is_lost = True
@@ -405,15 +417,29 @@ class Window(WindowSum):
     def _trainable(self) -> set[Param]:
         return {param for param in self._reducer.params if param.trainable}
 
+    @contextlib.contextmanager
+    def evaluating_again(self) -> Iterator[None]:
+        """During an update: inside, the window is empty, for a micro-batch that counts as none."""
+        outer = self.gradient, self.closed, self.items
+        self.drift.note_versions()
+        self._drop()
+        self.gradient, self.was_cleared = None, False
+        self._guard.place(self._trainable(), self, reuse=False)  # Only to see them cleared.
+        try:
+            yield
+        finally:
+            self.gradient, self.closed, self.items = outer
+            self.used = set(self._table.params)
+
     # State
 
     def sum_so_far(self) -> Carried:
-        self.set_aside_plain_passes()
+        self._set_aside_plain_passes()
         return super().sum_so_far()
 
     def state_dict(self) -> dict[str, Any] | None:
         return super().state_dict() if self._before is None else self._before.state
 
     def load_state_dict(self, state: Mapping[str, Any] | None, layout: Names) -> None:
-        self.set_aside_plain_passes()
+        self._set_aside_plain_passes()
         super().load_state_dict(state, layout)

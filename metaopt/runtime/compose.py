@@ -33,18 +33,20 @@ from metaopt.parameters.loading.files import WeightFiles
 from metaopt.parameters.placement import is_dtensor
 from metaopt.parameters.remote import drop_remote, give_homes
 from metaopt.parameters.shard_set import ShardSet
-from metaopt.parameters.table import ParameterTable, all_tensors
+from metaopt.parameters.table import ParameterTable, all_tensors, held
 from metaopt.planning.forecast import footprint_of
 from metaopt.planning.plan import Plan, make_plan
 from metaopt.plugin import registry
 from metaopt.plugin.context import Context
 from metaopt.plugin.hardware import memory_of
 from metaopt.plugin.job import Job
-from metaopt.reduce.create import create_reducer
+from metaopt.reduce.create import create_reducer, native_reducer
 from metaopt.reduce.graph_splitting import split_compiled_graphs
 from metaopt.reduce.reducer import Reducer
+from metaopt.reduce.settings import ReducerSettings
 from metaopt.reduce.window import Window
 from metaopt.runtime import preflight
+from metaopt.runtime.composition import Composition, earlier_composition, note_successors
 from metaopt.runtime.driver import Driver
 from metaopt.runtime.healing import new_membership
 from metaopt.runtime.layers import build_stack
@@ -89,6 +91,9 @@ def compose(
     Every rank starts from rank 0's weights. The model that comes back is the same object. A list
     of optimizers comes back as one, with one window, loss scale and gradient norm.
 
+    A further call for the same model, with an optimizer for other parameters, gives a second
+    composed optimizer that steps by itself. The toggles that change the model must be the same.
+
     With `None` for the optimizer, the model is frozen, as a teacher or a reference is. It gets the
     strategy's sharding, splitting and precision, and `(model, None)` comes back.
 
@@ -119,7 +124,11 @@ def compose_on(
             raise StrategyError(f"compose needs a DistributedStrategy, but got {strategy!r:.80}.")
         facts |= preflight.describe_strategy(strategy)
         optimizers = [] if optimizer is None else preflight.checked_optimizers(optimizer)
-        device = preflight.checked_device(model, optimizers, cluster.device)
+        earlier = earlier_composition(model, optimizers, strategy)
+        facts["whether the model has another composed optimizer"] = str(earlier is not None)
+        if earlier and weights is not None:
+            raise MetaoptError("weights= belongs in the first compose of a model.")
+        device = preflight.checked_device(model, optimizers, cluster.device, earlier is not None)
         if optimizer is None:
             strategy = _for_forward_alone(strategy)
             model.requires_grad_(False)
@@ -131,7 +140,7 @@ def compose_on(
         context = Context.of(
             model, optimizers, strategy, hosts=cluster.hosts, device=device, memory=memory
         )
-        plan = make_plan(
+        plan = (earlier[1].plan_for if earlier else make_plan)(
             dataclasses.replace(context, elastic_replicas=seat.replicas if seat else 0)
         )
         if seat and optimizers and not plan.innermost().is_elastic:
@@ -154,6 +163,10 @@ def compose_on(
         for warning in plan.warnings():
             warnings.warn(warning, StrategyWarning, stacklevel=3)
 
+    if earlier is not None:
+        return model, _add_optimizer(
+            cluster, plan, ParameterTable(model, optimizers), device, *earlier
+        )
     if plan.reducer_settings().stage == 3 and cluster.replay.models:
         gc.collect()  # A sharded model is a reference cycle, with process groups in it.
     readers = plan.innermost().grid.readers
@@ -180,11 +193,40 @@ def compose_on(
         driver = Driver(*stack, job, cluster, same_batch, own_draws)
         composed = ComposedOptimizer(plan, driver)
         imitate_ddp(model)
+        Composition.record(strategy, plan, job, same_batch, own_draws)
         cluster.follow(job.topology, plan.innermost().micro_batches)
         if driver.healing is not None:
             driver.healing.join()
             driver.note_resumed()
     return model, composed
+
+
+def _add_optimizer(
+    cluster: Cluster,
+    plan: Plan,
+    table: ParameterTable,
+    device: torch.device,
+    link: Link,
+    earlier: Composition,
+) -> ComposedOptimizer:
+    """Collective. A stack of its own for other parameters of a model that has its final form."""
+    topology, settings = link.topology, earlier.settings_for(plan)
+    own = set(table.model.parameters())
+    outside = [entry[0] for entry in held(table.model, table.optimizers).values()]
+    broadcast_tensors(topology.collectives(*AXES), [p for p in outside if p not in own])
+    masters, groups = earlier.masters.for_other_shards(), cluster.process_groups
+    reducer = native_reducer(
+        settings, table, masters, groups, topology.grid, device, earlier.gatherer
+    )
+    job = _job_for(reducer, settings, link, cluster)
+    if settings.half_weights:
+        link.precise_weights = functools.partial(job.shards.precise_weights, link.precise_weights)
+    earlier.add(job)
+    with job.using_shards():
+        driver = Driver(
+            *build_stack(plan, job), job, cluster, earlier.same_batch, earlier.own_draws
+        )
+        return ComposedOptimizer(plan, driver)
 
 
 def _resident_bytes(plan: Plan, optimizers: Sequence[Optimizer]) -> float:
@@ -219,12 +261,12 @@ def _start(
     stays_meta = settings.stage == 3 or grid.size("pipeline", "expert", "tensor") > 1
     tensors = all_tensors(table.model, table.optimizers).values()
     initial.fill([tensor for tensor in tensors if not (tensor.is_meta and stays_meta)])
-    untransformed = set(table.model.parameters())
+    untransformed = names_in(table.model)
     _transform(plan, table, topology)
     if (pipeline := topology.collectives("pipeline")).size > 1:
         ranks = {p: rank for m, at in plan.stack for p, rank in m.place_parameters(at).items()}
         give_homes(table, ranks, pipeline)
-    is_transformed = pipeline.size > 1 or untransformed != set(table.model.parameters())
+    is_transformed = pipeline.size > 1 or untransformed.keys() != names_in(table.model).keys()
 
     reducer = create_reducer(
         plan.strategy.engine, settings, table, initial, cluster=cluster, grid=grid, device=device
@@ -232,6 +274,19 @@ def _start(
     if _gains_from_split_graphs(plan, reducer):
         split_compiled_graphs(table.model, owner=reducer)
     drop_remote(table, reducer.masters, device)
+    note_successors(untransformed, table.model)
+    link = Link(topology, dict, is_transformed)
+    job = _job_for(reducer, settings, link, cluster)
+    if settings.half_weights:
+        link.precise_weights = job.shards.precise_weights
+    link.attach(table.model)
+    saved_shares.watch(table.model, job.window.group.ranks)
+    return job
+
+
+def _job_for(reducer: Reducer, settings: ReducerSettings, link: Link, cluster: Cluster) -> Job:
+    """Collective. Lay out the shards of the reducer's parameters, and open the first window."""
+    table, topology, device = reducer.table, link.topology, reducer.group.device
     table.watch_model()
     table.on_load = reducer.masters.note_load
     shards = ShardSet(
@@ -243,16 +298,12 @@ def _start(
         keep_whole=settings.keep_whole,
         offload=settings.offload and is_accelerator(device),
     )
-    is_only_axis = reducer.group.size == grid.size(*AXES[1:])
+    is_only_axis = reducer.group.size == topology.grid.size(*AXES[1:])
     replica = reducer.group if is_only_axis else topology.collectives(*AXES[1:])
     window = Window(reducer, shards, topology, replica)
-    precise_weights = shards.precise_weights if settings.half_weights else dict
-    link = Link(topology, precise_weights, is_transformed)
     job = Job(topology, table, shards, reducer, window, cluster.replay, link)
     job.refresh()
     job.window.accept_parameters()
-    link.attach(table.model)
-    saved_shares.watch(table.model, replica.ranks)
     return job
 
 

@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import weakref
 from collections.abc import Callable, Iterator, Sequence
+from typing import Any
 
 import torch
 
@@ -25,6 +26,8 @@ from metaopt.plugin.tiers.compression import compression_in
 from metaopt.reduce.micro_batch import Schedule
 from metaopt.reduce.passes import BackwardPasses
 from metaopt.reduce.plain_backward import PlainBackward
+from metaopt.reduce.window_sum import Update
+from metaopt.runtime.closure import Closure, calls_closure_once
 from metaopt.runtime.healing import Healing
 from metaopt.runtime.monitor import Monitor
 from metaopt.runtime.own_draws import OwnDraws
@@ -97,13 +100,45 @@ class Driver:
             self.backward(loss, weight)
         return loss.detach()
 
+    def step_with(self, closure: Callable[[], Any]) -> Any:
+        """Collective. Returns the result of the closure's first call."""
+        job, run = self.job, torch.enable_grad()(closure)
+        has_rule = any(member.tier == "rule" for member in self.members)
+        if has_rule or all(map(calls_closure_once, job.table.optimizers)):
+            loss = run()
+            self.step()
+            return loss
+
+        def evaluate(take: Update) -> Any:
+            with self._window.evaluating_again():
+                job.shards.masters.release()
+                loss, compression = run(), self.schedule().compression
+                self._end_micro_batch()
+                self._window.close(take, compression)
+            return loss
+
+        inner = next((m for m in self.members if m.tier == "gradient"), None)
+        lent = Closure(job, evaluate, inner)
+        # With a gradient at hand, an optimizer may use that before it calls its closure.
+        if not (self._window.has_gradient and self.schedule().is_last):
+            lent.loss, lent.is_evaluated, lent.has_run = run(), True, True
+        job.step_with_closure = lent.step
+        try:
+            self.step()
+        finally:
+            job.step_with_closure = None
+        return lent.loss
+
+    def _end_micro_batch(self) -> None:
+        if not self._window.after_backward:
+            self.catch_up()
+        self._plain_backward.note_step()
+        self._window.end_micro_batch(self._counted(1.0), self.schedule())
+
     def step(self) -> None:
         """Collective."""
         with span("step"):
-            if not self._window.after_backward:
-                self.catch_up()
-            self._plain_backward.note_step()
-            self._window.end_micro_batch(self._counted(1.0), self.schedule())
+            self._end_micro_batch()
             self.state_is_fresh, ends_window, self._ends_window = False, self._ends_window, False
             self._descend(self.stack.step)
             if ends_window and self._window.micro_batches:
@@ -118,10 +153,10 @@ class Driver:
         self._window.require_between_micro_batches("flush")
         self.job.link.require_whole()
         if self._window.micro_batches:
-            self._window.set_aside_plain_passes()
             self.catch_up()
             in_use = [scheduler for scheduler in self.state.schedulers if not scheduler._behind()]
-            self._descend(self.stack.flush)
+            with self._window.without_plain_passes():
+                self._descend(self.stack.flush)
             for scheduler in in_use:
                 scheduler.step()
 
@@ -184,6 +219,7 @@ class Driver:
         if not replaces_state:
             job.link.require_whole()
         job.refresh(admit=not replaces_state)
+        job.shards.masters.forget_initial_values()
         if job.table.was_loaded and not (self._window.closed or self._window.micro_batches):
             self.frozen_values.note()  # A restart loads them too, before it resumes.
         job.table.was_loaded = False

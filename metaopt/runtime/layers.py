@@ -16,6 +16,7 @@ from metaopt.plugin.job import Job
 from metaopt.plugin.registry import TIERS
 from metaopt.reduce.micro_batch import Compression
 from metaopt.reduce.passes import BackwardPasses
+from metaopt.runtime.closure import calls_closure_once
 
 _FUSED = (torch.optim.Adam, torch.optim.AdamW, torch.optim.SGD)
 
@@ -66,8 +67,14 @@ class UserOptimizer(Layer):
             shards = gradient.read()
             for member in self._members:
                 shards = member.update_shards(shards)
-        for optimizer in self._job.table.optimizers:
+        # A closure's further gradients take the place of this one, so their optimizers go last.
+        for optimizer in sorted(
+            self._job.table.optimizers, key=lambda o: not calls_closure_once(o)
+        ):
             own = [shard for shard in shards if shard.param.optimizer is optimizer]
+            if self._job.step_with_closure and not calls_closure_once(optimizer):
+                self._job.step_with_closure(optimizer, own)
+                continue
             vars(optimizer).update(handed)  # As `torch.amp.GradScaler` does it.
             try:
                 step_on_shards(optimizer, own, self._job.shards)
@@ -118,6 +125,9 @@ class CountUpdates(Layer):
 
     def step(self) -> None:
         job = self._job
+        if job.in_place_of_update is not None:
+            job.in_place_of_update()
+            return
         on_host = job.shards.on_host(job.gradient.read()) if job.shards.offload else nullcontext()
         with span("update"), on_host:
             self.inner.step()

@@ -147,12 +147,13 @@ class ComposedOptimizer(Optimizer):
     def step(self, closure: Callable[[], Any] | None = None) -> Any:
         """Collective. End a micro-batch, empty `.grad`, and update if the window is full.
 
-        Without a `backward` before it, what is in `.grad` is a micro-batch of weight 1.
+        Without a `backward` before it, what is in `.grad` is a micro-batch of weight 1. A closure
+        is called as often as the user's optimizer asks, and its first result is returned.
         """
-        with torch.enable_grad():
-            loss = None if closure is None else closure()
+        if closure is not None:
+            return self._driver.step_with(closure)
         self._driver.step()
-        return loss
+        return None
 
     @torch_private.never_compiled
     def minimize(self, loss: torch.Tensor, weight: float | torch.Tensor = 1.0) -> Outcome:

@@ -33,11 +33,6 @@ def checked_optimizers(optimizer: Any) -> list[Optimizer]:
     for each in optimizers:
         if isinstance(each, ComposedOptimizer):
             raise MetaoptError("This optimizer came from compose. Give compose a plain one.")
-        if isinstance(each, torch.optim.LBFGS):
-            raise StrategyError(
-                "LBFGS evaluates the loss many times in a step, but a window has one gradient. "
-                "Use a first-order optimizer."
-            )
         if each in partial_optimizers and any(each.state.values()):
             raise MetaoptError(
                 "An earlier compose sharded this optimizer's state, so it has only one rank's "
@@ -47,9 +42,12 @@ def checked_optimizers(optimizer: Any) -> list[Optimizer]:
 
 
 def checked_device(
-    model: object, optimizers: Sequence[Optimizer], default: torch.device
+    model: object, optimizers: Sequence[Optimizer], default: torch.device, is_composed: bool = False
 ) -> torch.device:
-    """The one device on which this rank trains. A model on the meta device goes to `default`."""
+    """The one device on which this rank trains. A model on the meta device goes to `default`.
+
+    With `is_composed`, the optimizers are an addition to one that trains the model already.
+    """
     model = require_module(model, "compose")
     parameters = {name: entry[0] for name, entry in held(model, optimizers).items()}
     trained = {id(parameter) for parameter in parameters.values() if parameter.requires_grad}
@@ -76,12 +74,12 @@ def checked_device(
                 f"{name or 'The model'} has sparse gradients, but metaopt sends and applies dense "
                 "ones. Build it with sparse=False."
             )
-    if any(link.is_transformed for link in links_of(model)):
+    if not is_composed and any(link.is_transformed for link in links_of(model)):
         raise MetaoptError(
             "An earlier compose has changed this model's parameters. Build the model anew, and "
             "load metaopt.full_state_dict(model) into it."
         )
-    for name, tensor in all_tensors(model, optimizers).items():
+    for name, tensor in () if is_composed else all_tensors(model, optimizers).items():
         if nn.parameter.is_lazy(tensor):
             raise MetaoptError(f"{name} is lazy and has no shape yet. Run a forward pass first.")
         was_split_by_us = is_dtensor(tensor) and links_of(model)

@@ -48,6 +48,18 @@ def test_a_flush_between_a_plain_pass_and_step_does_not_lose_it_in_silence(clust
         optimizer.step()
 
 
+@pytest.mark.ranks(2)
+@each_engine
+def test_a_flush_leaves_out_what_is_still_in_grad(cluster, engine):
+    def loop(model, optimizer, loss, weight):
+        optimizer.zero_grad()
+        optimizer.backward(loss, weight)
+        optimizer.step()
+        regression(model, 99, cluster.rank)[0].backward()
+
+    jobs.check(cluster, Job(engine | accumulate(3), steps=4), loop)
+
+
 @pytest.mark.ranks(1, 2)
 def test_a_further_gradient_before_step_is_an_error(cluster):
     model, optimizer = jobs.compose(cluster, Job())

@@ -338,7 +338,7 @@ def test_a_script_may_still_average_the_gradients_itself(cluster):
 @jobs.below_stage_3
 def test_in_eval_mode_one_rank_may_run_backward_alone(cluster, engine):
     def script(model, optimizer, loss):
-        for step in range(2):
+        for _ in range(2):
             if cluster.is_main:
                 model.eval()
                 loss(7).backward()
