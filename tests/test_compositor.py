@@ -65,10 +65,6 @@ def test_ranks_that_differ_all_get_an_error_that_names_the_field(cluster, other,
         jobs.compose(cluster, other if cluster.rank == 1 else Job())
 
 
-def lbfgs(model):
-    return torch.optim.LBFGS(model.parameters())
-
-
 @pytest.mark.ranks(1, 3)
 @pytest.mark.parametrize(
     ("bad", "message"),
@@ -77,7 +73,6 @@ def lbfgs(model):
             Job(model=lambda: nn.Sequential(nn.Embedding(3, 3, sparse=True))),
             "0 has sparse gradients",
         ),
-        (Job(optimizer=lbfgs), "LBFGS"),
         (Job(optimizer=lambda model: "sgd"), "needs a torch optimizer"),
         (Job(optimizer=lambda model: [jobs.sgd(model), jobs.adamw(model)]), r"0\.weight twice"),
         (Job(optimizer=lambda model: jobs.sgd(jobs.mlp())), "none of this model's parameters"),

@@ -1,4 +1,4 @@
-"""Notices that only some ranks have saved `model.state_dict()`, where each has only its share.
+"""Notices that only some ranks have saved a `state_dict()`, where each has only its share.
 
 No rank can know that as it saves, since every rank may save its own. So the ranks compare notes as
 the next window closes, and as the job ends.
@@ -7,6 +7,7 @@ the next window closes, and as the job ends.
 from __future__ import annotations
 
 import collections
+import copy
 import functools
 import sys
 import weakref
@@ -21,9 +22,10 @@ from metaopt.comm import faults
 from metaopt.parameters.placement import is_partial
 
 PROBLEM = (
-    "Only some ranks have saved model.state_dict(), which on each holds only that rank's share of "
-    "the weights, so the file lacks the rest. Call metaopt.save_pretrained(model, folder) on all "
-    "ranks, or save metaopt.full_state_dict(model, main_only=True), which all must call."
+    "Only some ranks have saved the state_dict() of the model or of its optimizer, which on each "
+    "holds only that rank's share, so the file lacks the rest. On all ranks, call metaopt.save or "
+    "metaopt.save_pretrained. Or call metaopt.full_state_dict(model) and "
+    "optimizer.full_state_dict() on all, and save those on one."
 )
 
 _SAVED = "saved its share"
@@ -40,10 +42,10 @@ def watch(model: nn.Module, replica: Sequence[int]) -> None:
             _replica = replica
 
 
-def note_save() -> None:
-    """This rank is pickling a share."""
+def note_save(replica: Sequence[int] = ()) -> None:
+    """This rank is pickling a share of what those ranks divide, or else of the watched model."""
     if faults.heartbeat is not None:
-        faults.heartbeat.leave_with(_SAVED, asking=_replica)
+        faults.heartbeat.leave_with(_SAVED, asking=replica or _replica)
         _check_at_exit()
 
 
@@ -54,6 +56,24 @@ def take_note() -> bool:
         return False
     heartbeat.leave_with("", asking=())
     return True
+
+
+class SavedShare(dict[str, Any]):
+    """An entry of one rank's optimizer state. It is pickled as a plain mapping."""
+
+    def __init__(self, values: Mapping[str, Any], replica: Sequence[int]) -> None:
+        super().__init__(values)
+        self._replica = replica
+
+    def __reduce_ex__(self, protocol: Any) -> Any:
+        note_save(self._replica)
+        return collections.OrderedDict, (), None, None, iter(self.items())
+
+    def __copy__(self) -> SavedShare:
+        return SavedShare(self, self._replica)
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> SavedShare:
+        return SavedShare(copy.deepcopy(dict(self), memo), self._replica)
 
 
 class _Metadata(collections.OrderedDict[str, Any]):

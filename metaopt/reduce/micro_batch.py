@@ -13,6 +13,13 @@ from metaopt.parameters.placement import is_dtensor, local_tensor, share_of
 from metaopt.parameters.table import Param
 from metaopt.reduce.weighting import Weighting
 
+WAITS = (
+    "needs the other ranks for the mean gradient, in a backward pass or a read of .grad. They must "
+    "run that too, or call step(), before any other collective. Put a backward pass that only some "
+    "ranks run inside model.no_sync()."
+)
+"""Completes "Rank 0 ..." if the ranks wait for each other in different places."""
+
 
 class Codec(Protocol):
     """Makes a flat run of gradients smaller for its way to another rank."""

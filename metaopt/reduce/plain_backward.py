@@ -15,9 +15,9 @@ from metaopt.comm import crossing
 from metaopt.comm.deadlock import expecting_all
 from metaopt.model.ddp import syncs_gradients
 from metaopt.parameters.table import Param
-from metaopt.reduce.micro_batch import MicroBatch, Schedule
+from metaopt.reduce.micro_batch import WAITS, MicroBatch, Schedule
 from metaopt.reduce.reducer import Reducer
-from metaopt.reduce.window import WAITS, Window
+from metaopt.reduce.window import Window
 
 
 class _Way(enum.Enum):
@@ -48,10 +48,9 @@ class PlainBackward:
         self._was_in_eval_mode = False
 
     def _on_gradient(self, param: Param) -> None:
-        with expecting_all(self._window.group, WAITS):
-            if self._way is None and not self._window.after_backward:
+        if self._way is None and not self._window.after_backward:
+            with expecting_all(self._window.group, WAITS):
                 self._begin(param)
-            self._reducer.on_gradient(param)
 
     def _begin(self, first: Param) -> None:
         creates_graph = torch.is_grad_enabled()

@@ -239,11 +239,26 @@ class GradientHook:
         self.reducer, self._index = weakref.ref(reducer), param.index
 
     @torch_private.never_compiled
-    def __call__(self, _: torch.Tensor) -> None:
-        if (reducer := self.reducer()) is not None:
-            is_asked_for = reducer.in_backward and not reducer.batch.is_plain
-            listener = None if is_asked_for else reducer.on_plain_gradient()
-            (listener or reducer.on_gradient)(reducer.table.params[self._index])
+    def __call__(self, tensor: torch.Tensor) -> None:
+        if (reducer := self.reducer()) is None:
+            return
+        param = reducer.table.params[self._index]
+        is_asked_for = reducer.in_backward and not reducer.batch.is_plain
+        if not is_asked_for and (listener := reducer.on_plain_gradient()) is not None:
+            listener(param)
+        hooks = torch_private.accumulation_hooks(tensor)
+        if len(hooks) > 1 and self._goes_last(hooks) and reducer.in_backward:
+            return  # The script's later hooks must find the gradient. It moves as backward ends.
+        reducer.on_gradient(param)
+
+    def _goes_last(self, hooks: Any) -> bool:
+        """Get behind the script's hooks from the next gradient on. Returns whether it had to."""
+        keys = list(hooks)
+        own = next((key for key in keys if hooks[key] is self), None)
+        others = [] if own is None else keys[keys.index(own) + 1 :]
+        if has_to := any(not isinstance(hooks[key], GradientHook) for key in others):
+            hooks[own] = hooks.pop(own)
+        return has_to
 
 
 @torch_private.never_compiled

@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
+import contextlib
 import itertools
 import weakref
 from collections.abc import Sequence, Set
 
 import torch
 
+from metaopt.comm.deadlock import expecting_all
 from metaopt.comm.group import Transfer
 from metaopt.comm.layout import flat_view
 from metaopt.parameters.in_flight import Flights
@@ -15,7 +17,7 @@ from metaopt.parameters.master_weights import MasterWeights
 from metaopt.parameters.table import Param, ParameterTable
 from metaopt.reduce.bucket import Bucket
 from metaopt.reduce.data_parallel import DataParallelReducer
-from metaopt.reduce.micro_batch import Codec, MicroBatch
+from metaopt.reduce.micro_batch import WAITS, Codec, MicroBatch
 from metaopt.reduce.reducer import Peers
 from metaopt.reduce.settings import ReducerSettings
 
@@ -102,7 +104,8 @@ class Stage2Reducer(Stage1Reducer):
         return max(super()._count_ready(), complete[-1] + 1 if len(complete) > 1 else 0)
 
     def _send(self, bucket: Bucket, codec: Codec | None) -> None:
-        self._wait(leave=1)
+        with expecting_all(self.group, WAITS) if self.batch.is_plain else contextlib.nullcontext():
+            self._wait(leave=1)
         super()._send(bucket, codec)
 
     def before_step(self) -> None:

@@ -19,7 +19,7 @@ from metaopt.reduce.carried import Carried
 from metaopt.reduce.final_gradient import FinalGradient
 from metaopt.reduce.grad_tensor import Source, assign
 from metaopt.reduce.guard import GradGuard
-from metaopt.reduce.micro_batch import MicroBatch, Schedule
+from metaopt.reduce.micro_batch import WAITS, MicroBatch, Schedule
 from metaopt.reduce.reducer import Names, Reducer
 from metaopt.reduce.user_hooks import hidden_from_user
 from metaopt.reduce.weighting import largest_weight
@@ -29,11 +29,6 @@ from metaopt.topology import Topology
 Describe = Callable[[], tuple[float, Schedule] | None]
 """Gives a plain micro-batch's weight and schedule, or `None` if no plain pass can train now."""
 
-WAITS = (
-    "needs the other ranks for the mean gradient, in a backward pass or a read of .grad. They must "
-    "run that too, or call step(), before any other collective. Put a backward pass that only some "
-    "ranks run inside model.no_sync()."
-)
 _FURTHER = (
     "A further gradient came after optimizer.backward() and before step(). Add the losses and call "
     "backward once, or call step() after every backward, also under accumulation."

@@ -17,6 +17,7 @@ from metaopt.errors import MetaoptError
 from metaopt.model.batch import Batch, LossFunction, checked_loss
 from metaopt.optim.needs import needs_of
 from metaopt.parameters.placement import is_dtensor, is_sharded
+from metaopt.parameters.saved_shares import SavedShare
 from metaopt.planning.plan import Plan
 from metaopt.plugin.job import Outcome
 from metaopt.runtime import inner_optimizer
@@ -25,6 +26,7 @@ from metaopt.runtime.driver import Driver
 from metaopt.runtime.monitor import layer_norms
 from metaopt.runtime.scheduler import WrappedScheduler
 from metaopt.runtime.state import Stateful
+from metaopt.runtime.whole_optimizer_state import whole_state
 from metaopt.topology import Topology
 
 Tracked = TypeVar("Tracked", bound=Stateful)
@@ -290,7 +292,30 @@ class ComposedOptimizer(Optimizer):
         self._window.require_between_micro_batches("state_dict")
         self._driver.catch_up()
         with self._job.using_shards():
-            return packing.pack(self._state)
+            packed = packing.pack(self._state)
+        if not self._job.shards.are_everything:
+            packed["metaopt"] = SavedShare(packed["metaopt"], self._window.group.ranks)
+        return packed
+
+    def full_state_dict(self, main_only: bool = False) -> dict[str, Any]:
+        """Collective. A copy of the whole state on the CPU, which the plain optimizer loads.
+
+        It lacks what only the strategy keeps, such as a loss scale. `metaopt.save` has all.
+
+        Args:
+            main_only: Only rank 0 gets it, and the other ranks an empty dict.
+        """
+        self._window.require_between_micro_batches("full_state_dict")
+        if self._window.micro_batches:
+            raise MetaoptError(
+                "A plain optimizer's state can't hold the open window's gradient. Call flush() "
+                "first, or use metaopt.save."
+            )
+        self._driver.catch_up()
+        keeps = not main_only or self._driver.cluster.is_main
+        with self._job.using_shards():
+            own = [whole_state(each, self._job, keeps) for each in self._optimizers]
+        return packing.joined(own) if keeps else {}
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         """Load this rank's own `state_dict`, or a plain torch optimizer's."""

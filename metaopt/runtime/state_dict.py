@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 import copy
 import itertools
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import torch
@@ -131,6 +131,11 @@ def pack(run: RunState) -> dict[str, Any]:
     ours["optimizers"] = [
         {k: v for k, v in each.items() if k not in _TORCHS_KEYS} for each in own[1:]
     ]
+    return joined(own) | {"metaopt": ours}
+
+
+def joined(own: Sequence[dict[str, Any]]) -> dict[str, Any]:
+    """The state dicts of a list of optimizers, as that of one with all their groups."""
     state: dict[Any, Any] = {}
     groups: list[dict[str, Any]] = []
     for each in own if len(own) > 1 else ():
@@ -142,7 +147,7 @@ def pack(run: RunState) -> dict[str, Any]:
     )
     if isinstance(packed.get("state"), dict):
         packed["state"] = {key: value for key, value in packed["state"].items() if value != {}}
-    return packed | {"metaopt": ours}
+    return packed
 
 
 def unpack(packed: Mapping[str, Any], run: RunState) -> None:

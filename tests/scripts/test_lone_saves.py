@@ -3,11 +3,13 @@
 import copy
 import io
 import sys
+from contextlib import nullcontext
 
 import pytest
 import torch
 
 import metaopt
+from tests.scripts import plain
 from tests.support import jobs
 from tests.support.commands import run, script
 from tests.support.jobs import ENGINES, Job, toggle
@@ -75,3 +77,39 @@ def test_or_as_the_job_ends(tmp_path, savers, status):
     )
     assert result.returncode == status, result.stderr
     assert ("save_pretrained" in result.stderr) == bool(status)
+
+
+@pytest.mark.ranks(2)
+@jobs.each_engine
+def test_so_is_a_lone_save_of_a_sharded_optimizer(cluster, engine):
+    model, optimizer = jobs.compose(cluster, job := Job(engine))
+    torch.save(optimizer.state_dict(), file := io.BytesIO())
+    jobs.train(cluster, job, model, optimizer, [0])
+    optimizer.load_state_dict(torch.load(io.BytesIO(file.getvalue())))
+    if cluster.is_main:
+        torch.save({"optimizer": copy.deepcopy(optimizer.state_dict())}, io.BytesIO())
+    is_sharded = "sharding" in engine
+    with pytest.raises(metaopt.MetaoptError, match="full_state") if is_sharded else nullcontext():
+        jobs.train(cluster, job, model, optimizer, [1])
+
+
+@pytest.mark.parametrize(
+    ("size", "fields"),
+    [*((3, engine) for engine in ENGINES.values()), (2, SPLIT), (4, SPLIT | ENGINES["stage3"])],
+    ids=[*ENGINES, "tensor", "tensor and stage 3"],
+)
+@pytest.mark.parametrize("kind", [torch.optim.AdamW, torch.optim.Adafactor])
+def test_the_full_state_dict_is_that_of_one_process(on_ranks, size, fields, kind):
+    def train(cluster):
+        job = Job(fields, even, lambda model: kind(model.parameters(), lr=0.01))
+        (model, optimizer), (one, expected) = jobs.compose(cluster, job), plain.build(job)
+        jobs.train(cluster, job, model, optimizer, range(2))
+        for step in range(2):
+            ranks = range(optimizer.topology.data_size)
+            plain.update(expected, [job.loss(one, step, rank) for rank in ranks])
+        state, expected = optimizer.full_state_dict(), expected.state_dict()
+        jobs.assert_close(state["state"], expected["state"])
+        assert (state.keys(), state["param_groups"]) == (expected.keys(), expected["param_groups"])
+        assert bool(optimizer.full_state_dict(main_only=True)) == cluster.is_main
+
+    on_ranks(size, train)

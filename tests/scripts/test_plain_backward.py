@@ -552,3 +552,30 @@ def test_there_is_no_wrapper_and_the_errors_say_so(cluster):
     assert len(list(model.children())) == 5
     with pytest.raises(metaopt.MetaoptError, match=r"integrations\.accelerate"):
         nn.parallel.DistributedDataParallel(model)
+
+
+@pytest.mark.ranks(2)
+@each_engine
+def test_a_hook_that_comes_after_compose_finds_the_ranks_own_gradient(cluster, engine):
+    (model, optimizer), (one, _) = jobs.compose(cluster, Job(engine)), plain.build(Job())
+    seen = []
+    for p in model.parameters():
+        p.register_post_accumulate_grad_hook(lambda p: seen.append(p.grad.abs().sum()))
+    jobs.regression(one, 0, cluster.rank)[0].backward()
+    for _ in range(2):
+        jobs.regression(model, 0, cluster.rank)[0].backward()
+        optimizer.zero_grad()
+        jobs.assert_close(sum(seen), sum(p.grad.abs().sum() for p in one.parameters()))
+        seen.clear()
+
+
+@pytest.mark.ranks(2)
+def test_accelerates_own_class_refuses_a_composed_optimizer(cluster):
+    from accelerate import Accelerator
+
+    _, optimizer = jobs.compose(cluster, Job(ENGINES["stage1"]))
+    try:
+        with pytest.raises(metaopt.MetaoptError, match=r"integrations\.accelerate"):
+            Accelerator(cpu=True).prepare(optimizer)
+    finally:
+        Accelerator(cpu=True).state._reset_state(reset_partial_state=True)
