@@ -6,6 +6,7 @@ import contextlib
 import contextvars
 import copy
 import functools
+import itertools
 import sys
 import types
 from collections.abc import Callable, Iterable, Iterator, Sequence
@@ -550,6 +551,24 @@ def explain_missing_attribute(module: torch.nn.Module, name: str, message: str) 
 def count_forward_hooks(module: torch.nn.Module) -> int:
     """Nothing public lists a module's hooks."""
     return len(module._forward_hooks) + len(module._forward_pre_hooks)
+
+
+@contextlib.contextmanager
+def without_forward_hooks(module: Any, is_left_out: Callable[[Any], bool]) -> Iterator[None]:
+    """Inside, a module runs only its other hooks. Nothing public sets one aside."""
+    tables = module._forward_pre_hooks, module._forward_hooks
+    earlier = [dict(table) for table in tables]
+    left_out = {key for each in earlier for key, hook in each.items() if is_left_out(hook)}
+    for table, key in itertools.product(tables, left_out):
+        table.pop(key, None)
+    try:
+        yield
+    finally:
+        for table, hooks in zip(tables, earlier, strict=True):
+            kept = {key: hook for key, hook in hooks.items() if key in left_out or key in table}
+            kept |= table
+            table.clear()
+            table.update(kept)
 
 
 def count_hooks(module: torch.nn.Module) -> int:

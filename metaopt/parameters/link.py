@@ -33,6 +33,8 @@ class Link:
     """Whether a load has failed after it had begun to write the weights."""
     spare_bytes: float = 0
     """What training leaves of a rank's memory between steps, if weights are sharded."""
+    publications: int = 0
+    """How often the stack has given the model new weights, so that a copy knows its age."""
 
     def require_whole(self) -> None:
         if self.is_partly_loaded:

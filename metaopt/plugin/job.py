@@ -133,6 +133,7 @@ class Job:
         with span("publish"):
             self.shards.masters.write_back(f"{self.window.closed} {everything}")
             self.reducer.publish(None if everything else self.window.used)
+        self.link.publications += 1
         if everything:
             self.window.drift.note_versions()
 

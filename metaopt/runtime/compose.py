@@ -174,7 +174,7 @@ def compose_on(
     unlink(model)
     unwrap_forwards(model)
     forget_fallbacks(model)
-    gathers = plan.reducer_settings().stage == 3 or "expert_parallel" in plan.applied
+    gathers = plan.reducer_settings().stage == 3
     resident = _resident_bytes(plan, optimizers) if gathers or "recompute" in plan.applied else 0
     job = _start(cluster, plan, ParameterTable(model, optimizers), device, files)
     job.resident_bytes, job.link.spare_bytes = resident, plan.innermost().usable_memory - resident
