@@ -17,6 +17,7 @@ import torch
 import torch.distributed as dist
 
 from metaopt import torch_private
+from metaopt.cluster import init
 from metaopt.comm.faults import communicating
 from metaopt.comm.group import Group
 from metaopt.comm.layout import balance, flat_view, memory_order
@@ -40,6 +41,17 @@ class Split(NamedTuple):
 
     def of(self, whole: torch.Tensor) -> torch.Tensor:
         return whole.chunk(self.parts, self.dim)[self.part]
+
+    def joined(self, local: torch.Tensor, group: Group) -> torch.Tensor:
+        """Collective. The whole tensor. `local` is overwritten, so that no more room is needed."""
+        shape = [n * self.parts if dim == self.dim else n for dim, n in enumerate(local.shape)]
+        self.of(whole := local.new_empty(shape)).copy_(local := local.contiguous())
+        for part, place in enumerate(whole.chunk(self.parts, self.dim)):
+            if part == self.part:
+                local.copy_(place)
+            group.broadcast(local.view(-1).view(torch.uint8), part)
+            place.copy_(local)
+        return whole
 
 
 class Home(NamedTuple):
@@ -272,9 +284,12 @@ def gathered(parameter: Any) -> torch.Tensor:
 def _gathered_at_home(parameter: Any) -> torch.Tensor:
     with torch.no_grad(), communicating("gathering weights"):
         if hasattr(parameter, "ds_tensor"):
-            parts = [torch.empty_like(parameter.ds_tensor) for _ in range(dist.get_world_size())]
-            dist.all_gather(parts, parameter.ds_tensor.detach())
-            return torch.cat(parts)[: parameter.ds_numel].view(parameter.ds_shape)
+            groups, own = init().process_groups, parameter.ds_tensor
+            everyone = groups.shared([groups.everyone.ranks], own.device)
+            rows: torch.Tensor = own.new_empty(everyone.size, len(own))
+            rows[everyone.rank] = own
+            everyone.gather_rows(rows)
+            return rows.view(-1)[: parameter.ds_numel].view(parameter.ds_shape)
         if inner := {key: gathered(tensor) for key, tensor in inner_tensors(parameter).items()}:
             _, context = parameter.__tensor_flatten__()
             shape, stride = parameter.shape, parameter.stride()
@@ -283,6 +298,9 @@ def _gathered_at_home(parameter: Any) -> torch.Tensor:
             parameter = share.gather()
             if not is_dtensor(parameter) and parameter.nbytes == parameter.untyped_storage().size():
                 return parameter  # type: ignore[no-any-return]
+        if (axis := split_axis_of(parameter)) and (split := placement_of(parameter).split):
+            local = local_tensor(parameter)
+            return split.joined(local.clone() if share is None else local, axis.group)
         whole = parameter.detach().full_tensor() if is_dtensor(parameter) else parameter.detach()
         return whole.clone()  # type: ignore[no-any-return]
 

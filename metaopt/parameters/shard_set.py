@@ -143,8 +143,10 @@ class ShardSet:
             held = [p for p in held if (p.placement.split_axis == "expert") == is_expert]
             if group is not None:
                 sum_tensors(group, [local[param] for param in held])
-        wholes = {param: self.unsplit(param, values) for param, values in local.items()}
-        return [home.share(w) if (home := p.placement.home) else w for p, w in wholes.items()]
+        for param in params:
+            if (split := param.placement.split) and (axis := param.placement.split_axis):
+                local[param] = split.joined(local[param], self._topology.collectives(axis))
+        return [home.share(w) if (home := p.placement.home) else w for p, w in local.items()]
 
     def unsplit(self, param: Param, local: torch.Tensor) -> torch.Tensor:
         """Collective along its split. From tensors like the local ones, one like the whole."""
