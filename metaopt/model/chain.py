@@ -64,6 +64,18 @@ def install(wrapper: Wrapper, module: nn.Module, method: str) -> None:
         setattr(module, method, wrapper)
 
 
+def uninstall(wrapper: Wrapper, module: nn.Module, method: str) -> None:
+    """Take one wrapper out of the chain of a module's method."""
+    if wrapper not in (chain := wrappers_of(module, method)):
+        return
+    if place := chain.index(wrapper):
+        chain[place - 1].__wrapped__ = wrapper.__wrapped__
+    elif len(chain) > 1 or wrapper.was_attribute:
+        vars(module)[method] = wrapper.__wrapped__
+    else:
+        del vars(module)[method]
+
+
 def unwrap_forwards(model: nn.Module) -> None:
     """Take off what an earlier `compose` put on."""
     for module in model.modules():

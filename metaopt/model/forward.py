@@ -15,7 +15,7 @@ import torch
 from torch import nn
 
 from metaopt import torch_private
-from metaopt.model.chain import Wrapper, install
+from metaopt.model.chain import Wrapper, install, uninstall
 
 _FRAMEWORKS = r"(torch|lightning|pytorch_lightning|peft|huggingface_hub|transformers(?!\.models))\b"
 
@@ -47,6 +47,10 @@ class WrappedForward(Wrapper):
         if name == "__code__":  # `torch.export` reads it.
             return self.__wrapped__.__code__
         raise AttributeError(f"{type(self).__name__!r} object has no attribute {name!r}")
+
+    def remove(self) -> None:
+        """Take it off the module. The other wrappers stay."""
+        uninstall(self, self.module, self.method)
 
     def without(self, *names: str) -> Any:
         """For `__reduce_ex__`: a copy that lacks these attributes, and only passes calls on."""

@@ -20,6 +20,7 @@ from torch import nn
 
 from metaopt import torch_private
 from metaopt.errors import MetaoptError
+from metaopt.meta.pipeline.caches import Caches, Change
 from metaopt.meta.pipeline.calls import Effects, Key, Value, Watch, containers_in, contents, refill
 from metaopt.meta.pipeline.channel import with_leaf
 from metaopt.meta.pipeline.needs import Findings, Needs
@@ -49,6 +50,8 @@ class Handover:
     arguments: dict[Key, list[torch.Tensor]] = field(default_factory=dict)
     values: dict[Value, torch.Tensor] = field(default_factory=dict)
     """Those that a later stage needs."""
+    cached: dict[int, list[Change]] = field(default_factory=dict)
+    """What each stage so far has changed in the call's caches."""
 
 
 class StageEnded(BaseException):
@@ -73,6 +76,7 @@ class StageRun:
     """The modules that this rank has ever run."""
     generators: ForkedGenerators
     part: int
+    caches: Caches | None = None
     is_inside: bool = False
     """Whether a staged module is running, so that what it calls is a part of it."""
     repeated: Repeated = field(default_factory=Repeated)
@@ -105,6 +109,10 @@ class StageRun:
                 )
             return (result,)
 
+    @property
+    def _given_caches(self) -> list[Any]:
+        return self.caches.given if self.caches else []
+
     def call(self, staged: StagedForward, args: Any, kwargs: Any) -> Any:
         """A module of an earlier stage that runs this late does so here, on borrowed weights."""
         if self._trains and staged.stage > 0 and (function := running_function()):
@@ -128,7 +136,7 @@ class StageRun:
         known = None if findings else self.needs.attributes.get(name, ())
         watch = Watch(staged.module, args, kwargs, known)
         effects = watch.effects(staged.compute(args, kwargs))
-        data, tensors = pack(effects)
+        data, tensors = pack(effects, self._given_caches)
         self._calls.append((name, data))
         self.computes.add(staged.module)
         for index, tensor in enumerate(tensors):
@@ -156,7 +164,7 @@ class StageRun:
             placeholder.origins = frozenset([value])
             return placeholder
 
-        effects: Effects = unpack(call[1], make)[0]
+        effects: Effects = unpack(call[1], make, self._given_caches)[0]
         for inner, attribute in effects.attributes if staged.module in self.computes else ():
             own = vars(staged.module.get_submodule(inner))  # An earlier stage of this rank set it.
             self._undo.callback(own.__setitem__, attribute, own.get(attribute))
@@ -181,6 +189,8 @@ class StageRun:
             self.findings.needs.computed[self.stage, staged.name] = computed
         self.is_active = True
         self._until_active.close()
+        if self.caches:
+            self.caches.catch_up(incoming.cached)
         for buffer, earlier in self._earlier:  # The stages before have made those changes.
             buffer.data.copy_(earlier)
 

@@ -6,7 +6,7 @@ import collections
 import contextlib
 import functools
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, NoReturn
 
 import torch
@@ -15,12 +15,13 @@ from torch import nn
 from metaopt import torch_private
 from metaopt.errors import MetaoptError
 from metaopt.meta.pipeline.buffers import Buffers
+from metaopt.meta.pipeline.caches import CachePath, Caches, Change
 from metaopt.meta.pipeline.calls import Value
 from metaopt.meta.pipeline.channel import Channel, Received, bytes_of
 from metaopt.meta.pipeline.forward import Handover, StagedForward, StageRun, plain_values
 from metaopt.meta.pipeline.loans import Loan, Loans
 from metaopt.meta.pipeline.needs import Findings, Needs
-from metaopt.meta.pipeline.packing import NO_CACHE, pack, unpack
+from metaopt.meta.pipeline.packing import pack, require_cache, unpack
 from metaopt.meta.pipeline.stages import Stages
 from metaopt.meta.pipeline.timetable import Exchange, Message
 from metaopt.plugin import (
@@ -47,6 +48,8 @@ class _Report:
     output: bytes | None = None
     error: str | None = None
     has_drawn: bool = False
+    cached: dict[int, list[Change]] = field(default_factory=dict)
+    """What each of its stages has changed in the call's caches, without the values."""
 
 
 class StagedModel:
@@ -60,7 +63,9 @@ class StagedModel:
         self.channel, self.buffers = Channel(group), Buffers(model, group)
         self._run: StageRun | None = None
         self._loans: Loans | None = None
-        self._needs: dict[nn.Module, Needs] = collections.defaultdict(Needs)
+        self._kept_loans: dict[frozenset[Loan], Loans] | None = None
+        """Inside `generate`, the latest loans, which serve the following tokens too."""
+        self._needs: dict[WrappedForward, Needs] = collections.defaultdict(Needs)
         self._computes = set[nn.Module]()
 
         homes = stages.parameters()
@@ -82,7 +87,8 @@ class StagedModel:
             elif module in inside or entry_points(module) != [module]:
                 continue
             elif not stages.blocks.keys().isdisjoint(module.modules()):
-                _Entry(module, self)
+                for method in ("forward", *families.encoding_methods(module)):
+                    _Entry(module, self, method)
             elif next(module.parameters(), None) is not None:
                 StagedForward(module, name, -1, group.device, self._current)
                 inside.update(module.modules())
@@ -90,7 +96,10 @@ class StagedModel:
             name: model.get_submodule(name.rpartition(".")[0]) for name in self.buffers.now()
         }
         self._outer_buffers = [name for name, module in holders.items() if module not in inside]
-        families.generate_without_cache(model)
+        if any(map(families.makes_own_cache, generators := families.generators(model))):
+            families.generate_without_cache(model)
+        for module in generators:
+            _Generate(module, self)
         watch_custom_functions()
 
     def __reduce__(self) -> NoReturn:
@@ -103,12 +112,25 @@ class StagedModel:
     @contextlib.contextmanager
     def lending(self, needs: Needs) -> Iterator[Loans]:
         """Collective."""
-        self._loans = Loans(needs.loans, self._weights, self._holders, self.group)
+        kept, loans = {} if self._kept_loans is None else self._kept_loans, frozenset(needs.loans)
+        if loans not in kept:
+            kept.clear()
+            kept[loans] = Loans(loans, self._weights, self._holders, self.group)
+        self._loans = kept[loans]
         try:
             yield self._loans
             self._loans.wait()
         finally:
             self._loans = None
+
+    @contextlib.contextmanager
+    def keeping_loans(self) -> Iterator[None]:
+        """Around passes that change no weight."""
+        outer, self._kept_loans = self._kept_loans, {}
+        try:
+            yield
+        finally:
+            self._kept_loans = outer
 
     def run_stage(
         self,
@@ -119,6 +141,7 @@ class StagedModel:
         generators: ForkedGenerators,
         part: int = 0,
         findings: Findings | None = None,
+        caches: Caches | None = None,
     ) -> tuple[StageRun, Handover | tuple[Any]]:
         """Inside `lending`."""
         assert self._loans is not None
@@ -129,7 +152,16 @@ class StagedModel:
         buffers = self.buffers.now() if self._outer_buffers and stage else {}
         outer = [buffers[name] for name in self._outer_buffers if name in buffers]
         run = self._run = StageRun(
-            stage, incoming, needs, findings, borrowed, outer, self._computes, generators, part
+            stage,
+            incoming,
+            needs,
+            findings,
+            borrowed,
+            outer,
+            self._computes,
+            generators,
+            part,
+            caches,
         )
         try:
             return run, run.run(call)
@@ -162,17 +194,25 @@ class StagedModel:
             if not _learn(reports, needs):
                 return [unpack(each.output, _nothing)[0] for each in reports if each.output]
 
-    def evaluate(self, entry: nn.Module, call: Callable[[], Any]) -> Any:
-        """Collective. What `call` returns, on every rank. It runs again if it lacked anything."""
+    def evaluate(self, entry: WrappedForward, call: Callable[[], Any], given: Sequence[Any]) -> Any:
+        """Collective. What `call` returns, on every rank. It runs again if it lacked anything.
+
+        `given` are the caches among its arguments.
+        """
         needs, generators = self._needs[entry], ForkedGenerators(self.group.device)
         with torch.no_grad(), self.buffers.shared():
+            caches = Caches(given, self.group.device) if given else None
             while True:
                 with contextlib.ExitStack() as undo:
                     undo.enter_context(self.buffers.kept())
-                    report, tensors = self._forward(call, needs, Findings())
+                    if caches:
+                        undo.callback(caches.undo)
+                    report, tensors = self._forward(call, needs, Findings(), caches)
                     if not _learn(reports := self.group.gather_objects(report), needs):
                         undo.pop_all()
                         break
+        if caches:
+            caches.catch_up({stage: c for each in reports for stage, c in each.cached.items()})
         if any(each.has_drawn for each in reports):
             generators.advance()
         source, data = next((i, r.output) for i, r in enumerate(reports) if r.output is not None)
@@ -184,17 +224,21 @@ class StagedModel:
                 self.group.broadcast(bytes_of(tensor), source)
             return tensor
 
-        return unpack(data, share)[0]
+        return unpack(data, share, given)[0]
 
     def _forward(
-        self, call: Callable[[], Any], needs: Needs, findings: Findings
+        self,
+        call: Callable[[], Any],
+        needs: Needs,
+        findings: Findings,
+        caches: Caches | None = None,
     ) -> tuple[_Report, list[torch.Tensor]]:
         """Collective. A weight that a stage lacks counts as zeros. Any other lack ends the pass."""
         report, tensors = _Report(findings.needs), list[torch.Tensor]()
         generators = ForkedGenerators(self.group.device)
 
         def call_and_pack() -> tuple[bytes, list[torch.Tensor]]:
-            data, found = pack(call())
+            data, found = pack(call(), caches.given if caches else ())
             values = plain_values(found, "The model's output")
             return data, [each.to(self.group.device).contiguous() for each in values]
 
@@ -206,11 +250,17 @@ class StagedModel:
                     incoming, calls = received and received.value, findings.calls
                     try:
                         run, result = self.run_stage(
-                            stage, call_and_pack, incoming, needs, generators, 0, findings
+                            stage, call_and_pack, incoming, needs, generators, 0, findings, caches
                         )
                         report.error = _unusual_repeat(run, result) or report.error
                     except MissingValues as error:
                         report.error = self._note_lack(error, stage, findings.needs)
+                    if caches:
+                        changes = caches.end_stage(stage, needs.cached)
+                        report.cached[stage] = [change._replace(tensors=()) for change in changes]
+                        if isinstance(result, Handover):
+                            own = {stage: plain_values(changes, "The key-value cache")}
+                            result.cached = (incoming.cached if incoming else {}) | own
                     if not isinstance(result, Handover):
                         findings.forget_calls(calls)
                 if isinstance(result, tuple):
@@ -224,6 +274,8 @@ class StagedModel:
         for origin in error.origins:
             if isinstance(origin, Value):
                 found.values[origin] = stage
+            elif isinstance(origin, CachePath):
+                found.cached.add(origin)
             else:
                 found.loans.add(Loan(origin, self.group.rank))
         return str(error)
@@ -283,8 +335,8 @@ class _Entry(WrappedForward):
 
     slot, toggle = "stage", "pipeline"
 
-    def __init__(self, module: nn.Module, staged: StagedModel) -> None:
-        super().__init__(module)
+    def __init__(self, module: nn.Module, staged: StagedModel, method: str) -> None:
+        super().__init__(module, method)
         self.staged = staged
 
     @torch_private.pausing_compiler
@@ -298,7 +350,21 @@ class _Entry(WrappedForward):
                 "Under pipeline, the model's output can't carry gradients. Train with "
                 "optimizer.train_batch, and call the model itself under torch.no_grad()."
             )
-        if any(map(families.is_cache, (*args, *kwargs.values()))):
-            raise MetaoptError(NO_CACHE)
+        for cache in (caches := list(filter(families.is_cache, (*args, *kwargs.values())))):
+            require_cache(cache)
         with ending_job_on_error():
-            return self.staged.evaluate(self.module, call)
+            return self.staged.evaluate(self, call, caches)
+
+
+class _Generate(WrappedForward):
+    """A weight that two stages use, such as a tied head, travels once and not for each token."""
+
+    slot, toggle = "stage", "pipeline"
+
+    def __init__(self, module: nn.Module, staged: StagedModel) -> None:
+        super().__init__(module, "generate")
+        self.staged = staged
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        with self.staged.keeping_loans():
+            return self.__wrapped__(*args, **kwargs)

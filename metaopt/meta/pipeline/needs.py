@@ -12,6 +12,7 @@ import torch
 from torch import nn
 
 from metaopt import torch_private
+from metaopt.meta.pipeline.caches import CachePath
 from metaopt.meta.pipeline.calls import Attribute, Effects, Key, Value
 from metaopt.meta.pipeline.loans import Loan
 from metaopt.plugin import map_tensors
@@ -26,11 +27,14 @@ class Needs:
     """Those that a call of each module sets."""
     computed: dict[tuple[int, str], set[Key]] = field(default_factory=dict)
     """For a stage and its first block, the arguments that need not be sent."""
+    cached: set[CachePath] = field(default_factory=set)
+    """The tensors that one stage puts in a cache and a later one reads."""
 
     def add(self, other: Needs) -> bool:
         """Returns whether anything was lacking."""
-        lacks = not other.loans <= self.loans
+        lacks = not (other.loans <= self.loans and other.cached <= self.cached)
         self.loans |= other.loans
+        self.cached |= other.cached
         for value, stage in other.values.items():
             lacks |= stage > self.values.get(value, 0)
             self.values[value] = max(stage, self.values.get(value, 0))
