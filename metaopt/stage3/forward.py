@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Iterable, Sequence
-from typing import Any, NamedTuple
+import functools
+from collections.abc import Iterable, Iterator, Sequence
+from typing import Any, NamedTuple, NoReturn
 
 import torch
 from torch import nn
@@ -15,6 +16,7 @@ from metaopt.model.forward import WrappedForward
 from metaopt.parameters.drift import checksum
 from metaopt.parameters.placement import inner_tensors, local_tensor
 from metaopt.stage3.gatherer import Gatherer
+from metaopt.stage3.ready import Ready, Wholes
 from metaopt.stage3.saved import saving_no_weights
 from metaopt.stage3.share import Share
 from metaopt.stage3.tensor import LazyTensor
@@ -57,6 +59,11 @@ class GatheredForward(_Wrapper):
 
     @torch_private.pausing_compiler
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        if (ready := self.gatherer.ready) is not None and ready.in_place is not None:
+            if torch.is_grad_enabled():
+                ready.take_out()
+            elif self in ready.in_place or (not self.places and self.gatherer.does_all_stay):
+                return torch_private.resuming_compiler(self.__wrapped__, args, kwargs)
         if self.gatherer.order.kind is not None:
             return self._run(args, kwargs)
         with self.gatherer.forward_pass():
@@ -67,38 +74,42 @@ class GatheredForward(_Wrapper):
         places = [place for place in self.places if place.table.get(place.key) is place.parameter]
         if not places:
             return torch_private.resuming_compiler(self.__wrapped__, args, kwargs)
-        if (loan := self._lasting_loan(places)) is not None:
-            return loan.run(self.__wrapped__, args, kwargs)
-        loan = _Loan(places, self.gatherer)
-        saving = torch.is_grad_enabled() and saving_no_weights(loan.wholes, loan.stand_ins)
+        ready = self.gatherer.ready
+        if ready is None or (wholes := self._kept_in(ready, places)) is None:
+            with _Wholes(places, self.gatherer).for_one_call():
+                return torch_private.resuming_compiler(self.__wrapped__, args, kwargs)
+        wholes.put()
         try:
-            with saving or contextlib.nullcontext():
-                return loan.run(self.__wrapped__, args, kwargs)
+            return torch_private.resuming_compiler(self.__wrapped__, args, kwargs)
         finally:
-            loan.settle()
+            if ready.in_place is not None and wholes.is_current():
+                ready.in_place[self] = wholes
+            else:
+                wholes.take_out()
 
-    def _lasting_loan(self, places: Sequence[Place]) -> _Loan | None:
-        """Inside `generating`, one loan serves all calls without gradients, if the weights stay."""
-        if (loans := self.gatherer.loans) is None:
-            return None
-        may_last = not torch.is_grad_enabled() and len(places) == len(self.places)
-        if isinstance(loan := loans.get(self), _Loan):
-            if may_last and loan.is_current():
-                return loan
-            loans.pop(self).settle()
+    def _kept_in(self, ready: Ready, places: Sequence[Place]) -> Wholes | None:
+        """Those that serve all calls without gradients, if the weights stay gathered."""
+        may_keep = not torch.is_grad_enabled() and len(places) == len(self.places)
+        if (wholes := ready.wholes.pop(self, None)) is not None and wholes.is_current():
+            if may_keep:
+                return ready.wholes.setdefault(self, wholes)
+            wholes.settle()
         shares = [place.parameter.metaopt_share for place in places]
-        if not (may_last and all(self.gatherer.stays(s) and s.pinned is None for s in shares)):
+        if not (may_keep and all(self.gatherer.stays(s) and s.pinned is None for s in shares)):
             return None
         with torch.inference_mode(False), torch.no_grad():
-            loans[self] = loan = _Loan(places, self.gatherer, lasts=True)
-        return loan
+            return ready.wholes.setdefault(self, _KeptWholes(places, self.gatherer))
 
 
 class ServedMethod(_Wrapper):
     """A rank that returns from it early serves the others' gathers until they do too."""
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        with self.gatherer.method():
+        ready = self.gatherer.ready if self.method == "generate" else None
+        with (
+            self.gatherer.method(),
+            ready.staying_in_place() if ready else contextlib.nullcontext(),
+        ):
             return self.__wrapped__(*args, **kwargs)
 
 
@@ -121,53 +132,55 @@ def gatherers_in(parameters: Iterable[torch.Tensor]) -> dict[Gatherer, list[Shar
     return found
 
 
-class _Loan:
-    """Collective to make, unless they are at hand. Whole weights for the calls of one module."""
+class _Wholes:
+    """Collective to make, unless they are at hand. The whole weights of one module."""
 
-    def __init__(self, places: Sequence[Place], gatherer: Gatherer, lasts: bool = False) -> None:
+    def __init__(self, places: Sequence[Place], gatherer: Gatherer) -> None:
         self._gatherer, trains = gatherer, torch.is_grad_enabled()
         parameters = [place.parameter for place in places]
         copies = {p: gatherer.whole(p.metaopt_share, True, casts=trains) for p in parameters}
-        self.stand_ins = _stand_ins(copies)
-        self.wholes = {p: whole for p, whole in copies.items() if whole.dtype == p.dtype}
-        for parameter, stand_in in self.stand_ins.items():
+        self._stand_ins = _stand_ins(copies)
+        for parameter, stand_in in self._stand_ins.items():
             vars(stand_in).update(parameter.metaopt_share.attributes)
-            if lasts:  # Autocast keeps its casts only of leaves that require a gradient.
-                stand_in.requires_grad_(parameter.requires_grad)
-        self._swaps = [(*place, self.stand_ins[place.parameter]) for place in places]
-        self._own = {p: w for p, w in self.wholes.items() if p.metaopt_share.pinned is None}
-        self._pins = [(p.metaopt_share, whole) for p, whole in self._own.items()]
+        self._swaps = [(*place, self._stand_ins[place.parameter]) for place in places]
+        self._wholes = {p: whole for p, whole in copies.items() if whole.dtype == p.dtype}
+        self._own = {p: w for p, w in self._wholes.items() if p.metaopt_share.pinned is None}
+        """Those that no module further out has taken."""
         self._versions = torch_private.versions(self._own.values())
-        self._stamps = self._stamps_now() if lasts else None
 
-    def _stamps_now(self) -> list[tuple[int, int]]:
-        return [share.stamp for share, _ in self._pins]
+    @contextlib.contextmanager
+    def for_one_call(self) -> Iterator[None]:
+        for parameter, whole in self._own.items():
+            parameter.metaopt_share.pinned = whole
+        self.put()
+        trains = torch.is_grad_enabled()
+        try:
+            with (
+                saving_no_weights(self._wholes, self._stand_ins)
+                if trains
+                else contextlib.nullcontext()
+            ):
+                yield
+        finally:
+            self.take_out()
+            for parameter in self._own:
+                parameter.metaopt_share.pinned = None
+            self.settle()
 
-    def is_current(self) -> bool:
-        return self._stamps == self._stamps_now()
-
-    def run(self, forward: Any, args: Any, kwargs: Any) -> Any:
-        for share, whole in self._pins:
-            share.pinned = whole
+    def put(self) -> None:
         for table, key, _, stand_in in self._swaps:
             table[key] = stand_in
-        try:
-            return torch_private.resuming_compiler(forward, args, kwargs)
-        finally:
-            for table, key, parameter, stand_in in self._swaps:
-                if table.get(key) is stand_in:
-                    table[key] = parameter
-            for share, _ in self._pins:
-                share.pinned = None
+
+    def take_out(self) -> None:
+        for table, key, parameter, stand_in in self._swaps:
+            if table.get(key) is stand_in:
+                table[key] = parameter
 
     def settle(self) -> None:
-        """Write what forward has changed to the shares, unless those have newer values."""
-        if not (self._stamps is None or self.is_current()):
-            return
         for (parameter, whole), version in zip(self._own.items(), self._versions, strict=True):
             share, values = (
                 parameter.metaopt_share,
-                local_tensor(self.stand_ins[parameter]).detach(),
+                local_tensor(self._stand_ins[parameter]).detach(),
             )
             if torch_private.storage_identity(values) != torch_private.storage_identity(whole):
                 if values.shape != whole.shape:
@@ -179,9 +192,32 @@ class _Loan:
                 self._gatherer.note_edit(share, whole, fact)
         # Nothing shows an edit through `.data`, so every share is written back.
         torch_private.copy_all(
-            [share.values for share, _ in self._pins],
-            [share.own_part(whole) for share, whole in self._pins],
+            [parameter.metaopt_share.values for parameter in self._own],
+            [parameter.metaopt_share.own_part(whole) for parameter, whole in self._own.items()],
         )
+
+
+class _KeptWholes(_Wholes):
+    """They serve many calls without gradients."""
+
+    def __init__(self, places: Sequence[Place], gatherer: Gatherer) -> None:
+        super().__init__(places, gatherer)
+        self._shares = [parameter.metaopt_share for parameter in self._own]
+        self._stamps = [share.stamp for share in self._shares]
+        for parameter, stand_in in self._stand_ins.items():
+            if parameter.requires_grad:  # Autocast keeps its casts only of such leaves.
+                refuse = functools.partial(_refuse_gradient, parameter.metaopt_share.name)
+                stand_in.requires_grad_().register_hook(refuse)
+
+    def is_current(self) -> bool:
+        return self._stamps == [share.stamp for share in self._shares if share.pinned is None]
+
+
+def _refuse_gradient(name: str, _: torch.Tensor) -> NoReturn:
+    raise MetaoptError(
+        f"The loss depends on the copy of {name} on which metaopt.generating runs calls without "
+        "gradients, so its gradient would be lost. Compute that loss outside generating."
+    )
 
 
 def _stand_ins(wholes: dict[LazyTensor, torch.Tensor]) -> dict[LazyTensor, torch.Tensor]:

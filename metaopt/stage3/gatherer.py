@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 import itertools
 from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
-from typing import NamedTuple, Protocol
+from typing import NamedTuple
 
 import torch
 
@@ -14,6 +14,7 @@ from metaopt.comm.meter import span
 from metaopt.errors import ClusterError
 from metaopt.stage3.casts import Casts
 from metaopt.stage3.order import CollectiveOrder, Request
+from metaopt.stage3.ready import Ready
 from metaopt.stage3.share import Share, start_gather
 
 _AGREE_ON_CASTS = 0
@@ -35,13 +36,6 @@ class _Gather(NamedTuple):
 class _Copy(NamedTuple):
     whole: torch.Tensor
     stamp: tuple[int, int]
-
-
-class Loan(Protocol):
-    """Whole weights that a module's forward has used."""
-
-    def settle(self) -> None:
-        """Keep any edit that forward has made."""
 
 
 class Gatherer:
@@ -66,8 +60,8 @@ class Gatherer:
         """
         self._kept: dict[Share, _Copy] = {}
         self._staying: set[Share] = set()
-        self.loans: dict[object, Loan] | None = None
-        """Inside `holding`, the weights that each module has ready for its next call."""
+        self.ready: Ready | None = None
+        """Inside `holding`, the weights that modules have ready for their next call."""
         self._renewals: dict[int, int] = {}
         """For a unit that stays and has frozen shares, the gather that brings only the others."""
         self._has_trained = False
@@ -99,13 +93,17 @@ class Gatherer:
     def stays(self, share: Share) -> bool:
         return share in self._staying
 
+    @property
+    def does_all_stay(self) -> bool:
+        return len(self._staying) == len(self._numbers)
+
     @contextlib.contextmanager
     def holding(self, shares: Collection[Share], room: float) -> Iterator[None]:
         """Collective. Inside, the first units of these shares that fit in `room` bytes stay too.
 
         A rank that leaves serves the gathers of the others until they have left.
         """
-        staying, is_outermost, held = self._staying, self.loans is None, list[Share]()
+        staying, outer, held = self._staying, self.ready, list[Share]()
         room -= self._held_bytes
         for unit in sorted({self.unit_of(share) for share in shares}):
             new = [share for share in self._gathers[unit].shares if share not in staying]
@@ -113,11 +111,10 @@ class Gatherer:
                 held, room = held + new, room - size
         size = sum(share.whole_bytes for share in held)
         self._staying, self._held_bytes = staying.union(held), self._held_bytes + size
-        self.loans = loans = self.loans or {}
+        self.ready = ready = outer or Ready()
 
         def end() -> None:
-            while loans:
-                loans.popitem()[1].settle()
+            ready.settle()
             self.order.request(_WAITS_FOR_ALL)
 
         try:
@@ -128,7 +125,7 @@ class Gatherer:
                 yield
         finally:
             self._staying, self._held_bytes = staying, self._held_bytes - size
-            self.loans = None if is_outermost else loans
+            self.ready = outer
             for share in held:
                 self._kept.pop(share, None)
 
@@ -175,6 +172,8 @@ class Gatherer:
     def note_edit(self, share: Share, whole: torch.Tensor | None = None, fact: int = 0) -> None:
         """A share has changed. If `whole` is given, it has the change too."""
         share.edits += 1
+        if self.ready:
+            self.ready.take_out()
         self.order.note_edit(share.name, fact)
         if whole is not None and share in self._kept:
             self._kept[share] = _Copy(whole, share.stamp)
@@ -188,8 +187,8 @@ class Gatherer:
         """The optimizer may have changed these, which no stamp shows."""
         self.drop()
         self._has_trained = False
-        if self.loans:
-            self.loans.clear()
+        if self.ready:
+            self.ready.forget()
         for share in shares:
             self._kept.pop(share, None)
 
@@ -227,10 +226,10 @@ class Gatherer:
         """After an error of its own too, a rank does its part of what the others wait for."""
         try:
             yield
-        except (ClusterError, KeyboardInterrupt, SystemExit):
+        except (ClusterError, KeyboardInterrupt, SystemExit, GeneratorExit):
             self.order.abandon()
             raise
-        except Exception:
+        except BaseException:  # A stage of a pipeline ends with one that is no `Exception`.
             end()
             raise
         end()
