@@ -12,7 +12,12 @@ from metaopt.comm.agreement import together
 from metaopt.errors import MetaoptError
 from metaopt.model.checks import require_module
 from metaopt.model.families.peft_merging import BaseEntry, base_entry, merged
+from metaopt.model.families.quantised import dequantised, describes_weight
+from metaopt.parameters.link import links_of
 from metaopt.runtime.state_dict import WholeState
+from metaopt.runtime.voters import Voters
+
+_WAITS = "waits for the next tensor of metaopt.named_weights. Every rank must take them all."
 
 
 def named_weights(
@@ -23,8 +28,8 @@ def named_weights(
         engine_model.load_weights(metaopt.named_weights(model, torch.bfloat16))
 
     Every rank gets all of them, one at a time, and must take them all. They are copies, with the
-    values that `save_pretrained` would write. Active adapters are merged into the copies, and the
-    names are then the base model's.
+    values that `save_pretrained` would write. Quantised weights come as floating-point ones. Active
+    adapters are merged into the copies, and the names are then the base model's.
 
     Args:
         dtype: For floating-point tensors. By default, the one in which the model was built.
@@ -39,6 +44,13 @@ def named_weights(
         state = WholeState(model, mean=True)
     tensors = {name: value for name, value in state.entries.items() if torch.is_tensor(value)}
     entries = {name: entry for name in tensors if (entry := base_entry(model, name))}
+    entries = {name: e for name, e in entries.items() if not describes_weight(e.holder, e.key)}
+    if blank := next((name for name in entries if tensors[name].is_meta), None):
+        raise MetaoptError(
+            f"The model's {blank} is on the meta device, where it has no values. Give it some with "
+            "compose(..., weights=...)."
+        )
+    voters = next((Voters(link, _WAITS) for link in links_of(model)), None)
     names = {tensor: name for name, tensor in tensors.items()}
 
     def gather(tensor: torch.Tensor) -> torch.Tensor:
@@ -46,8 +58,10 @@ def named_weights(
 
     @torch.no_grad()
     def whole(name: str, entry: BaseEntry) -> torch.Tensor:
+        if voters:
+            voters.largest([0])
         with init().replay.paused():
-            tensor = merged(entry, state.gather(name), gather)
+            tensor = merged(entry, dequantised(entry.holder, entry.key, state.gather(name)), gather)
         return tensor.to(dtype) if dtype and tensor.is_floating_point() else tensor
 
     return ((entry.name, whole(name, entry)) for name, entry in entries.items())

@@ -1,5 +1,6 @@
 """Tiny language models, the layouts that they run under, and one process that follows them."""
 
+import contextlib
 import warnings
 
 import torch
@@ -23,6 +24,15 @@ def llama(**changes):
 
 def mixtral():
     return axes.mixtral(output_router_logits=False, eos_token_id=None)
+
+
+def t5():
+    import transformers
+
+    sizes = {"d_model": 12, "d_ff": 12, "d_kv": 2, "num_heads": 6, "num_layers": 2}
+    tokens = {"vocab_size": VOCABULARY, "decoder_start_token_id": 0, "eos_token_id": None}
+    config = transformers.T5Config(dropout_rate=0, **sizes, **tokens)
+    return transformers.T5ForConditionalGeneration(config).double()
 
 
 def with_lora(model, **settings):
@@ -99,3 +109,21 @@ class Pair:
         found, expected = (self.generate(each, **settings) for each in (self.model, self.plain))
         assert found.sequences.equal(expected.sequences)
         torch.testing.assert_close(found.logits, expected.logits, rtol=0, atol=tolerance)
+
+
+def assert_same_weights(pair):
+    found, expected = metaopt.full_state_dict(pair.model), dict(pair.plain.state_dict())
+    torch.testing.assert_close(found, expected, rtol=0, atol=2e-6)
+
+
+@contextlib.contextmanager
+def positions_seen(model):
+    """Yields the number of positions in each forward pass, of the decoder if there are two."""
+    lengths = []
+
+    def note(module, args, kwargs):
+        lengths.append(kwargs.get("decoder_input_ids", kwargs.get("input_ids")).shape[1])
+
+    base = model.get_base_model() if hasattr(type(model), "get_base_model") else model
+    with base.register_forward_pre_hook(note, with_kwargs=True):
+        yield lengths
