@@ -126,6 +126,8 @@ class DeepSpeedReducer(LocalReducer):
 
     def publish(self, params: Set[Param] | None) -> None:
         """DeepSpeed's own step publishes an update. It has no call for any other change."""
+        if params is None and self.stage == 3:  # It keeps some whole weights after a forward pass.
+            self._deepspeed.empty_partition_cache()
         if params is None and self.stage in (1, 2):
             parts = {shard.param: shard.part for shard in self._offsets}
             for param in self.table.params:

@@ -168,6 +168,24 @@ def test_edits_and_loads_inside_are_seen(cluster, name, tmp_path):
     assert_same_weights(pair)
 
 
+@pytest.mark.ranks(2)
+@pytest.mark.parametrize("name", ["stage3", "deepspeed3"])
+def test_averaged_weights_come_and_go_inside_and_outside(cluster, name):
+    make, layout = LAYOUTS[name]
+    pair, settings = Pair(cluster, make, layout | {"ema": True}), {"max_new_tokens": 2}
+    settings |= {"return_dict_in_generate": True, "output_logits": True}
+    pair.train()
+    pair.train()
+    with pair.optimizer.averaged_weights():
+        expected = pair.generate(pair.model, **settings).logits
+    with metaopt.generating(pair.model):
+        with pair.optimizer.averaged_weights():
+            jobs.assert_close(pair.generate(pair.model, **settings).logits, expected, 1e-6)
+        pair.assert_generates_alike()
+    pair.train()
+    assert_same_weights(pair)
+
+
 class Sampler(nn.Module):
     """Its `generate` runs once without gradients, and then with them."""
 
