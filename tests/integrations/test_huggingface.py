@@ -112,6 +112,30 @@ def test_it_follows_the_plain_loop(cluster, tmp_path, stage):
     assert_equal(loaded.state_dict(), weights(trainer))
 
 
+@spread(stage=[0, 1, 2, 3])
+def test_a_callback_reads_and_edits_the_gradient_of_every_window(cluster, tmp_path, stage):
+    """The last window of an epoch is short."""
+    data, model, expected, seen = plain.rows(10 * cluster.world_size), gpt2(), [], []
+    for batch in plain.windows(data, 6 * cluster.world_size, epochs=2):
+        model.zero_grad()
+        loss_of(model, batch).backward()
+        expected.append(torch.stack([p.grad.norm() for p in model.parameters()]))
+        with torch.no_grad():
+            for parameter in model.parameters():
+                parameter -= RATE * parameter.grad.clamp(-0.1, 0.1)
+
+    class Clamp(TrainerCallback):
+        def on_pre_optimizer_step(self, *_, model, **__):
+            seen.append(torch.tensor([p.grad.norm().item() for p in model.parameters()]))
+            torch.nn.utils.clip_grad_value_(model.parameters(), 0.1)
+
+    options = {"optim": "sgd", "lr_scheduler_type": "constant", "max_grad_norm": 0}
+    options |= {"gradient_accumulation_steps": 3, "parts": {"callbacks": [Clamp]}}
+    (trainer := trainer_of(tmp_path, strategy(stage), data, **options)).train()
+    assert_close(seen, expected)
+    assert_close(weights(trainer), model.state_dict())
+
+
 @pytest.mark.slow
 @pytest.mark.ranks(2)
 def test_with_torch_compile_it_follows_the_plain_loop_through_a_resume(cluster, tmp_path):

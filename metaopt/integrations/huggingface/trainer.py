@@ -256,6 +256,8 @@ class Trainer(SavingTrainer):
     ) -> torch.Tensor:
         """For its log, the loop adds the results up over the window and averages over ranks."""
         model.train()
+        if self.accelerator.sync_gradients:  # So `.grad` is final in a short window too.
+            driver_of(self.optimizer.optimizer).end_window_early()
         backward = self._backward_of_share if self._scales_own_loss else self._backward_of_mean
         share = backward(model, inputs, num_items_in_batch)
         if not self.accelerator.sync_gradients:  # The loop itself ends a window's last micro-batch.
@@ -335,6 +337,10 @@ class Trainer(SavingTrainer):
             yield
         finally:
             args.average_tokens_across_devices, self.current_gradient_accumulation_steps = before
+
+    def _has_mixed_mesh_grads(self, model: nn.Module) -> bool:
+        """The stock class would read `.grad` to find out, and then clip it by itself."""
+        return False
 
     def log(self, logs: dict[str, float], start_time: float | None = None) -> None:
         if "loss" in logs and self._composed and self._composed.last_step.grad_norm is not None:
