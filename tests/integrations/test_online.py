@@ -2,6 +2,7 @@
 
 import functools
 import random
+import warnings
 
 import pytest
 import torch
@@ -201,6 +202,58 @@ def models_folder(models):
     return models()
 
 
+def share_prompts(cluster, models, folder, axes, parts):
+    def rollouts(shares):
+        sampled, rows = [], []
+
+        def note(completion_ids, **_):
+            sampled.append(completion_ids)
+            return online.reward(completion_ids)
+
+        own = parts() | {"reward_funcs": note}
+        strategy = layout(*axes, shared_prefix=shares)
+        trainer = trainer_of("GRPO", models, folder, strategy, False, unchanged, own, max_steps=2)
+        embeddings = trainer.model.get_input_embeddings()
+        embeddings.register_forward_pre_hook(lambda _, args: rows.append(len(args[0])))
+        return run(trainer), sampled, rows[0]
+
+    (found, sampled, rows), (expected, each_by_itself, all_rows) = map(rollouts, (True, False))
+    assert sampled == each_by_itself
+    assert_close(found, expected)
+    assert rows == -(-all_rows // online.GROUP)
+
+
+@pytest.mark.parametrize(
+    ("size", "axes", "parts"),
+    [(3, (3,), dict), (2, (0, TENSOR), dict), (2, (0, CONTEXT), dict), (2, (1,), lora)],
+    ids=named,
+)
+def test_shared_prefix_reads_each_prompt_once_and_samples_the_same(
+    on_ranks, models, tmp_path, size, axes, parts
+):
+    on_ranks(size, share_prompts, models=models(), folder=tmp_path, axes=axes, parts=parts)
+
+
+def roll_out(cluster, models, folder, axes):
+    def rollout(prompts, trainer):
+        """Each data rank takes another number of turns, and each rank makes up other answers."""
+        ids = trainer.processing_class(prompts).input_ids
+        for _ in range(trainer.optimizer.topology.data_rank):
+            trainer.model.generate(torch.tensor(ids[:1]), max_new_tokens=2)
+        answers = [online.answer(row, (at + cluster.rank) % 3) for at, row in enumerate(ids)]
+        return {"prompt_ids": ids, "completion_ids": answers, "logprobs": None}
+
+    warnings.filterwarnings("ignore", "You are using `rollout_func`")
+    strategy, parts = layout(*axes, memory_gb=1e-6), {"rollout_func": rollout}
+    found = run(trainer_of("GRPO", models, folder, strategy, parts=parts, max_steps=2))
+    assert all(log["grad_norm"] > 0 for log in found["logs"])
+    plain.assert_same_on_all_ranks(cluster, found["weights"])
+
+
+def test_a_rollout_func_may_differ_between_the_ranks(on_ranks, models, tmp_path):
+    on_ranks(4, roll_out, models=models(), folder=tmp_path, axes=(3, TENSOR))
+
+
 def take_turns(cluster, models, folder, axes):
     turns = []
 
@@ -240,6 +293,23 @@ def test_a_rank_may_have_no_rows_for_one_of_several_teachers(on_ranks, models, t
     expected = run(trainer_of("Distillation", folder, tmp_path, **options(on_meta=False)))
     case = {"kind": "Distillation", "models": folder, "folder": tmp_path, "axes": (3,)}
     on_ranks(2, train_with, **case, expected=expected, options=options)
+
+
+def train_in_half(cluster, kind, models, folder, mode, expected):
+    strategy = layout(3, auto=True, amp=True, amp_configs={"mode": mode, "dtype": "bfloat16"})
+    trainer, dtypes = trainer_of(kind, models, folder, strategy, max_steps=1), set()
+    layer = trainer.model.model.layers[0].mlp.down_proj
+    layer.register_forward_hook(lambda _, __, output: dtypes.add(output.dtype))
+    assert run(trainer)["logs"][0]["grad_norm"] == pytest.approx(expected, rel=0.05)
+    assert dtypes == {torch.bfloat16}
+
+
+@pytest.mark.parametrize("mode", ["autocast", "master"])
+@pytest.mark.parametrize("kind", ["GRPO", "Distillation"])
+def test_the_strategys_precision_applies(on_ranks, stock, models, tmp_path, kind, mode):
+    expected = stock(kind, models(), "plain")["logs"][0]["grad_norm"]
+    case = {"kind": kind, "models": models(), "mode": mode}
+    on_ranks(2, train_in_half, **case, folder=tmp_path, expected=expected)
 
 
 def accumulate_by_strategy(cluster, models, folder, expected):

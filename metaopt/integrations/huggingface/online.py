@@ -6,14 +6,15 @@ import collections
 import contextlib
 import copy
 import functools
+from collections.abc import Iterator
 from typing import Any
 
-import torch
 import transformers
 
 from metaopt.errors import StrategyError
 from metaopt.integrations.huggingface import vllm
 from metaopt.integrations.huggingface.mixin import Mixin
+from metaopt.integrations.huggingface.prefill import reading_each_prompt_once
 from metaopt.integrations.huggingface.shared_batches import SharedBatches
 from metaopt.runtime.generating import generating
 from metaopt.runtime.replaced import replaced
@@ -23,6 +24,7 @@ class Online(Mixin):
     """TRL takes each rank for a reader of prompts of its own, and its weights for whole."""
 
     known_by = ("_generate", "_generate_and_score_completions")
+    _is_generating = False
 
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         super().__init__(*args, **kwargs)
@@ -109,9 +111,32 @@ class Online(Mixin):
 
     # Generating
 
+    @contextlib.contextmanager
+    def _generating(self) -> Iterator[None]:
+        """Collective. Ranks may take different numbers of turns inside, so it holds no gather."""
+        if self.use_vllm or self._is_generating:
+            yield
+            return
+        shares = self._composed is not None and "shared_prefix" in self._composed.plan.applied
+        with (
+            replaced(self, _is_generating=True),
+            generating(self.model),
+            reading_each_prompt_once(self.model) if shares else contextlib.nullcontext(),
+        ):
+            yield
+
+    def _generate_single_turn(self, *args: Any, **kwargs: Any) -> Any:
+        with self._generating():
+            return super()._generate_single_turn(*args, **kwargs)
+
+    def _tool_call_loop(self, *args: Any, **kwargs: Any) -> Any:
+        with self._generating():
+            return super()._tool_call_loop(*args, **kwargs)
+
     def _generate(self, *args: Any, **kwargs: Any) -> Any:
-        """Collective. A `rollout_func` or a tool may answer each rank differently."""
-        with contextlib.nullcontext() if self.use_vllm else generating(self.model):
+        """Collective. A `rollout_func` may answer each of the ranks that read a batch otherwise."""
+        own = getattr(self, "rollout_func", None)
+        with replaced(self, rollout_func=own and self._generating()(own)):
             rollout = super()._generate(*args, **kwargs)
         return self._shared.of_first(rollout) if self._shared else rollout
 
@@ -121,23 +146,6 @@ class Online(Mixin):
         if self._shared:
             self._shared.draw_alike()
         return scored
-
-    def _tool_call_loop(self, *args: Any, **kwargs: Any) -> Any:
-        """Collective. A rank whose rows need no more turns goes on lending its weights."""
-        if self.use_vllm:
-            return super()._tool_call_loop(*args, **kwargs)
-        turn, everyone = self._generate_single_turn, self._cluster.everyone
-
-        def announced_turn(*args: Any, **kwargs: Any) -> Any:
-            everyone.largest([True])
-            return turn(*args, **kwargs)
-
-        with replaced(self, _generate_single_turn=announced_turn):
-            result = super()._tool_call_loop(*args, **kwargs)
-        while any(everyone.largest([False])):
-            ids = torch.zeros(1, 1, dtype=torch.long, device=self.args.device)
-            self.model.generate(input_ids=ids, attention_mask=ids + 1, max_new_tokens=1)
-        return result
 
 
 def _log_of(rows: int, like: Any) -> Any:
