@@ -5,7 +5,11 @@ from __future__ import annotations
 import copy
 from typing import Any
 
+import torch
+from torch import nn
+
 from metaopt.errors import StrategyError
+from metaopt.plugin import Context
 from metaopt.runtime.optimizer import ComposedOptimizer, driver_of
 from metaopt.strategy import DistributedStrategy
 
@@ -42,6 +46,14 @@ def adopt(strategy: DistributedStrategy, setting: str, toggle: str, **options: A
 def k_steps(strategy: DistributedStrategy) -> int:
     configs = strategy.gradient_accumulation_configs
     return int(configs["k_steps"]) if strategy.gradient_accumulation else 1
+
+
+def half_dtype(strategy: DistributedStrategy, device: torch.device) -> torch.dtype:
+    """The one in which `amp` runs, if it is on."""
+    name = strategy.amp_configs["dtype"]
+    context = Context.of(nn.Module(), [], strategy, hosts=["here"], device=device)
+    is_bfloat16 = name == "bfloat16" or (name == "auto" and context.has_bfloat16)
+    return torch.bfloat16 if is_bfloat16 else torch.float16
 
 
 def require_window(optimizer: ComposedOptimizer, setting: str, micro_batches: int) -> None:

@@ -11,7 +11,8 @@ import torch
 import transformers
 from torch import nn
 
-from metaopt.integrations import huggingface, lightning
+from metaopt.integrations import huggingface
+from metaopt.integrations.lightning.root import MEMBER_TABLES
 from metaopt.plugin import recorded_outputs
 from tests.axes.jobs import llama, mixtral
 
@@ -21,7 +22,7 @@ IDS = torch.tensor([[1, 2, 3]])
 def test_those_of_torch():
     model = nn.Linear(1, 1)
     assert torch.compile(model, backend="eager")._orig_mod is model
-    assert set(lightning._MEMBER_TABLES) <= vars(model).keys()
+    assert set(MEMBER_TABLES) <= vars(model).keys()
     assert callable(nn.MultiheadAttention._reset_parameters)
     assert model.weight[0]._is_view()
 

@@ -383,7 +383,7 @@ def test_a_timeout_is_honoured_and_none_changes_nothing(cluster):
         with trainer_of(cluster, strategy(), timeout=seconds, max_steps=1) as trainer:
             trainer.fit(Net(), in_order(cluster, plain.rows(8)))
 
-    plain.assert_timeout_reaches_init("lightning", start)
+    plain.assert_timeout_reaches_init("lightning.strategy", start)
 
 
 @pytest.mark.ranks(2)

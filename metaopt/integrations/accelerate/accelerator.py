@@ -56,8 +56,8 @@ class Accelerator(SavingAccelerator, ReadingAccelerator):
             arguments.refuse_unsupported(given, strategy)
             strategy = arguments.merged_strategy(given, strategy)
             self._grid = grid_for(strategy, cluster.hosts)
-            half = arguments.half_precision(strategy, cluster.device)
-            precision = half if strategy.amp else "no"
+            half = settings.half_dtype(strategy, cluster.device)
+            precision = "no" if not strategy.amp else "fp16" if half is torch.float16 else "bf16"
             super().__init__(
                 **given | {"cpu": cluster.device.type == "cpu", "mixed_precision": precision}
             )
@@ -67,11 +67,11 @@ class Accelerator(SavingAccelerator, ReadingAccelerator):
 
         # Plain backward passes add up until `step`, as they do under the stock class. Only a stack
         # that must run them itself needs windows of its own.
-        may_scale = (strategy.amp or strategy.auto) and half == "fp16"
+        may_scale = (strategy.amp or strategy.auto) and half is torch.float16
         self._hands_over_losses = may_scale or strategy.engine == "deepspeed"
         strategy.gradient_accumulation &= self._hands_over_losses
         self._strategy, self._syncs = strategy, True
-        self._half = getattr(torch, arguments.DTYPES[half]) if strategy.amp else None
+        self._half = half if strategy.amp else None
         self._begin()
 
     def _follow_cluster(self) -> None:

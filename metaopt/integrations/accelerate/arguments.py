@@ -7,19 +7,16 @@ import os
 from collections.abc import Mapping
 from typing import Any
 
-import torch
 from accelerate import utils  # type: ignore[import-untyped]
-from torch import nn
 
 from metaopt.cluster import Cluster, init
 from metaopt.errors import StrategyError
 from metaopt.integrations import settings
-from metaopt.plugin import Context
 from metaopt.strategy import DistributedStrategy
 
 Arguments = Mapping[str, Any]
 
-DTYPES = {"bf16": "bfloat16", "fp16": "float16"}
+_DTYPES = {"bf16": "bfloat16", "fp16": "float16"}
 
 _REPLACED = {
     "DeepSpeed": ("sharding", "DEEPSPEED", ["deepspeed_plugin", "deepspeed_plugins"]),
@@ -85,8 +82,8 @@ def merged_strategy(arguments: Arguments, strategy: DistributedStrategy) -> Dist
         setting = f"gradient_accumulation_steps={k}"
         settings.adopt(strategy, setting, "gradient_accumulation", k_steps=k)
     precision = arguments.get("mixed_precision") or os.environ.get("ACCELERATE_MIXED_PRECISION")
-    if (precision := str(precision or "no").lower()) in DTYPES:
-        settings.adopt(strategy, f"mixed_precision={precision!r}", "amp", dtype=DTYPES[precision])
+    if (precision := str(precision or "no").lower()) in _DTYPES:
+        settings.adopt(strategy, f"mixed_precision={precision!r}", "amp", dtype=_DTYPES[precision])
     elif precision != "no":
         raise StrategyError(
             f"mixed_precision must be 'no', 'bf16' or 'fp16', but got {precision!r}. For 8 bits, "
@@ -106,14 +103,6 @@ def merged_strategy(arguments: Arguments, strategy: DistributedStrategy) -> Dist
             )
         strategy.amp_configs[option] = value
     return strategy
-
-
-def half_precision(strategy: DistributedStrategy, device: torch.device) -> str:
-    """Accelerate's name for the dtype in which `amp` runs, if it is on."""
-    if (dtype := strategy.amp_configs["dtype"]) == "auto":
-        context = Context.of(nn.Module(), [], strategy, hosts=["here"], device=device)
-        dtype = "bfloat16" if context.has_bfloat16 else "float16"
-    return next(name for name in DTYPES if DTYPES[name] == dtype)
 
 
 def _accumulation_steps(arguments: Arguments) -> int:
