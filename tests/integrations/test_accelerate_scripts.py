@@ -1,4 +1,4 @@
-"""Scripts that were written for Accelerate, against themselves under its own class in one process."""
+"""Scripts for Accelerate, each against itself under the stock class in one process."""
 
 import difflib
 import functools
@@ -17,7 +17,7 @@ from tests.support.jobs import toggle
 pytest.importorskip("accelerate")
 pytest.importorskip("diffusers")
 
-from tests.integrations.accelerators import fresh_state  # noqa: E402
+from tests.integrations.accelerators import fresh_state
 
 SCRIPTS = Path(__file__).parent / "accelerate_scripts"
 RESUMES_AT = {"classifier": 1, "language_model": 2, "denoiser": 2, "adapter": 2, "gan": 3}

@@ -15,20 +15,17 @@ from torch.optim import Optimizer
 
 from metaopt.comm.agreement import together
 from metaopt.errors import ClusterError, MetaoptError, StrategyError
-from metaopt.integrations import losses, settings
+from metaopt.integrations import settings
 from metaopt.integrations.accelerate import arguments, whole
+from metaopt.integrations.accelerate.accumulation import Accumulation
 from metaopt.integrations.accelerate.composing import Composer
 from metaopt.integrations.accelerate.meetings import TRAINING, Meetings
-from metaopt.integrations.accelerate.optimizer import (
-    PreparedOptimizer,
-    PreparedScheduler,
-    add_micro_batch,
-)
+from metaopt.integrations.accelerate.optimizer import PreparedOptimizer, PreparedScheduler
 from metaopt.integrations.accelerate.readers import ReadingAccelerator
 from metaopt.integrations.accelerate.saving import SavingAccelerator
 from metaopt.integrations.grid import grid_for, share_generators
 from metaopt.parameters.link import links_of
-from metaopt.runtime.optimizer import ComposedOptimizer, driver_of
+from metaopt.runtime.optimizer import ComposedOptimizer
 from metaopt.strategy import DistributedStrategy
 
 Parameters = torch.Tensor | Iterable[torch.Tensor]
@@ -64,13 +61,8 @@ class Accelerator(SavingAccelerator, ReadingAccelerator):
             self._follow_cluster()
         self.gradient_accumulation_steps = settings.k_steps(strategy)
         self.scaler, self.native_amp = None, strategy.amp  # The stack scales the loss.
-
-        # Plain backward passes add up until `step`, as they do under the stock class. Only a stack
-        # that must run them itself needs windows of its own.
-        may_scale = (strategy.amp or strategy.auto) and half is torch.float16
-        self._hands_over_losses = may_scale or strategy.engine == "deepspeed"
-        strategy.gradient_accumulation &= self._hands_over_losses
-        self._strategy, self._syncs = strategy, True
+        strategy.gradient_accumulation_configs["avg"] = False  # `backward` divides the loss.
+        self._strategy, self._accumulation = strategy, Accumulation()
         self._half = half if strategy.amp else None
         self._begin()
 
@@ -181,37 +173,22 @@ class Accelerator(SavingAccelerator, ReadingAccelerator):
         """Collective. Around a micro-batch. The last of a window or of a loader is synchronised."""
         self._begin_training()
         self._do_sync()
-        syncs = self.sync_gradients or self.gradient_state.plugin_kwargs.get("sync_each_batch")
-        with contextlib.nullcontext() if syncs else self.no_sync(*models[:1]):
+        with contextlib.nullcontext() if self.sync_gradients else self.no_sync():
             yield
 
-    @contextlib.contextmanager
-    def no_sync(self, model: nn.Module | None = None) -> Iterator[None]:
+    def no_sync(self, model: nn.Module | None = None) -> contextlib.AbstractContextManager[None]:
         """Inside, backward is not the last of its update. That goes for all prepared models."""
-        self._composer.settle()
-        roots: list[Any] = [driver_of(each).job.table.model for each in self._composed]
-        before, self._syncs = self._syncs, False
-        with contextlib.ExitStack() as stack:
-            stack.callback(setattr, self, "_syncs", before)
-            for root in () if self._hands_over_losses else dict.fromkeys(roots):
-                stack.enter_context(root.no_sync())
-            yield
+        return self._accumulation.earlier_micro_batch()
 
     def backward(self, loss: torch.Tensor, **kwargs: Any) -> None:
         """Collective. Add the gradient of `loss / gradient_accumulation_steps`."""
         self._begin_training()
-        k = self.gradient_accumulation_steps
         if not self._composed:
             raise MetaoptError(
                 "backward needs a prepared optimizer, through which the ranks average their "
                 "gradients. Give the optimizer to prepare, as well as the model."
             )
-        if self._hands_over_losses:
-            optimizer = losses.optimizer_for(loss, self._composed, *kwargs)
-            settings.require_window(optimizer, "gradient_accumulation_steps", k)
-            add_micro_batch(optimizer, loss, is_last=self.sync_gradients and self._syncs)
-        else:
-            (loss / k).backward(**kwargs)
+        self._accumulation.backward(loss / self.gradient_accumulation_steps, self._composed, kwargs)
         self._composer.require_no_loose_gradient()
 
     def _begin_training(self) -> None:

@@ -71,9 +71,12 @@ class Meetings:
 
     def meet_once(self, place: str) -> None:
         """Collective. Meet unless the ranks have met at this place since the last update."""
-        if place not in self._passed:
-            self._passed.add(place)
+        if not self.have_met(place):
             self.meet(place)
+            self._passed.add(place)
+
+    def have_met(self, place: str) -> bool:
+        return place in self._passed
 
     def note_update(self) -> None:
         self._passed.clear()

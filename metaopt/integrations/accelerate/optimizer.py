@@ -5,15 +5,13 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import Any
 
-import torch
 from accelerate.optimizer import AcceleratedOptimizer  # type: ignore[import-untyped]
 from accelerate.scheduler import AcceleratedScheduler  # type: ignore[import-untyped]
 from torch.optim import Optimizer
 
-from metaopt.errors import MetaoptError
 from metaopt.integrations import settings
 from metaopt.integrations.accelerate.meetings import TRAINING, Meetings
-from metaopt.runtime.optimizer import ComposedOptimizer, driver_of
+from metaopt.runtime.optimizer import driver_of
 
 
 class PreparedOptimizer(AcceleratedOptimizer):  # type: ignore[misc]
@@ -46,36 +44,23 @@ class PreparedOptimizer(AcceleratedOptimizer):  # type: ignore[misc]
             return None
         self._settle()
         self._meetings.meet_once(TRAINING)
+        driver_of(self.optimizer).end_window_early()
         loss = self.optimizer.step(closure)
-        self.optimizer.flush()
         self._was_skipped = settings.holds_schedule(self.optimizer)
         self._meetings.note_update()
         return loss
 
+    def zero_grad(self, set_to_none: bool | None = None) -> None:
+        """When `sync_gradients` is true, it clears the earlier micro-batches' gradient too."""
+        super().zero_grad(set_to_none)
+        if self.gradient_state.sync_gradients and self.is_composed:
+            window = driver_of(self.optimizer).job.window
+            if window.micro_batches and not window.after_backward:
+                window.load_state_dict(None, [])
+
     @property
     def step_was_skipped(self) -> bool:
         return self._was_skipped
-
-
-def add_micro_batch(optimizer: ComposedOptimizer, loss: torch.Tensor, is_last: bool) -> None:
-    """Collective. Backward, for an optimizer that has to run it and to count its own windows."""
-    driver, k = driver_of(optimizer), settings.k_steps(optimizer.plan.strategy)
-    window = driver.job.window
-    room = k - window.micro_batches
-    if window.after_backward or (room == 1 and not is_last):
-        raise MetaoptError(
-            "Under float16, and with the DeepSpeed engine, an update takes one call of backward "
-            f"for each of its {k} micro-batches, but it got more. Add the losses of a micro-batch, "
-            "and accumulate with gradient_accumulation_steps and accelerator.accumulate."
-        )
-    if not is_last:
-        driver.backward(loss, 1.0)
-        driver.step()
-        return
-    if room > 1:
-        driver.end_window_early()
-    # The stack divides by a window's weight, and Accelerate divides a short window by k too.
-    driver.backward(loss / room, float(room))
 
 
 class PreparedScheduler(AcceleratedScheduler):  # type: ignore[misc]

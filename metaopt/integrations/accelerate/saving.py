@@ -39,6 +39,7 @@ class SavingAccelerator(accelerate.Accelerator):  # type: ignore[misc]
     """All ranks may make these calls, or only some. The others then join in when they next meet."""
 
     step: int
+    sync_gradients: bool
     _cluster: Cluster
     _grid: Grid
     _meetings: Meetings
@@ -123,6 +124,11 @@ class SavingAccelerator(accelerate.Accelerator):  # type: ignore[misc]
         everyone, config = self._cluster.everyone, self.project_configuration
         self._composer.settle()
         with together(everyone):
+            if len(self._optimizers) > 1 and not self.sync_gradients:
+                raise CheckpointError(
+                    "With several optimizers, a checkpoint can't hold the gradients of an update "
+                    "that is not complete. Call save_state when sync_gradients is true."
+                )
             folder = given or self._numbered_root() / f"checkpoint_{config.iteration}"
             if given is None and folders.is_complete(folder):
                 raise CheckpointError(
@@ -169,6 +175,7 @@ class SavingAccelerator(accelerate.Accelerator):  # type: ignore[misc]
         """The state that lies outside the models and the optimizers."""
         return {
             "step": self.step,
+            "sync_gradients": self.sync_gradients,
             "iteration": self.project_configuration.iteration + 1,
             "optimizers": len(self._optimizers),
             **{kind: [each.state_dict() for each in things] for kind, things in self._stateful()},
@@ -253,6 +260,7 @@ class SavingAccelerator(accelerate.Accelerator):  # type: ignore[misc]
 
     def _load_script(self, script: dict[str, Any]) -> None:
         self.step, self.project_configuration.iteration = script["step"], script["iteration"]
+        self.sync_gradients = script["sync_gradients"]
         for kind, things in self._stateful():
             for thing, state in zip(things, script[kind], strict=False):
                 thing.load_state_dict(state)

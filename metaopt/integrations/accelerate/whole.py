@@ -20,6 +20,7 @@ from metaopt.model.names import names_in, plain_name
 from metaopt.parameters.link import precise_weights
 from metaopt.parameters.placement import is_partial, share_of
 from metaopt.runtime.state_dict import WholeState
+from metaopt.stage3.forward import gatherers_in
 
 State = dict[str, Any]
 
@@ -121,10 +122,17 @@ class _Forward(_Served):
 
     @torch_private.pausing_compiler
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        if is_spread(self.module):
-            trains = torch.is_grad_enabled() and self.module.training
-            self.meetings.meet_once(TRAINING if trains else "runs a sharded or split model")
+        trains = torch.is_grad_enabled() and self.module.training
+        place = TRAINING if trains else "runs a sharded or split model"
+        if not self.meetings.have_met(place) and _needs_all_ranks(self.module):
+            self.meetings.meet_once(place)
         return torch_private.resuming_compiler(self.__wrapped__, args, kwargs)
+
+
+def _needs_all_ranks(model: nn.Module) -> bool:
+    """Inside `generating`, some ranks may leave the model alone."""
+    is_generating = any(each.loans is not None for each in gatherers_in(model.parameters()))
+    return is_spread(model) and not is_generating
 
 
 def _require_same_edits(model: nn.Module) -> None:
