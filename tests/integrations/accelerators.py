@@ -6,6 +6,9 @@ from unittest import mock
 
 from accelerate.state import AcceleratorState, GradientState, PartialState
 
+from metaopt.integrations.accelerate import Accelerator
+from tests.integrations.plain import strategy
+
 
 def reset():
     AcceleratorState._reset_state(reset_partial_state=True)
@@ -20,3 +23,9 @@ def fresh_state():
             yield
         finally:
             reset()
+
+
+def accelerator_for(ours=None, **arguments):
+    """One of ours, under `fresh_state`."""
+    reset()
+    return Accelerator(strategy=ours or strategy(), **arguments)

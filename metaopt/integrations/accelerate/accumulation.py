@@ -1,8 +1,8 @@
 """Adds up the script's backward passes until it steps, as Accelerate's class does.
 
-The stack's windows take sums here, since `backward` has divided each loss. A micro-batch that is not
-the last is handed to the window, where it is sharded and saved like any other. Passes for which the
-window has no room add up in `.grad`, as its last micro-batch.
+The stack's windows take sums here, since `backward` has divided each loss. A micro-batch that is
+not the last is handed to the window, where it is sharded and saved like any other. Passes for which
+the window has no room add up in `.grad`, as its last micro-batch.
 """
 
 from __future__ import annotations

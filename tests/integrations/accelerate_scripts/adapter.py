@@ -11,7 +11,12 @@ import torch
 import torch.nn.functional as F
 from accelerate import Accelerator
 from diffusers import DiTTransformer2DModel
-from peft import LoraConfig, get_peft_model_state_dict, set_peft_model_state_dict
+from peft import (
+    LoraConfig,
+    get_peft_model_state_dict,
+    inject_adapter_in_model,
+    set_peft_model_state_dict,
+)
 from torch import nn
 from torch.utils.data import DataLoader, TensorDataset
 
@@ -26,7 +31,8 @@ transformer = DiTTransformer2DModel(
     6, 2, 2, num_layers=2, sample_size=4, num_embeds_ada_norm=5, norm_num_groups=2
 )
 transformer.requires_grad_(False).eval()  # In training mode it would drop labels at random.
-transformer.add_adapter(LoraConfig(r=2, target_modules=["to_q", "to_v"], init_lora_weights=False))
+lora = LoraConfig(r=2, target_modules=["to_q", "to_v"], init_lora_weights=False)
+inject_adapter_in_model(lora, transformer)
 trained = [p for p in (*transformer.parameters(), *encoder.parameters()) if p.requires_grad]
 
 
