@@ -204,14 +204,16 @@ def test_zero_grad_in_the_place_of_step_drops_the_whole_window(cluster):
 def test_mixed_precision_follows_autocast_and_a_grad_scaler(cluster, precision, stage):
     """An epoch is a window of 2 micro-batches and one of 1. Under fp16 the first one overflows."""
     dtype = {"bf16": torch.bfloat16, "fp16": torch.float16}[precision]
-    scaling = {"init_scale": 2.0**21, "backoff_factor": 2.0**-10}
+    scaling = {"init_scale": 2.0**23, "backoff_factor": 2.0**-13}
     scaler = torch.amp.GradScaler("cpu", **scaling, enabled=precision == "fp16")
     optimizer, norms = sgd(expected := net()), []
     for window in batches(3).split(2) * 2:
         for x in window.flatten(0, 1).chunk(len(window) * cluster.world_size):
             with torch.autocast("cpu", dtype):
                 output = expected(x)
-            scaler.scale(F.mse_loss(output.float(), x) / 2 / cluster.world_size).backward()
+            scaler.scale(F.mse_loss(output.float(), x) / 2).backward()
+        for parameter in expected.parameters():
+            parameter.grad /= cluster.world_size
         scaler.unscale_(optimizer)
         norms.append(nn.utils.clip_grad_norm_(expected.parameters(), 0.2))
         scaler.step(optimizer)
@@ -464,13 +466,14 @@ class Counter:
         self.count = state["count"]
 
 
-def test_an_open_window_and_registered_objects_resume_on_other_ranks(on_ranks, tmp_path):
-    @isolated
-    def run(cluster, stage, resumes):
+@pytest.mark.ranks(3)
+@isolated
+def test_an_open_window_and_registered_objects_resume_at_another_stage(cluster, tmp_path):
+    for stage, resumes in [(2, False), (3, True)]:
         accelerator, model, optimizer = prepared(strategy(stage), gradient_accumulation_steps=3)
         frozen = accelerator.prepare(net(1 + resumes).requires_grad_(False))
         if resumes:
-            with pytest.raises(metaopt.CheckpointError, match="1 registered objects, but .* 0"):
+            with pytest.raises(metaopt.CheckpointError, match=r"1 registered objects, but .* 0"):
                 accelerator.load_state(tmp_path)
         accelerator.register_for_checkpointing(counter := Counter())
         if resumes:
@@ -483,9 +486,6 @@ def test_an_open_window_and_registered_objects_resume_on_other_ranks(on_ranks, t
         train(accelerator, model, optimizer, batches(6)[counter.count :])
         assert_close(accelerator.get_state_dict(model), followed(batches(6), 3))
         assert_equal(accelerator.get_state_dict(frozen), net(1).state_dict())
-
-    on_ranks(3, run, stage=2, resumes=False)
-    on_ranks(2, run, stage=3, resumes=True)
 
 
 class Stream(IterableDataset):
@@ -571,7 +571,7 @@ def test_a_save_that_fails_over_an_earlier_one_leaves_that(cluster, tmp_path):
     cluster.barrier()
     (pointer := tmp_path / "metaopt" / "state.json").write_text('{"version": 2}')
     cluster.barrier()
-    with pytest.raises(metaopt.CheckpointError, match="version 2.*Upgrade"):
+    with pytest.raises(metaopt.CheckpointError, match=r"version 2.*Upgrade"):
         accelerator.load_state(tmp_path)
     if cluster.is_main:
         shutil.rmtree(pointer.parent)

@@ -7,7 +7,12 @@ import metaopt
 
 
 @pytest.mark.parametrize(
-    ("extra", "package"), [("huggingface", "transformers"), ("lightning", "lightning.pytorch")]
+    ("extra", "package"),
+    [
+        ("accelerate", "accelerate"),
+        ("huggingface", "transformers"),
+        ("lightning", "lightning.pytorch"),
+    ],
 )
 def test_a_missing_package_is_an_error_that_names_the_extra(monkeypatch, extra, package):
     monkeypatch.delitem(sys.modules, f"metaopt.integrations.{extra}", raising=False)
@@ -16,8 +21,7 @@ def test_a_missing_package_is_an_error_that_names_the_extra(monkeypatch, extra, 
         importlib.import_module(f"metaopt.integrations.{extra}")
 
 
-@pytest.mark.parametrize("toggle", ["pipeline", "context_parallel", "tensor_parallel"])
-def test_lightning_refuses_ranks_that_read_one_batch(toggle):
+def test_lightning_refuses_a_pipeline():
     lightning = pytest.importorskip("metaopt.integrations.lightning")
-    with pytest.raises(metaopt.StrategyError, match=f"{toggle}.*train_batch"):
-        lightning.MetaoptStrategy(metaopt.DistributedStrategy(**{toggle: True}))
+    with pytest.raises(metaopt.StrategyError, match=r"pipeline.*train_batch"):
+        lightning.MetaoptStrategy(metaopt.DistributedStrategy(pipeline=True))

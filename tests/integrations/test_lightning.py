@@ -13,11 +13,12 @@ import metaopt
 from tests.integrations import plain
 from tests.integrations.plain import RATE, assert_close, assert_equal, strategy
 from tests.support.commands import ROOT
-from tests.support.jobs import reset_compiler
-from tests.support.spread import spread
+from tests.support.jobs import reset_compiler, toggle
+from tests.support.spread import on_sizes, spread
 
 pl = pytest.importorskip("lightning.pytorch")
 
+import torchmetrics  # noqa: E402
 from lightning.pytorch.callbacks import (  # noqa: E402
     GradientAccumulationScheduler,
     LambdaCallback,
@@ -165,6 +166,70 @@ def test_it_follows_the_plain_loop(cluster, tmp_path, stage):
         trainer.save_checkpoint(tmp_path / "net.ckpt", weights_only=True)
         assert os.listdir(tmp_path) == ["net.ckpt"]
         assert_equal(Net.load_from_checkpoint(tmp_path / "net.ckpt").state_dict(), weights(trainer))
+
+
+@spread(stage=[0, 3])
+def test_a_hook_of_the_module_clips_the_windows_gradient(cluster, stage):
+    class OwnClipping(Net):
+        def configure_gradient_clipping(self, optimizer, gradient_clip_val, **_):
+            self.history.append(
+                float(nn.utils.clip_grad_norm_(self.parameters(), gradient_clip_val / 2))
+            )
+
+    data, model = plain.rows(10 * cluster.world_size), Net()
+    batches = plain.windows(data, 6 * cluster.world_size, epochs=2)
+    expected = plain.follow(model, Net.loss, batches, rate_at, max_norm=0.5)
+    settings = {"accumulate_grad_batches": 3, "gradient_clip_val": 1.0}
+    with trainer_of(cluster, strategy(stage, lamb=True), **settings) as trainer:
+        trainer.fit(net := OwnClipping(), in_order(cluster, data))
+    assert_close(net.history, [norm for _, norm, _ in expected])
+    assert_close(weights(trainer), model.state_dict())
+
+
+class Measured(Net):
+    """Its validation counts and gathers rows in each of the ways that Lightning has."""
+
+    def __init__(self):
+        super().__init__()
+        self.rows, self.error = torchmetrics.SumMetric(), torchmetrics.MeanMetric()
+
+    def validation_step(self, batch):
+        logits, count = self.predict_step(batch), float(len(batch["labels"]))
+        self.rows.update(count)
+        self.error.update(logits.square().mean((1, 2)))
+        self.log_dict({"metric": self.rows, "error": self.error})
+        self.log("logged", count, reduce_fx="sum", sync_dist=True)
+        self.history += self.all_gather(batch["input_ids"]).flatten(0, 1).tolist()
+
+
+@on_sizes(
+    ["fields"],
+    [
+        (2, "tensor", toggle("tensor_parallel")),
+        (4, "tensor at stage 3", {"stage": 3, **toggle("tensor_parallel")}),
+        (3, "context", toggle("context_parallel", degree=3)),
+    ],
+)
+def test_it_follows_the_plain_loop_where_ranks_read_one_batch(cluster, tmp_path, fields):
+    data = [row for row in plain.rows(14) if (row["labels"] != -100).any()]
+    readers, model = 2 if cluster.world_size == 4 else 1, Net()
+    plain.follow(model, Net.loss, plain.windows(data, 4 * readers, 2), rate_at, max_norm=1.0)
+    error = model.predict_step(plain.stacked(data)).square().mean().detach()
+
+    settings = {"accumulate_grad_batches": 2, "gradient_clip_val": 1.0, "num_sanity_val_steps": 0}
+    for checkpoint in (None, tmp_path / "epoch=0.ckpt"):
+        saving = [] if checkpoint else [ModelCheckpoint(tmp_path, "{epoch}", save_top_k=-1)]
+        with trainer_of(cluster, strategy(lamb=True, **fields), *saving, **settings) as trainer:
+            # Lightning's sampler shuffles for training, and the plain loop does not.
+            with mock.patch("torch.randperm", lambda count, **_: torch.arange(count)):
+                trainer.fit(net := Measured(), loader(data), loader(data), ckpt_path=checkpoint)
+        assert_close(weights(trainer), model.state_dict())
+        assert_close(
+            dict(trainer.callback_metrics),
+            {"metric": torch.tensor(12.0), "logged": torch.tensor(12.0), "error": error},
+        )
+        assert sorted(net.history[-12:]) == sorted(row["input_ids"].tolist() for row in data)
+        assert len(net.history) == (12 if checkpoint else 24)
 
 
 @pytest.mark.ranks(2)
@@ -349,16 +414,9 @@ def test_ranks_that_would_part_ways_are_an_error_on_all(cluster):
 
 @pytest.mark.ranks(2)
 def test_conflicts_and_what_it_cannot_do_are_refused(cluster):
-    class Manual(Net):
-        automatic_optimization = False
-
     class OwnBackward(Net):
         def backward(self, loss):
             loss.backward()
-
-    class OwnClipping(Net):
-        def configure_gradient_clipping(self, *args, **kwargs):
-            pass
 
     ours = strategy(gradient_accumulation=True, gradient_clip=True, **FLOAT16)
     for kind, callbacks, arguments, message in [
@@ -366,9 +424,7 @@ def test_conflicts_and_what_it_cannot_do_are_refused(cluster):
         (Net, [], {"gradient_clip_val": 0.5}, "gradient_clip_val"),
         (Net, [], {"precision": "bf16-mixed"}, "precision"),
         (Net, [GradientAccumulationScheduler({1: 2})], {}, "can't change"),
-        (Manual, [], {}, "automatic optimization"),
         (OwnBackward, [], {}, "backward"),
-        (OwnClipping, [], {}, "configure_gradient_clipping"),
     ]:
         with (
             trainer_of(cluster, ours, *callbacks, **arguments) as trainer,

@@ -60,6 +60,12 @@ class SavingAccelerator(accelerate.Accelerator):  # type: ignore[misc]
 
     # A model
 
+    def unwrap_model(
+        self, model: nn.Module, keep_fp32_wrapper: bool = True, keep_torch_compile: bool = True
+    ) -> nn.Module:
+        """A prepared model has no wrapper around it, unless the script has compiled it."""
+        return model if keep_torch_compile else modules_in(model)[""]
+
     def get_state_dict(self, model: nn.Module, unwrap: bool = True) -> Any:
         """Whole weights. Those that had to be gathered are in full precision, and on the CPU."""
         if not lacks_values(model):
@@ -98,7 +104,7 @@ class SavingAccelerator(accelerate.Accelerator):  # type: ignore[misc]
     def _state_for_callers(self, callers: Callers, number: int, name: str = "") -> State:
         return whole_state(modules_in(self._models[number])[name], keeps=callers.is_one)
 
-    def _state_for_lone_callers(self, callers: Callers, number: int) -> State:
+    def _state_for_lone_callers(self, callers: Callers, number: int, _: object) -> State:
         return {} if callers.are_all else self._state_for_callers(callers, number)
 
     def _state_for_writers(self, callers: Callers, number: int, name: str) -> State:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import collections
 import contextlib
+import traceback
 from collections.abc import Iterator, Mapping
 from typing import Any
 
@@ -113,7 +114,9 @@ class _StateDict(_Served):
         is_part_of_another = args or "destination" in kwargs or kwargs.get("keep_vars")
         if is_part_of_another or not is_spread(self.module):
             return self.__wrapped__(*args, **kwargs)
-        with holding(self.module, self.meetings.request("state_dict", self.number)):
+        # One rank's call must not pass for the next one, which all ranks make in another line.
+        lines = tuple(line for _, line in traceback.walk_stack(None))
+        with holding(self.module, self.meetings.request("state_dict", self.number, lines)):
             return self.__wrapped__(*args, **kwargs)
 
 

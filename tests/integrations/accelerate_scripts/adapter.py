@@ -26,7 +26,7 @@ accelerator = Accelerator()
 torch.manual_seed(0)
 data = TensorDataset(torch.rand(12, 2, 4, 4), torch.randint(5, (12,)))
 loader = DataLoader(data, batch_size=6 // accelerator.num_processes)
-encoder, target = nn.Conv2d(2, 2, 1), nn.Conv2d(2, 2, 3, padding=1).requires_grad_(False)
+encoder, target = nn.Conv2d(2, 2, 1), nn.Linear(4, 4).requires_grad_(False)
 transformer = DiTTransformer2DModel(
     6, 2, 2, num_layers=2, sample_size=4, num_embeds_ada_norm=5, norm_num_groups=2
 )
