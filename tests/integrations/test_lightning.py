@@ -219,10 +219,12 @@ def test_it_follows_the_plain_loop_where_ranks_read_one_batch(cluster, tmp_path,
     settings = {"accumulate_grad_batches": 2, "gradient_clip_val": 1.0, "num_sanity_val_steps": 0}
     for checkpoint in (None, tmp_path / "epoch=0.ckpt"):
         saving = [] if checkpoint else [ModelCheckpoint(tmp_path, "{epoch}", save_top_k=-1)]
-        with trainer_of(cluster, strategy(lamb=True, **fields), *saving, **settings) as trainer:
+        with (
+            trainer_of(cluster, strategy(lamb=True, **fields), *saving, **settings) as trainer,
             # Lightning's sampler shuffles for training, and the plain loop does not.
-            with mock.patch("torch.randperm", lambda count, **_: torch.arange(count)):
-                trainer.fit(net := Measured(), loader(data), loader(data), ckpt_path=checkpoint)
+            mock.patch("torch.randperm", lambda count, **_: torch.arange(count)),
+        ):
+            trainer.fit(net := Measured(), loader(data), loader(data), ckpt_path=checkpoint)
         assert_close(weights(trainer), model.state_dict())
         assert_close(
             dict(trainer.callback_metrics),

@@ -202,7 +202,13 @@ class Accelerator(SavingAccelerator, ReadingAccelerator):
         self, parameters: Parameters, max_norm: float, norm_type: float = 2
     ) -> torch.Tensor:
         """Collective. Clip the mean gradient of all ranks, and return the norm that it had."""
-        return torch.nn.utils.clip_grad_norm_(parameters, max_norm, norm_type)
+        return torch.nn.utils.clip_grad_norm_(
+            self._composer.present(parameters), max_norm, norm_type
+        )
+
+    def clip_grad_value_(self, parameters: Parameters, clip_value: float) -> None:
+        """Collective. Clamp each element of the mean gradient of all ranks."""
+        torch.nn.utils.clip_grad_value_(self._composer.present(parameters), clip_value)
 
     def wait_for_everyone(self) -> None:
         """Collective. Replicas also agree on one model, since an export usually follows."""

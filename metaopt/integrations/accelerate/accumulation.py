@@ -30,7 +30,7 @@ class Accumulation:
         if self._open is not None:
             yield
             return
-        self._open = drivers = {}
+        self._open = drivers = dict[Driver, None]()
         try:
             yield
         finally:

@@ -109,10 +109,10 @@ def _accumulation_steps(arguments: Arguments) -> int:
     if (plugin := arguments.get("gradient_accumulation_plugin")) is not None:
         return int(plugin.num_steps or 1)
     given = arguments.get("gradient_accumulation_steps", 1)
-    return int(os.environ.get("ACCELERATE_GRADIENT_ACCUMULATION_STEPS", given))
+    return int(os.environ.get("ACCELERATE_GRADIENT_ACCUMULATION_STEPS", str(given)))
 
 
-def _options_of(kind: type, arguments: Arguments) -> dict[str, Any]:
+def _options_of(kind: type[Any], arguments: Arguments) -> dict[str, Any]:
     """Those of the handler of this class that are not at their defaults."""
     handlers = (each for each in arguments.get("kwargs_handlers") or () if isinstance(each, kind))
     return next((dict(handler.to_kwargs()) for handler in handlers), {})

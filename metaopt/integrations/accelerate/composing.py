@@ -4,11 +4,12 @@ from __future__ import annotations
 
 import contextlib
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 import torch
 from torch import nn
+from torch.utils.weak import WeakTensorKeyDictionary
 
 from metaopt.cluster import Cluster
 from metaopt.comm.agreement import agree
@@ -18,6 +19,7 @@ from metaopt.integrations.accelerate.optimizer import PreparedOptimizer
 from metaopt.integrations.grid import require_same_readers
 from metaopt.meta.amp.casting import cast_forwards
 from metaopt.model.forward import entry_points
+from metaopt.model.names import names_in
 from metaopt.parameters.link import links_of
 from metaopt.parameters.table import all_tensors
 from metaopt.runtime.compose import compose
@@ -60,6 +62,7 @@ class Composer:
         self._roots: list[nn.Module] = []
         """What has been given to `compose` with an optimizer."""
         self._triggers = contextlib.ExitStack()
+        self._successors = WeakTensorKeyDictionary()
 
     def add(self, thing: nn.Module | PreparedOptimizer) -> None:
         if isinstance(thing, PreparedOptimizer):
@@ -75,8 +78,8 @@ class Composer:
         facts = {"the number of models and of optimizers": f"{len(new)}, {len(self._waiting)}"}
         agree(self._cluster.everyone, facts)
         held = {p for model in (*self._loose, *self._roots) for p in model.parameters()}
-        self._compose([each for each in self._waiting if _parameters_of(each) <= held])
-        wanted = _parameters_of(*self._waiting)
+        self._compose([each for each in self._waiting if self._parameters_of(each) <= held])
+        wanted = self._parameters_of(*self._waiting)
         for model in _outermost([model for model in new if model in self._loose]):
             if any(p.requires_grad or p in wanted for p in model.parameters()):
                 self._keep_whole(model)
@@ -93,6 +96,11 @@ class Composer:
             self._triggers.close()
             self._compose(list(self._waiting))
             self._on_change()
+
+    def present(self, parameters: torch.Tensor | Iterable[torch.Tensor]) -> list[torch.Tensor]:
+        """The script may have listed them before `compose` put others in their places."""
+        listed = [parameters] if isinstance(parameters, torch.Tensor) else parameters
+        return [self._successors.get(parameter, parameter) for parameter in listed]
 
     def require_no_loose_gradient(self) -> None:
         for model in self._loose:
@@ -112,13 +120,22 @@ class Composer:
                     each for each in optimizers if set(self._models_of([each])) & set(models)
                 ]
                 models = self._models_of(sharers)
-            optimizer.optimizer = compose(self._root_of(models), optimizer.plain, self._strategy)[1]
+            before = names_in(root := self._root_of(models))
+            optimizer.optimizer = compose(root, optimizer.plain, self._strategy)[1]
+            after = {name: parameter for parameter, name in names_in(root).items()}
+            for parameter, name in before.items():
+                if after.get(name, parameter) is not parameter:
+                    self._successors[parameter] = after[name]
             self._waiting.remove(optimizer)
             require_same_readers(optimizer.optimizer, self._grid)
 
+    def _parameters_of(self, *optimizers: PreparedOptimizer) -> set[torch.Tensor]:
+        groups = (group for optimizer in optimizers for group in optimizer.plain.param_groups)
+        return set(self.present(p for group in groups for p in group["params"]))
+
     def _models_of(self, optimizers: Sequence[PreparedOptimizer]) -> list[nn.Module]:
         """The roots and the loose models of which they hold parameters."""
-        own, candidates = _parameters_of(*optimizers), _outermost([*self._roots, *self._loose])
+        own, candidates = self._parameters_of(*optimizers), _outermost([*self._roots, *self._loose])
         return [model for model in candidates if not own.isdisjoint(model.parameters())]
 
     def _root_of(self, models: Sequence[nn.Module]) -> nn.Module:
@@ -155,12 +172,6 @@ class Composer:
             trigger = functools.partial(forward, module, module.forward)
             functools.update_wrapper(trigger, module.forward, updated=())
             self._triggers.enter_context(replaced(module, forward=trigger))
-
-
-def _parameters_of(*optimizers: PreparedOptimizer) -> set[torch.Tensor]:
-    """One that was built before another's `compose` may hold what that has since replaced."""
-    groups = (group for optimizer in optimizers for group in optimizer.plain.param_groups)
-    return {vars(p).get("successor", p) for group in groups for p in group["params"]}
 
 
 def _outermost(models: Sequence[nn.Module]) -> list[nn.Module]:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import collections
 import contextlib
+import inspect
 import traceback
 from collections.abc import Iterator, Mapping
 from typing import Any
@@ -115,7 +116,7 @@ class _StateDict(_Served):
         if is_part_of_another or not is_spread(self.module):
             return self.__wrapped__(*args, **kwargs)
         # One rank's call must not pass for the next one, which all ranks make in another line.
-        lines = tuple(line for _, line in traceback.walk_stack(None))
+        lines = tuple(line for _, line in traceback.walk_stack(inspect.currentframe()))
         with holding(self.module, self.meetings.request("state_dict", self.number, lines)):
             return self.__wrapped__(*args, **kwargs)
 

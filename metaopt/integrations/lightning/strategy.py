@@ -210,7 +210,7 @@ class MetaoptStrategy(SavingStrategy, ReadingStrategy):
     def block_backward_sync(self) -> Iterator[None]:
         """Under automatic optimization the stack knows by itself which micro-batch is the last."""
         root: Any = self.model
-        with root.no_sync() if isinstance(root, ManualRoot) else contextlib.nullcontext():
+        with contextlib.nullcontext() if self._module.automatic_optimization else root.no_sync():
             yield
 
     def optimizer_step(
