@@ -1,7 +1,7 @@
 """Train a small diffusion model on scikit-learn's handwritten digits, with Accelerate's loop.
 
 python examples/diffusion.py
-launch/torchrun.sh 2 examples/diffusion.py --strategy zero3 --output digits-ddpm
+launch/torchrun.sh 2 examples/diffusion.py --strategy sharded --output digits-ddpm
 """
 
 import argparse

@@ -17,11 +17,11 @@ from torch.utils.data import DataLoader, IterableDataset
 
 import metaopt
 from metaopt.parameters.placement import is_partial
-from tests.axes.jobs import mixtral
+from tests.axes.jobs import llama, mixtral
 from tests.integrations import plain
 from tests.integrations.plain import assert_close, assert_equal, strategy
 from tests.support.commands import output_of, script
-from tests.support.jobs import toggle
+from tests.support.jobs import reset_compiler, toggle
 from tests.support.spread import spread
 from tests.support.warm import warm
 
@@ -324,6 +324,55 @@ def test_a_timeout_is_honoured_and_none_changes_nothing(cluster):
     plain.assert_timeout_reaches_init("accelerate.arguments", start)
 
 
+# Other toggles
+
+
+@pytest.mark.ranks(2)
+@pytest.mark.parametrize(
+    "fields",
+    [
+        {"stage": 2, "engine": "deepspeed"},
+        toggle("localsgd", k_steps=5),
+        {"stage": 3, "recompute": True},
+    ],
+    ids=["deepspeed", "localsgd", "recompute"],
+)
+@isolated
+def test_a_short_window_and_an_export_under_other_toggles(cluster, fields):
+    """After one update with SGD, the replicas' mean is one process's."""
+    accelerator, model, optimizer = prepared(strategy(**fields), gradient_accumulation_steps=3)
+    for x in accelerator.prepare(DataLoader(batches(2).flatten(0, 1), 3)):
+        with accelerator.accumulate(model):
+            accelerator.backward(loss_of(model, x))
+            optimizer.step()
+            optimizer.zero_grad()
+    accelerator.wait_for_everyone()
+    assert_close(accelerator.get_state_dict(model), followed(batches(2), 3))
+
+
+@pytest.mark.slow
+@pytest.mark.ranks(2)
+@pytest.mark.parametrize("by_accelerate", [False, True])
+@isolated
+def test_a_compiled_model_trains_and_is_saved_by_one_rank(cluster, tmp_path, by_accelerate):
+    reset_compiler()
+    accelerator = accelerator_for(
+        strategy(3), dynamo_backend="aot_eager" if by_accelerate else None
+    )
+    model = (
+        nn.Sequential(net())
+        if by_accelerate
+        else torch.compile(nn.Sequential(net()), backend="aot_eager")
+    )
+    model, optimizer = accelerator.prepare(model, sgd(model))
+    train(accelerator, model, optimizer, batches(2))
+    if accelerator.is_main_process:
+        state = accelerator.unwrap_model(model, keep_torch_compile=False).state_dict()
+        assert_close({name[2:]: value for name, value in state.items()}, followed(batches(2)))
+    accelerator.save_state(tmp_path)
+    accelerator.load_state(tmp_path)
+
+
 # Axes
 
 
@@ -430,6 +479,57 @@ def test_one_ranks_use_of_a_sharded_model_is_an_error_with_the_remedy(cluster, t
     assert not os.listdir(tmp_path)
 
 
+@pytest.mark.ranks(3)
+@isolated
+def test_one_rank_saves_the_adapter_of_a_sharded_peft_model(cluster, tmp_path):
+    peft = pytest.importorskip("peft")
+    torch.manual_seed(0)
+    config = peft.LoraConfig(r=3, target_modules=["q_proj"], init_lora_weights=False)
+    model = peft.get_peft_model(llama(num_hidden_layers=2), config)
+    expected = copy.deepcopy(peft.get_peft_model_state_dict(model))
+    accelerator = accelerator_for(strategy(3))
+    model, _ = accelerator.prepare(model, sgd(model))
+    if accelerator.is_main_process:
+        accelerator.unwrap_model(model).save_pretrained(tmp_path)
+    accelerator.wait_for_everyone()
+    assert_equal(safetensors.torch.load_file(tmp_path / "adapter_model.safetensors"), expected)
+
+
+@pytest.mark.ranks(2)
+@pytest.mark.parametrize("fields", [{"stage": 3}, TENSOR], ids=["stage 3", "tensor"])
+@isolated
+def test_a_moving_average_that_is_made_after_prepare_is_whole(cluster, tmp_path, fields):
+    EMAModel = pytest.importorskip("diffusers.training_utils").EMAModel
+
+    def run(model, train):
+        ema = EMAModel(model.parameters(), decay=0.5)
+        for x in batches(3):
+            train(x)
+            ema.step(model.parameters())
+        return ema
+
+    def step(x):
+        loss_of(expected, x).backward()
+        own.step()
+        own.zero_grad()
+
+    own = sgd(expected := net())
+    run(expected, step).copy_to(expected.parameters())
+    accelerator, model, optimizer = prepared(strategy(**fields))
+    ema = run(model, lambda x: train(accelerator, model, optimizer, [x]))
+    accelerator.register_for_checkpointing(ema)
+    accelerator.save_state(tmp_path)
+    accelerator.load_state(tmp_path)
+    ema.store(model.parameters())
+    ema.copy_to(model.parameters())
+    if accelerator.is_main_process:
+        assert_close(model.state_dict(), expected.state_dict())
+    accelerator.wait_for_everyone()
+    ema.restore(model.parameters())
+    assert_close(accelerator.get_state_dict(model), followed(batches(3)))
+
+
+@pytest.mark.slow
 def test_a_scripts_last_line_may_be_one_ranks_save(tmp_path):
     text = """
 import sys, torch, metaopt
@@ -516,6 +616,24 @@ def test_a_loader_keeps_its_order_through_one_ranks_save(cluster, tmp_path, kind
         return seen
 
     assert_equal(run(0)[saves_after:], run(saves_after))
+
+
+@pytest.mark.ranks(2)
+@isolated
+def test_a_stateful_loader_goes_on_from_its_place(cluster, tmp_path):
+    def start():
+        config = utils.DataLoaderConfiguration(use_stateful_dataloader=True)
+        accelerator = prepared(dataloader_config=config)[0]
+        return accelerator, accelerator.prepare(DataLoader(range(8), 1))
+
+    pytest.importorskip("torchdata")
+    accelerator, loader = start()
+    for x in loader:
+        if x // 2 == 1:
+            accelerator.save_state(tmp_path)
+    accelerator, loader = start()
+    accelerator.load_state(tmp_path)
+    assert [x.item() for x in loader] == [4 + cluster.rank, 6 + cluster.rank]
 
 
 @pytest.mark.ranks(2)

@@ -140,8 +140,8 @@ def test_a_gan_follows_the_plain_loop_through_a_resume(cluster, tmp_path, stage,
 @on_sizes(
     ["fields", "arguments", "dtype"],
     [
-        (2, "the trainer's", {"stage": 3}, {"precision": "bf16-mixed"}, torch.bfloat16),
-        (3, "float16", toggle("amp", dtype="float16", init_loss_scaling=8.0), {}, torch.float16),
+        (3, "the trainer's", {"stage": 3}, {"precision": "bf16-mixed"}, torch.bfloat16),
+        (2, "float16", toggle("amp", dtype="float16", init_loss_scaling=8.0), {}, torch.float16),
     ],
 )
 def test_a_gan_follows_autocast(cluster, fields, arguments, dtype):
