@@ -6,6 +6,7 @@ import functools
 import itertools
 import os
 import shutil
+import warnings
 from unittest import mock
 
 import pytest
@@ -459,6 +460,16 @@ def test_a_sharded_state_dict_is_saved_whole_by_one_rank_or_by_all(cluster, tmp_
     for name in ("one.pt", "all.pt"):
         assert_equal(torch.load(tmp_path / name), net().state_dict())
 
+    if accelerator.is_main_process:
+        torch.save(optimizer.state_dict(), tmp_path / "one.pt")
+    accelerator.save(optimizer.state_dict(), tmp_path / "all.pt")
+    accelerator.wait_for_everyone()
+    expected = sgd(model := net())
+    loss_of(model, batches(1)[0]).backward()
+    expected.step()
+    for name in ("one.pt", "all.pt"):
+        assert_close(torch.load(tmp_path / name)["state"], expected.state_dict()["state"])
+
 
 @pytest.mark.ranks(3)
 @isolated
@@ -627,6 +638,7 @@ def test_a_stateful_loader_goes_on_from_its_place(cluster, tmp_path):
         return accelerator, accelerator.prepare(DataLoader(range(8), 1))
 
     pytest.importorskip("torchdata")
+    warnings.filterwarnings("ignore", "'set_vital' is deprecated")
     accelerator, loader = start()
     for x in loader:
         if x // 2 == 1:

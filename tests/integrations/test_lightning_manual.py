@@ -19,6 +19,7 @@ from lightning.pytorch.callbacks import ModelCheckpoint  # noqa: E402
 
 from tests.integrations.test_lightning import Batches, trainer_of, weights  # noqa: E402
 
+SCALE = 1024.0
 DATA = torch.randn(3, 6, 8, generator=torch.Generator().manual_seed(1))
 """Three batches, whose rows are a real sample and the noise for a false one."""
 
@@ -93,10 +94,10 @@ def followed(dtype=None, parts=1):
         for part in batch.chunk(parts):
             with torch.autocast("cpu", dtype, enabled=dtype is not None):
                 loss = loss_of(*part.chunk(2, 1))
-            (loss * 8).backward()
+            (loss * SCALE).backward()
         parameters = optimizer.param_groups[0]["params"]
         for parameter in parameters:
-            parameter.grad /= 8 * parts
+            parameter.grad /= SCALE * parts
         return parameters
 
     def fakes(noise):
@@ -141,7 +142,7 @@ def test_a_gan_follows_the_plain_loop_through_a_resume(cluster, tmp_path, stage,
     ["fields", "arguments", "dtype"],
     [
         (3, "the trainer's", {"stage": 3}, {"precision": "bf16-mixed"}, torch.bfloat16),
-        (2, "float16", toggle("amp", dtype="float16", init_loss_scaling=8.0), {}, torch.float16),
+        (2, "float16", toggle("amp", dtype="float16", init_loss_scaling=SCALE), {}, torch.float16),
     ],
 )
 def test_a_gan_follows_autocast(cluster, fields, arguments, dtype):

@@ -123,7 +123,8 @@ class Accelerator(SavingAccelerator, ReadingAccelerator):
                     "prepare calls compose itself, but this optimizer has been composed or "
                     "prepared already. Give it the plain model and optimizer."
                 )
-            prepared = PreparedOptimizer(optimizer, self._meetings, self._composer.settle)
+            number, settle = len(self._optimizers), self._composer.settle
+            prepared = PreparedOptimizer(optimizer, number, self._meetings, settle)
             self._optimizers.append(prepared)
             self._composer.add(prepared)
         return prepared

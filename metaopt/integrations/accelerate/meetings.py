@@ -35,11 +35,18 @@ _open: Meetings | None = None
 
 
 class Callers(NamedTuple):
-    """The ranks that have made a request, as one rank sees them."""
+    """The ranks that have made a request, as `rank` sees them."""
 
-    is_one: bool
-    is_first: bool
-    are_all: bool
+    ranks: list[int]
+    rank: int
+
+    @property
+    def is_one(self) -> bool:
+        return self.rank in self.ranks
+
+    @property
+    def is_first(self) -> bool:
+        return self.rank == self.ranks[0]
 
 
 class _Request(NamedTuple):
@@ -100,8 +107,7 @@ class Meetings:
             # The ranks that make a call alone may be on their way to one that the others have made.
             counts = collections.Counter(filter(None, requests))
             chosen = min(counts, key=counts.__getitem__)
-            is_first, are_all = requests.index(chosen) == group.rank, counts[chosen] == group.size
-            callers = Callers(chosen == own, is_first, are_all)
+            callers = Callers([r for r, each in enumerate(requests) if each == chosen], group.rank)
             result = self._services[chosen.name](callers, *chosen.arguments)
             if callers.is_one:
                 return result

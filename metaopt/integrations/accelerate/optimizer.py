@@ -18,16 +18,20 @@ class PreparedOptimizer(AcceleratedOptimizer):  # type: ignore[misc]
     """It updates when `sync_gradients` is true. Other attributes are the composed optimizer's.
 
     Args:
+        number: Its place among the Accelerator's optimizers.
         settle: Composes the optimizers that still wait for some of their models.
     """
 
     _is_accelerate_prepared = True
 
-    def __init__(self, plain: Optimizer, meetings: Meetings, settle: Callable[[], None]) -> None:
+    def __init__(
+        self, plain: Optimizer, number: int, meetings: Meetings, settle: Callable[[], None]
+    ) -> None:
         super().__init__(plain, device_placement=False)
         self.plain = plain
         """The one that the script has built. `optimizer` is the composed one, once there is one."""
-        self._meetings, self._settle, self._was_skipped = meetings, settle, False
+        self._number, self._meetings, self._settle = number, meetings, settle
+        self._was_skipped = False
 
     def __getattr__(self, name: str) -> Any:
         if name.startswith("_") or name == "optimizer":
@@ -57,6 +61,12 @@ class PreparedOptimizer(AcceleratedOptimizer):  # type: ignore[misc]
             window = driver_of(self.optimizer).job.window
             if window.micro_batches and not window.after_backward:
                 window.load_state_dict(None, [])
+
+    def state_dict(self) -> Any:
+        """The whole state, also where each rank has a share. One rank may ask for it alone."""
+        if self.is_composed and not driver_of(self.optimizer).job.shards.are_everything:
+            return self._meetings.request("optimizer.state_dict", self._number)
+        return super().state_dict()
 
     @property
     def step_was_skipped(self) -> bool:

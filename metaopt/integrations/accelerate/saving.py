@@ -16,16 +16,22 @@ from torch import nn
 
 from metaopt.checkpoint import load, save
 from metaopt.cluster import Cluster
-from metaopt.comm.agreement import together
+from metaopt.comm.agreement import agree, together
+from metaopt.comm.deadlock import expecting_all
 from metaopt.errors import CheckpointError, MetaoptError
 from metaopt.integrations.accelerate import folder as folders
 from metaopt.integrations.accelerate.composing import Composer
 from metaopt.integrations.accelerate.meetings import Callers, Meetings
-from metaopt.integrations.accelerate.whole import State, holding, lacks_values, whole_state
+from metaopt.integrations.accelerate.whole import (
+    State,
+    has_parts,
+    holding,
+    lacks_values,
+    made_whole,
+    whole_state,
+)
 from metaopt.integrations.grid import share_generators
-from metaopt.model.forward import map_tensors, tensors_in
 from metaopt.model.names import modules_in, plain_name
-from metaopt.parameters.placement import gathered, is_partial
 from metaopt.runtime.optimizer import ComposedOptimizer, driver_of
 from metaopt.runtime.replaced import replaced
 from metaopt.topology import Grid
@@ -33,6 +39,10 @@ from metaopt.topology import Grid
 Folder = str | os.PathLike[str]
 
 _SCRIPT = "script.pt"
+_HAS_RUN_HOOKS = (
+    "has run its hooks. Another rank's hook may use a tensor that takes all ranks, such as a copy "
+    "of a split parameter. Make such copies, as for an EMAModel, before prepare."
+)
 
 
 class SavingAccelerator(accelerate.Accelerator):  # type: ignore[misc]
@@ -52,6 +62,7 @@ class SavingAccelerator(accelerate.Accelerator):  # type: ignore[misc]
             "save_pretrained": self._state_for_callers,
             "state_dict": self._state_for_lone_callers,
             "save_model": self._state_for_writers,
+            "optimizer.state_dict": self._state_of_optimizer,
         }
 
     @property
@@ -85,10 +96,9 @@ class SavingAccelerator(accelerate.Accelerator):  # type: ignore[misc]
 
     def save(self, obj: Any, f: Any, safe_serialization: bool = False) -> None:
         """Collective if `obj` holds sharded or split tensors, which are then written whole."""
-        if any(map(is_partial, tensors_in(obj))):
+        if has_parts(obj):
             self._meetings.meet("saves sharded or split tensors")
-            obj = map_tensors(lambda each: gathered(each).cpu() if is_partial(each) else each, obj)
-        super().save(obj, f, safe_serialization)
+        super().save(made_whole(obj), f, safe_serialization)
 
     def _address_of(self, module: nn.Module) -> tuple[int, str]:
         """By which the other ranks find it."""
@@ -105,12 +115,16 @@ class SavingAccelerator(accelerate.Accelerator):  # type: ignore[misc]
         return whole_state(modules_in(self._models[number])[name], keeps=callers.is_one)
 
     def _state_for_lone_callers(self, callers: Callers, number: int, _: object) -> State:
-        return {} if callers.are_all else self._state_for_callers(callers, number)
+        are_all = len(callers.ranks) == self._cluster.world_size
+        return {} if are_all else self._state_for_callers(callers, number)
 
     def _state_for_writers(self, callers: Callers, number: int, name: str) -> State:
         on_each_node = self.project_configuration.save_on_each_node
         writes = self.is_local_main_process if on_each_node else self.is_main_process
-        return self._state_for_callers(callers._replace(is_one=writes), number, name)
+        return whole_state(modules_in(self._models[number])[name], writes and callers.is_one)
+
+    def _state_of_optimizer(self, callers: Callers, number: int) -> Any:
+        return self._optimizers[number].optimizer.full_state_dict(main_only=callers.ranks == [0])
 
     # Saving a run
 
@@ -148,8 +162,9 @@ class SavingAccelerator(accelerate.Accelerator):  # type: ignore[misc]
             model = driver_of(optimizer).job.table.model
             save(data / f"optimizer-{number}", model, optimizer, frozen=has_all_models)
         with together(everyone), _as_checkpoint_error(folder, "written"):
+            script = made_whole(self._script())
             if callers.is_first:
-                folders.write_whole(data / _SCRIPT, lambda path: torch.save(self._script(), path))
+                folders.write_whole(data / _SCRIPT, lambda path: torch.save(script, path))
                 folders.commit(folder, name)
                 if given is None and config.total_limit:
                     for old in _superseded(folder, config.total_limit):
@@ -161,21 +176,32 @@ class SavingAccelerator(accelerate.Accelerator):  # type: ignore[misc]
         """Collective. Run the hooks, and write the weights. Returns whether hooks took none."""
         hooks = list(self._save_model_state_pre_hook.values()) if callers.is_one else []
         weights = [whole_state(model, callers.is_first or bool(hooks)) for model in self._models]
-        with together(self._cluster.everyone):
-            with _as_checkpoint_error(folder, "written"):
-                folder.mkdir(parents=True, exist_ok=True)
-            with contextlib.ExitStack() as stack:
-                for model, state in zip(self._models, weights, strict=True):
-                    if hooks and lacks_values(model):
-                        stack.enter_context(holding(model, state))
-                models = list(self._models)
-                for hook in hooks:
-                    hook(models, weights, str(folder))
-            with _as_checkpoint_error(folder, "written"):
-                for number, state in enumerate(weights if callers.is_first else ()):
-                    folders.write_weights(folder, number, state, is_safe)
+        with together(self._cluster.everyone), _as_checkpoint_error(folder, "written"):
+            folder.mkdir(parents=True, exist_ok=True)
+        with self._running_hooks(), contextlib.ExitStack() as stack:
+            for model, state in zip(self._models, weights, strict=True):
+                if hooks and lacks_values(model):
+                    stack.enter_context(holding(model, state))
+            models = list(self._models)
+            for hook in hooks:
+                hook(models, weights, str(folder))
+        with together(self._cluster.everyone), _as_checkpoint_error(folder, "written"):
+            for number, state in enumerate(weights if callers.is_first else ()):
+                folders.write_weights(folder, number, state, is_safe)
         share_generators(self._cluster, self._grid)  # A hook may have drawn from one rank's.
         return not self._cluster.everyone.largest([len(weights) < len(self._models)])[0]
+
+    @contextlib.contextmanager
+    def _running_hooks(self) -> Iterator[None]:
+        """Collective. As `together`, but a hook that waits for the other ranks ends the job."""
+        everyone = self._cluster.everyone
+        try:
+            yield
+        except Exception as error:
+            with expecting_all(everyone, _HAS_RUN_HOOKS):
+                agree(everyone, {}, error)
+        with expecting_all(everyone, _HAS_RUN_HOOKS):
+            agree(everyone, {})
 
     def _script(self) -> dict[str, Any]:
         """The state that lies outside the models and the optimizers."""
@@ -219,7 +245,7 @@ class SavingAccelerator(accelerate.Accelerator):  # type: ignore[misc]
             facts["the checkpoint that they found"] = str(data and data.name)
             script = None if data is None else self._read_script(data)
         models = list(self._models)
-        with together(everyone):
+        with self._running_hooks():
             for hook in self._load_model_state_pre_hook.values():
                 hook(models, str(folder))
         roots = [driver_of(optimizer).job.table.model for optimizer in self._composed]

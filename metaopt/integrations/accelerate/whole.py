@@ -17,10 +17,10 @@ from metaopt.cluster import init
 from metaopt.errors import ClusterError
 from metaopt.integrations.accelerate.meetings import TRAINING, Meetings
 from metaopt.model.chain import wrappers_of
-from metaopt.model.forward import WrappedForward, entry_points, map_tensors, substituted
+from metaopt.model.forward import WrappedForward, entry_points, map_tensors, substituted, tensors_in
 from metaopt.model.names import names_in, plain_name
 from metaopt.parameters.link import precise_weights
-from metaopt.parameters.placement import is_partial, share_of
+from metaopt.parameters.placement import gathered, is_partial, share_of
 from metaopt.runtime.state_dict import WholeState
 from metaopt.stage3.forward import gatherers_in
 
@@ -50,6 +50,18 @@ def whole_state(model: nn.Module, keeps: bool) -> State:
                 copies[id(value)] = map_tensors(torch.Tensor.cpu, whole) if keeps else None
     names = state.entries if keeps else ()
     return collections.OrderedDict((name, copies[id(state.entries[name])]) for name in names)
+
+
+def has_parts(tree: Any) -> bool:
+    """Whether any of its tensors is sharded or split, as copies of a split parameter are too."""
+    return any(map(is_partial, tensors_in(tree)))
+
+
+def made_whole(tree: Any) -> Any:
+    """Collective if it `has_parts`. Those are then replaced by whole tensors on the CPU."""
+    if not has_parts(tree):
+        return tree
+    return map_tensors(lambda each: gathered(each).cpu() if is_partial(each) else each, tree)
 
 
 @contextlib.contextmanager
