@@ -430,6 +430,22 @@ def test_ranks_that_read_one_batch_are_one_process_to_the_script(cluster):
 # Calls on one rank
 
 
+@pytest.mark.ranks(2)
+@pytest.mark.parametrize("fields", [{"stage": 3}, toggle("context_parallel")], ids=["3", "context"])
+@isolated
+def test_one_rank_saves_in_a_loop_that_starts_with_forward(cluster, tmp_path, fields):
+    accelerator, model, optimizer = prepared(strategy(**fields))
+    for x in batches(2):
+        accelerator.backward(loss_of(model, share(accelerator, x)))
+        optimizer.step()
+        if accelerator.is_main_process:
+            accelerator.save_state(tmp_path)
+        with torch.no_grad():
+            model(x)
+    cluster.barrier()
+    assert_close(safetensors.torch.load_file(tmp_path / "model.safetensors"), followed(batches(2)))
+
+
 @spread(fields={"stage 3": {"stage": 3}, "masters": {"stage": 1, **plain.MASTER}})
 @isolated
 def test_one_rank_gets_whole_weights_by_itself(cluster, tmp_path, fields):

@@ -160,8 +160,7 @@ class Accelerator(SavingAccelerator, ReadingAccelerator):
         """Collective."""
         dynamo = self.state.dynamo_plugin
         for number, model in enumerate(self._models):
-            if whole.is_spread(model):
-                whole.serve_lone_calls(model, number, self._meetings)
+            whole.serve_lone_calls(model, number, self._meetings)
             if dynamo.backend != "NO" and links_of(model) and model not in self._compiled:
                 model.compile(**dynamo.to_kwargs())
                 self._compiled.add(model)

@@ -26,9 +26,10 @@ from metaopt.errors import ClusterError
 TRAINING = "starts a training step"
 
 _REMEDY = (
-    "Give all ranks as many batches. To use a sharded or split model on one rank, do so inside "
-    "`with metaopt.gathered(model):`, which all ranks enter."
+    "Give all ranks as many batches, and run a sharded or split model on all of them. At stage 3, "
+    "one rank may use the model inside `with metaopt.gathered(model):`, which all ranks enter."
 )
+_FOR_CALLERS = "Make the call on all ranks, or when sync_gradients is true."
 
 _open: Meetings | None = None
 """Those of the latest Accelerator."""
@@ -95,8 +96,9 @@ class Meetings:
 
     def _attend(self, place: str, own: _Request | None) -> Any:
         group, code = self._group, zlib.crc32(place.encode())
+        waits = f"{place}, which takes all ranks. {_FOR_CALLERS if own else _REMEDY}"
         while True:
-            with expecting_all(group, f"{place}, which takes all ranks. {_REMEDY}"):
+            with expecting_all(group, waits):
                 highest, negated_lowest, is_asked = group.largest([code, -code, own is not None])
             if highest == -negated_lowest and not is_asked:
                 return None

@@ -19,10 +19,11 @@ from metaopt.integrations.accelerate.meetings import TRAINING, Meetings
 from metaopt.model.chain import wrappers_of
 from metaopt.model.forward import WrappedForward, entry_points, map_tensors, substituted, tensors_in
 from metaopt.model.names import names_in, plain_name
-from metaopt.parameters.link import precise_weights
+from metaopt.parameters.link import links_of, precise_weights
 from metaopt.parameters.placement import gathered, is_partial, share_of
 from metaopt.runtime.state_dict import WholeState
 from metaopt.stage3.forward import gatherers_in
+from metaopt.topology import MODEL_AXES
 
 State = dict[str, Any]
 
@@ -83,7 +84,9 @@ def holding(model: nn.Module, state: Mapping[str, Any]) -> Iterator[None]:
 
 
 def serve_lone_calls(model: nn.Module, number: int, meetings: Meetings) -> None:
-    """For a sharded or split model, which is the Accelerator's model of that `number`."""
+    """For the Accelerator's model of that `number`. One that a rank has whole is left alone."""
+    if not _needs_all_ranks(model):
+        return
     for name, module in model.named_modules():
         if not plain_name(name):  # The model, and the one inside if it is compiled.
             for kind in (_StateDict, _SavePretrained):
@@ -146,7 +149,9 @@ class _Forward(_Served):
 
 
 def _needs_all_ranks(model: nn.Module) -> bool:
-    """Inside `generating`, some ranks may leave the model alone."""
+    """Whether its forward is collective. Inside `generating`, some ranks may leave it alone."""
+    if any(link.topology.size(*MODEL_AXES) > 1 for link in links_of(model)):
+        return True
     is_generating = any(each.loans is not None for each in gatherers_in(model.parameters()))
     return is_spread(model) and not is_generating
 
