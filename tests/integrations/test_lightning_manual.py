@@ -25,16 +25,16 @@ DATA = torch.randn(3, 6, 8, generator=torch.Generator().manual_seed(1))
 
 
 class Gan(pl.LightningModule):
-    """One of the generator's parameters is the module's own, and the critic takes two passes."""
+    """One parameter of the generator is the module's own, and the critic takes two passes."""
 
     automatic_optimization = False
 
-    def __init__(self, toggles=True, clips_by="norm"):
+    def __init__(self, toggles=True):
         super().__init__()
         torch.manual_seed(0)
         self.generator = nn.Sequential(nn.Linear(4, 6), nn.Tanh(), nn.Linear(6, 4))
         self.critic = nn.Sequential(nn.Linear(4, 6), nn.Tanh(), nn.Linear(6, 2))
-        self.shift, self.toggles, self.clips_by = nn.Parameter(torch.randn(4)), toggles, clips_by
+        self.shift, self.toggles = nn.Parameter(torch.randn(4)), toggles
 
     def forward(self, noise):
         return self.generator(noise) + self.shift
@@ -55,7 +55,7 @@ class Gan(pl.LightningModule):
         def judge():
             for_critic.zero_grad()
             self.judge(real, self(noise).detach())
-            self.clip_gradients(for_critic, 0.1, self.clips_by)
+            self.clip_gradients(for_critic, 0.1, "norm")
 
         with for_critic.toggle_model() if self.toggles else contextlib.nullcontext():
             for_critic.step(closure=judge)
@@ -84,7 +84,7 @@ class OnePass(Gan):
         self.manual_backward(self.cost(real, -1) + self.cost(fake, 1))
 
 
-def followed(dtype=None, parts=1, clip=nn.utils.clip_grad_norm_):
+def followed(dtype=None, parts=1):
     """Two epochs. In half precision, each rank's part of a batch is rounded by itself."""
     gan = Gan()
     (for_generator, for_critic), (scheduler,) = gan.configure_optimizers()
@@ -92,7 +92,7 @@ def followed(dtype=None, parts=1, clip=nn.utils.clip_grad_norm_):
     def differentiate(optimizer, loss_of, batch):
         gan.zero_grad()
         for part in batch.chunk(parts):
-            with torch.autocast("cpu", dtype, enabled=dtype is not None):
+            with torch.autocast("cpu", dtype, enabled=dtype is not None, cache_enabled=False):
                 loss = loss_of(*part.chunk(2, 1))
             (loss * SCALE).backward()
         parameters = optimizer.param_groups[0]["params"]
@@ -107,8 +107,7 @@ def followed(dtype=None, parts=1, clip=nn.utils.clip_grad_norm_):
         return gan.cost(real, -1) + gan.cost(fakes(noise).detach(), 1)
 
     for batch in [*DATA, *DATA]:
-        norm = clip(differentiate(for_critic, of_critic, batch), 0.1)
-        assert norm is None or norm > 0.1
+        assert nn.utils.clip_grad_norm_(differentiate(for_critic, of_critic, batch), 0.1) > 0.1
         for_critic.step()
         scheduler.step()
         parameters = differentiate(for_generator, lambda _, z: gan.cost(fakes(z), -1), batch)
@@ -147,10 +146,9 @@ def test_a_gan_follows_the_plain_loop_through_a_resume(cluster, tmp_path, stage,
     ],
 )
 def test_a_gan_follows_autocast(cluster, fields, arguments, dtype):
-    """It clips by value, since a norm's last bit can turn a weight's rounding to half precision."""
     with trainer_of(cluster, strategy(**fields), **arguments) as trainer:
-        trainer.fit(OnePass(clips_by="value"), shares(cluster.world_size, cluster.rank))
-    assert_close(weights(trainer), followed(dtype, cluster.world_size, nn.utils.clip_grad_value_))
+        trainer.fit(OnePass(), shares(cluster.world_size, cluster.rank))
+    assert_close(weights(trainer), followed(dtype, cluster.world_size))
 
 
 @pytest.mark.ranks(2)

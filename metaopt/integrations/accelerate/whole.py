@@ -150,7 +150,7 @@ class _Forward(_Served):
 
 def _needs_all_ranks(model: nn.Module) -> bool:
     """Whether its forward is collective. Inside `generating`, some ranks may leave it alone."""
-    if any(link.topology.size(*MODEL_AXES) > 1 for link in links_of(model)):
+    if any(link.topology.grid.size(*MODEL_AXES) > 1 for link in links_of(model)):
         return True
     is_generating = any(each.loans is not None for each in gatherers_in(model.parameters()))
     return is_spread(model) and not is_generating
