@@ -496,6 +496,9 @@ def test_one_ranks_use_of_a_sharded_model_is_an_error_with_the_remedy(cluster, t
     with metaopt.gathered(model), torch.no_grad():
         if cluster.is_main:
             assert_equal(model(batches(1)), net()(batches(1)))
+    with metaopt.generating(model), torch.no_grad():
+        if cluster.is_main:
+            assert_equal(model(batches(1)), net()(batches(1)))
 
     if cluster.is_main:
         model[0].weight.data.copy_(torch.ones(6, 4))

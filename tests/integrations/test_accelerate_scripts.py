@@ -115,7 +115,7 @@ def resume(cluster, name, folder, stage, expected):
     assert_close(result_in(folder), result_in(expected))
 
 
-@pytest.mark.parametrize("name", ["classifier", "denoiser"])
+@pytest.mark.parametrize("name", ["classifier", "adapter", "gan"])
 def test_the_stock_classs_checkpoint_resumes(on_ranks, one_process, tmp_path, name):
     shutil.copytree(one_process(name), tmp_path, dirs_exist_ok=True)
     shutil.rmtree(tmp_path / "result")

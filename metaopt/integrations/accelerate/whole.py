@@ -150,10 +150,12 @@ class _Forward(_Served):
 
 def _needs_all_ranks(model: nn.Module) -> bool:
     """Whether its forward is collective. Inside `generating`, some ranks may leave it alone."""
-    if any(link.topology.grid.size(*MODEL_AXES) > 1 for link in links_of(model)):
-        return True
-    is_generating = any(each.loans is not None for each in gatherers_in(model.parameters()))
-    return is_spread(model) and not is_generating
+    wrappers = (each for module in model.modules() for each in wrappers_of(module, "generate"))
+    holds_weights = any(each.ready is not None for each in gatherers_in(model.parameters()))
+    if holds_weights or any(wrapper.toggle == "generating" for wrapper in wrappers):
+        return False
+    shares_batches = (link.topology.grid.size(*MODEL_AXES) > 1 for link in links_of(model))
+    return any(shares_batches) or is_spread(model)
 
 
 def _require_same_edits(model: nn.Module) -> None:
