@@ -94,6 +94,13 @@ def ours(model: nn.Module, stage: int = 0, clip: bool = True, **more: object) ->
     return composed(model, adamw(model), **fields | more)
 
 
+def our_plain(model: nn.Module, stage: int) -> Contender:
+    """The loop that the peers run, with `loss.backward()` and `clip_grad_norm_`, over TCP."""
+    contender = ours(model, stage, clip=False, over_tcp=True)
+    contender.step = plain(model, contender.optimizer).step
+    return contender
+
+
 def our_overlapped(model: nn.Module) -> Contender:
     """Stage 1, with new weights travelling during the next forward pass."""
     contender = ours(model, 1, sharding_configs={"overlap_gather": True})

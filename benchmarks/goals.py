@@ -62,6 +62,11 @@ def goals(results: dict) -> Iterator[Goal]:
         for stage in (1, 2):
             sizes = ([facts[name]["sent"]] for name in (f"{OURS[stage]} over TCP", "DDP"))
             yield f"Stage {stage}, bytes over TCP", "DDP", *sizes, 1.02
+    with contextlib.suppress(KeyError):
+        times = results["plain"]["ms"]["loopback"]
+        peers = [("DDP", 1.0), ("DDP", 1.0), ("FSDP2 stage 2", 0.85), ("FSDP2 stage 3", 0.85)]
+        for name, (peer, limit) in zip(OURS, peers, strict=True):
+            yield f"{short(name)}, plain loop over TCP", peer, times[name], times[peer], limit
     if races := [(r["model"], *each) for r in races_with_ddp(results) for each in r["ms"].items()]:
         model, link, times = max(races, key=lambda race: tables.ratio(*race[2].values()))
         yield f"Data parallel, step at its worst ({model}, {link})", "DDP", *times.values(), 1.03

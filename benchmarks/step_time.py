@@ -50,6 +50,16 @@ class Race:
 RACES = {
     "peers": Race(contenders.EVERYONE, "DDP"),
     "ddp": Race({our_name(0): contenders.ours, "DDP": contenders.ddp}, "DDP"),
+    "plain": Race(
+        {
+            **{our_name(stage): partial(contenders.our_plain, stage=stage) for stage in range(4)},
+            **{
+                name: contenders.EVERYONE[name]
+                for name in ("DDP", "FSDP2 stage 2", "FSDP2 stage 3")
+            },
+        },
+        "DDP",
+    ),
     "hosts": Race(
         {
             "metaopt stage 1, overlap_gather": contenders.our_overlapped,

@@ -175,6 +175,20 @@ def note_successors(earlier: Mapping[torch.Tensor, str], model: nn.Module) -> No
     for tensor, name in earlier.items():
         if present.get(name, tensor) is not tensor:
             vars(tensor)[_SUCCESSOR] = present[name]
+            if type(tensor) is nn.Parameter:
+                tensor.__class__ = _Superseded
+
+
+class _Superseded(nn.Parameter):
+    """A list of parameters from before `compose` still leads to the gradients, as for clipping."""
+
+    @property  # type: ignore[override]
+    def grad(self) -> torch.Tensor | None:
+        return vars(self)[_SUCCESSOR].grad  # type: ignore[no-any-return]
+
+    @grad.setter
+    def grad(self, gradient: torch.Tensor | None) -> None:
+        vars(self)[_SUCCESSOR].grad = gradient
 
 
 def _changes_model(member: Member) -> bool:

@@ -579,3 +579,14 @@ def test_accelerates_own_class_refuses_a_composed_optimizer(cluster):
             Accelerator(cpu=True).prepare(optimizer)
     finally:
         Accelerator(cpu=True).state._reset_state(reset_partial_state=True)
+
+
+@pytest.mark.ranks(2)
+@pytest.mark.parametrize("fields", [ENGINES["stage3"], SPLIT], ids=["stage 3", "tensor"])
+def test_a_list_of_parameters_from_before_compose_has_the_gradients(cluster, fields):
+    def remembering():
+        model = even_mlp()
+        model.listed = list(model.parameters())
+        return model
+
+    check(cluster, Job(fields, remembering), looping(lambda m: clip_grad_norm_(m.listed, 0.2)))
