@@ -675,7 +675,7 @@ def position_in_backward() -> int | None:
 
 def is_accumulating_gradient() -> bool:
     """Whether autograd is adding to a `.grad`. It does so with the operation that a script uses."""
-    return isinstance(torch._C._current_autograd_node(), torch._C._functions.AccumulateGrad)
+    return type(torch._C._current_autograd_node()).__name__ == "AccumulateGrad"
 
 
 def call_after_backward(callback: Callable[[], None]) -> None:

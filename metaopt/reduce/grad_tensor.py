@@ -280,7 +280,7 @@ def _from_all_ranks(
     """A row of `numbers` from each rank that has other parts. A part counts on one rank only."""
     owner = sources[0].owner
     shards, group = owner.shards, owner.group
-    blank = torch.full((), neutral, dtype=torch.float64, device=group.device)
+    blank = torch.full((), neutral, dtype=torch.float32, device=group.device)
     own = torch.stack(
         [
             number

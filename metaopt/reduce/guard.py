@@ -8,6 +8,7 @@ from collections.abc import Iterable, Iterator, Set
 
 import torch
 
+from metaopt import torch_private
 from metaopt.errors import MetaoptError
 from metaopt.parameters.table import Param, ParameterTable
 from metaopt.reduce.final_gradient import FinalGradient
@@ -27,6 +28,7 @@ class GradGuard:
         self._spare: dict[Param, GradTensor] | None = {}
         """Stand-ins to use again, for as long as the script has never read one."""
 
+    @torch_private.never_compiled
     def __del__(self) -> None:
         self.remove()  # Or they would swallow what a later optimizer is to see.
 

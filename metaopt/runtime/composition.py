@@ -182,7 +182,7 @@ def note_successors(earlier: Mapping[torch.Tensor, str], model: nn.Module) -> No
 class _Superseded(nn.Parameter):
     """A list of parameters from before `compose` still leads to the gradients, as for clipping."""
 
-    @property  # type: ignore[override]
+    @property
     def grad(self) -> torch.Tensor | None:
         return vars(self)[_SUCCESSOR].grad  # type: ignore[no-any-return]
 

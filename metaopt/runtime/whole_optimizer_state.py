@@ -41,11 +41,11 @@ def _joined(param: Param, own: Mapping[Any, Any], job: Job) -> dict[Any, Any]:
         is_spread = is_part and shard is not None and value.shape == shard.stored.shape
         return _Spread(value.dtype) if is_spread else value.to("cpu", copy=True)
 
-    counts = shard in job.shards.owned and (not is_part or len(shard.elements))  # type: ignore[union-attr]
+    counts = shard in job.shards.owned and (not is_part or len(shard.elements))
     offer = {key: offered(value) for key, value in own.items()} if counts else {}
-    state = next(filter(None, job.window.group.gather_objects(offer)), {})
+    state: dict[Any, Any] = next(filter(None, job.window.group.gather_objects(offer)), {})
     for key, value in state.items():
         if isinstance(value, _Spread):
             parts = {shard: own[key]} if shard is not None and key in own else {}
             state[key] = job.shards.join(parts, [param])[0].to("cpu", value.dtype)
-    return state  # type: ignore[no-any-return]
+    return state

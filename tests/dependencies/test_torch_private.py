@@ -700,3 +700,59 @@ def test_results_of_operations_forget_an_earlier_equal_mesh(cluster):
     private.forget_meshes()
     for group in groups:
         dist.destroy_process_group(group)
+
+
+# Scripts as they are
+
+
+def test_a_callback_comes_after_the_outermost_backward_pass():
+    def hook(_):
+        private.call_after_backward(lambda: seen.append(x.grad is not None))
+
+    seen, x, weight = [], torch.ones(2, requires_grad=True), torch.ones(2, requires_grad=True)
+    weight.register_post_accumulate_grad_hook(hook)
+    checkpoint(lambda y: y * weight, x.exp(), use_reentrant=True).sum().backward()
+    assert seen == [True]
+
+
+def test_autograds_own_addition_is_told_from_a_scripts():
+    class Noting(private.TorchDispatchMode):
+        def __torch_dispatch__(self, op, types, args=(), kwargs=None):
+            if op is aten.add_.Tensor:
+                seen.append(private.is_accumulating_gradient())
+            return op(*args, **kwargs or {})
+
+    seen, x = [], torch.ones(2, requires_grad=True)
+    x.grad = torch.ones(2)
+    with Noting():
+        x.sum().backward()
+        x.grad += 1
+    assert seen == [True, False]
+
+
+def test_clipping_hands_an_allowed_subclass_all_gradients_at_once():
+    class Noting(torch.Tensor):
+        @classmethod
+        def __torch_function__(cls, func, types, args=(), kwargs=None):
+            seen.append(func)
+            return super().__torch_function__(func, types, args, kwargs)
+
+    seen = []
+    private.allow_in_foreach(Noting)
+    nn.utils.get_total_norm([torch.ones(2).as_subclass(Noting) for _ in range(3)])
+    assert seen.count(torch._foreach_norm) == 1
+    assert private.leaves(([1, None], {"a": "b"})) == [1, None, "b"]
+
+
+def test_the_next_miss_of_an_attribute_has_our_message():
+    module = nn.Sequential(nn.Tanh())
+    private.explain_missing_attribute(module, "module", "Why not.")
+    for message in ("Why not", "object has no attribute"):
+        with pytest.raises(AttributeError, match=message):
+            _ = module.module
+    assert len(module) == 1
+
+
+def test_accelerate_asks_an_optimizer_whether_it_is_prepared():
+    accelerator = pytest.importorskip("accelerate.accelerator")
+    assert private.ASKED_BY_ACCELERATE in Path(accelerator.__file__).read_text(encoding="utf-8")

@@ -5,6 +5,7 @@ import pytest
 import metaopt
 from tests import test_pairs
 from tests.gpu.ranks import equals_the_oracle, on_gpu, on_own_gpus
+from tests.scripts.test_clipping_by_hand import clips_as_the_oracle, each_backward
 from tests.support import jobs
 from tests.test_accelerator_path import adafactor
 from tests.test_mixes import FLAVOURS, MIXES, job_for
@@ -57,3 +58,10 @@ def resume(cluster, folder):
 @each_size
 def test_checkpoints(size, tmp_path):
     on_own_gpus(size, resume, folder=tmp_path)
+
+
+@each_size
+@each_backward
+def test_clipping_by_hand(size, plain):
+    for engine in jobs.ENGINES.values():
+        on_own_gpus(size, clips_as_the_oracle, job=on_gpu(jobs.Job(engine)), plain=plain)

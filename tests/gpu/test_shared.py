@@ -1,5 +1,7 @@
 """Ranks that share one GPU over gloo, which gives them real streams and pinned memory."""
 
+import functools
+
 import pytest
 import torch
 from torch import nn
@@ -8,6 +10,8 @@ import metaopt
 from tests import test_accelerator_path
 from tests.gpu.ranks import equals_the_oracle, on_gpu, on_one_gpu
 from tests.reduce import test_overlap_gather, test_run_ahead
+from tests.scripts import test_plain_backward as plain_backward
+from tests.scripts.test_clipping_by_hand import clips_as_the_oracle
 from tests.support import jobs
 from tests.support.jobs import toggle
 
@@ -47,3 +51,19 @@ def first_backward_at_stage_2(cluster):
 
 def test_stage_2_never_has_all_of_the_first_gradient_on_the_gpu():
     on_one_gpu(2, first_backward_at_stage_2)
+
+
+def clipping_by_hand(cluster):
+    for engine in jobs.ENGINES.values():
+        for plain in (True, False):
+            clips_as_the_oracle(cluster, on_gpu(jobs.Job(engine, steps=3)), plain)
+        job = on_gpu(jobs.Job(engine, lambda: jobs.mlp().float()))
+        scaling = functools.partial(plain_backward.train_with_scaler, device="cuda")
+        plain_backward.check(cluster, job, scaling, 1e-6)
+        plain_backward.check(
+            cluster, job, plain_backward.looping(plain_backward.USES["centre"]), 1e-6
+        )
+
+
+def test_a_plain_loop_clips_and_scales_on_the_gpu():
+    on_one_gpu(2, clipping_by_hand)

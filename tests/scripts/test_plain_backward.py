@@ -499,8 +499,8 @@ def test_clearing_leaves_the_windows_earlier_micro_batches(cluster, engine):
 # GradScaler
 
 
-def train_with_scaler(model, optimizer, loss):
-    scaler, scales = torch.amp.GradScaler("cpu"), []
+def train_with_scaler(model, optimizer, loss, device="cpu"):
+    scaler, scales = torch.amp.GradScaler(device), []
     for step in range(4):
         overflows = step == 1 and (dist.get_rank() == 0 or not hasattr(optimizer, "plan"))
         scaler.scale(loss(step) * (torch.inf if overflows else 1)).backward()
