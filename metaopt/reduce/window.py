@@ -360,6 +360,10 @@ class Window(WindowSum):
         self._loss_scale = schedule.loss_scale or 1.0
         self.last_unit, self.unit = self.unit, None
         self._before, self._owes_round = None, True
+        if not isinstance(self._met, MetaoptError):
+            self._met = None
+            if schedule.is_last:
+                self._meet_ahead(schedule)
 
     def _add_present(self, weight: float, schedule: Schedule) -> None:
         present = self._guard.present(self._reducer.stamped, self.grad_is_final(schedule))

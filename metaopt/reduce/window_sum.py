@@ -95,6 +95,7 @@ class WindowSum(GradientOwner):
         self._final: FinalGradient | None = None
         """The reduced gradient, if a rank has needed it before `step`."""
         self._final_weight, self._final_factor = 0.0, 1.0
+        self._met: Totals | MetaoptError | None = None
 
     def accept_parameters(self) -> None:
         """Every rank of the replica is known to train the same parameters, with the same values."""
@@ -253,9 +254,15 @@ class WindowSum(GradientOwner):
 
         Any rank's fault is raised on all ranks of the replica instead.
         """
-        self.closed += 1
         try:
-            totals = self._with_carried_weight(self._meet_to_close(compression))
+            try:
+                met = self._met or self._meet_to_close(compression)
+            finally:
+                self.closed += 1
+            if isinstance(met, MetaoptError):
+                raise met
+            totals = replace(met, factor=self.factor / self._loss_scale, compression=compression)
+            totals = self._with_carried_weight(totals)
             self.items += totals.weight / self._topology.size("context")
             try:
                 self._update(update, totals)
@@ -264,11 +271,22 @@ class WindowSum(GradientOwner):
         finally:
             self._drop()
 
+    def _meet_ahead(self, schedule: Schedule) -> None:
+        """Collective. Have the closing meeting now, and keep its result for `close`.
+
+        Another rank may wait for it in a backward pass, and so could not join a collective that a
+        member makes before it closes the window.
+        """
+        try:
+            self._met = self._meet_to_close(schedule.compression)
+        except MetaoptError as error:
+            self._met = error
+
     def _meet_to_close(self, compression: Compression) -> Totals:
         own = Census(
             0,
             False,
-            signed_sum(self.drift.facts_of_window(self.closed)),
+            signed_sum(self.drift.facts_of_window(self.closed + 1)),
             *loss_terms(self.losses, self._same_batch, self.group.size),
             any(map(has_user_hooks, self._table.optimizers)),
             self._unweighted.were_seen,
@@ -286,7 +304,7 @@ class WindowSum(GradientOwner):
                 "window is dropped. Split the data by optimizer.topology.data_rank, as "
                 "cluster.sampler does."
             )
-        return replace(totals, factor=self.factor / self._loss_scale)
+        return totals
 
     def _update(self, update: Update, totals: Totals) -> None:
         self.used = set(totals.used)
