@@ -140,7 +140,7 @@ class WindowSum(GradientOwner):
             is_last = not (total.starts_round or total.needs_sum)
             if total.doubts or (total.drift and is_last and not (is_audited or total.changes)):
                 self._audit()
-                is_audited = True
+                is_audited = is_last  # Only then do all ranks stay in this loop.
                 continue
             self._require_same_changes(total)
             if total.starts_round:

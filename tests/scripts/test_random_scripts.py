@@ -54,3 +54,11 @@ def test_random_scripts_equal_one_process_or_are_refused(cluster, number, tmp_pa
     tables = ("OPTIMIZERS", "SCHEDULERS", "HABITS", "EVENTS")
     features = {feature for table in tables for feature in getattr(random_scripts, table)}
     assert trained == features, f"No script with these ever trained: {features - trained}"
+
+
+@pytest.mark.parametrize(("size", "seed"), [(3, 3000058)], ids=["a new group and a missed pass"])
+def test_scripts_that_the_long_form_has_found(on_ranks, size, seed, tmp_path):
+    def play(cluster):
+        assert refusal_of(draw(seed), cluster, tmp_path) is None
+
+    on_ranks(size, play)
