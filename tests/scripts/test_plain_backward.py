@@ -2,6 +2,7 @@
 
 import contextlib
 import copy
+import functools
 import pickle
 import random
 
@@ -72,6 +73,12 @@ def centre(p):
     p.grad -= p.grad.mean(dim=-1, keepdim=True)
 
 
+@torch.no_grad()
+def clip_by_rows(p):
+    limit = 0.05 * p.norm(dim=-1, keepdim=True)
+    p.grad.mul_((limit / p.grad.norm(dim=-1, keepdim=True)).clamp(max=1))
+
+
 def clear_one(model):
     model[2].weight.grad = None
     model[0].bias.grad.zero_()
@@ -100,6 +107,11 @@ ELEMENTWISE = {
     "add noise": on_each(add_shared_noise),
     "mask": on_each(lambda p: p.grad.masked_fill_(p.grad.abs() < 0.02, 0)),
     "clear some": clear_one,
+    "out=": on_each(lambda p: torch.nan_to_num(p.grad, posinf=1e5, out=p.grad)),
+    "where": on_each(lambda p: p.grad.copy_(torch.where(p.grad > 0, p.grad, 0.5 * p.grad))),
+    "lists": lambda m: len(torch._foreach_div_([p.grad for p in m.parameters()], 3.0)),
+    "torch.norm": lambda m: torch.stack([torch.norm(p.grad.detach(), 2) for p in m.parameters()]),
+    "compare": on_each(lambda p: torch.testing.assert_close(p.grad, 2 * p.grad / 2)),
     "norms": lambda model: [p.grad.detach().float().norm(1) for p in model.parameters()],
     "total norm": lambda model: get_total_norm([p.grad for p in model.parameters()]),
     "squares": lambda model: sum((p.grad**2).sum().item() for p in model.parameters()),
@@ -109,6 +121,8 @@ ELEMENTWISE = {
 OTHERS = {
     "a view of data": on_each(lambda p: p.grad.data[0].sign_()),
     "centre": on_each(centre),
+    "descend by hand": on_each(lambda p: p.data.add_(p.grad, alpha=-0.1)),
+    "clip by rows": on_each(clip_by_rows),
     "zero rows": lambda model: model[0].weight.grad.__setitem__(slice(2, 4), 0),
     "a new tensor": on_each(lambda p: setattr(p, "grad", torch.ones_like(p.grad) * p.grad.std())),
     "flatten": lambda model: torch.cat([p.grad.view(-1) for p in model.parameters()]),
@@ -590,3 +604,39 @@ def test_a_list_of_parameters_from_before_compose_has_the_gradients(cluster, fie
         return model
 
     check(cluster, Job(fields, remembering), looping(lambda m: clip_grad_norm_(m.listed, 0.2)))
+
+
+@pytest.mark.ranks(2)
+@pytest.mark.parametrize("compiles_first", [True, False])
+def test_the_switches_work_through_torch_compile(cluster, compiles_first):
+    jobs.reset_compiler()
+    compiled = functools.partial(torch.compile, backend="eager")
+    job = Job(model=lambda: compiled(jobs.mlp())) if compiles_first else Job()
+    model, _ = jobs.compose(cluster, job)
+    model = model if compiles_first else compiled(model)
+    for syncs in (False, True):
+        model.require_backward_grad_sync, before = syncs, meter.collectives
+        jobs.regression(model, 0, cluster.rank)[0].backward()
+        assert (meter.collectives > before) == syncs
+    with pytest.raises(AttributeError, match="no wrapper"):
+        model.module.state_dict()
+
+
+class Awkward(nn.Sequential):
+    def __init__(self):
+        super().__init__(*jobs.mlp())
+        self.gain = nn.Parameter(torch.tensor(1.5, dtype=torch.float64))
+        self.empty = nn.Parameter(torch.zeros(0, 3, dtype=torch.float64))
+        self.turned = nn.Parameter(torch.randn(3, 3, dtype=torch.float64).T)
+        self.wave = nn.Parameter(torch.randn(3, dtype=torch.complex128))
+
+    def forward(self, x):
+        y = super().forward(x) @ self.turned * self.gain + self.empty.sum()
+        return (y * self.wave).abs()
+
+
+@pytest.mark.ranks(3)
+@each_engine
+def test_parameters_of_awkward_forms(cluster, engine):
+    for name in ("clip the norm", "divide", "torch.norm", "decay", "descend by hand"):
+        check(cluster, Job(engine, Awkward), looping(USES[name], steps=2))
