@@ -188,16 +188,49 @@ def test_a_script_accumulates_by_itself(cluster, stage, setting, uses_no_sync):
 
 
 @pytest.mark.ranks(2)
+@pytest.mark.parametrize("through_model", [False, True])
 @isolated
-def test_zero_grad_in_the_place_of_step_drops_the_whole_window(cluster):
+def test_zero_grad_in_the_place_of_step_drops_the_whole_window(cluster, through_model):
     accelerator, model, optimizer = prepared(strategy(2), gradient_accumulation_steps=2)
-    for number, x in enumerate(batches(6)):
+    for number, x in enumerate(batches(8)):
         with accelerator.accumulate(model):
             accelerator.backward(loss_of(model, share(accelerator, x)))
             if number != 3:
                 optimizer.step()
+            if accelerator.sync_gradients:
+                (model if through_model else optimizer).zero_grad()
+    assert_close(model.state_dict(), followed(batches(8)[[0, 1, 4, 5, 6, 7]], 2))
+
+
+@spread(stage=[0, 3])
+@isolated
+def test_a_save_leaves_the_gradient_of_a_script_that_accumulates_by_itself(
+    cluster, tmp_path, stage
+):
+    accelerator, model, optimizer = prepared(strategy(stage))
+    for window in batches(4).split(2):
+        for x in window:
+            accelerator.backward(loss_of(model, share(accelerator, x)) / 2)
+            accelerator.save_state(tmp_path)
+        optimizer.step()
+    assert_close(accelerator.get_state_dict(model), followed(batches(4), 2))
+
+
+@pytest.mark.ranks(3)
+@isolated
+def test_an_optimizer_trains_a_tensor_beside_a_frozen_model(cluster):
+    def run(model, optimizer, backward, share):
+        for x in batches(2):
+            backward(F.mse_loss(model(share(x) + prompt), share(x)))
+            optimizer.step()
             optimizer.zero_grad()
-    assert_close(model.state_dict(), followed(batches(6)[[0, 1, 4, 5]], 2))
+
+    expected = prompt = nn.Parameter(torch.ones(4))
+    run(net(), sgd(more=[prompt]), torch.Tensor.backward, lambda x: x)
+    accelerator, prompt = accelerator_for(strategy(3)), nn.Parameter(torch.ones(4))
+    model, optimizer = accelerator.prepare(net().requires_grad_(False), sgd(more=[prompt]))
+    run(model, optimizer, accelerator.backward, functools.partial(share, accelerator))
+    assert_close(prompt, expected)
 
 
 @spread(precision=["bf16", "fp16"], stage=[0, 3])
@@ -441,6 +474,9 @@ def test_one_rank_saves_in_a_loop_that_starts_with_forward(cluster, tmp_path, fi
         if accelerator.is_main_process:
             accelerator.save_state(tmp_path)
         with torch.no_grad():
+            accelerator.gather(model(x))
+            if accelerator.is_main_process:
+                accelerator.save_model(model, tmp_path / "best")
             model(x)
     cluster.barrier()
     assert_close(safetensors.torch.load_file(tmp_path / "model.safetensors"), followed(batches(2)))

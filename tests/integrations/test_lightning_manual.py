@@ -151,6 +151,31 @@ def test_a_gan_follows_autocast(cluster, fields, arguments, dtype):
     assert_close(weights(trainer), followed(dtype, cluster.world_size))
 
 
+class Accumulates(Gan):
+    """An epoch has three batches, so every other one ends between two steps."""
+
+    def configure_optimizers(self):
+        return torch.optim.SGD(self.critic.parameters(), lr=0.2)
+
+    def training_step(self, batch, index):
+        self.manual_backward(self.cost(batch[:, :4], -1))
+        if (3 * self.current_epoch + index) % 2:
+            self.optimizers().step()
+            self.optimizers().zero_grad()
+
+
+@spread(stage=[0, 3])
+def test_a_gradient_outlasts_a_save(cluster, tmp_path, stage):
+    optimizer = (expected := Accumulates()).configure_optimizers()
+    for window in torch.cat([DATA, DATA]).split(2):
+        sum(expected.cost(batch[:, :4], -1) for batch in window).backward()
+        optimizer.step()
+        optimizer.zero_grad()
+    with trainer_of(cluster, strategy(stage), ModelCheckpoint(tmp_path)) as trainer:
+        trainer.fit(Accumulates(), shares(cluster.world_size, cluster.rank))
+    assert_close(weights(trainer), expected.state_dict())
+
+
 @pytest.mark.ranks(2)
 def test_a_gan_runs_under_the_tensor_axis(cluster):
     with trainer_of(cluster, strategy(**toggle("tensor_parallel"))) as trainer:

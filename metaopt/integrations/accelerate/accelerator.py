@@ -62,9 +62,8 @@ class Accelerator(SavingAccelerator, ReadingAccelerator):
         self.gradient_accumulation_steps = settings.k_steps(strategy)
         self.scaler, self.native_amp = None, strategy.amp  # The stack scales the loss.
         strategy.gradient_accumulation_configs["avg"] = False  # `backward` divides the loss.
-        self._strategy, self._accumulation = strategy, Accumulation()
-        self._half = half if strategy.amp else None
-        self._begin()
+        self._strategy, self._half = strategy, half if strategy.amp else None
+        self._start_afresh()
 
     def _follow_cluster(self) -> None:
         cluster = self._cluster
@@ -77,13 +76,14 @@ class Accelerator(SavingAccelerator, ReadingAccelerator):
         if cluster.device.type == "cuda":
             torch.cuda.set_device(cluster.device)  # Accelerate has made a choice of its own.
 
-    def _begin(self) -> None:
+    def _start_afresh(self) -> None:
         parts = self._cluster, self._strategy, self._grid, self._half
         self._composer = Composer(*parts, self._after_composing)
+        self._accumulation = Accumulation()
         self._is_preparing, self._compiled = False, weakref.WeakSet[nn.Module]()
 
     def free_memory(self, *objects: Any) -> Any:
-        self._begin()
+        self._start_afresh()
         return super().free_memory(*objects)
 
     # Preparing
@@ -123,8 +123,8 @@ class Accelerator(SavingAccelerator, ReadingAccelerator):
                     "prepare calls compose itself, but this optimizer has been composed or "
                     "prepared already. Give it the plain model and optimizer."
                 )
-            number, settle = len(self._optimizers), self._composer.settle
-            prepared = PreparedOptimizer(optimizer, number, self._meetings, settle)
+            number = len(self._optimizers)
+            prepared = PreparedOptimizer(optimizer, number, self._meetings, self._begin_training)
             self._optimizers.append(prepared)
             self._composer.add(prepared)
         return prepared
@@ -194,6 +194,7 @@ class Accelerator(SavingAccelerator, ReadingAccelerator):
     def _begin_training(self) -> None:
         self._meetings.meet_once(TRAINING)
         self._composer.settle()
+        self._accumulation.notice_clearing()
 
     def unscale_gradients(self, optimizer: Any = None) -> None:
         """There is nothing to do, since `.grad` never has the loss scale in it."""
@@ -202,9 +203,8 @@ class Accelerator(SavingAccelerator, ReadingAccelerator):
         self, parameters: Parameters, max_norm: float, norm_type: float = 2
     ) -> torch.Tensor:
         """Collective. Clip the mean gradient of all ranks, and return the norm that it had."""
-        return torch.nn.utils.clip_grad_norm_(
-            self._composer.present(parameters), max_norm, norm_type
-        )
+        present = self._composer.present(parameters)
+        return torch.nn.utils.clip_grad_norm_(present, max_norm, norm_type)
 
     def clip_grad_value_(self, parameters: Parameters, clip_value: float) -> None:
         """Collective. Clamp each element of the mean gradient of all ranks."""

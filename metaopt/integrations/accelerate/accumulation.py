@@ -23,6 +23,8 @@ class Accumulation:
     def __init__(self) -> None:
         self._open: dict[Driver, None] | None = None
         """Inside `earlier_micro_batch`, the drivers whose windows will take it."""
+        self._closing: list[Driver] = []
+        """Those whose windows hold earlier micro-batches, while the last one is in `.grad`."""
 
     @contextlib.contextmanager
     def earlier_micro_batch(self) -> Iterator[None]:
@@ -52,6 +54,17 @@ class Accumulation:
                 if not self._joins_window(driver_of(optimizer), len(optimizers) == 1):
                     stack.enter_context(self._sending_only_last(optimizer))
             loss.backward(**kwargs)
+        drivers = map(driver_of, optimizers) if self._open is None else ()
+        self._closing = [driver for driver in drivers if driver.job.window.micro_batches]
+
+    def notice_clearing(self) -> None:
+        """A script that has cleared `.grad` in the place of a step means the whole gradient."""
+        closing, self._closing = self._closing, []
+        for driver in closing:
+            if any(param.tensor.grad is not None for param in driver.job.table.params):
+                self._closing.append(driver)
+            else:
+                drop_window(driver)
 
     def _hand_over(self, loss: torch.Tensor, driver: Driver) -> None:
         if driver.job.window.after_backward:
@@ -76,3 +89,11 @@ class Accumulation:
         model: Any = driver_of(optimizer).job.table.model
         waits = self._open is not None and optimizer.plan.reducer_settings().stage < 2
         return model.no_sync() if waits else contextlib.nullcontext()
+
+
+def drop_window(driver: Driver) -> None:
+    """Forget the earlier micro-batches, which clearing `.grad` does not reach."""
+    window = driver.job.window
+    if window.micro_batches and not window.after_backward:
+        driver.zero_grad()
+        window.load_state_dict(None, [])

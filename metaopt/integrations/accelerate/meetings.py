@@ -76,11 +76,13 @@ class Meetings:
     def meet(self, place: str) -> None:
         """Collective. Serve requests until all ranks are here. `place` completes "Rank 0 ..."."""
         self._attend(place, None)
+        self._passed.clear()
 
+    @torch_private.never_compiled
     def meet_once(self, place: str) -> None:
-        """Collective. Meet unless the ranks have met at this place since the last update."""
+        """Collective. Meet unless the ranks have met here since their last update or `meet`."""
         if not self.have_met(place):
-            self.meet(place)
+            self._attend(place, None)
             self._passed.add(place)
 
     def have_met(self, place: str) -> bool:

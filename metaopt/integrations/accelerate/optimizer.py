@@ -10,7 +10,8 @@ from accelerate.scheduler import AcceleratedScheduler  # type: ignore[import-unt
 from torch.optim import Optimizer
 
 from metaopt.integrations import settings
-from metaopt.integrations.accelerate.meetings import TRAINING, Meetings
+from metaopt.integrations.accelerate.accumulation import drop_window
+from metaopt.integrations.accelerate.meetings import Meetings
 from metaopt.runtime.optimizer import driver_of
 
 
@@ -19,18 +20,18 @@ class PreparedOptimizer(AcceleratedOptimizer):  # type: ignore[misc]
 
     Args:
         number: Its place among the Accelerator's optimizers.
-        settle: Composes the optimizers that still wait for some of their models.
+        begin: Does what must precede a step, where no `backward` has done so.
     """
 
     _is_accelerate_prepared = True
 
     def __init__(
-        self, plain: Optimizer, number: int, meetings: Meetings, settle: Callable[[], None]
+        self, plain: Optimizer, number: int, meetings: Meetings, begin: Callable[[], None]
     ) -> None:
         super().__init__(plain, device_placement=False)
         self.plain = plain
         """The one that the script has built. `optimizer` is the composed one, once there is one."""
-        self._number, self._meetings, self._settle = number, meetings, settle
+        self._number, self._meetings, self._begin = number, meetings, begin
         self._was_skipped = False
 
     def __getattr__(self, name: str) -> Any:
@@ -46,8 +47,7 @@ class PreparedOptimizer(AcceleratedOptimizer):  # type: ignore[misc]
         """Collective."""
         if not self.gradient_state.sync_gradients:
             return None
-        self._settle()
-        self._meetings.meet_once(TRAINING)
+        self._begin()
         driver_of(self.optimizer).end_window_early()
         loss = self.optimizer.step(closure)
         self._was_skipped = settings.holds_schedule(self.optimizer)
@@ -58,9 +58,7 @@ class PreparedOptimizer(AcceleratedOptimizer):  # type: ignore[misc]
         """When `sync_gradients` is true, it clears the earlier micro-batches' gradient too."""
         super().zero_grad(set_to_none)
         if self.gradient_state.sync_gradients and self.is_composed:
-            window = driver_of(self.optimizer).job.window
-            if window.micro_batches and not window.after_backward:
-                window.load_state_dict(None, [])
+            drop_window(driver_of(self.optimizer))
 
     def state_dict(self) -> Any:
         """The whole state, also where each rank has a share. One rank may ask for it alone."""
