@@ -6,8 +6,6 @@ saves it for backward at no cost in memory.
 
 from __future__ import annotations
 
-import functools
-from collections.abc import Callable
 from typing import Any, ClassVar
 
 import numpy as np
@@ -16,6 +14,7 @@ from torch.distributed.tensor import DTensor
 
 from metaopt import compat, torch_private
 from metaopt.errors import MetaoptError
+from metaopt.model.hollow import View, lazy_views, on_meta, one_at_a_time
 from metaopt.model.split.parameter import BehavesAsWhole
 from metaopt.model.split.whole import WholeTensor
 from metaopt.parameters import saved_shares
@@ -24,7 +23,6 @@ from metaopt.stage3.gatherer import Gatherer
 from metaopt.stage3.share import Share
 
 aten = torch.ops.aten
-View = Callable[[torch.Tensor], torch.Tensor]
 
 _POINTWISE_TOO = {aten.copy_, aten.fill_, aten.zero_}
 
@@ -137,16 +135,16 @@ class LazyTensor(torch_private.HollowTensor):
         if (result := op.decompose(*args, **kwargs)) is not NotImplemented:
             return result  # Inference mode leaves this to us.
         if packet.__name__.startswith("_foreach_") and len(args[0]) > 1:
-            return _one_at_a_time(op, args, kwargs)
+            return one_at_a_time(op, args, kwargs)
         if isinstance(first, LazyTensor):
             if torch.Tag.inplace_view in op.tags:
                 raise first._refuse_change(f"{packet.__name__} can't change its shape or memory")
             if op.is_view and packet not in (aten._conj, aten._neg_view):
                 with torch.inference_mode(False):
-                    return _views(op, first, args[1:], kwargs)
+                    return _views(op, first, args, kwargs)
             if packet in torch_private.READ_NO_VALUES:
                 kwargs = kwargs | {"device": kwargs.get("device") or first.device}
-                return op(_on_meta(first), *args[1:], **kwargs)
+                return op(on_meta(first), *args[1:], **kwargs)
         tensors = torch_private.tensor_leaves((args, kwargs))
         for tensor in tensors:
             if isinstance(tensor, LazyTensor) and tensor._with_unit:
@@ -213,37 +211,15 @@ def _refuse_plain_alias(target: torch.Tensor, source: torch.Tensor) -> None:
 _DATA_CHECK = torch_private.check_data_assignments(_refuse_plain_alias)
 
 
-def _on_meta(tensor: torch.Tensor) -> torch.Tensor:
-    flat = torch.empty(0, dtype=tensor.dtype, device="meta")
-    return flat.as_strided(tensor.shape, tensor.stride(), tensor.storage_offset())
-
-
-def _one_at_a_time(op: Any, args: Any, kwargs: Any) -> Any:
-    """Or an operation on a list would gather the whole model."""
-    results = [
-        op(*([arg[i]] if isinstance(arg, list) else arg for arg in args), **kwargs)
-        for i in range(len(args[0]))
-    ]
-    return None if results[0] is None else [result for (result,) in results]
-
-
 def _views(op: Any, base: LazyTensor, args: Any, kwargs: Any) -> Any:
     """They are lazy too, so they see later updates, and an edit through one holds."""
     if op.overloadpacket in (aten.detach, aten.alias):
         return base._alias()
-    earlier = base._view or (lambda values: values)
 
-    def view(index: int | None, values: torch.Tensor) -> torch.Tensor:
-        result = op(earlier(values), *args, **kwargs)
-        return result if index is None else result[index]  # type: ignore[no-any-return]
+    def lazy(like: torch.Tensor, view: View) -> LazyTensor:
+        return base._like(LazyTensor(like, base.device), view)
 
-    def lazy(index: int | None, like: torch.Tensor) -> LazyTensor:
-        return base._like(LazyTensor(like, base.device), functools.partial(view, index))
-
-    shapes = op(_on_meta(base), *args, **kwargs)
-    if isinstance(shapes, torch.Tensor):
-        return lazy(None, shapes)
-    return [lazy(index, like) for index, like in enumerate(shapes)]
+    return lazy_views(op, base._view, args, kwargs, lazy)
 
 
 def _edit_share(
