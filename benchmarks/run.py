@@ -52,6 +52,8 @@ PARTS = {
     "survey": Part("survey.py"),
     "peers": Part("step_time.py --rounds 80 --seconds 660"),
     "plain": Part("step_time.py --race plain --rounds 80 --seconds 300"),
+    "generation": Part("generation.py"),
+    "rollouts": Part("rollouts.py", keeps_memory=not torch.cuda.is_available()),
     "tensor": Part("step_time.py --race tensor --rounds 40 --seconds 30"),
     "tensor_sharded": Part("step_time.py --race tensor --rounds 30 --seconds 50", ranks=4),
     **{race: Part(f"step_time.py --race {race} --rounds 60 --seconds 60") for race in goals.AXES},

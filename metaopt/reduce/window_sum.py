@@ -16,12 +16,12 @@ from typing import Any
 
 import torch
 
+from metaopt.cluster import lone_saves
 from metaopt.comm.accelerator import is_accelerator
 from metaopt.comm.agreement import agree
 from metaopt.comm.group import Group
 from metaopt.comm.layout import flat_view
 from metaopt.errors import ClusterError, MetaoptError
-from metaopt.parameters import saved_shares
 from metaopt.parameters.drift import DriftCheck, Fact, require_agreement, signed_sum
 from metaopt.parameters.shard_set import ShardSet
 from metaopt.parameters.table import Param
@@ -290,12 +290,12 @@ class WindowSum(GradientOwner):
             *loss_terms(self.losses, self._same_batch, self.group.size),
             any(map(has_user_hooks, self._table.optimizers)),
             self._unweighted.were_seen,
-            saved_shares.take_note(),
+            lone_saves.take_note(),
         )
         total, totals = self._meet(own, compression)
         self.has_step_hooks = total.step_hooks > 0
         if 0 < total.savers < self.group.size:
-            raise MetaoptError(saved_shares.PROBLEM)
+            raise MetaoptError(lone_saves.PROBLEM)
         if total.unweighted:
             self._unweighted.require_equal_weights(self.group)
         if total.losses_differ:

@@ -13,11 +13,11 @@ import torch
 from torch.distributed.tensor import DTensor
 
 from metaopt import compat, torch_private
+from metaopt.cluster import lone_saves
 from metaopt.errors import MetaoptError
 from metaopt.model.hollow import View, lazy_views, on_meta, one_at_a_time
 from metaopt.model.split.parameter import BehavesAsWhole
 from metaopt.model.split.whole import WholeTensor
-from metaopt.parameters import saved_shares
 from metaopt.parameters.placement import is_dtensor, is_sharded, local_tensor
 from metaopt.stage3.gatherer import Gatherer
 from metaopt.stage3.share import Share
@@ -175,7 +175,7 @@ class ShardedTensor(LazyTensor, compat.dtensor_base()):  # type: ignore[misc]
         return torch_private.dtensor_maker(DTensor, self)(local).requires_grad_(self.requires_grad)  # type: ignore[no-any-return]
 
     def __reduce_ex__(self, protocol: Any) -> Any:
-        saved_shares.note_save()
+        lone_saves.note_save()
         return self.__deepcopy__({}).__reduce_ex__(protocol)
 
 

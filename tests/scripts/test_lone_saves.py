@@ -22,6 +22,7 @@ FORMS = {
     "a part": lambda model: {"model": model[0].state_dict(), "step": 3},
     "a new dict": lambda model: dict(model.state_dict()),
 }
+SPLIT_FORMS = FORMS | {"clones": lambda model: [p.detach().clone() for p in model.parameters()]}
 
 
 def even():
@@ -31,7 +32,10 @@ def even():
 
 @pytest.mark.parametrize(
     ("size", "fields", "form"),
-    [*((3, ENGINES["stage3"], form) for form in FORMS), (2, SPLIT, "as it is")],
+    [
+        *((3, ENGINES["stage3"], form) for form in FORMS),
+        *((2, SPLIT, form) for form in SPLIT_FORMS),
+    ],
     ids=str,
 )
 def test_it_is_an_error_as_the_next_window_closes(on_ranks, size, fields, form):
@@ -39,7 +43,7 @@ def test_it_is_an_error_as_the_next_window_closes(on_ranks, size, fields, form):
         model, optimizer = jobs.compose(cluster, job := Job(fields, even))
         for turn in range(cluster.world_size):  # Every rank may save its own, also in turn.
             if turn == cluster.rank:
-                torch.save(FORMS[form](model), file := io.BytesIO())
+                torch.save(SPLIT_FORMS[form](model), file := io.BytesIO())
             cluster.barrier()
         assert b"metaopt.param" not in file.getvalue()
         jobs.train(cluster, job, model, optimizer, [0])
@@ -49,7 +53,7 @@ def test_it_is_an_error_as_the_next_window_closes(on_ranks, size, fields, form):
         jobs.train(cluster, job, model, optimizer, [1])
 
         if cluster.is_main:
-            torch.save(FORMS[form](model), io.BytesIO())
+            torch.save(SPLIT_FORMS[form](model), io.BytesIO())
         with pytest.raises(metaopt.MetaoptError, match="save_pretrained"):
             jobs.train(cluster, job, model, optimizer, [2])
 

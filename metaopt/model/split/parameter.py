@@ -15,6 +15,7 @@ from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor, Shard, distribute_tensor
 
 from metaopt import torch_private
+from metaopt.cluster import lone_saves
 from metaopt.errors import MetaoptError
 from metaopt.model.split.axis import SplitAxis
 from metaopt.model.split.elementwise import ELEMENTWISE, KEEP_VALUES
@@ -140,6 +141,7 @@ class SplitParameter(BehavesAsWhole, DTensor):
         return self._plain().clone().requires_grad_(self.requires_grad)
 
     def __reduce_ex__(self, protocol: Any) -> Any:
+        lone_saves.note_save()
         return self._plain().__reduce_ex__(protocol)
 
     def _plain(self) -> torch.Tensor:
