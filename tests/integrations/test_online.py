@@ -22,9 +22,20 @@ def lora():
     return {"peft_config": offline.peft.LoraConfig(r=2, target_modules=["q_proj", "up_proj"])}
 
 
+def judge():
+    torch.manual_seed(2)
+    model = offline.transformers.LlamaForSequenceClassification(offline.llama().config)
+    letters, tokenizers = offline.tokenizer(), offline.tokenizers
+    split = tokenizers.pre_tokenizers.Split(tokenizers.Regex("[a-h]"), "removed", invert=True)
+    letters.backend_tokenizer.pre_tokenizer = split  # No space follows a prompt.
+    return {"reward_funcs": model, "reward_processing_classes": letters}
+
+
 VARIANTS = {
     "plain": dict,
     "lora": lambda: {"parts": lora()},
+    # Runs of one letter all get one reward, and scaling would blow up their rounding errors.
+    "judged": lambda: {"parts": judge(), "scale_rewards": "none"},
     "reused": lambda: {"num_iterations": 2, "scale_rewards": "batch", "loss_type": "grpo"},
 }
 
@@ -93,6 +104,7 @@ LAYOUTS = [
         *((kind, "plain", *each) for kind in KINDS for each in LAYOUTS),
         ("GRPO", "reused", 4, (2, CONTEXT), False),
         ("GRPO", "lora", 2, (0, TENSOR), False),
+        ("GRPO", "judged", 4, (3, TENSOR), False),
         ("RLOO", "lora", 2, (3,), False),
         ("Distillation", "lora", 2, (3, CONTEXT), False),
     ],
@@ -385,10 +397,10 @@ def test_names_that_fit_no_model_and_models_without_a_name_are_refused(
 
     start = models_folder / "start"
     with torch.device("meta"):
-        judge = offline.transformers.LlamaForSequenceClassification(offline.llama().config)
-    words, on_meta = offline.tokenizer(), "teacher or a reward model is on the meta device"
+        blank = judge()
+    on_meta = "teacher or a reward model is on the meta device"
     refused("Distillation", on_meta, weights=start)
-    refused("GRPO", on_meta, reward_funcs=judge, reward_processing_classes=words)
+    refused("GRPO", on_meta, **blank)
     refused("GRPO", "the key 'reference'", weights={"model": start, "reference": start})
     refused("GRPO", "for 'model', but got 3", weights=3)
     refused("GRPO", "name for 'ref_model', but", 0.0, weights={"model": start, "ref_model": start})
