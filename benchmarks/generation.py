@@ -7,10 +7,10 @@ a whole call of `generate` over its new tokens. Entering and leaving the block i
 """
 
 import contextlib
-import statistics
 from functools import partial
 
 import instruments
+import tables
 import torch
 from transformers import LlamaConfig, LlamaForCausalLM
 
@@ -72,26 +72,6 @@ def race(sizes: dict[str, int], rows: int, tokens: int, rounds: int) -> dict[str
     }
 
 
-def ratio(ms: dict[str, list[float]], name: str) -> float:
-    """The median over the rounds, of a token's time over the plain model's in the same round."""
-    return statistics.median(own / plain for own, plain in zip(ms[name], ms[PLAIN], strict=True))
-
-
-def table(figures: dict[str, dict]) -> str:
-    lines = [
-        "| Llama | A token, plain | Inside `generating` | Outside | Entering and leaving |",
-        "|---|--:|--:|--:|--:|",
-    ]
-    for each in figures.values():
-        ms = {name: statistics.median(times) for name, times in each["ms"].items()}
-        cells = [f"{ms[n]:.2f} ms, {ratio(each['ms'], n):.2f} of plain" for n in (INSIDE, OUTSIDE)]
-        lines.append(
-            f"| {each['parameters'] / 1e6:.1f}M parameters | {ms[PLAIN]:.2f} ms | "
-            f"{' | '.join(cells)} | {ms[ENTERING]:.1f} ms |"
-        )
-    return "\n".join(lines)
-
-
 def main() -> None:
     parser = instruments.parser_for(__doc__)
     parser.add_argument("--rounds", type=int, default=15)
@@ -102,7 +82,7 @@ def main() -> None:
     figures = {
         name: race(MODELS[name], args.rows, args.tokens, args.rounds) for name in args.models
     }
-    instruments.publish(args, figures, table)
+    instruments.publish(args, figures, tables.generation)
 
 
 if __name__ == "__main__":

@@ -38,6 +38,7 @@ def races_with_ddp(results: dict) -> list[dict]:
 def goals(results: dict) -> Iterator[Goal]:
     """Those whose parts have been run."""
     yield from goals_of_less_work(results)
+    yield from goals_of_generation(results)
     with contextlib.suppress(KeyError):
         times, facts = results["peers"]["ms"]["loopback"], results["peers"]["facts"]
         fastest = min(PEERS[3], key=lambda name: median(times[name]))
@@ -181,6 +182,16 @@ def goals_of_less_work(results: dict) -> Iterator[Goal]:
         )
         what = "Fullest of 64 ranks under `batch_sampler`"
         yield what, "the mean or the costliest item", figures["fullest"][:1], [1], 1.05
+
+
+def goals_of_generation(results: dict) -> Iterator[Goal]:
+    for size, each in results.get("generation", {}).items():
+        plain, inside, *_ = each["ms"].values()
+        yield f"A token inside `generating`, {size} model", "a plain model", inside, plain, 1.1
+    with contextlib.suppress(KeyError):
+        totals = {name: sum(each["ms"]) for name, each in results["rollouts"].items()}
+        own, best = totals.pop("metaopt"), min(totals, key=totals.__getitem__)
+        yield "GRPO at stage 3, step with its rollout", f"TRL, {best}", [own], [totals[best]], 0.7
 
 
 def goals_of_replicas(results: dict) -> Iterator[Goal]:

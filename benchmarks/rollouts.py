@@ -11,7 +11,6 @@ a GPU. The first step, in which `auto` makes its trial, is timed apart.
 """
 
 import os
-import statistics
 import sys
 import tempfile
 import time
@@ -125,21 +124,6 @@ def measure(name: str, args: object) -> dict:
     return {"first": timer.ms[0], "ms": timer.ms[1:], "rollout_ms": timer.rollout_ms[1:]}
 
 
-def table(figures: dict) -> str:
-    def seconds(values: list[float]) -> str:
-        return f"{statistics.mean(values) / 1000:.2f}"
-
-    rows = [
-        [
-            name,
-            *map(seconds, (each["ms"], each["rollout_ms"], [each["first"]])),
-            f"{sum(figures[OURS]['ms']) / sum(each['ms']):.2f}" * (name != OURS),
-        ]
-        for name, each in figures.items()
-    ]
-    return tables.table(["Contender", "Step, s", "Its rollout", "First step", "Ours over it"], rows)
-
-
 def main() -> None:
     parser, peers = instruments.parser_for(__doc__), list(CONTENDERS)[1:]
     parser.add_argument("--peers", nargs="*", choices=peers, default=peers)
@@ -154,7 +138,7 @@ def main() -> None:
     for name in (OURS, *args.peers):
         figures[name] = measure(name, args)
         instruments.release_memory()
-    instruments.publish(args, figures, table)
+    instruments.publish(args, figures, tables.rollouts)
 
 
 if __name__ == "__main__":

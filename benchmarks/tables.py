@@ -374,3 +374,29 @@ def within_memory(figures: dict) -> str:
         for name, (ours, theirs) in figures["windows"].items()
     ]
     return table(header, rows)
+
+
+def generation(figures: dict) -> str:
+    rows = []
+    for each in figures.values():
+        plain, inside, outside, entering = each["ms"].values()
+        shares = [f"{ratio(times, plain):.2f}" for times in (inside, outside)]
+        size = f"{each['parameters'] / 1e6:.1f}M parameters"
+        rows.append([size, f"{median(plain):.2f}", *shares, number(median(entering))])
+    header = ["Llama", "Plain, ms", "Inside `generating`", "Outside", "Entering and leaving, ms"]
+    return table(header, rows)
+
+
+def rollouts(figures: dict) -> str:
+    def seconds(values: Sequence[float]) -> str:
+        return f"{statistics.mean(values) / 1000:.2f}"
+
+    rows = [
+        [
+            name,
+            *map(seconds, (each["ms"], each["rollout_ms"], [each["first"]])),
+            f"{sum(figures['metaopt']['ms']) / sum(each['ms']):.2f}" * (name != "metaopt"),
+        ]
+        for name, each in figures.items()
+    ]
+    return table(["Contender", "Step, s", "Its rollout", "First step", "Ours over it"], rows)

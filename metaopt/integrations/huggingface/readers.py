@@ -10,7 +10,6 @@ import torch
 from accelerate.utils import recursively_apply  # type: ignore[import-untyped]
 
 from metaopt.errors import StrategyError
-from metaopt.integrations.grid import grid_for as grid_for
 from metaopt.runtime.replaced import replaced
 from metaopt.topology import Grid
 

@@ -19,6 +19,7 @@ from metaopt.cluster import init
 from metaopt.comm.agreement import agree, together
 from metaopt.errors import ClusterError, StrategyError
 from metaopt.integrations import settings
+from metaopt.integrations.grid import grid_for, require_same_readers
 from metaopt.integrations.huggingface import versions
 from metaopt.integrations.huggingface.arguments import (
     EVEN,
@@ -31,7 +32,7 @@ from metaopt.integrations.huggingface.arguments import (
 )
 from metaopt.integrations.huggingface.meta_device import copy_to_reference_adapter, is_on_meta
 from metaopt.integrations.huggingface.optimizer import Endings, WindowOptimizer
-from metaopt.integrations.huggingface.readers import follow_grid, grid_for, without_gathering
+from metaopt.integrations.huggingface.readers import follow_grid, without_gathering
 from metaopt.integrations.huggingface.regrouping import may_regroup, regrouped
 from metaopt.integrations.huggingface.saving import SavingTrainer
 from metaopt.integrations.huggingface.weights import Name, StartingWeights, Weights
@@ -185,11 +186,7 @@ class Trainer(SavingTrainer):
             )
             self._composed_model = self.model
             self._regroups = self._shares_out_plain_rows() and may_regroup(optimizer.plan)
-            if optimizer.topology.grid.readers != self._grid.readers:
-                raise StrategyError(
-                    "A toggle that was left out has changed which ranks read one batch, after the "
-                    f"data was shared out. Turn it off: {dict(optimizer.plan.disabled)}"
-                )
+            require_same_readers(optimizer.optimizer, self._grid)
             if awaits_values and hasattr(self, "ref_model"):
                 copy_to_reference_adapter(self.model)
             if self.args.torch_compile:
