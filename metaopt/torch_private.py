@@ -599,7 +599,7 @@ def norms(
     tensors: Sequence[torch.Tensor], dtype: torch.dtype | None = None, order: float = 2
 ) -> list[torch.Tensor]:
     """One kernel launch for many tensors."""
-    return list(torch._foreach_norm(list(tensors), order, dtype)) if tensors else []
+    return list(torch._foreach_norm(list(tensors), order, dtype))
 
 
 def allow_in_foreach(subclass: type[torch.Tensor]) -> None:

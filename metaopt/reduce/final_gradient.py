@@ -9,6 +9,8 @@ import torch
 
 from metaopt import torch_private
 from metaopt.comm.accelerator import is_accelerator
+from metaopt.optim.norms import squared_norms
+from metaopt.optim.on_device import to_device
 from metaopt.parameters.shard_set import ShardSet
 from metaopt.parameters.table import Param
 from metaopt.reduce.reducer import Reduced
@@ -33,6 +35,24 @@ class FinalGradient:
         self._buffers, self._shards = list(reduced.buffers), shards
         self._keeps_overflow = keeps_overflow
         self._peaks: Sequence[torch.Tensor] = ()
+        self._squares: tuple[dict[Param, int], torch.Tensor] | None = None
+        """The latest result of `squares` and its rows, until the parts change."""
+
+    def squares(self, params: Sequence[Param], device: torch.device) -> torch.Tensor:
+        """The sum of squares of each `unscaled` part. The update then need not take them again."""
+        squares = squared_norms([self.unscaled(param) for param in params], device)
+        self._squares = {param: row for row, param in enumerate(params)}, squares
+        return squares
+
+    def known_squares(self, params: Sequence[Param]) -> torch.Tensor | None:
+        if self._squares is None or not self._squares[0].keys() >= set(params):
+            return None
+        rows, squares = self._squares
+        return squares[to_device([rows[param] for param in params], torch.long, squares.device)]
+
+    def zero(self, param: Param) -> None:
+        self.unscaled(param).zero_()
+        self._squares = None
 
     def unscaled(self, param: Param) -> torch.Tensor:
         """In the form of the parameter's shard. With no gradient, zeros that are not kept."""
@@ -55,12 +75,13 @@ class FinalGradient:
             self._keeps_overflow = False
         if self.factor != 1:
             torch_private.scale_all(self._buffers, self.factor)
-            self.factor = 1.0
+        self.factor, self._squares = 1.0, None
         return self.unscaled(param)
 
     def scale(self, factor: torch.Tensor | float) -> None:
         if isinstance(factor, torch.Tensor) and is_accelerator(factor.device):
             torch_private.scale_all(self._buffers, factor.reshape(()))  # The host does not wait.
+            self._squares = None
         else:
             self.factor *= float(factor)
 

@@ -21,6 +21,7 @@ from metaopt.comm.accelerator import is_accelerator
 from metaopt.comm.group import Group
 from metaopt.errors import MetaoptError
 from metaopt.model.hollow import View, lazy_views, on_meta, one_at_a_time
+from metaopt.optim.on_device import to_device
 from metaopt.parameters.drift import checksum
 from metaopt.parameters.placement import is_partial, share_of
 from metaopt.parameters.shard_set import ShardSet
@@ -89,7 +90,7 @@ class Source:
             return self.own.zero_() if is_zeroed else self.own
         final = owner.read()
         if is_zeroed:
-            final.unscaled(self.param).zero_()
+            final.zero(self.param)
             owner.changes.append(f"zeroed the gradient of {self.param.name}")
         return final.editable(self.param) if to_edit else final.values(self.param)
 
@@ -243,9 +244,9 @@ def _on_all(op: Any, gradients: Sequence[GradTensor], args: Any, kwargs: Any) ->
             return None
     if op in _NEUTRAL and not (owner.shards.are_everything or gradients[0].is_complex()):
         part = sources[0].part()
-        own = op(part, **kwargs) if part.numel() else None
-        dtype = op(part.new_zeros(1), **kwargs).dtype
-        return op(_from_all_ranks(str(op), sources, [own], _NEUTRAL[op])).to(dtype)
+        own = op(part if part.numel() else part.new_zeros(1), **kwargs)
+        number = own.double() if part.numel() else own.double().fill_(_NEUTRAL[op])
+        return op(_from_all_ranks(str(op), sources, number[None], _NEUTRAL[op])).to(own.dtype)
     if op is _UNSCALE:
         owner.changes.append(f"unscaled {len(sources)} gradients by {_describe(args[2])}")
         op([source.part(to_edit=True) for source in sources], *args[1:])
@@ -257,41 +258,36 @@ def _on_all(op: Any, gradients: Sequence[GradTensor], args: Any, kwargs: Any) ->
 
 
 def _norms(sources: Sequence[Source], order: float, dtype: torch.dtype | None) -> list[Any]:
-    """A factor that is still pending multiplies the norms, which spares a pass over memory."""
-    owner, factor = sources[0].owner, 1.0
-    if all(source.own is None and not source.is_zeroed for source in sources):
-        final = owner.read()
-        parts, factor = [final.unscaled(source.param) for source in sources], abs(final.factor)
+    owner, params = sources[0].owner, [source.param for source in sources]
+    device = owner.group.device
+    if order == 2 and all(source.own is None and not source.is_zeroed for source in sources):
+        final = owner.read()  # A pending factor goes on the norms, which spares a pass.
+        norms = final.squares(params, device).sqrt() * abs(final.factor)
+        dtypes = [owner.shards.masters.sum_dtype(param) for param in params]
     else:
         parts = [source.part() for source in sources]
-    dtypes = [dtype or part.dtype.to_real() for part in parts]
-    found = iter(torch_private.norms([part for part in parts if part.numel()], order=order))
-    norms = [next(found) if part.numel() else None for part in parts]
+        dtypes = [part.dtype for part in parts]
+        filled = [part if part.numel() else part.new_zeros(1) for part in parts]
+        norms = torch.stack(torch_private.norms(filled, order=order))
     rows = _from_all_ranks(f"the {order}-norm", sources, norms, 0.0)
-    totals = torch.linalg.vector_norm(rows, order, dim=0) * factor
+    totals = torch.linalg.vector_norm(rows, order, dim=0)
+    dtypes = [dtype or each.to_real() for each in dtypes]
     if len(set(dtypes)) == 1:
         return list(totals.to(dtypes[0]).unbind())
     return [total.to(each) for total, each in zip(totals, dtypes, strict=True)]
 
 
 def _from_all_ranks(
-    what: str, sources: Sequence[Source], numbers: Sequence[torch.Tensor | None], neutral: float
+    what: str, sources: Sequence[Source], numbers: torch.Tensor, neutral: float
 ) -> torch.Tensor:
     """A row of `numbers` from each rank that has other parts. A part counts on one rank only."""
     owner = sources[0].owner
     shards, group = owner.shards, owner.group
-    blank = torch.full((), neutral, dtype=torch.float32, device=group.device)
-    own = torch.stack(
-        [
-            number
-            if number is not None and (shards.are_everything or shards.of(s.param) in shards.owned)
-            else blank
-            for s, number in zip(sources, numbers, strict=True)
-        ]
-    ).double()
     if shards.are_everything:
-        return own[None]
+        return numbers[None]
     owner.confirm_read(f"took {what} of the gradient of {_names(sources)}")
+    counts = [shards.of(source.param) in shards.owned for source in sources]
+    own = numbers.double().where(to_device(counts, torch.bool, numbers.device), neutral)
     rows = own.repeat(group.size, 1)
     group.gather_rows(rows)
     return rows

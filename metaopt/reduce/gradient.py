@@ -45,6 +45,7 @@ class Gradient:
         factor: What turns the values into the gradient.
         runs_ahead: Whether numbers stay on the device until someone needs them on the host. It
             takes gradients in float32, whose sum of squares in float64 can't overflow.
+        squares: The sum of squares of each of `owned`, if it is known.
     """
 
     def __init__(
@@ -55,13 +56,14 @@ class Gradient:
         factor: float,
         group: Group,
         runs_ahead: bool,
+        squares: torch.Tensor | None = None,
     ) -> None:
         self.shards = shards
         self._buffers = buffers
         self._owned, self._values = list(owned), list(owned.values())
         self._factor: torch.Tensor | float = factor
         self._group = group
-        self._squares: torch.Tensor | None = None
+        self._squares = squares
         self.runs_ahead = runs_ahead
         self.skip = Skip(shards)
         self.measured: Norm

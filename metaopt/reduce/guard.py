@@ -58,14 +58,14 @@ class GradGuard:
                 self.held[param], param.tensor.grad = gradient, None
 
     def place(self, params: Iterable[Param], owner: GradientOwner, reuse: bool) -> None:
-        spare = self._spare if reuse and self._spare is not None else {}
+        spare, window = self._spare if reuse and self._spare is not None else {}, owner.closed
         for param in params:
             tensor, stand_in = param.tensor, spare.get(param)
             if stand_in is None or (param.placement.shards > 1 and stand_in.shape != tensor.shape):
                 stand_in = spare[param] = GradTensor.of(Source(param, owner), tensor)
             source = stand_in.source
-            source.is_gone, source.is_zeroed, source.incoming = False, False, None
-            source.window = owner.closed
+            source.is_gone = source.is_zeroed = False
+            source.window = window
             tensor.grad = self.stand_ins[param] = stand_in
 
     def keep_only(self, used: Set[Param]) -> None:
@@ -75,6 +75,15 @@ class GradGuard:
             if self._is_in_place(param):
                 param.tensor.grad = None
             del self.stand_ins[param]
+
+    def are_untouched(self) -> bool:
+        """The usual case, found in one quick pass: there are no `changes`, and none is `zeroed`."""
+        stand_in_of = self.stand_ins.get
+        return all(
+            (found := param.tensor.grad) is stand_in_of(param)
+            and not (found is not None and found.source.is_zeroed)  # type: ignore[attr-defined]
+            for param in self._table.params
+        )
 
     def changes(self, arrived: Param | None) -> dict[Param, torch.Tensor | None]:
         """What the script has put in `.grad` in the place of stand-ins, or beside them.
@@ -123,18 +132,22 @@ class GradGuard:
 
         A stand-in that the script still holds gets a copy of its values, if those are known.
         """
-        for param, stand_in in self.stand_ins.items():
-            if self._is_in_place(param):
-                own, incoming = self.held.get(param), stand_in.source.incoming
-                if incoming is not None:
-                    own = incoming if own is None else own.add_(incoming)
-                param.tensor.grad, stand_in.source.incoming = own, None
-            stand_in.source.is_gone = True
+        self._take_out()
         sources = [weakref.ref(each.source) for each in self.stand_ins.values()] if final else []
-        self.stand_ins, self.held, stand_in = {}, {}, None  # type: ignore[assignment]
+        self.stand_ins, self.held = {}, {}
         for source in filter(None, (reference() for reference in sources)):
             assert final is not None
             source.own, source.is_gone = final.values(source.param).clone(), False
+
+    def _take_out(self) -> None:
+        for param, stand_in in self.stand_ins.items():
+            source = stand_in.source
+            source.is_gone = True
+            if param.tensor.grad is stand_in or self._is_in_place(param):
+                own = self.held.get(param) if self.held else None
+                if source.incoming is not None:
+                    own = source.incoming if own is None else own.add_(source.incoming)
+                param.tensor.grad, source.incoming = own, None
 
     def _is_in_place(self, param: Param) -> bool:
         found, stand_in = param.tensor.grad, self.stand_ins[param]

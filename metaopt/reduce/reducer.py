@@ -21,11 +21,16 @@ from metaopt.parameters.table import Param, ParameterTable
 from metaopt.reduce.micro_batch import Compression, MicroBatch, Schedule
 from metaopt.reduce.own_gradient import stamp
 from metaopt.reduce.packing import Packing
+from metaopt.reduce.weighting import Weighting
 
 Names = list[list[str]]
 
 SMALL = 2**14
 """Gradients of fewer elements wait in `.grad` and are moved together, which spares Python."""
+
+_BEFORE_ANY = MicroBatch(
+    Schedule(None, False, Compression()), Weighting(0.0, None, None, frozenset(), 1), 0.0, set()
+)
 
 
 @dataclass(frozen=True)
@@ -90,7 +95,7 @@ class Reducer(abc.ABC):
     """At stage 3, what gathers the model's weights."""
     packing: Packing | None = None
     """How it fills its buckets, if it has any."""
-    batch: MicroBatch
+    batch: MicroBatch = _BEFORE_ANY
 
     def __init__(self, table: ParameterTable, masters: MasterWeights, group: Group) -> None:
         self.table, self.masters, self.group = table, masters, group
@@ -112,7 +117,7 @@ class Reducer(abc.ABC):
 
     @property
     def in_backward(self) -> bool:
-        return hasattr(self, "batch") and self.batch.in_backward
+        return self.batch.in_backward
 
     def peers_of(self, placement: Placement) -> Peers:
         is_expert = placement.split_axis == "expert"
@@ -176,7 +181,7 @@ class Reducer(abc.ABC):
 
     def on_gradient(self, param: Param) -> None:
         """Autograd has left a gradient in `.grad`, which is usually the parameter's only one."""
-        if self.in_backward and param.trainable:
+        if self.batch.in_backward and param.trainable:
             self.batch.has_begun = True
             if param.numel >= self._moves_from or param.placement.shard is not None:
                 self._collect([param])
@@ -242,9 +247,8 @@ class GradientHook:
     def __call__(self, tensor: torch.Tensor) -> None:
         if (reducer := self.reducer()) is None:
             return
-        param = reducer.table.params[self._index]
-        is_asked_for = reducer.in_backward and not reducer.batch.is_plain
-        if not is_asked_for and (listener := reducer.on_plain_gradient()) is not None:
+        param, batch = reducer.table.params[self._index], reducer.batch
+        if not batch.in_backward and (listener := reducer.on_plain_gradient()) is not None:
             listener(param)
         hooks = torch_private.accumulation_hooks(tensor)
         if len(hooks) > 1 and self._goes_last(hooks) and reducer.in_backward:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import math
-from collections.abc import Callable, Iterator, Mapping, Set
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any, NamedTuple
 
 import torch
@@ -133,7 +133,7 @@ class Window(WindowSum):
             batch.in_backward = False
         self._end_round()
 
-    def end_backward(self, loss: torch.Tensor, weight: float, moved: Set[Param]) -> None:
+    def end_backward(self, loss: torch.Tensor, weight: float, moved: Iterable[Param]) -> None:
         self._add_weight(loss, weight)
         self.after_backward = True
         self._guard.place(moved, self, reuse=True)
@@ -168,8 +168,8 @@ class Window(WindowSum):
         """Put stand-ins in `.grad`. What is there waits behind them for a read, or for `step`."""
         self._guard.hold()
         is_shared = self.group.size > 1 and (schedule.is_last or self._before is not None)
-        params = self._trainable() if is_shared else {*self._guard.held, *self.used}
-        self._guard.place(params | self._guard.held.keys(), self, reuse=False)
+        params = self._trainable() if is_shared else self.used
+        self._guard.place({*params, *self._guard.held}, self, reuse=False)
 
     @property
     def has_gradient(self) -> bool:
@@ -249,7 +249,9 @@ class Window(WindowSum):
         if guard.stand_ins:
             if self.after_backward and guard.has_further_gradient(self._reducer.stamped):
                 raise MetaoptError(_FURTHER)
-            if (changes := guard.changes(arrived)) | dict.fromkeys(zeroed := guard.zeroed()):
+            is_usual = guard.are_untouched()
+            changes, zeroed = ({}, set()) if is_usual else (guard.changes(arrived), guard.zeroed())
+            if changes or zeroed:
                 self._take_in(changes, zeroed, arrived)
             elif self._is_lost:
                 self._refuse_lost_gradient()
@@ -413,8 +415,8 @@ class Window(WindowSum):
         if weight:
             self.losses.append((loss, weight))
 
-    def _trainable(self) -> set[Param]:
-        return {param for param in self._reducer.params if param.trainable}
+    def _trainable(self) -> list[Param]:
+        return [param for param in self._reducer.params if param.trainable]
 
     @contextlib.contextmanager
     def evaluating_again(self) -> Iterator[None]:

@@ -366,7 +366,9 @@ class WindowSum(GradientOwner):
             for shard in shards:
                 shard.attach(reduced.gradients[shard])
             owned = {s.param: s.gradient for s in shards if s in self.shards.owned}
-            gradient = Gradient(shards, reduced.buffers, owned, reduced.factor, self.group, ahead)
+            squares = self._final.known_squares(list(owned)) if self._final else None
+            parts = shards, reduced.buffers, owned
+            gradient = Gradient(*parts, reduced.factor, self.group, ahead, squares)
         self.gradient = gradient
         try:
             if (tensor_axis := self._topology.collectives("tensor")).size > 1:
