@@ -1,7 +1,9 @@
 """Train a small diffusion model on scikit-learn's handwritten digits, with Accelerate's loop.
 
-python examples/diffusion.py
-launch/torchrun.sh 2 examples/diffusion.py --strategy sharded --output digits-ddpm
+    python examples/diffusion.py
+    launch/torchrun.sh 2 examples/diffusion.py --strategy sharded --output digits-ddpm
+
+It needs metaopt's extras `accelerate` and `examples`, and diffusers.
 """
 
 import argparse

@@ -3,6 +3,7 @@
     launch/torchrun.sh 2 examples/grpo.py --output tuned
 
 A rule gives the reward. It is TRL's own trainer, and no rank loads the whole model.
+It needs metaopt's extra `huggingface`, and trl.
 """
 
 import argparse
