@@ -81,7 +81,7 @@ class GradGuard:
         stand_in_of = self.stand_ins.get
         return all(
             (found := param.tensor.grad) is stand_in_of(param)
-            and not (found is not None and found.source.is_zeroed)  # type: ignore[attr-defined]
+            and not (found is not None and found.source.is_zeroed)
             for param in self._table.params
         )
 
