@@ -90,7 +90,7 @@ class Window(WindowSum):
                 self._reducer.backward(root)
         # Which parameters other ranks have used is not known yet, and a read must list them too.
         is_shared = schedule.is_last and self.group.size > 1
-        self.end_backward(unscaled, weight, self._trainable() if is_shared else batch.received)
+        self.end_backward(unscaled, weight, None if is_shared else batch.received)
 
     def _weight_after_plain_pass(self, weight: float, schedule: Schedule) -> float:
         """That pass is in the ranks' sum with weight 1, so only equal weights can still hold."""
@@ -133,10 +133,13 @@ class Window(WindowSum):
             batch.in_backward = False
         self._end_round()
 
-    def end_backward(self, loss: torch.Tensor, weight: float, moved: Iterable[Param]) -> None:
+    def end_backward(
+        self, loss: torch.Tensor, weight: float, moved: Iterable[Param] | None = None
+    ) -> None:
+        """Stand-ins go in the `.grad` of `moved`, or of all that this rank trains."""
         self._add_weight(loss, weight)
         self.after_backward = True
-        self._guard.place(moved, self, reuse=True)
+        self._guard.place(self._trainable() if moved is None else moved, self, reuse=True)
 
     # A plain backward pass
 

@@ -94,7 +94,7 @@ class Driver:
             counts = not self.cluster.replaying
             passes = BackwardPasses(self._window, job.reducer, self.schedule(), counts)
             if (loss := self.stack.run_batch(batch, passes)) is not None:
-                self._window.end_backward(loss, passes.weight, set())
+                self._window.end_backward(loss, passes.weight)
                 return loss
             loss, weight = self.stack.compute_loss(batch)
             self.backward(loss, weight)

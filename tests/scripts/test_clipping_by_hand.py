@@ -7,6 +7,8 @@ import torch
 from torch.nn.utils import clip_grad_norm_
 
 import metaopt
+from metaopt.model.batch import Batch
+from metaopt.runtime.optimizer import driver_of
 from tests.axes import jobs as axes
 from tests.comm.test_deadlock import outputs
 from tests.less_work import jobs as less_work
@@ -132,3 +134,13 @@ except metaopt.ClusterError as error:
     for output in outputs(tmp_path, 2, text):
         assert "Rank 0 needs" in output
         assert "Rank 1 waits in Cluster.mean" in output
+
+
+@pytest.mark.ranks(2)
+def test_under_a_pipeline_it_is_an_error(cluster):
+    model, optimizer = jobs.compose(cluster, axes.job(axes.pipeline()))
+    driver_of(optimizer).run_batch(Batch.of(model, *axes.batch(model, 0, 0)))  # As a trainer does.
+    with pytest.raises(metaopt.MetaoptError, match="under a pipeline"):
+        clip_grad_norm_(model.parameters(), 0.2)
+    optimizer.step()
+    assert optimizer.last_step.applied

@@ -157,3 +157,35 @@ def test_a_closure_that_clears_nothing_leaves_the_earlier_gradient(cluster, pass
             optimizer.zero_grad()
 
     check(cluster, Job(optimizer=lambda model: Descent(model.parameters(), lr=0.1)), script)
+
+
+class InTwoCalls(torch.optim.Optimizer):
+    """SAM as it is often written, with methods that the script calls in the place of `step`."""
+
+    def __init__(self, parameters):
+        super().__init__(parameters, {})
+        self.base = torch.optim.SGD(self.param_groups, lr=0.1, momentum=0.9, foreach=True)
+
+    @torch.no_grad()
+    def first_step(self):
+        for p in self.param_groups[0]["params"]:
+            self.state[p]["before"] = p.clone()
+            p.add_(p.grad, alpha=0.05)
+        self.zero_grad()
+
+    def second_step(self):
+        for p in self.param_groups[0]["params"]:
+            p.data = self.state[p]["before"]
+        self.base.step()
+        self.zero_grad()
+
+
+@pytest.mark.ranks(2)
+def test_sam_in_two_calls_reads_the_mean_gradient(cluster):
+    def script(model, optimizer, loss):
+        for step in range(3):
+            for call in (optimizer.first_step, optimizer.second_step):
+                loss(step).backward()
+                call()
+
+    check(cluster, Job(optimizer=lambda model: InTwoCalls(model.parameters())), script)
