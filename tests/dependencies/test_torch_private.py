@@ -756,3 +756,15 @@ def test_the_next_miss_of_an_attribute_has_our_message():
 def test_accelerate_asks_an_optimizer_whether_it_is_prepared():
     accelerator = pytest.importorskip("accelerate.accelerator")
     assert private.ASKED_BY_ACCELERATE in Path(accelerator.__file__).read_text(encoding="utf-8")
+
+
+def test_forward_hooks_are_set_aside_and_come_back_in_their_order():
+    seen, module = [], nn.Identity()
+    hooks = [lambda *_, number=number: seen.append(number) for number in range(3)]
+    module.register_forward_pre_hook(hooks[0])
+    for hook in hooks[1:]:
+        module.register_forward_hook(hook)
+    with private.without_forward_hooks(module, hooks[:2].__contains__):
+        module(0)
+    module(0)
+    assert seen == [2, 0, 1, 2]

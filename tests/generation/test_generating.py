@@ -88,7 +88,7 @@ def test_the_same_on_two_axes(cluster, name):
 
 def collectives_for_tokens(pair, count):
     """Of any kind, DeepSpeed's too."""
-    with torch.profiler.profile() as profile:
+    with torch.profiler.profile(acc_events=True) as profile:
         pair.generate(pair.model, max_new_tokens=count)
     return sum(event.name.startswith("c10d::") for event in profile.events())
 
