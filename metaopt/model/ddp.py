@@ -67,6 +67,7 @@ class _NoWrapper:
 
 @functools.cache
 def _refuse_wrappers() -> None:
+    @torch_private.starts_no_graph
     def refuse(wrapper: nn.Module, name: str, model: nn.Module | None) -> None:
         if isinstance(wrapper, nn.parallel.DistributedDataParallel) and _is_composed(model):
             raise MetaoptError(

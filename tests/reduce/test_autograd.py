@@ -129,7 +129,8 @@ def test_what_was_in_grad_joins_the_micro_batch(cluster, engine, precision):
     job = Job(engine | LARS | accumulate(2) | precision, model, loss=loss)
     net, optimizer = jobs.compose(cluster, job)
     for step in range(job.steps):
-        penalty(net).backward()
+        with net.no_sync():  # Outside, it is averaged before its weight is known: an error.
+            penalty(net).backward()
         optimizer.backward(*regression(net, step, cluster.rank))
         optimizer.step()
     jobs.assert_equals_oracle(cluster, optimizer, Oracle(job, cluster.world_size).run())

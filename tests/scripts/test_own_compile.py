@@ -35,7 +35,7 @@ def assert_no_bookkeeping_was_traced():
         if (path := Path(code.co_filename)).is_relative_to(PACKAGE)
         and not code.co_name.startswith("torch_dynamo_resume")
     }
-    assert traced <= MAY_START_A_GRAPH
+    assert traced <= MAY_START_A_GRAPH, traced - MAY_START_A_GRAPH
 
 
 def start(cluster, job):
