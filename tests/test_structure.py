@@ -13,7 +13,7 @@ LAYERS = [
     *("__main__", "cli", "launch", "integrations", "__init__", "config", "checkpoint", "export"),
     *("runtime", "planning", "strategy", "meta", "plugin", "reduce", "stage3", "parameters"),
     *("model", "optim", "elastic", "cluster", "topology", "comm", "options", "compat"),
-    *("torch_private", "errors"),
+    *("progress", "torch_private", "errors"),
 ]
 """Each may import only from those after it."""
 
