@@ -12,7 +12,7 @@ import instruments
 import tables
 
 import metaopt
-from metaopt.planning.forecast import BatchShape
+from metaopt.planning.peak import BatchShape
 from metaopt.runtime.planner import Planner
 
 LLAMA_70B = {

@@ -217,11 +217,15 @@ def mark_as_parameter(tensor: torch.Tensor) -> None:
 
 def written_by(op: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> list[torch.Tensor]:
     """The tensors that an operator edits in place. Only its schema says."""
-    schema = op._schema.arguments
-    given = dict(zip((argument.name for argument in schema), args, strict=False)) | kwargs
-    return tensor_leaves(
-        [given.get(a.name) for a in schema if a.alias_info and a.alias_info.is_write]
-    )
+    written = [a.name for a in op._schema.arguments if a.alias_info and a.alias_info.is_write]
+    given = named_arguments(op, args, kwargs) if written else {}
+    return tensor_leaves([given.get(name) for name in written])
+
+
+def named_arguments(op: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> dict[str, Any]:
+    """A dispatch mode gets most of an operator's arguments by position."""
+    names = (argument.name for argument in op._schema.arguments)
+    return dict(zip(names, args, strict=False)) | kwargs
 
 
 def check_data_assignments(check: Callable[[torch.Tensor, torch.Tensor], None]) -> object:

@@ -69,7 +69,7 @@ def _plan(args: argparse.Namespace) -> None:
         raise MetaoptError(f"A batch can have {MAX_TOKENS:,} tokens, but this one has {tokens:,}.")
     import torch
 
-    from metaopt.planning.forecast import BatchShape
+    from metaopt.planning.peak import BatchShape
     from metaopt.runtime.planner import Planner
     from metaopt.strategy import DistributedStrategy
 

@@ -6,15 +6,70 @@ part. So the ranks seem to agree on everything, and tensors that travel become m
 
 from __future__ import annotations
 
-from typing import Any
+import contextlib
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any, Literal, NamedTuple
 
 import torch
 import torch.distributed as dist
 
-from metaopt.comm.group import Group, Transfer
+from metaopt import compat
+from metaopt.comm.group import Addressed, Group, Transfer
 
 _FEW = 8
 """A sum of at most so many numbers, such as a squared norm, may decide what the step does next."""
+
+Kind = Literal[
+    "all_reduce", "reduce_scatter", "all_gather", "all_to_all", "broadcast", "reduce", "send"
+]
+
+_KINDS: dict[Any, Kind] = {
+    dist.all_reduce: "all_reduce",
+    compat.reduce_scatter_single: "reduce_scatter",
+    compat.all_gather_single: "all_gather",
+    dist.all_to_all_single: "all_to_all",
+    dist.broadcast: "broadcast",
+    dist.reduce: "reduce",
+}
+
+
+@dataclass(frozen=True, eq=False)
+class Collective:
+    """One that the rehearsed rank has started."""
+
+    kind: Kind
+    bytes: float
+    """Of the whole tensor: the output of an all-gather, and the input of any other."""
+    ranks: tuple[int, ...]
+    """The job's numbers for those that take part. For a send, the sender and the receiver."""
+
+    @property
+    def sent(self) -> float:
+        """Bytes that a rank sends, by the textbook."""
+        others = 1.0 if self.kind == "send" else 1 - 1 / len(self.ranks)
+        return self.bytes * others * (2 if self.kind == "all_reduce" else 1)
+
+
+class Wait(NamedTuple):
+    """What the rank does next needs the result of this collective."""
+
+    collective: Collective
+
+
+Listener = Callable[[Collective | Wait], None]
+
+_listeners: list[Listener] = []
+
+
+@contextlib.contextmanager
+def listening(listener: Listener) -> Iterator[None]:
+    """Tell `listener` of each collective that a rehearsal starts or waits for."""
+    _listeners.append(listener)
+    try:
+        yield
+    finally:
+        _listeners.remove(listener)
 
 
 def is_rehearsal() -> bool:
@@ -31,3 +86,42 @@ class RehearsalGroup(Group):
         if tensor.is_floating_point() and tensor.numel() <= _FEW:
             tensor.nan_to_num_(1.0, 1.0, -1.0)
         return super().start_all_reduce(tensor, op)
+
+    def _start(self, collective: Callable[..., Any], *args: Any) -> Any:
+        size = max(each.nbytes for each in args if isinstance(each, torch.Tensor))
+        announced = Collective(_KINDS[collective], size, self.ranks)
+        return _announce(announced, super()._start(collective, *args))
+
+    def _isend(self, tensor: torch.Tensor, peer: int, tag: int = 0) -> Any:
+        return _announce(self._send(tensor, peer), super()._isend(tensor, peer, tag))
+
+    def _start_exchange(
+        self, sends: Sequence[Addressed], receives: Sequence[Addressed]
+    ) -> list[Any]:
+        works = super()._start_exchange(sends, receives)
+        return works + [_announce(self._send(*send), None) for send in sends]
+
+    def _send(self, tensor: torch.Tensor, peer: int) -> Collective:
+        return Collective("send", tensor.nbytes, (self.ranks[self.rank], self.ranks[peer]))
+
+
+class _Announced(NamedTuple):
+    """Answers as torch's `Work` does."""
+
+    collective: Collective
+    work: Any
+
+    def is_completed(self) -> bool:
+        return self.work is None or bool(self.work.is_completed())
+
+    def wait(self) -> None:
+        for listener in _listeners:
+            listener(Wait(self.collective))
+        if self.work is not None:
+            self.work.wait()
+
+
+def _announce(collective: Collective, work: Any) -> _Announced:
+    for listener in _listeners:
+        listener(collective)
+    return _Announced(collective, work)

@@ -10,43 +10,15 @@ import torch
 from torch import nn
 from torch.optim import Optimizer
 
+from metaopt.planning.peak import BatchShape, Peak, Stage
 from metaopt.planning.plan import Plan, make_plan
+from metaopt.planning.timing import NO_TIMING, Timing
 from metaopt.plugin.context import Context
 from metaopt.plugin.footprint import Footprint
 from metaopt.strategy import DistributedStrategy, fields_in_use
 from metaopt.topology import AXES
 
 _PARTS = ("weights", "gradients", "state", "buffers")
-
-
-class BatchShape(NamedTuple):
-    """One micro-batch of one rank."""
-
-    size: int
-    length: int | None = None
-
-    def __str__(self) -> str:
-        return f"batches of {self.size}{f' × {self.length}' if self.length else ''}"
-
-
-class Stage(NamedTuple):
-    """Bytes for one rank of the pipeline axis."""
-
-    weights: float
-    activations: float
-    peak: float
-    sent: float
-    """For one update."""
-
-
-class Peak(NamedTuple):
-    """The most bytes that a rank holds in training, and those that forward leaves for backward."""
-
-    batch: BatchShape
-    total: float
-    activations: float
-    stages: Sequence[Stage] = ()
-    """One for each rank of a pipeline. `total` and `activations` are those of the fullest."""
 
 
 class Remedy(NamedTuple):
@@ -65,6 +37,7 @@ class Forecast:
     peak: Peak | None = None
     remedy: Remedy | None = None
     """If even this does not fit, it is all that there was to try."""
+    timing: Timing | None = None
 
     @property
     def needed(self) -> float:
@@ -104,6 +77,7 @@ class Forecast:
                 kind: {"inside_nodes": round(inside), "between_nodes": round(between)}
                 for kind, (inside, between) in footprint.traffic.items()
             },
+            **(self.timing.to_dict() if self.timing else NO_TIMING),
         }
 
     def __str__(self) -> str:
@@ -127,7 +101,7 @@ class Forecast:
                 lines.append(f"  rank {rank:<13}{''.join(f'{_size(n):>13}' for n in stage)}")
         lines += ["", "Sent by each rank for an update:", f"{'':15}inside nodes  between nodes"]
         lines += [f"  {k:<11}  {_size(a):>12}  {_size(b):>13}" for k, (a, b) in traffic.items()]
-        return "\n".join(lines)
+        return "\n".join([*lines, *(["", str(self.timing)] if self.timing else [])])
 
     def _verdict(self) -> list[str]:
         limit, remedy = self.plan.innermost().memory, self.remedy

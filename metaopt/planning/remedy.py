@@ -6,7 +6,8 @@ import copy
 from collections.abc import Callable, Mapping
 from typing import Any
 
-from metaopt.planning.forecast import BatchShape, Forecast, Remedy
+from metaopt.planning.forecast import Forecast, Remedy
+from metaopt.planning.peak import BatchShape
 from metaopt.strategy import DistributedStrategy
 
 Needed = Callable[[DistributedStrategy, BatchShape | None, bool], float]

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import copy
 import functools
 import importlib
 import json
@@ -17,7 +16,7 @@ from torch import nn
 from torch.optim import Optimizer
 
 from metaopt.errors import MetaoptError
-from metaopt.model.families.transformers_weights import class_and_config
+from metaopt.model.families.transformers_weights import class_and_config, with_depth
 from metaopt.options.config_file import read_text
 from metaopt.options.typed import suggest
 from metaopt.runtime import preflight
@@ -29,13 +28,20 @@ _OPTIMIZERS = {
 }
 
 
-def build(source: str, device: str) -> tuple[nn.Module, list[Optimizer] | None]:
+def build(
+    source: str, device: str, depth: int | None = None
+) -> tuple[nn.Module, list[Optimizer] | None]:
     """Make the model that `source` stands for, and its optimizer if it comes with one.
 
-    `source` is `package.module:function`, or a Hugging Face name, folder or `config.json`.
+    `source` is `package.module:function`, or a Hugging Face name, folder or `config.json`. With a
+    `depth`, the caller needs only so many of the repeated blocks, so the rest may be left out.
     """
     is_factory = ":" in source and not os.path.exists(source)
-    make = functools.partial(_call, source) if is_factory else _from_config(source)
+    make = (
+        functools.partial(_call, source)
+        if is_factory
+        else functools.partial(_from_config(source), depth)
+    )
     try:
         with torch.device(device):
             built = make()
@@ -68,7 +74,7 @@ def _call(factory: str) -> Any:
 
 
 @functools.cache
-def _from_config(source: str) -> Callable[[], nn.Module]:
+def _from_config(source: str) -> Callable[[int | None], nn.Module]:
     """What builds the class that the config names, in float32. No weight is read."""
     forms = "package.module:factory, or a Hugging Face name, folder or config.json"
     try:
@@ -86,4 +92,4 @@ def _from_config(source: str) -> Callable[[], nn.Module]:
         raise MetaoptError(
             f"The model must be {forms}, but {source!r} is none: {detail:.300}"
         ) from error
-    return lambda: kind(copy.deepcopy(config))
+    return lambda depth: kind(with_depth(config, depth))

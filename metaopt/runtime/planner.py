@@ -10,10 +10,12 @@ from torch import nn
 from torch.optim import Optimizer
 
 from metaopt.errors import MetaoptError, StrategyError
-from metaopt.planning.forecast import BatchShape, Forecast, forecast
+from metaopt.planning.forecast import Forecast, forecast
+from metaopt.planning.hardware import Hardware
+from metaopt.planning.peak import BatchShape
 from metaopt.planning.remedy import find_remedy
 from metaopt.runtime import factory
-from metaopt.runtime.peak import rehearse_peak
+from metaopt.runtime.rehearsal.rehearser import Rehearser
 from metaopt.strategy import DistributedStrategy
 
 
@@ -28,7 +30,9 @@ class Planner:
         hosts: Sequence[str],
         device_type: str,
         memory: int,
+        hardware: Hardware | None = None,
     ) -> None:
+        self._hardware, self._rehearsers = hardware, dict[str, Rehearser]()
         self._source, self._hosts = source, hosts
         self._device_type, self._memory = device_type, memory
         self._model, self._own = factory.build(source, "meta")
@@ -75,9 +79,20 @@ class Planner:
         )
 
     def _with_peak(self, found: Forecast, name: str, batch: BatchShape | None) -> Forecast:
-        def build() -> tuple[nn.Module, list[Optimizer]]:
-            model, own = factory.build(self._source, "cpu")
+        if batch is None:
+            return found
+        rehearser = self.rehearser(name)
+        rehearsal = rehearser.rehearse(found.plan, batch)
+        timing = self._hardware and rehearser.timing(rehearsal, self._hardware)
+        return dataclasses.replace(found, peak=rehearsal.peak, timing=timing)
+
+    def rehearser(self, name: str) -> Rehearser:
+        """For the optimizer of that name. It keeps what it has rehearsed."""
+
+        def build(depth: int | None) -> tuple[nn.Module, list[Optimizer]]:
+            model, own = factory.build(self._source, "cpu", depth)
             return model, own or [factory.optimizer_named(name, model)]
 
-        peak = None if batch is None else rehearse_peak(build, found, batch)
-        return dataclasses.replace(found, peak=peak)
+        if name not in self._rehearsers:
+            self._rehearsers[name] = Rehearser(build, self._model)
+        return self._rehearsers[name]

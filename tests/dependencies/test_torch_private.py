@@ -50,6 +50,11 @@ def test_versions_count_edits_through_views_but_not_through_data():
     assert (private.version(x), private.versions([x, x.clone()])) == (1, [1, 0])
 
 
+def test_an_operators_arguments_get_their_names():
+    named = private.named_arguments(aten.add.Tensor, (1, 2), {"alpha": 3})
+    assert named == {"self": 1, "other": 2, "alpha": 3}
+
+
 def test_views_share_a_storage_and_know_their_base():
     x = torch.zeros(4)
     assert not private.shares_memory(x)

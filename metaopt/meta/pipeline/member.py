@@ -81,7 +81,7 @@ class Pipeline(ModelTier):
                 "of its stages. If it doesn't, declare it 'elementwise' or 'per_tensor'."
             )
         try:
-            cls._stages(context)
+            cls.stages(context)
         except StrategyError as error:
             return Refusal(str(error))
         return True
@@ -101,7 +101,7 @@ class Pipeline(ModelTier):
 
     @classmethod
     def notes(cls, context: Context) -> list[str]:
-        stages, degree = cls._stages(context), cls.config_in(context).degree
+        stages, degree = cls.stages(context), cls.config_in(context).degree
         names = {module: name for name, module in modules_in(context.model).items()}
         notes = []
         for stage, group in itertools.groupby(stages.blocks, stages.blocks.__getitem__):
@@ -112,7 +112,7 @@ class Pipeline(ModelTier):
     @classmethod
     def place_parameters(cls, context: Context) -> dict[torch.Tensor, int]:
         degree = cls.config_in(context).degree
-        return {p: stage % degree for p, stage in cls._stages(context).parameters().items()}
+        return {p: stage % degree for p, stage in cls.stages(context).parameters().items()}
 
     @classmethod
     def local_sizes(cls, context: Context) -> dict[torch.Tensor, int]:
@@ -123,14 +123,14 @@ class Pipeline(ModelTier):
         return {p: 0 for p, rank in ranks.items() if rank != loads.most_common(1)[0][0]}
 
     @classmethod
-    def _stages(cls, context: Context) -> Stages:
+    def stages(cls, context: Context) -> Stages:
         config = cls.config_in(context)
         each = config.virtual_stages if config.schedule_mode in INTERLEAVED else 1
         return make_stages(context.model, config.degree * each, config.split_points)
 
     def setup(self) -> None:
         extras = [p for group in self.job.param_groups for p in group["params"]]
-        stages, topology = self._stages(self.context), self.job.topology
+        stages, topology = self.stages(self.context), self.job.topology
         self._staged = StagedModel(self.model, stages, topology, extras)
         self._blocks = stages.blocks
         self._parts = Parts(self.model, self._staged, topology, self.inner.compute_loss)

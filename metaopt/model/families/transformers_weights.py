@@ -6,6 +6,7 @@ Importing this does not import transformers.
 from __future__ import annotations
 
 import contextlib
+import copy
 from collections.abc import Callable, Collection, Iterator, Mapping
 from pathlib import Path
 from typing import Any
@@ -41,6 +42,15 @@ def class_and_config(source: str, values: dict[str, Any] | None) -> tuple[Any, A
         or transformers.MODEL_MAPPING[type(config)]
     )
     return kind, config
+
+
+def with_depth(config: Any, depth: int | None) -> Any:
+    """A copy of the config, for a model of only so many layers if the config can say that."""
+    config = copy.deepcopy(config)
+    if depth is not None:
+        with contextlib.suppress(AttributeError, NotImplementedError):
+            config.num_hidden_layers = depth
+    return config
 
 
 INITIALISER = "_init_weights"

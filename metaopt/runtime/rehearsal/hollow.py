@@ -20,6 +20,8 @@ from typing import Any
 import torch
 
 from metaopt import torch_private
+from metaopt.planning.trace import Kernel
+from metaopt.runtime.rehearsal.kernels import describe
 from metaopt.runtime.replaced import replaced
 
 _SMALL = 2**12
@@ -75,6 +77,8 @@ class HollowMemory(torch_private.TorchDispatchMode):
         self.peak = 0
         self._sizes: dict[int, int] = {}
         self._hollow: set[int] = set()
+        self.listener: Callable[[Kernel], None] | None = None
+        """It is told of each operation on the CPU."""
 
     @contextlib.contextmanager
     def counting(self) -> Iterator[None]:
@@ -96,10 +100,13 @@ class HollowMemory(torch_private.TorchDispatchMode):
             return func(*args, **kwargs)
         if any(kind.__torch_dispatch__ is not torch.Tensor.__torch_dispatch__ for kind in types):
             return NotImplemented  # The subclass calls operations on plain tensors, which we see.
-        if func.is_view or torch.Tag.inplace_view in func.tags or func.namespace == "profiler":
+        if func.namespace == "profiler":
             return func(*args, **kwargs)
-        given = (args, tuple(kwargs.items()))
-        tensors = _find(torch.Tensor, given)
+        if func.is_view or torch.Tag.inplace_view in func.tags:
+            if self.listener is not None:
+                self.listener(Kernel(func.overloadpacket.__name__, "view"))
+            return func(*args, **kwargs)
+        tensors = _find(torch.Tensor, (args, tuple(kwargs.values())))
         device = kwargs.get("device") or (tensors[0].device if tensors else "cpu")
         if torch.device(device).type != "cpu":
             return func(*args, **kwargs)
@@ -108,7 +115,16 @@ class HollowMemory(torch_private.TorchDispatchMode):
         if func.namespace == "c10d":
             skipped = torch_private.finished_collective
             return skipped(func, args) if reads_hollow else func(*args, **kwargs)
-        forms = _result_forms(func, _map(_hashable, given))
+        result = self._run(func, args, kwargs, tensors, reads_hollow)
+        if self.listener is not None:
+            outputs = _find(torch.Tensor, result)
+            self.listener(describe(func, args, kwargs, result, tensors, outputs))
+        return result
+
+    def _run(
+        self, func: Any, args: Any, kwargs: Any, tensors: list[torch.Tensor], reads_hollow: bool
+    ) -> Any:
+        forms = _result_forms(func, _map(_hashable, (args, tuple(kwargs.items()))))
         if forms is _MUST_RUN or not (
             reads_hollow or any(form.is_hollow(False) for form in _find(_Form, forms))
         ):
