@@ -16,6 +16,7 @@ from torch import nn
 from torch.optim import Optimizer
 
 from metaopt.errors import MetaoptError
+from metaopt.model.families.peft import add_lora
 from metaopt.model.families.transformers_weights import class_and_config, with_depth
 from metaopt.options.config_file import read_text
 from metaopt.options.typed import suggest
@@ -29,12 +30,13 @@ _OPTIMIZERS = {
 
 
 def build(
-    source: str, device: str, depth: int | None = None
+    source: str, device: str, depth: int | None = None, lora: int | None = None
 ) -> tuple[nn.Module, list[Optimizer] | None]:
     """Make the model that `source` stands for, and its optimizer if it comes with one.
 
     `source` is `package.module:function`, or a Hugging Face name, folder or `config.json`. With a
     `depth`, the caller needs only so many of the repeated blocks, so the rest may be left out.
+    With `lora`, only adapters of that rank are trained.
     """
     is_factory = ":" in source and not os.path.exists(source)
     make = (
@@ -50,9 +52,15 @@ def build(
     model, *optimizer = built if isinstance(built, tuple) and len(built) == 2 else (built,)
     if not isinstance(model, nn.Module):
         raise MetaoptError(f"{source} must return a model, but returned {built!r:.80}.")
-    if not optimizer and not any(parameter.requires_grad for parameter in model.parameters()):
+    optimizers = preflight.checked_optimizers(*optimizer) if optimizer else None
+    if lora is not None:
+        with torch.device(device):
+            add_lora(model, lora)
+        for first in (optimizers or [])[:1]:
+            first.add_param_group({"params": [p for p in model.parameters() if p.requires_grad]})
+    if not optimizers and not any(parameter.requires_grad for parameter in model.parameters()):
         raise MetaoptError(f"The model from {source} has nothing to train.")
-    return model, preflight.checked_optimizers(*optimizer) if optimizer else None
+    return model, optimizers
 
 
 def optimizer_named(name: str, model: nn.Module) -> Optimizer:

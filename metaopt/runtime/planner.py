@@ -20,7 +20,10 @@ from metaopt.strategy import DistributedStrategy
 
 
 class Planner:
-    """With no `optimizer` named, it takes the factory's own, or else AdamW or SGD."""
+    """With no `optimizer` named, it takes the factory's own, or else AdamW or SGD.
+
+    With `lora`, the model is frozen and gets an adapter of that rank on each linear layer.
+    """
 
     def __init__(
         self,
@@ -31,17 +34,18 @@ class Planner:
         device_type: str,
         memory: int,
         hardware: Hardware | None = None,
+        lora: int | None = None,
     ) -> None:
         self._hardware, self._rehearsers = hardware, dict[str, Rehearser]()
-        self._source, self._hosts = source, hosts
+        self._source, self._hosts, self._lora = source, hosts, lora
         self._device_type, self._memory = device_type, memory
-        self._model, self._own = factory.build(source, "meta")
+        self.model, self._own = factory.build(source, "meta", lora=lora)
         if self._own and optimizer:
             raise MetaoptError(f"{source} returns an optimizer. Leave out --optimizer.")
         self._names = [optimizer or "AdamW"] if optimizer or self._own else ["AdamW", "SGD"]
 
     def answer(self, strategy: DistributedStrategy, batch: BatchShape | None) -> Forecast:
-        name, found = self._choose_optimizer(strategy)
+        name, found = self.choose_optimizer(strategy)
         found = self._with_peak(found, name, batch)
         if not 0 < (memory := found.plan.innermost().memory) < found.needed:
             return found
@@ -56,7 +60,7 @@ class Planner:
 
         return dataclasses.replace(found, remedy=find_remedy(found, needed))
 
-    def _choose_optimizer(self, strategy: DistributedStrategy) -> tuple[str, Forecast]:
+    def choose_optimizer(self, strategy: DistributedStrategy) -> tuple[str, Forecast]:
         """The one with which the fewest toggles are left out."""
         forecasts, errors = {}, []
         for name in self._names:
@@ -70,8 +74,8 @@ class Planner:
 
     def _forecast(self, strategy: DistributedStrategy, name: str) -> Forecast:
         return forecast(
-            self._model,
-            self._own or [factory.optimizer_named(name, self._model)],
+            self.model,
+            self._own or [factory.optimizer_named(name, self.model)],
             strategy,
             hosts=self._hosts,
             device_type=self._device_type,
@@ -90,9 +94,9 @@ class Planner:
         """For the optimizer of that name. It keeps what it has rehearsed."""
 
         def build(depth: int | None) -> tuple[nn.Module, list[Optimizer]]:
-            model, own = factory.build(self._source, "cpu", depth)
+            model, own = factory.build(self._source, "cpu", depth, self._lora)
             return model, own or [factory.optimizer_named(name, model)]
 
         if name not in self._rehearsers:
-            self._rehearsers[name] = Rehearser(build, self._model)
+            self._rehearsers[name] = Rehearser(build, self.model)
         return self._rehearsers[name]

@@ -6,6 +6,8 @@ from typing import Any, NamedTuple
 
 from torch import nn
 
+from metaopt.errors import MetaoptError
+
 
 class Adapted(NamedTuple):
     """A layer with low-rank adapters. It gives `base(x) + up(down(x))` for each pair."""
@@ -35,3 +37,15 @@ def parts_of_plain_lora(module: Any) -> list[nn.Module] | None:
         return None
     base, downs, ups = adapted(module)
     return [base, *downs, *ups, *module.lora_dropout.values()]
+
+
+def add_lora(model: nn.Module, rank: int) -> None:
+    """Freeze the model, and put an adapter of that rank on each linear layer but the head."""
+    try:
+        import peft
+    except ImportError as error:
+        raise MetaoptError("Planning for LoRA needs PEFT. Run `pip install peft`.") from error
+    try:
+        peft.inject_adapter_in_model(peft.LoraConfig(r=rank, target_modules="all-linear"), model)
+    except ValueError as error:
+        raise MetaoptError(f"PEFT can't add LoRA of rank {rank} to this model: {error}") from error
