@@ -18,7 +18,7 @@ from typing import Any, NoReturn
 import yaml
 
 from metaopt.errors import StrategyError
-from metaopt.options.typed import Option, Text
+from metaopt.options.typed import Option, Text, located
 
 MAX_BYTES = 1 << 20
 MAX_DEPTH = 32
@@ -66,6 +66,18 @@ class Section(dict[str, Any]):
 def read_document(path: Path) -> Section:
     """The file's top mapping."""
     return parse_document(read_config_text(path), path, is_json=path.suffix.lower() == ".json")
+
+
+def without_version(document: Section, newest: int) -> Section:
+    """The rest of a document whose `version`, if it gives one, is at most `newest`."""
+    with located(document, "version"):
+        version = Option(int, bounds={"at_least": 1}).check(document.get("version", 1), "version")
+        if version > newest:
+            raise StrategyError(
+                f"the format's version is {version}, but this metaopt reads up to {newest}. "
+                "Upgrade metaopt."
+            )
+    return document.without("version")
 
 
 def parse_document(
