@@ -55,6 +55,8 @@ class ProcessGroups:
         if bulky and isinstance(group, GlooGroup):
             hosts = [self._hosts[rank] for rank in group.ranks]
             group = with_shared_memory(group) if len(set(hosts)) == 1 else RelayGroup(group, hosts)
+        elif isinstance(group, RehearsalGroup):
+            group.bulky = bulky
         self._private.append((weakref.ref(group), group.handle))
         return group
 

@@ -43,6 +43,8 @@ class Collective:
     """Of the whole tensor: the output of an all-gather, and the input of any other."""
     ranks: tuple[int, ...]
     """The job's numbers for those that take part. For a send, the sender and the receiver."""
+    bulky: bool = False
+    """Whether its group was made for large messages. Among CPUs, those take a faster way."""
 
     @property
     def sent(self) -> float:
@@ -80,6 +82,7 @@ class RehearsalGroup(Group):
     """Calls the collectives that an accelerator would, among ranks that don't exist."""
 
     has_real_peers = False
+    bulky = False
 
     def start_all_reduce(self, tensor: torch.Tensor, op: Any = dist.ReduceOp.SUM) -> Transfer:
         # Meaningless weights can overflow, and an update that is skipped can't be measured.
@@ -89,7 +92,7 @@ class RehearsalGroup(Group):
 
     def _start(self, collective: Callable[..., Any], *args: Any) -> Any:
         size = max(each.nbytes for each in args if isinstance(each, torch.Tensor))
-        announced = Collective(_KINDS[collective], size, self.ranks)
+        announced = Collective(_KINDS[collective], size, self.ranks, self.bulky)
         return _announce(announced, super()._start(collective, *args))
 
     def _isend(self, tensor: torch.Tensor, peer: int, tag: int = 0) -> Any:

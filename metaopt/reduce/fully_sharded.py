@@ -80,7 +80,7 @@ class Stage3Reducer(Stage2Reducer):
         """Collective. A split parameter's shards lie on two dimensions of the mesh."""
         group, device = peers.sharers, self.group.device
         if is_accelerator(device):  # With a group of their own, gathers overlap reductions.
-            group = groups.private(grid.subdivide(group.size, axes)[0], device)
+            group = groups.private(grid.subdivide(group.size, axes)[0], device, bulky=True)
         ranks, parts = torch.tensor(grid.ranks, device="cpu"), grid.size(split_axis)
         inside = grid.size("tensor") if split_axis == "expert" else 1
         ranks = ranks.view(-1, group.size, parts, inside).movedim(-1, 0).flatten(0, 1)
