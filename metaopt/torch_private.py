@@ -7,6 +7,7 @@ import contextvars
 import copy
 import functools
 import itertools
+import pickle
 import sys
 import types
 from collections.abc import Callable, Iterable, Iterator, Sequence
@@ -446,6 +447,38 @@ def collective_counter(group: Any, device: torch.device) -> Callable[[], int]:
         return lambda: 0
     backend = group._get_backend(torch.device(device.type))
     return backend._get_sequence_number_for_group  # type: ignore[no-any-return]
+
+
+def oldest_unfinished_collective(backend: str, with_frames: bool = False) -> dict[str, Any] | None:
+    """Its entry in torch's flight recorder for `"nccl"` or `"gloo"`, which waits for no device.
+
+    Only the recorder knows of collectives whose handles others hold. Reading its entries holds the
+    GIL for a tenth of a second or more, so this first looks at the counts of each process group.
+    """
+    name = "_dump_nccl_trace" if backend == "nccl" else "_dump_fr_trace"
+    if (dump := getattr(torch._C._distributed_c10d, name, None)) is None:
+        return None
+
+    def read(entries: bool, frames: bool = False) -> Any:
+        options = {"includeCollectives": entries, "includeStackTraces": frames}
+        return pickle.loads(dump(**options, onlyActive=frames))
+
+    counts = read(entries=False).get("pg_status", {}).values()
+    if all(c["last_enqueued_collective"] == c["last_completed_collective"] for c in counts):
+        return None
+    groups = set(dist.distributed_c10d._world.pg_names.values())
+    unfinished: dict[str, dict[str, Any]] = {}
+    for entry in read(entries=True).get("entries", ()):
+        # The parts of a coalesced collective are never marked, but the entry after them is.
+        if entry["retired"] or entry["state"] == "completed":
+            unfinished.pop(entry["process_group"][0], None)
+        elif entry["process_group"][0] in groups:
+            unfinished.setdefault(entry["process_group"][0], entry)
+    oldest = min(unfinished.values(), key=lambda entry: entry["record_id"], default=None)
+    if oldest is None or not with_frames:
+        return oldest
+    entries = read(entries=True, frames=True).get("entries", ())
+    return next((each for each in entries if each["record_id"] == oldest["record_id"]), None)
 
 
 ASKED_BY_GRAD_SCALER = "_step_supports_amp_scaling"

@@ -773,3 +773,20 @@ def test_forward_hooks_are_set_aside_and_come_back_in_their_order():
         module(0)
     module(0)
     assert seen == [2, 0, 1, 2]
+
+
+@pytest.mark.ranks(2)
+def test_the_flight_recorder_knows_a_collective_that_another_rank_has_not_called(cluster):
+    group, found = dist.new_group(timeout=timedelta(seconds=77)), None
+    if cluster.is_main:
+        work = dist.all_reduce(torch.ones(1), group=group, async_op=True)
+        found = private.oldest_unfinished_collective("gloo", with_frames=True)
+    cluster.barrier()
+    if cluster.is_main:
+        work.wait()
+        assert found["timeout_ms"] == 77_000
+        assert found["time_created_ns"] > 0
+        assert __file__ in [frame["filename"] for frame in found["frames"]]
+    else:
+        dist.all_reduce(torch.ones(1), group=group)
+    dist.destroy_process_group(group)
