@@ -26,6 +26,8 @@ from metaopt.comm.faults import communicating
 from metaopt.comm.heartbeat import Heartbeat, collective_timeout
 from metaopt.comm.process_groups import connect_sparsely
 from metaopt.comm.rehearsal import is_rehearsal
+from metaopt.comm.roll_call import RollCall
+from metaopt.comm.waits import Traffic
 from metaopt.errors import ClusterError, StrategyWarning
 
 DEFAULT_TIMEOUT = 1800.0
@@ -219,9 +221,15 @@ def _connect(launcher: Launcher, timeout: timedelta) -> dist.Store:
 
 def _start_heartbeat(timeout: timedelta, on_gpu: bool) -> None:
     place = (torch_private.new_store_connection(), dist.get_rank(), dist.get_world_size())
-    faults.heartbeat = Heartbeat(
-        *place, timeout, watch=DeadlockWatch(*place), end=faults.end_job, on_gpu=on_gpu
-    )
+    traffic = Traffic()
+    find_deadlock = DeadlockWatch(*place, traffic)
+    faults.roll_call = roll_call = RollCall(*place, traffic)
+
+    def watch(timeout: timedelta) -> str | None:
+        traffic.sample()
+        return find_deadlock() or roll_call.beat(timeout)
+
+    faults.heartbeat = Heartbeat(*place, timeout, watch=watch, end=faults.end_job, on_gpu=on_gpu)
     atexit.register(_stop_heartbeat)
     atexit.register(_abort_after_failure)
 
@@ -235,7 +243,7 @@ def _abort_after_failure() -> None:
 def _stop_heartbeat() -> None:
     if faults.heartbeat is not None:
         faults.heartbeat.stop()
-        faults.heartbeat = None
+        faults.heartbeat = faults.roll_call = None
 
 
 def _leave() -> None:

@@ -11,24 +11,20 @@ import contextlib
 import json
 import sys
 import threading
-import time
 from collections.abc import Iterator, Sequence
 from types import FrameType
 from typing import NamedTuple
 
-import psutil
 import torch.distributed as dist
 
 from metaopt.comm.group import Group
+from metaopt.comm.waits import Traffic, main_frame, module_of, seconds_in_collective
 
 PATIENCE_SECONDS = 20.0
 """A rank that has been in one wait for so long, and has sent next to nothing, is blocked."""
 
-_IDLE_BYTES = 2**16
-"""A process that writes more in one beat is sending a long message, or a file."""
 _CONFIRMING_BEATS = 3
 _COUNT = "metaopt/blocked"
-_WAITING_MODULES = ("metaopt.comm.", "torch.distributed.distributed_c10d")
 _LIBRARIES = ("metaopt.", "torch.", "contextlib")
 
 
@@ -67,11 +63,10 @@ def expecting_all(group: Group, description: str) -> Iterator[None]:
 class DeadlockWatch:
     """The heartbeat's thread calls it at every beat. It returns the reason to end the job."""
 
-    def __init__(self, store: dist.Store, rank: int, world_size: int) -> None:
-        self._store = store
+    def __init__(self, store: dist.Store, rank: int, world_size: int, traffic: Traffic) -> None:
+        self._store, self._traffic = store, traffic
         self._keys = [f"{_COUNT}/{r}" for r in range(world_size)]
         self._own_key = self._keys[rank]
-        self._written, self._last_busy = 0, time.monotonic()
         self._is_blocked = False
         self._beats_to_verdict = 0
         store.set(self._own_key, "")
@@ -91,16 +86,10 @@ class DeadlockWatch:
         return None
 
     def _blocked_at(self) -> _Place | None:
-        wait, now, written = _expecting, time.monotonic(), _bytes_written()
-        if written - self._written > _IDLE_BYTES:
-            self._last_busy = now
-        self._written = written
-        frame = sys._current_frames().get(wait.thread if wait else _main_thread())
-        if frame is None or not _module(frame).startswith(_WAITING_MODULES):
-            return None
-        # A note on the frame ends with the call. A reference to it would keep tensors alive.
-        since = frame.f_locals.setdefault("waiting since", now)
-        if now - max(since, self._last_busy) < PATIENCE_SECONDS:
+        wait = _expecting
+        frame = sys._current_frames().get(wait.thread) if wait else main_frame()
+        seconds = seconds_in_collective(frame) or 0.0
+        if frame is None or min(seconds, self._traffic.seconds_idle) < PATIENCE_SECONDS:
             return None
         if wait is not None:
             return _Place(wait.description, wait.group.handle.group_name, wait.group.size)
@@ -124,21 +113,8 @@ def _verdict(places: Sequence[_Place]) -> str | None:
 def _describe_call(frame: FrameType) -> str:
     """The call that the user's code made, and its line."""
     call = frame.f_code.co_qualname
-    while _module(frame).startswith(_LIBRARIES) and frame.f_back is not None:
+    while module_of(frame).startswith(_LIBRARIES) and frame.f_back is not None:
         if "<locals>" not in frame.f_code.co_qualname:  # A decorator's wrapper has no useful name.
             call = frame.f_code.co_qualname
         frame = frame.f_back
     return f"waits in {call}, called at {frame.f_code.co_filename}:{frame.f_lineno}"
-
-
-def _module(frame: FrameType) -> str:
-    return str(frame.f_globals.get("__name__"))
-
-
-def _main_thread() -> int:
-    return threading.main_thread().ident or 0
-
-
-def _bytes_written() -> int:
-    """Linux counts what gloo sends as written."""
-    return psutil.Process().io_counters().write_chars if sys.platform == "linux" else 0

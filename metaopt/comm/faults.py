@@ -13,10 +13,13 @@ import torch.distributed as dist
 from metaopt import torch_private
 from metaopt.comm import interrupts, sockets
 from metaopt.comm.heartbeat import Heartbeat, name_silent
+from metaopt.comm.roll_call import RollCall
 from metaopt.errors import ClusterError
 
 heartbeat: Heartbeat | None = None
 """That of the job which this process has joined."""
+roll_call: RollCall | None = None
+"""The one that the heartbeat runs."""
 lost: str | None = None
 """Why this rank has lost contact with the others, once it has."""
 
@@ -47,8 +50,9 @@ def communicating(purpose: str) -> Iterator[None]:
             raise KeyboardInterrupt from None
         detail = re.sub(r"^\[\S+:\d+\] ", "", str(error).partition("\n")[0])
         lost = lost or _diagnosis()
+        gap = "\n" if "\n" in lost else " "
         raise LostContact(
-            f"Lost contact with another rank while {purpose}. {lost} The backend says: {detail}"
+            f"Lost contact with another rank while {purpose}. {lost}{gap}The backend says: {detail}"
         ) from error
 
 
@@ -90,7 +94,11 @@ def abort_nccl() -> None:
 def _diagnosis() -> str:
     if heartbeat is None:
         return "It has ended, is stuck, or did not make the same call."
-    if (silent := heartbeat.find_silent()) is None:
+    silent = heartbeat.find_silent()
+    # The finding is from before the timeout. Ranks that are silent now have ended because of that.
+    if roll_call is not None and (finding := roll_call.finding()):
+        return f"The wait timed out.\n{finding}"
+    if silent is None:
         return (
             "Dead or frozen: rank 0 or its launcher, since the job's store does not answer. "
             "Or the network between here and there is down."

@@ -40,7 +40,7 @@ class Heartbeat:
     Only that thread calls the store, because a call to a frozen store never returns.
 
     Args:
-        watch: Called at every beat. It may return a reason to end the job.
+        watch: Called at every beat, with the timeout. It may return a reason to end the job.
         end: Called on every rank with the first such reason, and the seconds that the others may
             need to learn of it.
         on_gpu: A rank that waits for its GPU never hears from NCCL that another has died. So a
@@ -54,7 +54,7 @@ class Heartbeat:
         world_size: int,
         timeout: timedelta,
         *,
-        watch: Callable[[], str | None],
+        watch: Callable[[timedelta], str | None],
         end: Callable[[str, float], None],
         on_gpu: bool,
     ) -> None:
@@ -136,7 +136,7 @@ class Heartbeat:
     def _beat(self) -> None:
         self._store.set(self._keys[self._rank], str(time.monotonic_ns()))
         self._read_verdict()
-        reason = self._own_reason or self._watch()
+        reason = self._own_reason or self._watch(self.timeout)
         if reason := reason or (self._on_gpu and self._watch_next_rank()) or None:
             self._store.compare_set(_REASON, "", reason)
         if self._store.check([_REASON]) and not self._own_reason:

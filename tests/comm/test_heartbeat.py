@@ -34,7 +34,13 @@ def test_a_shorter_timeout_ends_the_beat_that_is_under_way():
     has_beaten = threading.Event()
     with mock.patch.object(heartbeat, "beat_seconds", timedelta.total_seconds):
         own = heartbeat.Heartbeat(
-            dist.HashStore(), 0, 1, timedelta(hours=1), watch=has_beaten.set, end=None, on_gpu=False
+            dist.HashStore(),
+            0,
+            1,
+            timedelta(hours=1),
+            watch=lambda _: has_beaten.set(),
+            end=None,
+            on_gpu=False,
         )
         assert not has_beaten.wait(0.05)
         own.set_timeout(timedelta(seconds=1))
