@@ -31,6 +31,7 @@ from metaopt.comm.agreement import together
 from metaopt.comm.layout import flat_view
 from metaopt.elastic.standing import Standing
 from metaopt.errors import CheckpointError, MetaoptError, StrategyWarning
+from metaopt.progress import progress_bar
 from metaopt.runtime.driver import Driver
 from metaopt.runtime.optimizer import ComposedOptimizer, driver_of
 from metaopt.runtime.optimizer_state import load_into
@@ -66,7 +67,10 @@ def load_from(
 ) -> Any:
     cluster = init()
     writer_of(cluster).finish()
-    with torch.no_grad(), cluster.replay.paused():
+    # How much a rank needs of a checkpoint turns out only as it reads, so the bar has no total.
+    shown = cluster.is_main and cluster.everyone.has_real_peers
+    bar = progress_bar("Loading rank 0's part", None, "B", shown)
+    with bar, torch.no_grad(), cluster.replay.paused():
         with together(cluster.everyone, {"weights_only": str(weights_only)}):
             require_composed(model, optimizer, "load")
             driver_of(optimizer).catch_up(replaces_state=not weights_only)
@@ -77,7 +81,8 @@ def load_from(
             with together(cluster.everyone):
                 return Reader(folder, manifest).value(0, "extra")
         with together(cluster.everyone, {"the checkpoint that they found": manifest["data"]}):
-            restoration = _Restoration(Reader(folder, manifest), model, driver, weights_only)
+            reader = Reader(folder, manifest, on_read=bar.update)
+            restoration = _Restoration(reader, model, driver, weights_only)
         with together(cluster.everyone):
             restoration.weights.check_frozen()
         with contextlib.ExitStack() as undo:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -26,13 +26,22 @@ class _Index(NamedTuple):
 
 
 class Reader:
-    """It reads a rank's index when it first needs something that this rank wrote."""
+    """It reads a rank's index when it first needs something that this rank wrote.
 
-    def __init__(self, folder: Location, manifest: dict[str, Any]) -> None:
+    Args:
+        on_read: Gets the number of bytes after each read of tensors.
+    """
+
+    def __init__(
+        self,
+        folder: Location,
+        manifest: dict[str, Any],
+        on_read: Callable[[int], object] | None = None,
+    ) -> None:
         self.folder, self.path = folder, folder / files.MANIFEST
         self.version: int = manifest["version"]
         self._data: Location = folder / manifest["data"]
-        self._cache = BlockCache()
+        self._cache, self._on_read = BlockCache(), on_read
         self._indices: dict[int, _Index] = {}
         self._own: dict[int, dict[str, Any]] = {}
         with files.reading(self.path):
@@ -167,7 +176,8 @@ class Reader:
         if rank not in self._indices:
             with files.reading(path := self._index_path(rank)):
                 index = files.read_json(path, self.summary["indices"][rank])
-                tensors = TensorReader(self._data / f"rank-{rank}", index["tensors"], self._cache)
+                folder = self._data / f"rank-{rank}"
+                tensors = TensorReader(folder, index["tensors"], self._cache, self._on_read)
                 self._indices[rank] = _Index(tensors, _records(index), index["own"])
         return self._indices[rank]
 

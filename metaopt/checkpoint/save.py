@@ -104,7 +104,9 @@ def save_to(
         snapshot.add_open_window()
     job = driver.job
     replicas = ReplicasSave(job, target.folder, target.newest) if job.membership else None
-    write = functools.partial(_write, target, snapshot, writer, replicas)
+    # A background save shows none, since the script's own output goes on meanwhile.
+    shows_progress = blocking and cluster.is_main and everyone.has_real_peers
+    write = functools.partial(_write, target, snapshot, writer, replicas, shows_progress)
     pending = write() if blocking else writer.start(write)
     with together(everyone):
         cluster.samplers.require_exact_positions()
@@ -200,7 +202,11 @@ def _readable_manifest(folder: Location) -> Manifest | None:
 
 
 def _write(
-    target: Target, snapshot: Snapshot, writer: Writer, replicas: ReplicasSave | None
+    target: Target,
+    snapshot: Snapshot,
+    writer: Writer,
+    replicas: ReplicasSave | None,
+    shows_progress: bool,
 ) -> None:
     group, folder = writer.group, target.folder
     data = folder / group.gather_objects(f"data-{secrets.token_hex(8)}")[0]
@@ -221,7 +227,7 @@ def _write(
                     data.make_folder()
                     (data / files.MANIFEST).write([])  # It marks the data as not yet committed.
             with together(group), files.writing(own):
-                report = snapshot.write(own)
+                report = snapshot.write(own, shows_progress)
             reports = group.gather_objects_on_first(report)
             with together(group), files.writing(data):
                 if group.rank == 0:

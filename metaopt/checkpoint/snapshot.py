@@ -121,10 +121,11 @@ class Snapshot:
         weights = self._run.cluster.everyone.gather_objects(carried.weight)
         self.summary["window_weights"] = [weights[ranks[0]] for ranks in self.summary["replicas"]]
 
-    def write(self, folder: Location) -> dict[str, Any]:
+    def write(self, folder: Location, shows_progress: bool) -> dict[str, Any]:
         """Returns what the summary needs to know of this rank."""
         folder.make_folder()
-        index = {"pieces": self._pieces, "own": self._own, "tensors": self._tensors.write(folder)}
+        layout = self._tensors.write(folder, shows_progress)
+        index = {"pieces": self._pieces, "own": self._own, "tensors": layout}
         checksum = files.write_json(folder / files.INDEX, index)
         folder.sync()
         return {

@@ -10,7 +10,7 @@ import collections
 import itertools
 import math
 import zlib
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -18,6 +18,7 @@ import torch
 from metaopt.checkpoint.files import Damaged, reading
 from metaopt.checkpoint.location import Bytes, Location
 from metaopt.comm.layout import flat_view
+from metaopt.progress import progress_bar
 
 BLOCK_BYTES = 256 << 10
 TRANSFER_BYTES = 8 << 20
@@ -51,17 +52,19 @@ class TensorWriter:
         self._size += tensor.nbytes
         return record
 
-    def write(self, folder: Location) -> dict[str, Any]:
+    def write(self, folder: Location, shows_progress: bool = False) -> dict[str, Any]:
         """Returns what a `TensorReader` needs to know."""
         checksums: list[int] = []
 
         def checked(block: Bytes) -> Bytes:
             checksums.append(zlib.crc32(block))
+            bar.update(len(block))
             return block
 
         blocks, per_file = map(checked, self._blocks()), folder.file_bytes // BLOCK_BYTES
-        for number in range(math.ceil(self._size / folder.file_bytes)):
-            _file(folder, number).write(itertools.islice(blocks, per_file))
+        with progress_bar("Saving rank 0's part", self._size, "B", shows_progress) as bar:
+            for number in range(math.ceil(self._size / folder.file_bytes)):
+                _file(folder, number).write(itertools.islice(blocks, per_file))
         return {"size": self._size, "block": BLOCK_BYTES, "per_file": per_file, "crc32": checksums}
 
     def _blocks(self) -> Iterator[Bytes]:
@@ -85,11 +88,17 @@ class TensorWriter:
 class TensorReader:
     """`cache` holds the latest blocks of which only a part was needed, for all ranks' readers."""
 
-    def __init__(self, folder: Location, layout: Mapping[str, Any], cache: BlockCache) -> None:
+    def __init__(
+        self,
+        folder: Location,
+        layout: Mapping[str, Any],
+        cache: BlockCache,
+        on_read: Callable[[int], object] | None = None,
+    ) -> None:
         self.size: int = layout["size"]
         self._folder, self._cache, self._checksums = folder, cache, layout["crc32"]
         self._block, self._per_file = layout["block"], layout["per_file"]
-        self._unread = set(range(len(self._checksums)))
+        self._unread, self._on_read = set(range(len(self._checksums))), on_read
 
     def dtype(self, record: Sequence[Any]) -> torch.dtype:
         if not isinstance(dtype := vars(torch).get(record[1]), torch.dtype):
@@ -141,6 +150,8 @@ class TensorReader:
         if len(data) != length or found != self._checksums[blocks.start : blocks.stop]:
             raise Damaged(f"{path} is damaged: it is cut short, or a checksum is wrong.")
         self._unread.difference_update(blocks)
+        if self._on_read is not None:
+            self._on_read(length)
         return data
 
     def _remember(self, number: int, block: memoryview) -> None:

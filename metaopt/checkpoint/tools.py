@@ -3,6 +3,7 @@
 import math
 import reprlib
 import tempfile
+from collections.abc import Callable
 from pathlib import Path
 
 import safetensors.torch
@@ -14,11 +15,13 @@ from metaopt.checkpoint.paths import label_of, locate
 from metaopt.checkpoint.reader import Reader
 from metaopt.checkpoint.rotation import checkpoints_in
 from metaopt.errors import CheckpointError
+from metaopt.progress import progress_bar
 
 
 def inspect(folder: str) -> None:
-    reader = _open(folder)
-    size, summary = reader.verify(range(reader.world_size)), reader.summary
+    with progress_bar("Checking", None, "B") as bar:
+        reader = _open(folder, bar.update)
+        size, summary = reader.verify(range(reader.world_size)), reader.summary
     parameters = summary["parameters"].values()
     rows = {
         "checkpoint": f"{reader.folder}, version {reader.version}",
@@ -43,7 +46,8 @@ def export(folder: str, file: str) -> None:
     with writing(output):
         if not _is_replaceable(output):
             raise CheckpointError(f"{output} exists and is not a safetensors file. Name another.")
-    state = (reader := _open(folder)).state_dict()
+    with progress_bar("Reading", None, "B") as bar:
+        state = (reader := _open(folder, bar.update)).state_dict()
     tensors = {k: v.contiguous() for k, v in state.items() if isinstance(v, torch.Tensor)}
     # A failure must not cost the old file, and a link is replaced, not the file that it points to.
     beside = output.path.parent if isinstance(output, Local) else None
@@ -86,11 +90,11 @@ def _is_replaceable(output: Location) -> bool:
     return not start or start[4:] == b"\0\0\0\0{"
 
 
-def _open(given: str) -> Reader:
+def _open(given: str, on_read: Callable[[int], object] | None = None) -> Reader:
     folder: Location = locate(given)
     with reading(folder):
         entries = folder.entries()
     if MANIFEST not in entries:
         complete = [each.location for each in checkpoints_in(folder, entries) if each.has_manifest]
         folder = complete[-1] if complete else folder
-    return Reader(folder, read_manifest(folder))
+    return Reader(folder, read_manifest(folder), on_read)

@@ -9,7 +9,6 @@ from collections.abc import Callable
 from pathlib import Path
 
 from torch import nn
-from tqdm import tqdm
 
 from metaopt.cluster import init
 from metaopt.comm.agreement import together
@@ -20,6 +19,7 @@ from metaopt.export.writers import Writer, writer_for
 from metaopt.model.names import modules_in, names_in
 from metaopt.parameters.link import links_of
 from metaopt.parameters.placement import placement_of
+from metaopt.progress import progress_bar
 from metaopt.runtime.state_dict import WholeState
 
 
@@ -79,14 +79,8 @@ def _write(
                 writer = writer_for(modules_in(model)[""], state, staged, max_shard_size)
         groups = everyone.gather_objects(writer and writer.groups)[0]
         sizes = [sum(state.stand_in(name).nbytes for name in names) for names in groups]
-        bar = tqdm(
-            desc="Exporting",
-            total=sum(sizes),
-            unit="B",
-            unit_scale=True,
-            disable=None if everyone.rank == 0 else True,  # `None` asks for a terminal.
-        )
-        stack.enter_context(bar)
+        shown = everyone.rank == 0 and everyone.has_real_peers
+        bar = stack.enter_context(progress_bar("Exporting", sum(sizes), "B", shown))
         for names, size in zip(groups, sizes, strict=True):
             tensors = {name: state.gather(name) for name in names}
             with together(everyone), staged.writing():

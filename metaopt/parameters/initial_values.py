@@ -3,15 +3,13 @@
 from __future__ import annotations
 
 import contextlib
-import sys
 import warnings
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from typing import Any, TypeVar
+from typing import TypeVar
 
 import torch
 import torch.distributed as dist
 from torch import nn
-from tqdm import tqdm
 
 from metaopt.comm.agreement import agree, together
 from metaopt.comm.group import Group
@@ -33,6 +31,7 @@ from metaopt.parameters.placement import (
     replace_local,
 )
 from metaopt.parameters.table import ParameterTable
+from metaopt.progress import progress_bar
 from metaopt.topology import AXES, Topology
 
 Whole = TypeVar("Whole", torch.Tensor, StoredTensor)
@@ -59,10 +58,8 @@ class InitialValues:
         self._look_up_names()
         self._all_read = files is not None and self._files_agree(files)
         self._unread = {name: t.nbytes for t, name in self._names.items() if self._is_stored(t)}
-        self._progress: Any = None
-        if self._unread and self._everyone.rank == 0 and sys.stderr and sys.stderr.isatty():
-            total = sum(self._unread.values())
-            self._progress = tqdm(desc="Loading weights", total=total, unit="B", unit_scale=True)
+        shown = bool(self._unread) and self._everyone.rank == 0 and self._everyone.has_real_peers
+        self._progress = progress_bar("Loading weights", sum(self._unread.values()), "B", shown)
 
     def fill_meta(self, tensors: Iterable[torch.Tensor]) -> None:
         """Collective. `fill` those that are on the meta device."""
@@ -194,10 +191,9 @@ class InitialValues:
         if not (part and part.is_remote):
             stored = self._files.stored(name)
             self._files.read(name, [_part_of(each, part) if part else each for each in stored], out)
-        if self._progress is not None:
-            self._progress.update(self._unread.pop(name, 0))
-            if not self._unread:
-                self._progress.close()
+        self._progress.update(self._unread.pop(name, 0))
+        if not self._unread:
+            self._progress.close()
 
     def _is_stored(self, tensor: torch.Tensor) -> bool:
         return self._files is not None and self._names.get(tensor) in self._files
@@ -234,8 +230,7 @@ class InitialValues:
             with together(self._everyone):
                 yield
         except BaseException:
-            if self._progress is not None:
-                self._progress.close()
+            self._progress.close()
             raise
 
 

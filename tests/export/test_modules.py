@@ -226,12 +226,12 @@ def test_bad_input_is_refused_on_all_ranks(cluster, tmp_path):
 
 @pytest.mark.ranks(2)
 @pytest.mark.parametrize("is_terminal", [True, False])
-def test_one_rank_shows_progress_on_a_terminal(cluster, tmp_path, is_terminal):
+def test_one_rank_shows_progress(cluster, tmp_path, is_terminal):
     stderr = io.StringIO()
     stderr.isatty = lambda: is_terminal
-    with contextlib.redirect_stderr(stderr):
+    with mock.patch("metaopt.progress.QUIET_SECONDS", 0), contextlib.redirect_stderr(stderr):
         metaopt.save_pretrained(network(), tmp_path)
-    if is_terminal and cluster.is_main:
+    if cluster.is_main:
         assert "Exporting: 100%" in stderr.getvalue()
     else:
         assert not stderr.getvalue()

@@ -118,12 +118,13 @@ def test_a_rank_reads_its_share_of_the_file(on_ranks, tmp_path, name, ranks, str
 
 @pytest.mark.ranks(2)
 @pytest.mark.parametrize("is_terminal", [True, False])
-def test_rank_0_shows_its_progress_on_a_terminal(cluster, tmp_path, is_terminal):
+def test_rank_0_shows_its_progress(cluster, tmp_path, is_terminal):
     model = blank(save(cluster, "llama", tmp_path), tmp_path)
-    with mock.patch.object(sys, "stderr", io.StringIO()) as stderr:
+    at_once = mock.patch("metaopt.progress.QUIET_SECONDS", 0)
+    with at_once, mock.patch.object(sys, "stderr", io.StringIO()) as stderr:
         stderr.isatty = lambda: is_terminal
         compose(model, tmp_path)
-    if is_terminal and cluster.is_main:
+    if cluster.is_main:
         assert re.search(r"Loading weights: 100%.*\n$", stderr.getvalue())
     else:
         assert not stderr.getvalue()
