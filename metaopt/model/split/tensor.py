@@ -276,16 +276,19 @@ def replaced(
     function: Callable[[Any], Any], args: Iterable[Any], kwargs: dict[str, Any]
 ) -> tuple[list[Any], dict[str, Any]]:
     """The arguments, with `function` applied once to each that is `Followed`."""
-    results: dict[int, Any] = {}
-
-    def visit(arg: Any) -> Any:
-        if isinstance(arg, Followed):
-            if id(arg) not in results:
-                results[id(arg)] = function(arg)
-            return results[id(arg)]
-        return type(arg)(map(visit, arg)) if type(arg) in (list, tuple) else arg
-
+    visit = functools.partial(_replaced_in, function, {})
     return list(map(visit, args)), {key: visit(value) for key, value in kwargs.items()}
+
+
+def _replaced_in(function: Callable[[Any], Any], results: dict[int, Any], arg: Any) -> Any:
+    """A closure that calls itself would be a reference cycle, and keep activations alive."""
+    if isinstance(arg, Followed):
+        if id(arg) not in results:
+            results[id(arg)] = function(arg)
+        return results[id(arg)]
+    if type(arg) in (list, tuple):
+        return type(arg)(_replaced_in(function, results, each) for each in arg)
+    return arg
 
 
 def is_split(tensor: Any, axis: SplitAxis) -> bool:
