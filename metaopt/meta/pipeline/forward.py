@@ -287,7 +287,11 @@ class StagedForward(WrappedForward):
         first = next(iter(tensors_in((args, kwargs))), None)
         if self.stage >= 0 and any(map(wrappers_of, list(self.module.modules())[1:])):
             return first
-        with contextlib.suppress(MetaoptError), torch.no_grad():
+        weights = {
+            name: Placeholder(torch.empty(p.shape, dtype=p.dtype, device="meta"), self.device, name)
+            for name, p in self.module.named_parameters(recurse=False)
+        }
+        with contextlib.suppress(MetaoptError), torch.no_grad(), substituted(self.module, weights):
             args, kwargs = map_tensors(
                 lambda t: Placeholder(t, self.device, self.name) if t is first else t,
                 (args, kwargs),
