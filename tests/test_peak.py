@@ -112,7 +112,7 @@ def test_a_hugging_face_model_that_does_not_fit_gets_settings_with_which_it_does
 
     remedy, strategy = facts["remedy"], metaopt.DistributedStrategy()
     assert (remedy["fits"], remedy["batch_size"]) == (True, 2)
-    handover._apply(strategy, remedy["set"])
+    handover.apply_settings(strategy, remedy["set"])
     again = plan(tmp_path, strategy.to_dict(), *options, model=tmp_path / "config.json")
     assert again["peak_memory_per_rank"] == remedy["memory_per_rank"] <= 9e9
     assert again["fits"]

@@ -18,13 +18,15 @@ def strategy_text(source: str | None, settings: Sequence[str]) -> str:
         strategy = DistributedStrategy.from_env()
     else:
         strategy = DistributedStrategy.load(source)
-    _apply(strategy, settings)
+    apply_settings(strategy, settings)
     with tempfile.TemporaryDirectory() as folder:
         strategy.save(path := Path(folder, "strategy.json"))
         return json.dumps(json.loads(path.read_bytes()), ensure_ascii=False)
 
 
-def _apply(strategy: DistributedStrategy, settings: Sequence[str]) -> None:
+def apply_settings(strategy: DistributedStrategy, settings: Sequence[str]) -> set[str]:
+    """Returns what they have set, as `toggle` or `toggle.option`."""
+    names = set()
     # A toggle's options are assigned together, since one may be valid only beside another.
     configs: dict[str, dict[str, object]] = {}
     for setting in settings:
@@ -37,6 +39,7 @@ def _apply(strategy: DistributedStrategy, settings: Sequence[str]) -> None:
         name = key_of(name)
         if not dot:
             setattr(strategy, name, as_document(parse_setting(text), [name]))
+            names.add(name)
             continue
         name = name.removesuffix("_configs")
         field, option, *entry = split_keys(f"{name}_configs.{rest}")
@@ -47,9 +50,11 @@ def _apply(strategy: DistributedStrategy, settings: Sequence[str]) -> None:
                 raise StrategyError(f"--set {target}: {name}.{option} is not a mapping.")
             value = {**entries, entry[0]: value}
         values[option] = value
+        names.add(f"{name}.{option}")
     for name, values in configs.items():
         setattr(strategy, f"{name}_configs", values)
         if not getattr(strategy, name):
             raise StrategyError(
                 f"--set gives options to {name}, which is off. Add: --set {name}=true"
             )
+    return names

@@ -49,17 +49,14 @@ def steps_of(trace: Trace, prices: Prices) -> dict[Phase, list[Step]]:
                 case Wait():
                     clock.wait(event.collective)
                 case Meeting():
-                    own += [clock.read(), hop_for(event, prices)]
+                    sends = {m: seconds_to_send(each, prices) for m, each in event.sends.items()}
+                    own += [clock.read(), Hop(sends, event.receives)]
         own.append(clock.read())
     return steps
 
 
-def hop_for(meeting: Meeting, prices: Prices) -> Hop:
-    seconds = {
-        message: sum(max(transit.seconds, transit.device) for transit in map(prices.collective, of))
-        for message, of in meeting.sends.items()
-    }
-    return Hop(seconds, meeting.receives)
+def seconds_to_send(sends: Sequence[Collective], prices: Prices) -> float:
+    return sum(max(transit.seconds, transit.device) for transit in map(prices.collective, sends))
 
 
 class _Clock:

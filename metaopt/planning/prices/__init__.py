@@ -11,4 +11,5 @@ __all__ = ["KernelTime", "Prices", "Setting", "Transit", "prices_for"]
 
 
 def prices_for(hardware: Hardware, setting: Setting) -> Prices:
+    hardware.check_links(setting.hosts)
     return (CpuPrices if hardware.device == "cpu" else GpuPrices)(hardware, setting)

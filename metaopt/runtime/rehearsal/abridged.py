@@ -1,7 +1,7 @@
 """The cost of a deep model, put together from rehearsals of shallow copies with no pipeline.
 
-Every figure of such a copy is a cost for each block, plus one for the model's ends: its embedding,
-head and loss. A rank of a pipeline has its share of both, and follows the real timetable.
+Every figure of such a copy is a cost for each block, plus one for the model's ends. A rank of a
+pipeline has its share of both, and follows the real timetable.
 """
 
 from __future__ import annotations
@@ -16,10 +16,11 @@ import numpy as np
 from metaopt.comm.rehearsal import Collective
 from metaopt.meta.pipeline.schedule import Action
 from metaopt.meta.pipeline.timetable import Exchange, Timetable
+from metaopt.planning.line import Line
 from metaopt.planning.peak import Stage
 from metaopt.planning.prices import Prices
-from metaopt.planning.timeline import INDEX, Spent, Step, hop_for, steps_of, window_of
-from metaopt.planning.trace import Meeting, Phase
+from metaopt.planning.timeline import INDEX, Hop, Spent, Step, seconds_to_send, steps_of, window_of
+from metaopt.planning.trace import Phase
 from metaopt.runtime.rehearsal.training import Recording
 from metaopt.runtime.rehearsal.whole import Rehearsal
 
@@ -34,16 +35,6 @@ class Copy(NamedTuple):
     share: float
     depths: tuple[int, int]
     recordings: tuple[Recording, Recording]
-
-
-class Line(NamedTuple):
-    """A figure for one block, and for the ends of the model."""
-
-    block: Any
-    ends: Any
-
-    def at(self, blocks: float, ends: Any = 1.0) -> Any:
-        return blocks * self.block + ends * self.ends
 
 
 class PipelineRank(NamedTuple):
@@ -62,7 +53,7 @@ class AbridgedRehearsal(Rehearsal):
     ranks: Sequence[PipelineRank]
     splits_backward: bool
 
-    def _line(self, measure: Callable[[Recording], Any]) -> Line:
+    def line(self, measure: Callable[[Recording], Any]) -> Line:
         block = ends = 0.0
         for share, (few, more), recordings in self.copies:
             low, high = map(measure, recordings)
@@ -83,34 +74,26 @@ class AbridgedRehearsal(Rehearsal):
     # Memory
 
     def stages(self) -> Sequence[Stage]:
-        return [self._stage(rank) for rank in range(len(self.ranks))]
+        actions = [entry for entry in self.ranks[0].timetable if isinstance(entry, Action)]
+        passes = self.micro_batches * len({action.part for action in actions})
+        sizes = self.line(lambda each: _sizes(each, passes))
+        return [self._stage(rank, sizes) for rank in range(len(self.ranks))]
 
-    def _stage(self, rank: int) -> Stage:
+    def _stage(self, rank: int, sizes: Line) -> Stage:
         _, timetable, ends = self.ranks[rank]
-
-        def own(measure: Callable[[Recording], float]) -> float:
-            return float(self._line(measure).at(self._blocks_of(rank), ends))
-
+        own = sizes.at(self._blocks_of(rank), ends).tolist()
+        weights, before_forward, after_backward, in_update, sent = own
         # A pass's temporaries don't grow with depth, so they are taken as they were seen.
         early, late = np.max([_temporaries(c.recordings[1]) for c in self.copies], axis=0).tolist()
         activations = self._most_activations(timetable)
         has_head = rank == len(self.ranks) - 1
-        peak = max(
-            own(lambda each: each.held["last forward"][0])
-            + activations
-            + (early if has_head else late),
-            own(lambda each: each.held["update"][0]) + late,
-            own(lambda each: max(each.held["update"])),
-        )
+        in_pass = before_forward + activations + (early if has_head else late)
         messages = [m for entry in timetable if isinstance(entry, Exchange) for m in entry.sends]
-        actions = [entry for entry in timetable if isinstance(entry, Action)]
-        passes = self.micro_batches * len({action.part for action in actions})
-        sent = own(lambda each: each.sent(passes))
         sent += self.micro_batches * len(messages) * self._send(0, 0).bytes
-        return Stage(own(lambda each: each.weights), activations, peak, sent)
+        return Stage(weights, activations, max(in_pass, after_backward + late, in_update), sent)
 
     def _most_activations(self, timetable: Timetable) -> float:
-        line, held, most = self._line(lambda each: each.activations), 0.0, 0.0
+        line, held, most = self.line(lambda each: each.activations), 0.0, 0.0
         signs = {"forward": 1, "backward": -1, "weights": -1, "inputs": 0}
         for kind, stage, _ in (entry for entry in timetable if isinstance(entry, Action)):
             held += signs[kind] * line.at(self.blocks[stage], self._is_last(stage))
@@ -120,7 +103,7 @@ class AbridgedRehearsal(Rehearsal):
     # Time
 
     def spent(self, prices: Prices) -> Spent:
-        line = self._line(functools.partial(_spent_by_phase, prices=prices))
+        line = self.line(functools.partial(spent_by_phase, prices=prices))
         phases = dict(zip(_PHASES, map(Line, line.block, line.ends), strict=True))
         if len(self.ranks) == 1:
             steps = {phase: [each.at(self.blocks[0]).clip(0)] for phase, each in phases.items()}
@@ -144,11 +127,14 @@ class AbridgedRehearsal(Rehearsal):
             weights[INDEX["products"]] = _FOR_WEIGHTS * self.splits_backward
             return spent * {"inputs": 1 - weights, "weights": weights}.get(kind, 1.0)
 
+        @functools.cache
+        def transit(source: int, target: int) -> float:
+            return seconds_to_send([self._send(source, target)], prices)
+
         def step(entry: Action | Exchange) -> Step:
             if isinstance(entry, Action):
                 return action(entry.kind, entry.stage)
-            sends: Any = {m: [self._send(m.source, m.target)] for m in entry.sends}
-            return hop_for(Meeting(sends, entry.receives), prices)
+            return Hop({m: transit(m.source, m.target) for m in entry.sends}, entry.receives)
 
         own = {phase: line.at(self._blocks_of(rank), ends) for phase, line in phases.items()}
         closing = own["last forward"] + own["last backward"] - own["forward"] - own["backward"]
@@ -160,10 +146,40 @@ class AbridgedRehearsal(Rehearsal):
         }
 
 
-def _spent_by_phase(recording: Recording, prices: Prices) -> Spent:
+@dataclass(frozen=True)
+class LongPipeline(Rehearsal):
+    """Once a pipeline is full, each further round of micro-batches adds the same."""
+
+    shorter: Rehearsal
+    longer: Rehearsal
+    """It has one round more."""
+    further_rounds: int
+
+    def stages(self) -> Sequence[Stage]:
+        low, high = (np.array(each.stages()) for each in (self.shorter, self.longer))
+        return [Stage(*row) for row in self._continued(low, high).tolist()]
+
+    def spent(self, prices: Prices) -> Spent:
+        return self._continued(self.shorter.spent(prices), self.longer.spent(prices))
+
+    def line(self, measure: Callable[[Recording], Any]) -> Line:
+        return self.longer.line(measure)
+
+    def _continued(self, low: Spent, high: Spent) -> Spent:
+        return high + self.further_rounds * (high - low).clip(0)
+
+
+def spent_by_phase(recording: Recording, prices: Prices) -> Spent:
     """A row for each of `_PHASES`. With one micro-batch in a window, the last stands for any."""
     steps: Any = steps_of(recording.trace, prices)
     return np.array([sum(steps.get(phase) or steps[f"last {phase}"]) for phase in _PHASES])
+
+
+def _sizes(recording: Recording, passes: int) -> Any:
+    """Bytes: of weights; held before forward, after backward and at most in the update; sent."""
+    held = recording.held
+    moments = (held["last forward"][0], held["update"][0], max(held["update"]))
+    return np.array([recording.weights, *moments, recording.sent(passes)])
 
 
 def _temporaries(recording: Recording) -> tuple[int, int]:

@@ -28,6 +28,8 @@ _SMALL = 2**12
 """A floating-point tensor of more elements is hollow."""
 _LARGE = 2**24
 """Any tensor of more elements is."""
+_VIEW_OR_COPY = {torch.ops.aten.to, torch.ops.aten.contiguous, torch.ops.aten.reshape}
+"""They arrive whole only when a tensor subclass calls them, since autograd decomposes them."""
 _MUST_RUN = object()
 _NO_RESERVE = 0x4000 if sys.platform == "linux" else 0
 
@@ -102,6 +104,9 @@ class HollowMemory(torch_private.TorchDispatchMode):
             return NotImplemented  # The subclass calls operations on plain tensors, which we see.
         if func.namespace == "profiler":
             return func(*args, **kwargs)
+        if func.overloadpacket in _VIEW_OR_COPY:
+            with self:
+                return func.decompose(*args, **kwargs)
         if func.is_view or torch.Tag.inplace_view in func.tags:
             if self.listener is not None:
                 self.listener(Kernel(func.overloadpacket.__name__, "view"))

@@ -12,9 +12,10 @@ from torch import nn
 from torch.optim import Optimizer
 
 from metaopt.errors import MetaoptError
-from metaopt.meta.pipeline import Pipeline
+from metaopt.meta.pipeline.member import Pipeline
 from metaopt.meta.pipeline.schedule import Action
 from metaopt.meta.pipeline.timetable import timetables
+from metaopt.meta.recompute.member import Recompute
 from metaopt.model.blocks import find_blocks
 from metaopt.planning.devices import precision_of
 from metaopt.planning.hardware import Hardware
@@ -22,7 +23,7 @@ from metaopt.planning.peak import BatchShape
 from metaopt.planning.plan import Plan
 from metaopt.planning.prices import Setting, prices_for
 from metaopt.planning.timing import PARTS, Timing
-from metaopt.runtime.rehearsal.abridged import AbridgedRehearsal, Copy, PipelineRank
+from metaopt.runtime.rehearsal.abridged import AbridgedRehearsal, Copy, LongPipeline, PipelineRank
 from metaopt.runtime.rehearsal.depth import shorten, telling_depths
 from metaopt.runtime.rehearsal.training import Recording, Scene, record
 from metaopt.runtime.rehearsal.whole import Rehearsal, WholeRehearsal
@@ -34,6 +35,10 @@ Build = Callable[[int | None], tuple[nn.Module, Sequence[Optimizer]]]
 MOST_BLOCKS, MOST_BLOCK_PASSES = 8, 32
 """A model is rehearsed in full up to so many blocks, and so many blocks × passes of a pipeline."""
 
+_ROUNDS = 4
+"""Of micro-batches through a pipeline. The time of more follows from the last of these."""
+_UNCUT = PipelineRank(0, [Action("forward", 0, 0), Action("backward", 0, 0)], 1.0)
+
 
 class Rehearser:
     """`model` is what `build` makes, on the meta device. No scene is recorded twice."""
@@ -42,17 +47,18 @@ class Rehearser:
         self._build, self._model = build, model
         self._blocks, self._depths = find_blocks(model), telling_depths(model)
         self._recordings: dict[str, Recording] = {}
-
-    @property
-    def effort(self) -> int:
+        self._operations: dict[int | None, float] = {}
+        self.depth = max(len(self._blocks), 1)
+        """A model with no repeated blocks counts as one."""
+        self.effort = 0
         """The events recorded so far. Unlike a clock, it measures the same work in every run."""
-        return sum(len(events) for r in self._recordings.values() for events in r.trace.values())
 
     def rehearse(self, plan: Plan, batch: BatchShape, abridge: bool | None = None) -> Rehearsal:
         context, count = plan.innermost(), len(self._blocks)
         if abridge is None:
             abridge = count > MOST_BLOCKS or count * context.passes > MOST_BLOCK_PASSES
         strategy, settings = copy.deepcopy(plan.strategy), plan.reducer_settings()
+        strategy.auto = False
         strategy.strict = True  # A shallow copy must not leave out what the plan applies.
         if strategy.sharding:
             strategy.sharding_configs = {"keep_gathered": settings.keep_gathered}
@@ -68,7 +74,8 @@ class Rehearser:
             with contextlib.suppress(MetaoptError):
                 return self._abridged(plan, scene, job)
         ranks = context.grid.partition("pipeline")[0]
-        return WholeRehearsal(*job, [self._record(scene._replace(rank=rank)) for rank in ranks])
+        recordings = [self._record(scene._replace(rank=rank)) for rank in ranks]
+        return WholeRehearsal(*job, recordings, self.depth)
 
     def timing(self, rehearsal: Rehearsal, hardware: Hardware) -> Timing:
         spent = rehearsal.spent(prices_for(hardware, rehearsal.setting))
@@ -85,46 +92,66 @@ class Rehearser:
     def operations_per_row(self, length: int | None) -> float:
         """The model's own: those of forward and backward in one process, with no toggle."""
         batch = BatchShape(2, length)  # BatchNorm refuses one row.
-        scene = Scene(DistributedStrategy(), ("0",), "cuda", batch, accumulates=False)
+        if length not in self._operations:
+            rehearsal = self._alone(DistributedStrategy(), "cuda", batch, frozenset())
+            self._operations[length] = rehearsal.line(Recording.operations).at(self.depth) / 2
+        return self._operations[length]
+
+    def alone(self, plan: Plan, batch: BatchShape) -> Rehearsal:
+        """On one rank, with those of the plan's toggles that need no more."""
+        strategy, device_type = copy.deepcopy(plan.strategy), plan.innermost().device_type
+        strategy.strict, strategy.gradient_accumulation = False, True
+        strategy.gradient_accumulation_configs = {"k_steps": 2}
+        return self._alone(strategy, device_type, batch, frozenset(plan.applied))
+
+    def _alone(
+        self, strategy: DistributedStrategy, device: str, batch: BatchShape, toggles: frozenset[str]
+    ) -> Rehearsal:
+        scene = Scene(strategy, ("0",), device, batch, strategy.gradient_accumulation)
+        job = (batch, 1, 1, Setting(scene.hosts, toggles))
         if self._depths:
             with contextlib.suppress(MetaoptError):
-                (few, more), count = self._depths, len(self._blocks)
-                low, high = (self._record(scene, depth).operations() for depth in self._depths)
-                return (low + (high - low) * (count - few) / (more - few)) / batch.size
-        return self._record(scene).operations() / batch.size
+                copies = list(self._copies(scene))
+                return AbridgedRehearsal(*job, copies, [len(self._blocks)], [_UNCUT], False)
+        return WholeRehearsal(*job, [self._record(scene)], self.depth)
 
     def _precision(self) -> str:
         return precision_of(max(self._model.parameters(), key=lambda p: p.numel()).dtype)
 
-    def _record(self, scene: Scene, depth: int | None = None) -> Recording:
+    def _record(self, scene: Scene) -> Recording:
         def build() -> tuple[nn.Module, Sequence[Optimizer]]:
-            model, optimizers = self._build(depth)
-            if depth is not None:
-                shorten(model, optimizers, depth)
+            model, optimizers = self._build(scene.depth)
+            if scene.depth is not None:
+                shorten(model, optimizers, scene.depth)
             return model, optimizers
 
-        key = repr((fields_in_use(scene.strategy), *scene[1:], depth))
+        fields = {key: value for key, value in fields_in_use(scene.strategy).items() if value}
+        key = repr((fields, *scene[1:]))
         if key not in self._recordings:
             self._recordings[key] = record(build, scene)
+            self.effort += sum(map(len, self._recordings[key].trace.values()))
         return self._recordings[key]
 
     def _abridged(self, plan: Plan, scene: Scene, job: Any) -> Rehearsal:
         context, strategy = plan.innermost(), scene.strategy
         parts = min(context.passes, scene.batch.size)
-        blocks, ranks = self._layout(plan, parts)
         hosts = [context.hosts[rank] for rank in sorted(_first_stage(plan))]
         strategy = copy.deepcopy(strategy)
-        strategy.pipeline = False
+        Pipeline.disable(strategy)
         accumulates = scene.accumulates or parts > 1
         strategy.gradient_accumulation = accumulates
         strategy.gradient_accumulation_configs = {"k_steps": 1 + accumulates}
         batch = scene.batch._replace(size=-(-scene.batch.size // parts))
         scene = Scene(strategy, tuple(hosts), scene.device_type, batch, accumulates)
-        splits_backward = "recompute" not in plan.applied
+        splits_backward, degree = "recompute" not in plan.applied, context.axis_size("pipeline")
+        rounds = max(parts // degree - _ROUNDS, 0)
+        fewer = parts - rounds * degree
+        layouts = [self._layout(plan, n) for n in ((fewer - degree, fewer) if rounds else (parts,))]
 
         def rehearsal(scene: Scene) -> Rehearsal:
             copies = list(self._copies(scene))
-            return AbridgedRehearsal(*job, copies, blocks, ranks, splits_backward)
+            made = [AbridgedRehearsal(*job, copies, *each, splits_backward) for each in layouts]
+            return LongPipeline(*job, *made, rounds) if rounds else made[0]
 
         if not strategy.recompute or strategy.recompute_configs["share"] is not None:
             return rehearsal(scene)
@@ -148,16 +175,15 @@ class Rehearser:
                 return
         if scene.strategy.recompute and scene.strategy.recompute_configs["share"] == 0:
             scene = scene._replace(strategy=copy.deepcopy(scene.strategy))
-            scene.strategy.recompute = False
+            Recompute.disable(scene.strategy)
         assert self._depths is not None
-        few, more = self._depths
-        yield Copy(share, self._depths, (self._record(scene, few), self._record(scene, more)))
+        few, more = (self._record(scene._replace(depth=depth)) for depth in self._depths)
+        yield Copy(share, self._depths, (few, more))
 
     def _layout(self, plan: Plan, parts: int) -> tuple[list[int], list[PipelineRank]]:
         """The number of blocks in each stage, and what each rank of the pipeline axis does."""
         if "pipeline" not in plan.applied:
-            whole = [Action("forward", 0, 0), Action("backward", 0, 0)]
-            return [len(self._blocks)], [PipelineRank(0, whole, 1.0)]
+            return [len(self._blocks)], [_UNCUT]
         context = next(at for member, at in plan.stack if member is Pipeline)
         stages, numbers = Pipeline.stages(context), plan.innermost().grid.partition("pipeline")[0]
         blocks = collections.Counter(stages.modules[block] for block in self._blocks)

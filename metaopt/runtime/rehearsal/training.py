@@ -1,4 +1,4 @@
-"""Trains one rank on hollow tensors for two windows, and records the second."""
+"""Trains one rank on hollow tensors until it is in its steady state, and records a window."""
 
 from __future__ import annotations
 
@@ -19,8 +19,11 @@ from torch.optim import Optimizer
 
 from metaopt import torch_private
 from metaopt.cluster import init
+from metaopt.comm.group import Transfer
 from metaopt.comm.rehearsal import Collective, Wait, listening
+from metaopt.comm.scratch import Scratch
 from metaopt.errors import MetaoptError
+from metaopt.meta import float8
 from metaopt.meta.pipeline.channel import Channel
 from metaopt.meta.pipeline.timetable import Exchange
 from metaopt.model.batch import Batch
@@ -50,6 +53,8 @@ class Scene(NamedTuple):
     accumulates: bool
     """Whether a window has more than one micro-batch."""
     rank: int = 0
+    depth: int | None = None
+    """To which the model is cut."""
 
 
 @dataclass
@@ -63,7 +68,7 @@ class Recording:
     activations: int = 0
     """What the window's last forward pass has added when backward begins."""
     peak: int = 0
-    """Over both windows."""
+    """Over all windows."""
     block_output: int = 0
     """What the first block returns on this rank, and so what a pipeline sends between stages."""
 
@@ -98,6 +103,12 @@ def record(build: Build, scene: Scene) -> Recording:
         stack.enter_context(warnings.catch_warnings(action="ignore"))  # The plan has said them.
         if scene.device_type == "cuda":
             stack.enter_context(_gpu_kernels())
+            stack.enter_context(replaced(float8, _has_float8=lambda context: True))
+        if scene.device_type == "cuda" or scene.depth:
+            # Only CPUs pool their buffers, and what a pool holds is in no proportion to the depth.
+            stack.enter_context(replaced(Scratch, give_back=lambda *_: None))
+        # A rank then waits only where it must, and the timeline finds out for how long.
+        stack.enter_context(replaced(Transfer, has_arrived=lambda _: False))
         stack.enter_context(memory.counting())
         try:
             return _train(build, scene, memory)
@@ -122,8 +133,12 @@ def _train(build: Build, scene: Scene, memory: HollowMemory) -> Recording:
     memory.peak, outputs = memory.held, [0]
     for block in blocks[:1]:
         block.register_forward_hook(lambda *call: outputs.append(_local_bytes(call[-1])))
-    for _window in range(2):  # The optimizer makes its state in the first.
-        recording = _Recorder(optimizer, memory).window(inputs, scene.accumulates)
+    # The first update makes the optimizer's state. Stage 3 prefetches from its third pass on.
+    for _ in range(1 + (optimizer.plan.reducer_settings().stage == 3)):
+        driver_of(optimizer).end_window_early()
+        driver_of(optimizer).run_batch(inputs)
+        optimizer.step()
+    recording = _Recorder(optimizer, memory).window(inputs, scene.accumulates)
     offloaded = _state_bytes(optimizers) if offloads else 0
     recording.held = {phase: [n - offloaded for n in ns] for phase, ns in recording.held.items()}
     recording.weights = sum(stored_values(p).nbytes for p in model.parameters())
@@ -162,21 +177,22 @@ class _Recorder:
         return self._recording
 
     def _micro_batch(self, inputs: Batch, forward: Phase, backward: Phase) -> None:
+        self._begin(forward)
         job, held = self._driver.job, [self._memory.held]
         begin = job.reducer.begin
 
         def note_start_of_backward(micro_batch: Any) -> None:
-            held.append(self._memory.held)
             if job.topology.size("pipeline") == 1 and backward not in self._recording.trace:
                 self._begin(backward)
+            held.append(self._memory.held)
             begin(micro_batch)
 
-        self._begin(forward)
         with replaced(job.reducer, begin=note_start_of_backward):
             self._driver.run_batch(inputs)
         self._recording.activations = held[1] - held[0]
 
     def _begin(self, phase: Phase) -> None:
+        gc.collect()
         self._events = self._recording.trace[phase] = []
         self._held = self._recording.held[phase] = [self._memory.held]
 
@@ -203,13 +219,15 @@ class _Recorder:
 
 @contextlib.contextmanager
 def _quick_collections() -> Iterator[None]:
-    """Hide the objects that exist from the garbage collector, whose pass over torch's is slow."""
-    gc.freeze()
-    try:
+    """Collect garbage only when asked, so that figures repeat, and only among new objects."""
+    with contextlib.ExitStack() as undo:
+        if gc.isenabled():
+            undo.callback(gc.enable)
+        undo.callback(gc.unfreeze)
+        undo.callback(gc.collect)
+        gc.disable()
+        gc.freeze()
         yield
-    finally:
-        gc.collect()
-        gc.unfreeze()
 
 
 @contextlib.contextmanager

@@ -3,9 +3,11 @@
 from __future__ import annotations
 
 import abc
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from typing import Any
 
+from metaopt.planning.line import Line
 from metaopt.planning.peak import BatchShape, Peak, Stage
 from metaopt.planning.prices import Prices, Setting
 from metaopt.planning.timeline import Spent, steps_of, window_of
@@ -30,6 +32,10 @@ class Rehearsal(abc.ABC):
     def spent(self, prices: Prices) -> Spent:
         """The time of one update."""
 
+    @abc.abstractmethod
+    def line(self, measure: Callable[[Recording], Any]) -> Line:
+        """How a figure of a recording divides among the blocks and the ends, if that is known."""
+
     @property
     def rows(self) -> int:
         """In an update of the whole job."""
@@ -45,6 +51,7 @@ class Rehearsal(abc.ABC):
 @dataclass(frozen=True)
 class WholeRehearsal(Rehearsal):
     recordings: Sequence[Recording]
+    blocks: int
 
     def stages(self) -> Sequence[Stage]:
         return [
@@ -55,3 +62,7 @@ class WholeRehearsal(Rehearsal):
     def spent(self, prices: Prices) -> Spent:
         ranks = [steps_of(each.trace, prices) for each in self.recordings]
         return window_of(ranks, self.micro_batches)
+
+    def line(self, measure: Callable[[Recording], Any]) -> Line:
+        total = measure(self.recordings[0])
+        return Line(total / self.blocks, 0.0 * total)
