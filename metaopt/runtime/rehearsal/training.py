@@ -251,6 +251,10 @@ def _gpu_kernels() -> contextlib.AbstractContextManager[Any]:
     attention = F.scaled_dot_product_attention
 
     def fused_attention(*args: Any, dropout_p: float = 0.0, **kwargs: Any) -> torch.Tensor:
+        if len(args) > 2 and (extra := args[0].shape[-1] - args[2].shape[-1]) > 0:
+            # The CPU's fused kernel needs values as wide as the queries, and a GPU's does not.
+            padded = fused_attention(*args[:2], F.pad(args[2], (0, extra)), *args[3:], **kwargs)
+            return padded[..., :-extra]
         # With dropout, the CPU keeps every score. A GPU's kernel draws the mask again.
         return attention(*args[:4], *[0.0] * (len(args) > 4), *args[5:], **kwargs)
 
