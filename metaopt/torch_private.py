@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import collections
 import contextlib
 import contextvars
 import copy
@@ -10,6 +11,7 @@ import itertools
 import pickle
 import sys
 import types
+import weakref
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import AbstractContextManager
 from datetime import timedelta
@@ -781,3 +783,107 @@ class HollowTensor(torch.Tensor):
             dtype=like.dtype,
             device=device or like.device,
         )
+
+
+class SurroundedCall:
+    """Runs `begin(args, kwargs)` before each call of a module, and what that returns after it.
+
+    It sits where `Module.compile` puts its result. Unlike a hook or another `forward`, that place
+    is outside the compiled code, and copies, TorchScript and torch's fast paths ignore it.
+    """
+
+    def __init__(self, module: torch.nn.Module, begin: Callable[[Any, Any], Any]) -> None:
+        self._module, self._begin = weakref.ref(module), weakref.WeakMethod(begin)
+        self._inner = vars(module).get("_compiled_call_impl")
+        while isinstance(self._inner, SurroundedCall) and self._inner._begin() is None:
+            self._inner = self._inner._inner
+        vars(module)["_compiled_call_impl"] = self
+
+    def restore(self) -> None:
+        """Take the place back, if `Module.compile` has taken it since."""
+        attributes = vars(self._module() or self)
+        present = attributes.get("_compiled_call_impl", self)
+        if not isinstance(present, SurroundedCall):
+            self._inner, attributes["_compiled_call_impl"] = present, self
+
+    def __bool__(self) -> bool:
+        return bool(self._inner)  # PEFT asks this, to learn whether the module is compiled.
+
+    def __reduce__(self) -> tuple[type, tuple[()]]:
+        return type(None), ()
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        module: Any = self._module()
+        call = module._call_impl if self._inner is None else self._inner
+        if torch.compiler.is_compiling() or (begin := self._begin_now()) is None:
+            return call(*args, **kwargs)
+        end = begin(args, kwargs)
+        try:
+            return call(*args, **kwargs)
+        finally:
+            if end is not None:
+                end()
+
+    starts_no_graph(__call__, recursive=False)
+
+    @never_compiled
+    def _begin_now(self) -> Any:
+        return self._begin()
+
+
+def operators_named(is_wanted: Callable[[str], bool]) -> list[Any]:
+    """The overloads that have kernels of their own. Nothing public lists the operators."""
+    found = []
+    for full_name in torch._C._dispatch_get_all_op_names():
+        name, _, overload = full_name.partition(".")
+        keys = ("CompositeImplicitAutograd", "BackendSelect") if is_wanted(name) else ()
+        if keys and not any(
+            torch._C._dispatch_has_kernel_for_dispatch_key(full_name, k) for k in keys
+        ):
+            space, _, name = name.partition("::")
+            found.append(getattr(getattr(getattr(torch.ops, space), name), overload or "default"))
+    return found
+
+
+def surround_kernels(operators: Sequence[Any], run: Callable[..., Any]) -> Callable[[], None]:
+    """Until the result is called, these operators call `run(operator, kernel, args, kwargs)`.
+
+    That happens below autograd and tensor subclasses, and in compiled code too. A dispatch mode
+    would slow all other operators down, and change how torch decomposes and compiles them.
+    """
+    below = torch._C._dispatch_keyset_full_after(torch._C.DispatchKey.BackendSelect)
+
+    @never_compiled
+    def surrounded(operator: Any, keys: Any, /, *args: Any, **kwargs: Any) -> Any:
+        return run(operator, functools.partial(operator.redispatch, keys & below), args, kwargs)
+
+    spaces = {operator.namespace for operator in operators}
+    libraries = {space: torch.library.Library(space, "IMPL") for space in spaces}
+    for operator in operators:
+        kernel = functools.partial(surrounded, operator)
+        libraries[operator.namespace].impl(operator, kernel, "BackendSelect", with_keyset=True)
+    kernels = [torch.library.get_kernel(operator, "BackendSelect") for operator in operators]
+
+    def undo() -> None:
+        _retired_kernels.append(kernels)
+        for library in libraries.values():
+            library._destroy()
+
+    return undo
+
+
+_retired_kernels = collections.deque[list[Any]](maxlen=8)
+"""Another thread may have looked one of them up, and be waiting for the GIL to call it."""
+
+
+def is_recomputing() -> bool:
+    """Whether backward is running a checkpoint's forward again, outside of a compiled graph."""
+    pack = (saved_tensors_hooks() or (None,))[0]
+    if getattr(pack, "__qualname__", "").startswith("_recomputation_hook"):
+        return True
+    return is_in_custom_backward() and (torch.is_grad_enabled() or is_in_custom_forward())
+
+
+def is_in_custom_backward() -> bool:
+    """That of a compiled graph is one too."""
+    return hasattr(torch._C._current_autograd_node(), "_forward_cls")

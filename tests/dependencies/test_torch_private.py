@@ -790,3 +790,52 @@ def test_the_flight_recorder_knows_a_collective_that_another_rank_has_not_called
     else:
         dist.all_reduce(torch.ones(1), group=group)
     dist.destroy_process_group(group)
+
+
+# Watching
+
+
+def test_a_surrounded_call_leaves_copies_alone_and_comes_back_after_compile():
+    class Listener:
+        def begin(self, args, kwargs):
+            seen.append(len(args))
+            return lambda: seen.append("end")
+
+    seen, listener, module = [], Listener(), nn.GRU(2, 2)
+    call = private.SurroundedCall(module, listener.begin)
+    module(x := torch.ones(1, 2))
+    torch.save(module, file := io.BytesIO())
+    torch.load(io.BytesIO(file.getvalue()), weights_only=False)(x)
+    assert (seen, bool(call)) == ([1, "end"], False)
+    module.compile(disable=True)
+    call.restore()
+    module(x, x)
+    assert (seen[2:], bool(call)) == ([2, "end"], True)
+
+
+@pytest.mark.parametrize("reentrant", [False, True])
+def test_surrounded_kernels_see_backward_and_know_a_recomputation(reentrant):
+    def run(operator, kernel, args, kwargs):
+        seen.append(private.is_recomputing())
+        return kernel(*args, **kwargs)
+
+    seen, x = [], torch.ones(2, 2, requires_grad=True)
+    operators = private.operators_named(lambda name: name in ("aten::mm", "aten::matmul"))
+    assert {operator.overloadpacket for operator in operators} == {aten.mm}
+    undo = private.surround_kernels(operators, run)
+    try:
+        checkpoint(lambda x: (x @ x).sin(), x, use_reentrant=reentrant).sum().backward()
+    finally:
+        undo()
+    assert (x @ x).tolist() == [[2, 2], [2, 2]]
+    assert seen == [False, True, False, False]
+
+
+def test_a_custom_functions_backward_is_known():
+    class Noting(torch.autograd.Function):
+        forward = staticmethod(lambda ctx, x: x.clone())
+        backward = staticmethod(lambda ctx, g: seen.append(private.is_in_custom_backward()))
+
+    seen = [private.is_in_custom_backward()]
+    Noting.apply(torch.ones((), requires_grad=True)).backward()
+    assert seen == [False, True]
