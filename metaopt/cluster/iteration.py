@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import itertools
+import time
 from collections.abc import Iterable, Iterator
 from typing import Any, TypeVar
 
@@ -12,6 +13,7 @@ from metaopt.cluster.loaders import certain_length, counted_batches, sampler_of
 from metaopt.cluster.replay import Replay
 from metaopt.cluster.sampler import Samplers
 from metaopt.comm.group import Group
+from metaopt.comm.meter import meter
 from metaopt.errors import ClusterError
 
 Batch = TypeVar("Batch")
@@ -30,7 +32,9 @@ def iterate(
     # This loop may run inside another one, while that one repeats a batch.
     with replay.paused(), counted_batches(loader, samplers) as batches:
         for index in itertools.count():
+            start = time.perf_counter()
             batch = next(batches, _END)
+            meter.seconds_loading += time.perf_counter() - start
             if index >= certain:
                 ranks = _ranks_where(batch is not _END, group)
                 if not ranks and index >= longest:

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import time
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -12,7 +11,7 @@ import torch.distributed as dist
 from metaopt import compat, torch_private
 from metaopt.comm.faults import communicating
 from metaopt.comm.layout import chunks, cut, is_even
-from metaopt.comm.meter import meter, span
+from metaopt.comm.meter import Waiting, meter, span
 from metaopt.comm.scratch import Scratch
 
 Addressed = tuple[torch.Tensor, int]
@@ -37,11 +36,10 @@ class Transfer:
 
     def wait(self) -> None:
         """Call it once. Only then is the result in place."""
-        start = time.perf_counter()
-        with communicating("exchanging tensors"), span("wait"):
-            for work in self._works:
-                work.wait()
-        meter.seconds_waiting += time.perf_counter() - start
+        if self._works:
+            with communicating("exchanging tensors"), span("wait"), Waiting():
+                for work in self._works:
+                    work.wait()
         for follow_up in self._follow_ups:
             follow_up()
 
@@ -137,7 +135,7 @@ class Group:
         if self.size == 1:
             return [value]
         values = [None] * self.size
-        with communicating("exchanging Python objects"):
+        with communicating("exchanging Python objects"), Waiting():
             dist.all_gather_object(values, value, group=self.handle)
         return values
 
@@ -146,7 +144,7 @@ class Group:
         if self.size == 1:
             return [value]
         values = [None] * self.size if self.rank == 0 else None
-        with communicating("exchanging Python objects"):
+        with communicating("exchanging Python objects"), Waiting():
             dist.gather_object(value, values, self.ranks[0], group=self.handle)
         return values or []
 

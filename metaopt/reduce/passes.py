@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 from collections.abc import Iterator
 from dataclasses import replace
+from typing import Protocol
 
 import torch
 
@@ -14,14 +15,28 @@ from metaopt.reduce.weighting import Weighting
 from metaopt.reduce.window import Window
 
 
+class Observer(Protocol):
+    """Hears where backward passes begin and end."""
+
+    def begin_backward(self) -> None: ...
+
+    def note_first_gradient(self) -> None:
+        """In the place of `begin_backward`, for a pass that the script has started itself."""
+
+    def end_backward(self, ends_pass: bool = True) -> None:
+        """`ends_pass` is false for one of several parts."""
+
+
 class BackwardPasses:
     """Brings the gradients of several backward passes into the window, each with its weight.
 
     All ranks of a stage must run the same passes.
     """
 
-    def __init__(self, window: Window, reducer: Reducer, schedule: Schedule, counts: bool) -> None:
-        self._window, self._reducer = window, reducer
+    def __init__(
+        self, window: Window, reducer: Reducer, schedule: Schedule, counts: bool, observer: Observer
+    ) -> None:
+        self._window, self._reducer, self._observer = window, reducer, observer
         self._schedule, self._counts = schedule, counts
         self.unit: float | None = None
         """What weights are divided by. Copy it to the stages that don't call `scaled`."""
@@ -42,12 +57,18 @@ class BackwardPasses:
         schedule = replace(self._schedule, is_last=self._schedule.is_last and is_last)
         others = window.weight + self.weight - weight
         batch = MicroBatch(schedule, self._weighting(weight), others, window.used)
+        self._observer.begin_backward()
         with window.backward_pass(batch, None), self._reducer.running_autograd():
             yield
+        self._observer.end_backward(ends_pass=False)
 
-    def run_for_inputs(self, weight: float) -> contextlib.AbstractContextManager[None]:
+    @contextlib.contextmanager
+    def run_for_inputs(self, weight: float) -> Iterator[None]:
         """Around a call of autograd that gives no parameter a gradient."""
-        return self._weighting(weight).applied()
+        self._observer.begin_backward()
+        with self._weighting(weight).applied():
+            yield
+        self._observer.end_backward(ends_pass=False)
 
     def factor(self, weight: float) -> float:
         """What the gradients of a pass of this weight are multiplied by as they join the sum."""

@@ -16,6 +16,7 @@ from metaopt.comm.deadlock import expecting_all
 from metaopt.model.ddp import syncs_gradients
 from metaopt.parameters.table import Param
 from metaopt.reduce.micro_batch import WAITS, MicroBatch, Schedule
+from metaopt.reduce.passes import Observer
 from metaopt.reduce.reducer import Reducer
 from metaopt.reduce.window import Window
 
@@ -32,8 +33,8 @@ class _Way(enum.Enum):
 class PlainBackward:
     """Hears of each gradient from the reducer, and decides at the first what becomes of all."""
 
-    def __init__(self, window: Window, reducer: Reducer) -> None:
-        self._window, self._reducer = window, reducer
+    def __init__(self, window: Window, reducer: Reducer, observer: Observer) -> None:
+        self._window, self._reducer, self._observer = window, reducer, observer
         self._step: tuple[float, Schedule] | None = None
         self._way: _Way | None = None
         """That of the pass which is under way."""
@@ -54,6 +55,7 @@ class PlainBackward:
 
     def _begin(self, first: Param) -> None:
         creates_graph = torch.is_grad_enabled()
+        self._observer.note_first_gradient()
         with torch.no_grad():
             self._window.make_way(first)
             self._step = self._window.describe()
@@ -93,6 +95,11 @@ class PlainBackward:
         return bool(self._reducer.rivals)
 
     def _end(self, has_finished: bool) -> None:
+        self._hand_over(has_finished)
+        if has_finished:
+            self._observer.end_backward()
+
+    def _hand_over(self, has_finished: bool) -> None:
         """After a failure nothing is sent. As in one process, `.grad` has a part of the pass."""
         way, batch, self._way, self._batch = self._way, self._batch, None, None
         if way is _Way.OWN or self._step is None:

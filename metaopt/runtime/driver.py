@@ -33,6 +33,7 @@ from metaopt.runtime.monitor import Monitor
 from metaopt.runtime.own_draws import OwnDraws
 from metaopt.runtime.same_batch import SameBatch
 from metaopt.runtime.state import RunState
+from metaopt.runtime.watch.watch import Watch
 
 
 class Driver:
@@ -49,7 +50,8 @@ class Driver:
     ) -> None:
         self.stack, self.members, self.job, self.cluster = stack, members, job, cluster
         self.state = RunState(job, members, cluster)
-        self.monitor, self.frozen_values = Monitor(job, members), FrozenValues(job.table)
+        self.watch, self.frozen_values = Watch(job), FrozenValues(job.table)
+        self.monitor = Monitor(job, members, self.watch)
         self.healing = None if job.membership is None else Healing(self.state, job.membership)
         self.needs_train_batch = next((m.name for m in members if m.needs_train_batch), None)
         """The member that must see the batch, if there is one."""
@@ -58,7 +60,7 @@ class Driver:
         """Whether our own state was loaded since the last micro-batch."""
         self._window, self._same_batch, self._own_draws = job.window, same_batch, own_draws
         self._ends_window = False
-        self._plain_backward = PlainBackward(job.window, job.reducer)
+        self._plain_backward = PlainBackward(job.window, job.reducer, self.watch)
         job.window.describer = weakref.WeakMethod(self._describe_plain_micro_batch)
         self._begin_outcome()
 
@@ -71,14 +73,23 @@ class Driver:
                 "The loss is a DTensor, so a term of it was computed from a split parameter. Call "
                 ".full_tensor() on each such term before you add it to the others."
             )
+        self.watch.begin_backward()
         with span("backward"):
             self.catch_up()
             self._window.backward(loss, self._counted(weight), self.schedule())
+        self.watch.end_backward()
 
     def run_batch(self, batch: Batch) -> torch.Tensor:
         """Collective. Forward and backward."""
-        job, size = self.job, self.job.topology.size
         self._window.require_between_micro_batches("train_batch")
+        self.watch.begin_forward(batch.args, batch.kwargs)
+        try:
+            return self._run_batch(batch)
+        finally:
+            self.watch.end_forward()
+
+    def _run_batch(self, batch: Batch) -> torch.Tensor:
+        job, size = self.job, self.job.topology.size
         self.zero_grad()
         self.catch_up()
         is_shared = size("pipeline") * size("context") * size("expert") > 1
@@ -92,9 +103,10 @@ class Driver:
             torch.enable_grad(),
         ):
             counts = not self.cluster.replaying
-            passes = BackwardPasses(self._window, job.reducer, self.schedule(), counts)
+            passes = BackwardPasses(self._window, job.reducer, self.schedule(), counts, self.watch)
             if (loss := self.stack.run_batch(batch, passes)) is not None:
                 self._window.end_backward(loss, passes.weight)
+                self.watch.end_backward()
                 return loss
             loss, weight = self.stack.compute_loss(batch)
             self.backward(loss, weight)
@@ -137,12 +149,14 @@ class Driver:
 
     def step(self) -> None:
         """Collective."""
+        self.watch.begin_step()
         with span("step"):
             self._end_micro_batch()
             self.state_is_fresh, ends_window, self._ends_window = False, self._ends_window, False
             self._descend(self.stack.step)
             if ends_window and self._window.micro_batches:
                 self._descend(self.stack.flush)
+        self.watch.end_step()
 
     def end_window_early(self) -> None:
         """On all ranks, before a micro-batch's backward: its `step` closes the window."""
@@ -157,6 +171,7 @@ class Driver:
             in_use = [scheduler for scheduler in self.state.schedulers if not scheduler._behind()]
             with self._window.without_plain_passes():
                 self._descend(self.stack.flush)
+            self.watch.end_step()
             for scheduler in in_use:
                 scheduler.step()
 

@@ -13,16 +13,28 @@ from metaopt.comm.meter import meter
 from metaopt.optim.norms import squared_norms
 from metaopt.plugin.base import MetaOptimizer
 from metaopt.plugin.job import Job
+from metaopt.runtime.watch.figures import Figures
+from metaopt.runtime.watch.watch import Watch
 
 
 class Monitor:
     """Each reading covers the time since the one before."""
 
-    def __init__(self, job: Job, members: Sequence[MetaOptimizer]) -> None:
-        self._job, self._members = job, members
-        self.restart()
+    def __init__(self, job: Job, members: Sequence[MetaOptimizer], watch: Watch) -> None:
+        self._job, self._members, self._watch = job, members, watch
+        self._figures, self._for_trainer = Figures(watch), Figures(watch)
+        self._logged = job.window.closed
+        self._start_reading()
 
     def restart(self) -> None:
+        """The run's state has been replaced."""
+        self._watch.skip()
+        self._figures.restart()
+        self._for_trainer.restart()
+        self._logged = self._job.window.closed
+        self._start_reading()
+
+    def _start_reading(self) -> None:
         job = self._job
         self._time, self._meter = time.perf_counter(), dataclasses.replace(meter)
         self._updates, self._windows, self._items = job.updates, job.window.closed, job.window.items
@@ -40,11 +52,16 @@ class Monitor:
             "bytes_sent_per_window": (meter.bytes_sent - self._meter.bytes_sent) / windows,
             "collectives_per_window": (meter.collectives - self._meter.collectives) / windows,
             "seconds_waiting": meter.seconds_waiting - self._meter.seconds_waiting,
-        }
+        } | self._figures.read()
         for member in self._members:
             stats |= member.stats()
-        self.restart()
+        self._start_reading()
         return {key: float(value) for key, value in stats.items()}
+
+    def read_for_trainer(self) -> dict[str, float]:
+        """Speed, memory and phases, if a window has closed since. It takes nothing from `read`."""
+        logged, self._logged = self._logged, self._job.window.closed
+        return {} if logged == self._logged else self._for_trainer.read()
 
 
 def layer_norms(job: Job) -> dict[str, dict[str, float]]:

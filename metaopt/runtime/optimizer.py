@@ -26,6 +26,7 @@ from metaopt.runtime.driver import Driver
 from metaopt.runtime.monitor import layer_norms
 from metaopt.runtime.scheduler import WrappedScheduler
 from metaopt.runtime.state import Stateful
+from metaopt.runtime.watch.report import Report, Reporter
 from metaopt.runtime.whole_optimizer_state import whole_state
 from metaopt.topology import Topology
 
@@ -53,6 +54,7 @@ class ComposedOptimizer(Optimizer):
         self._driver, self._state = driver, driver.state
         self._job = job = driver.job
         self._window, self._optimizers = job.window, job.table.optimizers
+        self._reporter = Reporter(job, driver.watch)
         # Not `__init__`, which would make groups of its own. This sets up the hook tables alone.
         super().__setstate__({})
         torch_private.mark_stepped(self)
@@ -202,6 +204,14 @@ class ComposedOptimizer(Optimizer):
     def stats(self) -> dict[str, float]:
         """Figures for a log, as this rank sees them. Rates cover the time since the last call."""
         return self._driver.monitor.read()
+
+    @torch_private.never_compiled
+    def report(self) -> Report:
+        """Collective. Where each rank's time went since the last call, and who holds the others up.
+
+        Print the result to see a table and advice.
+        """
+        return self._reporter.report(self._driver.cluster.everyone, self.plan)
 
     @torch_private.never_compiled
     def layer_norms(self) -> dict[str, dict[str, float]]:

@@ -1,0 +1,1 @@
+"""Where the time of a running job goes, and which ranks the others wait for."""
