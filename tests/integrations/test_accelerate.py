@@ -25,6 +25,7 @@ from tests.support.commands import output_of, script
 from tests.support.jobs import reset_compiler, toggle
 from tests.support.spread import spread
 from tests.support.warm import warm
+from tests.watch.instruments import FIGURES
 
 accelerate = pytest.importorskip("accelerate")
 
@@ -797,5 +798,13 @@ def test_trackers_run_on_the_main_rank(cluster):
     accelerator = accelerator_for(log_with=Notes())
     accelerator.init_trackers("run")
     accelerator.log({"loss": 0.5}, step=1)
+    model = torch.nn.Linear(2, 2)
+    model, optimizer = accelerator.prepare(model, torch.optim.SGD(model.parameters()))
+    accelerator.backward(model(torch.ones(2)).sum())
+    optimizer.step()
+    accelerator.log({"loss": 0.25}, step=2)
+    if cluster.is_main:
+        _, values = Notes.tracker.pop()
+        assert all(values[key] > 0 for key in ("loss", *FIGURES))
     accelerator.end_training()
     assert Notes.tracker == [(1, {"loss": 0.5}), "finished"] * cluster.is_main

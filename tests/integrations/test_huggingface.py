@@ -12,6 +12,7 @@ from tests.integrations import plain
 from tests.integrations.plain import RATE, assert_close, assert_equal, strategy
 from tests.support.jobs import reset_compiler
 from tests.support.spread import spread
+from tests.watch.instruments import FIGURES
 
 transformers = pytest.importorskip("transformers")
 
@@ -98,6 +99,14 @@ def test_it_follows_the_plain_loop(cluster, tmp_path, stage):
     )
     trainer.train()
     assert trainer.optimizer.updates == 4
+    logs, stats = (
+        [log for log in trainer.state.log_history if "loss" in log],
+        trainer.optimizer.stats(),
+    )
+    assert all(log[key] > 0 for log in logs for key in FIGURES)
+    assert sum(log["seconds_in_forward"] for log in logs) == pytest.approx(
+        stats["seconds_in_forward"]
+    )
     assert_close(history(trainer), expected)
     assert_close(weights(trainer), model.state_dict())
     with torch.no_grad():

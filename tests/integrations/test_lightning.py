@@ -15,6 +15,7 @@ from tests.integrations.plain import RATE, assert_close, assert_equal, strategy
 from tests.support.commands import ROOT
 from tests.support.jobs import reset_compiler, toggle
 from tests.support.spread import on_sizes, spread
+from tests.watch.instruments import FIGURES
 
 pl = pytest.importorskip("lightning.pytorch")
 
@@ -470,3 +471,21 @@ def test_a_compiled_module_follows_the_plain_loop(cluster):
         trainer.fit(module, in_order(cluster, data), loader(data))
     assert torch._dynamo.convert_frame.output_codes.seen
     assert_close(weights(trainer), model.state_dict())
+
+
+@pytest.mark.ranks(2)
+def test_the_loggers_get_the_figures_of_the_stack(cluster):
+    class Notes(pl.loggers.Logger):
+        name, version, rows = "notes", 0, {}
+
+        def log_hyperparams(self, params):
+            pass
+
+        def log_metrics(self, metrics, step):
+            self.rows[step] = metrics
+
+    options = {"logger": Notes(), "log_every_n_steps": 2, "max_epochs": 1}
+    with trainer_of(cluster, metaopt.DistributedStrategy(), **options) as trainer:
+        trainer.fit(Net(), in_order(cluster, plain.rows(16)))
+    assert list(Notes.rows) == [1, 3]
+    assert all(row[key] > 0 for row in Notes.rows.values() for key in FIGURES)

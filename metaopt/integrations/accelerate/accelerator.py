@@ -25,7 +25,7 @@ from metaopt.integrations.accelerate.readers import ReadingAccelerator
 from metaopt.integrations.accelerate.saving import SavingAccelerator
 from metaopt.integrations.grid import grid_for, share_generators
 from metaopt.parameters.link import links_of
-from metaopt.runtime.optimizer import ComposedOptimizer
+from metaopt.runtime.optimizer import ComposedOptimizer, driver_of
 from metaopt.strategy import DistributedStrategy
 
 Parameters = torch.Tensor | Iterable[torch.Tensor]
@@ -215,6 +215,13 @@ class Accelerator(SavingAccelerator, ReadingAccelerator):
         self._meetings.meet("waits for everyone")
         for optimizer in self._composed if self._grid.size("replica") > 1 else ():
             settings.synchronize(optimizer)
+
+    def log(
+        self, values: dict[str, Any], step: int | None = None, *args: Any, **kwargs: Any
+    ) -> None:
+        """After an update, the first optimizer's speed, memory and phases are logged too."""
+        figures = driver_of(self._composed[0]).monitor.read_for_trainer() if self._composed else {}
+        super().log({**figures, **values}, step, *args, **kwargs)
 
     def end_training(self) -> None:
         """Finish the trackers. The ranks stay in the job until they exit."""

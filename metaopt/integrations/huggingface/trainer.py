@@ -340,8 +340,10 @@ class Trainer(SavingTrainer):
         return False
 
     def log(self, logs: dict[str, float], start_time: float | None = None) -> None:
-        if "loss" in logs and self._composed and self._composed.last_step.grad_norm is not None:
-            logs["grad_norm"] = self._composed.last_step.grad_norm
+        if "loss" in logs and self._composed:
+            if self._composed.last_step.grad_norm is not None:
+                logs["grad_norm"] = self._composed.last_step.grad_norm
+            logs |= driver_of(self._composed).monitor.read_for_trainer()
         super().log(logs, start_time)
 
     # Evaluating

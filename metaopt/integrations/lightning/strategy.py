@@ -222,7 +222,17 @@ class MetaoptStrategy(SavingStrategy, ReadingStrategy):
         with torch.autocast(device_type, enabled=False):
             loss = super().optimizer_step(optimizer, as_it_came(closure), *args, **kwargs)
             optimizer.flush()
+        if optimizer is self._composed[0]:
+            self._log_figures(optimizer)
         return loss
+
+    def _log_figures(self, optimizer: ComposedOptimizer) -> None:
+        """Straight to the loggers, so that they are no metrics of the module's."""
+        trainer = self._module.trainer
+        if trainer.loggers and trainer._logger_connector.should_update_logs:
+            figures = driver_of(optimizer).monitor.read_for_trainer()
+            for logger in trainer.loggers if figures else ():
+                logger.log_metrics(figures, trainer.fit_loop.epoch_loop._batches_that_stepped)
 
     def on_train_end(self) -> None:
         self._synchronize()
