@@ -123,7 +123,9 @@ def _plan(args: argparse.Namespace) -> None:
     )
     result: Forecast | Ranking
     if hardware and args.search:
-        search = Search(planner, strategy, hardware, args.sequence_length, fixed)
+        search = Search(
+            planner, strategy, hardware, args.sequence_length, fixed=fixed, fill=args.memory_gb > 0
+        )
         result = search.run(args.global_batch_size).after(args.set)
     else:
         has_batch = args.batch_size or args.sequence_length

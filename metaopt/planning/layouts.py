@@ -70,6 +70,10 @@ class Layout(NamedTuple):
         }
 
 
+PLAIN = Layout(Split(), 1, SCHEDULES[0], 0, None, rows=1, passes=1)
+"""Data parallel alone."""
+
+
 def all_layouts(
     hosts: Sequence[str], global_batch: int, *, blocks: int, experts: int, length: int | None
 ) -> Iterator[Layout]:
@@ -86,15 +90,17 @@ def all_layouts(
             continue
         own_rows, sharers = global_batch // readers, readers * context
         schedules = [each for each in SCHEDULES if pipeline * each[1] <= blocks]
-        for splits_more, expert, schedule, sharding, rows in itertools.product(
+        for splits_more, expert, schedule, (stage, degree), rows in itertools.product(
             (True, False) if tensor > 1 and length else (False,),
             _divisors(math.gcd(experts or 1, sharers)),
             schedules if pipeline > 1 else SCHEDULES[:1],
             _shardings(sharers, node // tensor),
             _divisors(own_rows),
         ):
+            if stage > 1 and schedule[1] > 1:  # Each of a rank's stages would reduce for all.
+                continue
             split = Split(tensor, splits_more, context, expert)
-            yield Layout(split, pipeline, schedule, *sharding, rows, own_rows // rows)
+            yield Layout(split, pipeline, schedule, stage, degree, rows, own_rows // rows)
 
 
 def recompute_shares(blocks: int) -> list[float]:

@@ -7,12 +7,11 @@ come first, and is never shown: every figure that a user sees comes from a layou
 from __future__ import annotations
 
 import functools
-from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
 from metaopt.comm.rehearsal import Collective, Kind
-from metaopt.planning.layouts import Layout, Split
+from metaopt.planning.layouts import PLAIN, Layout, Split
 from metaopt.planning.line import Line
 from metaopt.planning.prices import Prices
 from metaopt.topology import DATA_AXES
@@ -82,6 +81,8 @@ class Screening:
     def seconds(self, layout: Layout) -> float:
         sample, groups, split = self.sample, self._groups_of(layout), layout.split
         again, blocks = layout.recompute, self._blocks(layout)
+        if layout.schedule[1] == 1:  # The first blocks are recomputed, which are the first rank's.
+            again = min(again * layout.pipeline, 1.0)
         runs = blocks * (1 + again / 3)
         whole, sharded = self._weights(layout)
         parted = split.tensor if split.sequence_parallel else 1
@@ -96,20 +97,18 @@ class Screening:
         )
         one_pass = max(work + (2 + again) * blocks * exchanges, sample.launch_seconds.at(runs))
 
-        trained = sample.trained * whole
-        reducing = self._transit("reduce_scatter", trained, groups.sharers)
-        reducing += self._transit("all_reduce", trained / len(groups.sharers), groups.copies)
+        trained, bulk = sample.trained * whole, functools.partial(self._transit, bulky=True)
+        reducing = bulk("reduce_scatter", trained, groups.sharers)
+        reducing += bulk("all_reduce", trained / len(groups.sharers), groups.copies)
         if layout.stage == 3:
-            reducing += 2 * self._transit("all_gather", whole, groups.sharers)
-        closing = self._transit("all_gather", trained, groups.sharers) * (layout.stage < 3)
+            reducing += 2 * bulk("all_gather", whole, groups.sharers)
+        closing = bulk("all_gather", trained, groups.sharers) * (layout.stage < 3)
         if layout.stage > 1:
             one_pass = _beside(one_pass, reducing)
         else:
             closing += _beside(one_pass, reducing) - one_pass
 
-        mode, each = layout.schedule
-        idle = (layout.pipeline - 1) / each / (2 if mode == "ZeroBubble" and not again else 1)
-        idle = max(idle, layout.pipeline - layout.passes)
+        idle = max((layout.pipeline - 1) / layout.schedule[1], layout.pipeline - layout.passes)
         update = sample.update_seconds * sharded / sample.weights.at(sample.blocks)
         return float((layout.passes + idle) * one_pass + closing + update)
 
@@ -130,19 +129,23 @@ class Screening:
         degree = layout.sharding_degree if layout.stage else 1
         return _groups(len(self.prices.setting.hosts), layout.split, layout.pipeline, degree)
 
-    def _transit(self, kind: Kind, size: float, ranks: Sequence[int]) -> float:
-        return _seconds(self, kind, size, ranks) if len(ranks) > 1 else 0.0
+    def _transit(
+        self, kind: Kind, size: float, ranks: tuple[int, ...], bulky: bool = False
+    ) -> float:
+        return _seconds(self, kind, size, ranks, bulky) if len(ranks) > 1 else 0.0
 
 
 @functools.lru_cache(2**14)
-def _seconds(screening: Screening, kind: Kind, size: float, ranks: tuple[int, ...]) -> float:
-    transit = screening.prices.collective(Collective(kind, size, ranks))
+def _seconds(
+    screening: Screening, kind: Kind, size: float, ranks: tuple[int, ...], bulky: bool
+) -> float:
+    transit = screening.prices.collective(Collective(kind, size, ranks, bulky))
     return max(transit.seconds, transit.device)
 
 
 @functools.lru_cache(2**12)
 def _groups(ranks: int, split: Split, pipeline: int, degree: int | None) -> _Groups:
-    grid = Layout(split, pipeline, ("", 1), 0, None, 1, 1).grid(ranks)
+    grid = PLAIN._replace(split=split, pipeline=pipeline).grid(ranks)
     axes = [grid.partition(axis) for axis in ("tensor", "context", "expert")]
     shared = grid.subdivide(degree or grid.size(*DATA_AXES))
     return _Groups(*(tuple(parts[0]) for parts in (*axes, *shared)))

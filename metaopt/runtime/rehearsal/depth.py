@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Hashable, Sequence
+from collections.abc import Sequence
 
 from torch import nn
 from torch.optim import Optimizer
@@ -50,5 +50,5 @@ def _list_of(model: nn.Module, blocks: Sequence[nn.Module]) -> nn.Module | None:
     return next((each for each in lists if blocks and set(blocks) <= set(each)), None)
 
 
-def _form_of(block: nn.Module) -> Hashable:
+def _form_of(block: nn.Module) -> object:
     return type(block), tuple((p.shape, p.dtype, p.requires_grad) for p in block.parameters())

@@ -9,14 +9,15 @@ values, unless they are computed from large ones. Then they are zeros.
 from __future__ import annotations
 
 import contextlib
+import dataclasses
 import functools
 import mmap
 import sys
 import weakref
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
 from typing import Any
 
+import numpy as np
 import torch
 
 from metaopt import torch_private
@@ -30,11 +31,12 @@ _LARGE = 2**24
 """Any tensor of more elements is."""
 _VIEW_OR_COPY = {torch.ops.aten.to, torch.ops.aten.contiguous, torch.ops.aten.reshape}
 """They arrive whole only when a tensor subclass calls them, since autograd decomposes them."""
+_SORTS = {torch.ops.aten.sort.default, torch.ops.aten.sort.stable}
 _MUST_RUN = object()
 _NO_RESERVE = 0x4000 if sys.platform == "linux" else 0
 
 
-@dataclass(frozen=True)
+@dataclasses.dataclass(frozen=True)
 class _Form:
     """All that a kernel's meta function sees of a tensor."""
 
@@ -55,7 +57,7 @@ class _Form:
         return self.shape.numel() > (_LARGE if matters else _SMALL)
 
 
-@dataclass(frozen=True)
+@dataclasses.dataclass(frozen=True)
 class _Number:
     """1, 1.0 and True are equal as keys, but give results of different dtypes."""
 
@@ -63,7 +65,7 @@ class _Number:
     kind: type
 
 
-@dataclass(frozen=True)
+@dataclasses.dataclass(frozen=True)
 class _Given:
     """Stands for a result that is one of the operation's own tensors."""
 
@@ -133,7 +135,8 @@ class HollowMemory(torch_private.TorchDispatchMode):
         if forms is _MUST_RUN or not (
             reads_hollow or any(form.is_hollow(False) for form in _find(_Form, forms))
         ):
-            result = func(*args, **kwargs)
+            is_sort = func in _SORTS and args[0].dtype is torch.long
+            result = _sorted(func, args, kwargs) if is_sort else func(*args, **kwargs)
             for tensor in _find(torch.Tensor, result):
                 self._meet(tensor)
             return result
@@ -212,6 +215,11 @@ def _on_meta(key: Any) -> Any:
 @functools.lru_cache(2**14)
 def _result_forms(func: Any, keys: Any) -> Any:
     """The result, with forms for its tensors. A view, or a shape that needs values, has to run."""
+    is_grouped = func.overloadpacket.__name__ == "_grouped_mm"
+    if is_grouped and (dtype := keys[0][0].dtype) is not torch.bfloat16:
+        # Its meta function takes only bfloat16, and its kernel takes other dtypes too.
+        form = _result_forms(func, _map(functools.partial(_with_dtype, torch.bfloat16), keys))
+        return _with_dtype(dtype, form)
     args, keywords = _map(_on_meta, keys)
     tensors = _find(torch.Tensor, (args, keywords))
     try:
@@ -227,6 +235,23 @@ def _result_forms(func: Any, keys: Any) -> Any:
     return _map(lambda r: given.get(id(r)) or _Form.of(r) if torch.is_tensor(r) else r, result)
 
 
+def _with_dtype(dtype: torch.dtype, key: Any) -> Any:
+    is_floating = isinstance(key, _Form) and key.dtype.is_floating_point
+    return dataclasses.replace(key, dtype=dtype) if is_floating else key
+
+
 def _fill_in_turn(indices: torch.Tensor, count: int) -> None:
-    if indices.numel() <= _LARGE:
-        indices.copy_(torch.arange(indices.numel()).view(indices.shape) % count)
+    if (size := indices.numel()) <= _LARGE:
+        indices.copy_(torch.arange(count).repeat(-(-size // count))[:size].view(indices.shape))
+
+
+def _sorted(func: Any, args: Any, kwargs: Any) -> tuple[torch.Tensor, ...]:
+    """Every layer of experts sorts the same indices, which would take most of a rehearsal."""
+    first, *others = args
+    data, options = first.numpy().tobytes(), tuple(kwargs.items())
+    return tuple(t.clone() for t in _sort(func, data, first.shape, tuple(others), options))
+
+
+@functools.lru_cache(8)
+def _sort(func: Any, data: bytes, shape: torch.Size, args: Any, options: Any) -> Any:
+    return func(torch.tensor(np.frombuffer(data, np.int64)).view(shape), *args, **dict(options))

@@ -2,19 +2,20 @@
 
 from __future__ import annotations
 
-import collections
+import bisect
 import contextlib
 import copy
-from collections.abc import Callable, Iterator, Sequence
+import itertools
+import math
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
+import numpy as np
 from torch import nn
 from torch.optim import Optimizer
 
 from metaopt.errors import MetaoptError
 from metaopt.meta.pipeline.member import Pipeline
-from metaopt.meta.pipeline.schedule import Action
-from metaopt.meta.pipeline.timetable import timetables
 from metaopt.meta.recompute.member import Recompute
 from metaopt.model.blocks import find_blocks
 from metaopt.planning.devices import precision_of
@@ -23,7 +24,8 @@ from metaopt.planning.peak import BatchShape
 from metaopt.planning.plan import Plan
 from metaopt.planning.prices import Setting, prices_for
 from metaopt.planning.timing import PARTS, Timing
-from metaopt.runtime.rehearsal.abridged import AbridgedRehearsal, Copy, LongPipeline, PipelineRank
+from metaopt.runtime.rehearsal.abridged import AbridgedRehearsal, Copy, LongPipeline
+from metaopt.runtime.rehearsal.cut import cut_of, uncut
 from metaopt.runtime.rehearsal.depth import shorten, telling_depths
 from metaopt.runtime.rehearsal.training import Recording, Scene, record
 from metaopt.runtime.rehearsal.whole import Rehearsal, WholeRehearsal
@@ -37,7 +39,6 @@ MOST_BLOCKS, MOST_BLOCK_PASSES = 8, 32
 
 _ROUNDS = 4
 """Of micro-batches through a pipeline. The time of more follows from the last of these."""
-_UNCUT = PipelineRank(0, [Action("forward", 0, 0), Action("backward", 0, 0)], 1.0)
 
 
 class Rehearser:
@@ -68,14 +69,14 @@ class Rehearser:
             strategy, context.hosts, context.device_type, batch, context.micro_batches > 1
         )
         setting = Setting(context.hosts, frozenset(plan.applied), settings.offload)
-        job = (batch, context.micro_batches, len(context.grid.readers), setting)
+        job = _job(batch, setting, context.micro_batches, len(context.grid.readers))
         if abridge and self._depths:
             # It fails if the strategy names a later block, or if forward counts on the depth.
             with contextlib.suppress(MetaoptError):
                 return self._abridged(plan, scene, job)
         ranks = context.grid.partition("pipeline")[0]
         recordings = [self._record(scene._replace(rank=rank)) for rank in ranks]
-        return WholeRehearsal(*job, recordings, self.depth)
+        return WholeRehearsal(**job, recordings=recordings, blocks=self.depth)
 
     def timing(self, rehearsal: Rehearsal, hardware: Hardware) -> Timing:
         spent = rehearsal.spent(prices_for(hardware, rehearsal.setting))
@@ -100,7 +101,7 @@ class Rehearser:
     def alone(self, plan: Plan, batch: BatchShape) -> Rehearsal:
         """On one rank, with those of the plan's toggles that need no more."""
         strategy, device_type = copy.deepcopy(plan.strategy), plan.innermost().device_type
-        strategy.strict, strategy.gradient_accumulation = False, True
+        strategy.auto, strategy.strict, strategy.gradient_accumulation = False, False, True
         strategy.gradient_accumulation_configs = {"k_steps": 2}
         return self._alone(strategy, device_type, batch, frozenset(plan.applied))
 
@@ -108,12 +109,12 @@ class Rehearser:
         self, strategy: DistributedStrategy, device: str, batch: BatchShape, toggles: frozenset[str]
     ) -> Rehearsal:
         scene = Scene(strategy, ("0",), device, batch, strategy.gradient_accumulation)
-        job = (batch, 1, 1, Setting(scene.hosts, toggles))
+        job = _job(batch, Setting(scene.hosts, toggles), 1, 1)
         if self._depths:
             with contextlib.suppress(MetaoptError):
-                copies = list(self._copies(scene))
-                return AbridgedRehearsal(*job, copies, [len(self._blocks)], [_UNCUT], False)
-        return WholeRehearsal(*job, [self._record(scene)], self.depth)
+                copies, cut = list(self._copies(scene, np.zeros(1))), uncut(self.depth)._asdict()
+                return AbridgedRehearsal(**job, copies=copies, **cut, splits_backward=False)
+        return WholeRehearsal(**job, recordings=[self._record(scene)], blocks=self.depth)
 
     def _precision(self) -> str:
         return precision_of(max(self._model.parameters(), key=lambda p: p.numel()).dtype)
@@ -132,79 +133,73 @@ class Rehearser:
             self.effort += sum(map(len, self._recordings[key].trace.values()))
         return self._recordings[key]
 
-    def _abridged(self, plan: Plan, scene: Scene, job: Any) -> Rehearsal:
-        context, strategy = plan.innermost(), scene.strategy
-        parts = min(context.passes, scene.batch.size)
-        hosts = [context.hosts[rank] for rank in sorted(_first_stage(plan))]
-        strategy = copy.deepcopy(strategy)
-        Pipeline.disable(strategy)
-        accumulates = scene.accumulates or parts > 1
-        strategy.gradient_accumulation = accumulates
-        strategy.gradient_accumulation_configs = {"k_steps": 1 + accumulates}
-        batch = scene.batch._replace(size=-(-scene.batch.size // parts))
-        scene = Scene(strategy, tuple(hosts), scene.device_type, batch, accumulates)
-        splits_backward, degree = "recompute" not in plan.applied, context.axis_size("pipeline")
+    def _abridged(self, plan: Plan, scene: Scene, job: Mapping[str, Any]) -> Rehearsal:
+        context, count = plan.innermost(), len(self._blocks)
+        degree, parts = context.axis_size("pipeline"), min(context.passes, scene.batch.size)
         rounds = max(parts // degree - _ROUNDS, 0)
         fewer = parts - rounds * degree
-        layouts = [self._layout(plan, n) for n in ((fewer - degree, fewer) if rounds else (parts,))]
-
-        def rehearsal(scene: Scene) -> Rehearsal:
-            copies = list(self._copies(scene))
-            made = [AbridgedRehearsal(*job, copies, *each, splits_backward) for each in layouts]
-            return LongPipeline(*job, *made, rounds) if rounds else made[0]
-
-        if not strategy.recompute or strategy.recompute_configs["share"] is not None:
-            return rehearsal(scene)
-        # As the running job does, recompute as few blocks as memory allows.
-        none = rehearsal(_with(scene, "recompute", share=0.0))
-        if (excess := none.peak.total - context.usable_memory) <= 0:
-            return none
-        for count in range(1, len(self._blocks) + 1):
-            some = rehearsal(_with(scene, "recompute", share=count / len(self._blocks)))
-            if none.peak.total - some.peak.total >= excess:
-                break
-        return some
-
-    def _copies(self, scene: Scene, share: float = 1.0) -> Iterator[Copy]:
-        """An option for a share of the blocks gives a copy with it for none, and one for all."""
-        for toggle, option in (("recompute", "share"), ("sharding", "keep_gathered")):
-            value = getattr(scene.strategy, f"{toggle}_configs")[option]
-            if getattr(scene.strategy, toggle) and 0 < value < 1:
-                yield from self._copies(_with(scene, toggle, **{option: 0.0}), share * (1 - value))
-                yield from self._copies(_with(scene, toggle, **{option: 1.0}), share * value)
-                return
-        if scene.strategy.recompute and scene.strategy.recompute_configs["share"] == 0:
-            scene = scene._replace(strategy=copy.deepcopy(scene.strategy))
-            Recompute.disable(scene.strategy)
-        assert self._depths is not None
-        few, more = (self._record(scene._replace(depth=depth)) for depth in self._depths)
-        yield Copy(share, self._depths, (few, more))
-
-    def _layout(self, plan: Plan, parts: int) -> tuple[list[int], list[PipelineRank]]:
-        """The number of blocks in each stage, and what each rank of the pipeline axis does."""
-        if "pipeline" not in plan.applied:
-            return [len(self._blocks)], [_UNCUT]
-        context = next(at for member, at in plan.stack if member is Pipeline)
-        stages, numbers = Pipeline.stages(context), plan.innermost().grid.partition("pipeline")[0]
-        blocks = collections.Counter(stages.modules[block] for block in self._blocks)
-        in_blocks = {p for block in self._blocks for p in block.parameters()}
-        ends = collections.Counter[int]()
-        for parameter, stage in stages.parameters().items():
-            ends[stage % len(numbers)] += parameter.numel() * (parameter not in in_blocks)
-        mode = Pipeline.config_in(context).schedule_mode
-        tables = timetables(mode, len(numbers), stages.count, parts)
-        return [blocks[stage] for stage in range(stages.count)], [
-            PipelineRank(number, tables[rank], ends[rank] / max(ends.total(), 1))
-            for rank, number in enumerate(numbers)
+        cuts = [
+            cut_of(plan, self._blocks, n) for n in ((fewer - degree, fewer) if rounds else (parts,))
         ]
+        scene, sizes = _one_stage(scene, plan, parts), np.array(cuts[0].blocks)
+
+        def rehearsal(recomputed: Any) -> Rehearsal:
+            copies, splits = list(self._copies(scene, recomputed)), "recompute" not in plan.applied
+            *shorter, longer = (
+                AbridgedRehearsal(**job, copies=copies, **cut._asdict(), splits_backward=splits)
+                for cut in cuts
+            )
+            if not rounds:
+                return longer
+            return LongPipeline(**job, shorter=shorter[0], longer=longer, further_rounds=rounds)
+
+        share = scene.strategy.recompute_configs["share"] if scene.strategy.recompute else 0.0
+        if share is not None:  # It counts from the first block on.
+            left = math.ceil(share * count - 1e-9) - (sizes.cumsum() - sizes)
+            return rehearsal((left / sizes.clip(1)).clip(0, 1))
+
+        def fits(blocks: int) -> bool:
+            return (
+                rehearsal(np.full(len(sizes), blocks / count)).peak.total <= context.usable_memory
+            )
+
+        # As in the running job, each rank recomputes as few blocks as its memory allows.
+        least = 0 if fits(0) else bisect.bisect_left(range(count), True, key=fits)
+        return rehearsal(np.full(len(sizes), least / count))
+
+    def _copies(self, scene: Scene, recomputed: Any) -> Iterator[Copy]:
+        """`recomputed` is the share of each stage's blocks. Each mix of options gets a copy."""
+        assert self._depths is not None
+        strategy = scene.strategy
+        kept = strategy.sharding_configs["keep_gathered"] if strategy.sharding else 0.0
+        for recomputes, keeps in itertools.product((False, True), repeat=2):
+            shares = (recomputed if recomputes else 1 - recomputed) * (kept if keeps else 1 - kept)
+            if not shares.any():
+                continue
+            strategy = copy.deepcopy(scene.strategy)
+            strategy.sharding_configs = {"keep_gathered": float(keeps)}
+            strategy.recompute_configs = {"share": 1.0}
+            if not recomputes:
+                Recompute.disable(strategy)
+            few, more = (
+                self._record(scene._replace(strategy=strategy, depth=depth))
+                for depth in self._depths
+            )
+            yield Copy(shares, self._depths, (few, more))
 
 
-def _first_stage(plan: Plan) -> list[int]:
-    """The ranks that come first on the pipeline axis."""
-    return [ranks[0] for ranks in plan.innermost().grid.partition("pipeline")]
+def _job(batch: BatchShape, setting: Setting, micro_batches: int, readers: int) -> dict[str, Any]:
+    """The fields that every `Rehearsal` has."""
+    return {"batch": batch, "setting": setting, "micro_batches": micro_batches, "readers": readers}
 
 
-def _with(scene: Scene, toggle: str, **options: float) -> Scene:
-    strategy = copy.deepcopy(scene.strategy)
-    setattr(strategy, f"{toggle}_configs", options)
-    return scene._replace(strategy=strategy)
+def _one_stage(scene: Scene, plan: Plan, parts: int) -> Scene:
+    """The ranks of one stage as a job of their own, which accumulates where a pipeline cuts."""
+    firsts = sorted(ranks[0] for ranks in plan.innermost().grid.partition("pipeline"))
+    strategy, accumulates = copy.deepcopy(scene.strategy), scene.accumulates or parts > 1
+    Pipeline.disable(strategy)
+    strategy.gradient_accumulation = accumulates
+    strategy.gradient_accumulation_configs = {"k_steps": 1 + accumulates}
+    batch = scene.batch._replace(size=-(-scene.batch.size // parts))
+    hosts = tuple(scene.hosts[rank] for rank in firsts)
+    return Scene(strategy, hosts, scene.device_type, batch, accumulates)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import copy
+import ctypes
 import gc
 import sys
 import warnings
@@ -98,6 +99,7 @@ def record(build: Build, scene: Scene) -> Recording:
     """`build` makes the model and its optimizers on the CPU."""
     memory = HollowMemory()
     with contextlib.ExitStack() as stack:
+        stack.callback(_release_heap)
         stack.enter_context(_quick_collections())
         stack.enter_context(_fake_job(scene.hosts, scene.rank))
         stack.enter_context(warnings.catch_warnings(action="ignore"))  # The plan has said them.
@@ -215,6 +217,12 @@ class _Recorder:
             self._note(Meeting(sends, messages.receives))  # type: ignore[arg-type]
 
         return replaced(Channel, exchange=meet)
+
+
+def _release_heap() -> None:
+    """Hollow tensors leave touched pages all over glibc's heap, which add up in a search."""
+    if sys.platform == "linux" and (trim := getattr(ctypes.CDLL(None), "malloc_trim", None)):
+        trim(0)
 
 
 @contextlib.contextmanager
