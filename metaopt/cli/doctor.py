@@ -19,10 +19,16 @@ def add_commands(commands: Commands) -> None:
     parser.add_argument(
         "--shared", type=Path, metavar="FOLDER", help="check that all ranks can write to one folder"
     )
+    parser.add_argument(
+        "--save",
+        type=Path,
+        metavar="FILE",
+        help="measure the devices and links, and write them there for `metaopt plan --hardware`",
+    )
     parser.set_defaults(run=_doctor)
 
 
 def _doctor(args: argparse.Namespace) -> int:
     from metaopt.launch import doctor
 
-    return doctor.examine(args.timeout, args.shared)
+    return doctor.examine(args.timeout, args.shared, args.save)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import collections
 import math
 import os
 import statistics
@@ -15,18 +16,25 @@ import torch.distributed as dist
 
 from metaopt.cluster import Cluster, init
 from metaopt.comm.faults import communicating
-from metaopt.errors import ClusterError
+from metaopt.errors import ClusterError, MetaoptError, StrategyError
 from metaopt.launch.host_checks import MUST_AGREE, HostReport, Problem, check_host
+from metaopt.launch.measuring import measure_hardware
+from metaopt.options.config_file import check_writable
+from metaopt.planning.hardware_file import write_hardware
 
 _PINGS = 21
 _PAYLOAD_BYTES = 4 << 20
 _SLOW_BITS_PER_SECOND = 0.5e9
 
 
-def examine(timeout: float, shared: Path | None = None) -> int:
-    """Collective. Rank 0 prints the report. All return 1 if it has a problem."""
+def examine(timeout: float, shared: Path | None = None, save: Path | None = None) -> int:
+    """Collective. Rank 0 prints the report. All return 1 if it has a problem.
+
+    With `save`, rank 0 also writes a hardware file there.
+    """
     try:
         cluster = init(timeout=timeout)
+        saved = _save_hardware(cluster, save.expanduser()) if save else {}
         own = check_host(cluster)
         reports: list[HostReport] = cluster.everyone.gather_objects(own)
         links, problems = _measure(cluster)
@@ -44,7 +52,9 @@ def examine(timeout: float, shared: Path | None = None) -> int:
     for host, each in zip(hosts, reports, strict=True):
         problems += [Problem(f"On {host}: {found}", remedy) for found, remedy in each.problems]
     problems += disagreements(hosts, reports)
-    cluster.print(report([*sections, ("the job", job | links)], list(dict.fromkeys(problems))))
+    cluster.print(
+        report([*sections, ("the job", job | links | saved)], list(dict.fromkeys(problems)))
+    )
     cluster.barrier()  # A rank that ended in failure now would have the report cut short.
     return 1 if problems else 0
 
@@ -67,6 +77,33 @@ def report(sections: Sequence[tuple[str, Mapping[str, str]]], problems: Sequence
     for found, remedy in problems:
         lines += [f"Problem: {found}", f"Remedy:  {remedy}", ""]
     return "\n".join([*lines, f"{len(problems)} problem(s)." if problems else "No problems."])
+
+
+def _save_hardware(cluster: Cluster, path: Path) -> dict[str, str]:
+    """Collective. Returns a line for the report."""
+    counts = collections.Counter(cluster.hosts)
+    if len(set(counts.values())) > 1:
+        found = ", ".join(f"{host} has {count}" for host, count in counts.items())
+        raise MetaoptError(f"--save needs equally many ranks on every host, but {found}.")
+    _on_main(cluster, lambda: check_writable(path))
+    hardware = measure_hardware(cluster)
+    _on_main(cluster, lambda: write_hardware(hardware, path))
+    links = {"inside a node": hardware.link_gbps, "between nodes": hardware.node_gbps}
+    lacking = " or ".join(link for link, rate in links.items() if not rate)
+    note = f". It has no link {lacking}, since this job has none" if lacking else ""
+    return {"hardware": f"saved to {path}{note}"}
+
+
+def _on_main(cluster: Cluster, write: Callable[[], None]) -> None:
+    """Collective. Rank 0 calls it, and every rank raises its error."""
+    failure = None
+    if cluster.is_main:
+        try:
+            write()
+        except StrategyError as error:
+            failure = f"--save {error}"
+    if failure := cluster.everyone.gather_objects(failure)[0]:
+        raise MetaoptError(failure)
 
 
 def _measure(cluster: Cluster) -> tuple[dict[str, str], list[Problem]]:

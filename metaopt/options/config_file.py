@@ -10,6 +10,9 @@ option they are the user's data, such as patterns of module names, and stay as t
 from __future__ import annotations
 
 import codecs
+import contextlib
+import json
+import os
 import re
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
@@ -66,6 +69,48 @@ class Section(dict[str, Any]):
 def read_document(path: Path) -> Section:
     """The file's top mapping."""
     return parse_document(read_config_text(path), path, is_json=path.suffix.lower() == ".json")
+
+
+def write_document(content: Mapping[str, Any], path: Path) -> None:
+    """Write a `.json` file as JSON and any other as YAML."""
+    try:
+        if path.suffix.lower() == ".json":
+            text = json.dumps(content, indent=2, ensure_ascii=False) + "\n"
+        else:
+            text = yaml.safe_dump(content, sort_keys=False, allow_unicode=True)
+    except (TypeError, yaml.YAMLError) as error:
+        raise StrategyError(f"{path}: a file can hold only plain values: {error}") from None
+    # Every rank of a job may save to the same path, and a full disk must not cost the old file.
+    with _beside(path) as partial:
+        partial.write_text(text, encoding="utf-8")
+        partial.replace(path)
+
+
+def check_writable(path: Path) -> None:
+    """Raise now what `write_document` would, before the work that makes the content."""
+    _refuse_toml(path)
+    if os.path.isdir(path):
+        raise StrategyError(f"{path}: can't be written: it is a folder.")
+    with _beside(path) as partial:
+        partial.touch()
+
+
+@contextlib.contextmanager
+def _beside(path: Path) -> Iterator[Path]:
+    """A name for a temporary file in the same folder."""
+    partial = path.with_name(f".{path.name}.{os.urandom(4).hex()}")
+    try:
+        yield partial
+    except OSError as error:
+        raise StrategyError(f"{path}: can't be written: {error.strerror}.") from None
+    finally:
+        with contextlib.suppress(OSError):
+            partial.unlink()
+
+
+def _refuse_toml(path: Path) -> None:
+    if path.suffix.lower() == ".toml":
+        raise StrategyError(f"{path}: TOML is not read. Write the same keys as YAML or JSON.")
 
 
 def without_version(document: Section, newest: int) -> Section:
@@ -159,8 +204,7 @@ def _key_under(parents: Sequence[str], spelling: Any) -> Any:
 
 
 def read_config_text(path: Path) -> str:
-    if path.suffix.lower() == ".toml":
-        raise StrategyError(f"{path}: TOML is not read. Write the same keys as YAML or JSON.")
+    _refuse_toml(path)
     if not (text := read_text(path)).strip():
         raise StrategyError(f"{path}: the file is empty. For the defaults, write {{}} in it.")
     return text

@@ -38,6 +38,12 @@ class Hardware:
     node_gbps: float = option(UNKNOWN, "Gbit/s from a whole node to other nodes.", above=0)
     node_microseconds: float = option(UNKNOWN, "The latency between nodes.", above=0)
     host_gbps: float = option(UNKNOWN, "Gbit/s between a GPU and the host's memory.", above=0)
+    fresh_memory_gb_per_second: float = option(
+        UNKNOWN, "On CPUs: written to new memory, with its page faults.", above=0
+    )
+    socket_gbps: float = option(
+        UNKNOWN, "On CPUs: Gbit/s through sockets that keep a rank's core busy.", above=0
+    )
 
     def check_links(self, hosts: Sequence[str]) -> None:
         """Raise unless the links are known that a job needs whose ranks are on `hosts`."""

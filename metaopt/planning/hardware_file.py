@@ -3,15 +3,12 @@
 from __future__ import annotations
 
 import dataclasses
-import json
 import os
 from collections.abc import Mapping
 from pathlib import Path
 
-import yaml
-
 from metaopt.errors import StrategyError
-from metaopt.options.config_file import Section, read_document, without_version
+from metaopt.options.config_file import Section, read_document, without_version, write_document
 from metaopt.options.typed import filled, located, squeezed, suggest
 from metaopt.planning.devices import NAMES, hardware_named
 from metaopt.planning.hardware import UNKNOWN, Hardware
@@ -79,10 +76,6 @@ def _by_precision(rates: Mapping[str, float], label: str) -> dict[str, float]:
     return result
 
 
-def hardware_text(hardware: Hardware, path: Path) -> str:
-    """What to write to `path`: JSON for a `.json` file, and YAML for any other."""
+def write_hardware(hardware: Hardware, path: Path) -> None:
     known = {key: value for key, value in dataclasses.asdict(hardware).items() if value}
-    content = {"version": FORMAT_VERSION, **known}
-    if path.suffix.lower() == ".json":
-        return json.dumps(content, indent=2, ensure_ascii=False) + "\n"
-    return yaml.safe_dump(content, sort_keys=False, allow_unicode=True)
+    write_document({"version": FORMAT_VERSION, **known}, path)

@@ -9,7 +9,7 @@ import yaml
 from metaopt.errors import StrategyError
 from metaopt.planning.devices import NAMES, hardware_named
 from metaopt.planning.hardware import Hardware
-from metaopt.planning.hardware_file import hardware_text, read_hardware
+from metaopt.planning.hardware_file import read_hardware, write_hardware
 from tests.support.commands import ROOT
 
 FIXTURE = ROOT / "tests/fixtures/hardware-v1.yaml"
@@ -60,9 +60,9 @@ def test_an_unknown_name_lists_the_known_ones():
 @pytest.mark.parametrize("name", ["rack.yaml", "rack.JSON"])
 def test_what_is_written_reads_back(tmp_path, name):
     hardware = dataclasses.replace(EXPECTED, node_gbps=0.0, node_microseconds=0.0)
-    (tmp_path / name).write_text(text := hardware_text(hardware, tmp_path / name))
+    write_hardware(hardware, tmp_path / name)
     assert read_hardware(tmp_path / name) == hardware
-    assert "node_" not in text
+    assert "node_" not in (tmp_path / name).read_text()
 
 
 def test_it_is_spelt_and_encoded_as_freely_as_a_strategy_file(tmp_path):
