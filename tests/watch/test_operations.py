@@ -203,3 +203,14 @@ def test_a_watched_model_can_be_copied_saved_and_freed(cluster):
     assert reference() is None
     assert len(Count._listening) == listening
     assert all(torch.equal(each(x)[0], output) for each in copies)
+
+
+@pytest.mark.ranks(1)
+def test_an_adapter_needs_no_gradients_for_the_weights(cluster):
+    def adapted():
+        return peft.get_peft_model(Encoder(), peft.LoraConfig(r=2, target_modules=["out"]))
+
+    peft = pytest.importorskip("peft")
+    model, optimizer = jobs.compose(cluster, Job({"recompute": True}, adapted))
+    train(model, optimizer, batches := [tokens(3, 7)] * 3)
+    assert operations(optimizer) == pytest.approx(expected(batches, adapted()))

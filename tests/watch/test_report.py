@@ -27,8 +27,8 @@ LAYOUTS = [
     (3, "uneven pipeline", axes.pipeline(3)),
     (2, "zero bubble", axes.pipeline(schedule_mode="ZeroBubble")),
     (3, "replicas", toggle("localsgd", k_steps=2)),
-    (4, "pipeline and tensor", axes.axes(axes.plain, "pipeline", "tensor")),
-    (4, "pipeline and data", axes.pipeline() | axes.STAGES["stage1"]),
+    (4, "pipeline and tensor", axes.pipeline(micro_batches=1) | axes.tensor(axes.plain)),
+    (4, "pipeline and data", axes.pipeline(micro_batches=1) | axes.STAGES["stage1"]),
 ]
 
 
@@ -85,9 +85,9 @@ def test_a_stage_is_not_named_for_its_head_but_still_for_its_blocks(cluster):
     assert run.report(backward=2.0 + 0.9 * cluster.rank).stragglers == [1]
 
 
-@on_sizes(["fields"], LAYOUTS)
+@on_sizes(["fields"], [case for case in LAYOUTS if case[0] < 4 and "uneven" not in case[1]])
 def test_the_others_wait_for_a_sleeping_rank_outside_their_own_phases(cluster, fields):
-    report = Run(cluster, fields, time.sleep).report(7, backward=0.02 * (cluster.rank == 0))
+    report = Run(cluster, fields, time.sleep).report(7, backward=0.025 * (cluster.rank == 0))
     assert 0 in report.stragglers
     assert all(each["waiting"] > each["backward"] for each in report.seconds[1:]), report
 

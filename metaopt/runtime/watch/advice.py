@@ -6,7 +6,7 @@ import statistics
 from collections.abc import Iterator, Mapping, Sequence
 
 from metaopt.planning.plan import Plan
-from metaopt.runtime.watch.stragglers import LEAST_WINDOWS, Delay, RankTimes, mean_of, median_of
+from metaopt.runtime.watch.stragglers import LEAST_WINDOWS, Delay, RankTimes, median_of
 from metaopt.runtime.watch.timeline import Spent
 
 _NOTABLE = 0.15
@@ -23,8 +23,8 @@ def advise(
         return
     for rank in sorted(delays, key=delays.__getitem__, reverse=True)[:_MOST_NAMED]:
         yield _about_straggler(rank, delays[rank], plan.innermost().hosts[rank])
-    means = [mean_of(rank.runs) for rank in ranks]
-    shares = [Spent(*(seconds / (mean.total or 1) for seconds in mean)) for mean in means]
+    medians = [median_of(rank.runs) for rank in ranks]
+    shares = [Spent(*(seconds / (median.total or 1) for seconds in median)) for median in medians]
     usual = median_of(shares)
     no_core = max(share.no_core for share in shares)
     if no_core > _NOTABLE:
@@ -42,7 +42,7 @@ def advise(
     # A slow rank or a crowded host makes the others wait, whatever the layout is.
     waiting = statistics.fmean(share.waiting for share in shares)
     if waiting > _NOTABLE and not delays and no_core <= _NOTABLE:
-        yield from _about_waiting(ranks, means, waiting, plan)
+        yield from _about_waiting(ranks, medians, waiting, plan)
 
 
 def _about_straggler(rank: int, delay: Delay, host: str) -> str:
@@ -58,12 +58,12 @@ def _about_straggler(rank: int, delay: Delay, host: str) -> str:
 
 
 def _about_waiting(
-    ranks: Sequence[RankTimes], means: Sequence[Spent], waiting: float, plan: Plan
+    ranks: Sequence[RankTimes], medians: Sequence[Spent], waiting: float, plan: Plan
 ) -> Iterator[str]:
     grid, start = plan.innermost().grid, f"Ranks wait for {waiting:.0%} of the time"
-    busy = [mean.forward + mean.backward for mean in means]
+    busy = [median.forward + median.backward for median in medians]
     most = max(range(len(busy)), key=busy.__getitem__)
-    is_uneven = busy[most] - statistics.fmean(busy) > _NOTABLE / 2 * means[most].total
+    is_uneven = busy[most] - statistics.fmean(busy) > _NOTABLE / 2 * medians[most].total
     if (stages := grid.size("pipeline")) > 1:
         if is_uneven:
             yield (

@@ -35,7 +35,7 @@ class HostClock:
     Where processes outnumber cores, that wait differs between ranks more than their work does.
     """
 
-    cost = 5e-6
+    cost = 10e-6
 
     def __init__(self) -> None:
         self._file: int | None = None
@@ -66,7 +66,7 @@ class HostClock:
 class DeviceClock:
     """The time on a GPU's stream, which the host usually runs ahead of."""
 
-    cost = 15e-6
+    cost = 20e-6
 
     def __init__(self, device: torch.device) -> None:
         self._stream = torch.cuda.current_stream(device)

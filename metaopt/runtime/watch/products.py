@@ -44,6 +44,7 @@ class Count:
         self.by_dtype = collections.defaultdict[torch.dtype, float](float)
         """The model's own operations."""
         self.recomputed = self.kernel_seconds = 0.0
+        self.forward_calls = 0
         self.in_forward = collections.defaultdict[Kind, float](float)
         self.place: Place = "outside"
         """Where forward stands. Outside, a product under `no_grad` is not this model's."""
@@ -99,6 +100,7 @@ class Count:
                     self.stop()
                 return
             self._forms.add(form)
+            self.forward_calls += 1
             self.in_forward[Kind(self.place, name, tuple(operands[-1].shape))] += operations
         elif torch_private.is_recomputing() or (
             # In a compiled graph or a fused loss, it shows only in that backward repeats a call.

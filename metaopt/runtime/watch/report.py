@@ -5,6 +5,7 @@ from __future__ import annotations
 from dataclasses import dataclass, replace
 
 from metaopt.comm.group import Group
+from metaopt.meta.pipeline.schedule import INTERLEAVED
 from metaopt.planning.plan import Plan
 from metaopt.plugin.job import Job
 from metaopt.runtime.watch.advice import advise
@@ -15,6 +16,7 @@ _LEAST_WINDOWS = 8
 """A report that has fewer new windows takes earlier ones too."""
 _GROWTH = 3.0
 """The time that grows with a rank's products is at most so many times that of their kernels."""
+_SECONDS_FOR_A_PART, _SECONDS_FOR_A_SPLIT = 1e-3, 1.5e-4
 _MOST_ROWS = 32
 """Of a larger job, the table has the stragglers, and the ranks that wait least and most."""
 
@@ -53,7 +55,7 @@ class Reporter:
 
     def report(self, everyone: Group, plan: Plan) -> Report:
         """Collective."""
-        ranks: list[RankTimes] = everyone.gather_objects(self._own_times())
+        ranks: list[RankTimes] = everyone.gather_objects(self._own_times(plan))
         delays, seconds = find_delays(ranks), [mean_of(rank.runs)._asdict() for rank in ranks]
         for own in seconds:
             del own["head"]
@@ -63,7 +65,7 @@ class Reporter:
         self._watch.skip()
         return Report(seconds, sorted(delays), advice)
 
-    def _own_times(self) -> RankTimes:
+    def _own_times(self, plan: Plan) -> RankTimes:
         job, timeline, work = self._job, self._watch.timeline, self._watch.work
         timeline.fold()
         new, self._reported = timeline.folded_windows - self._reported, timeline.folded_windows
@@ -78,10 +80,24 @@ class Reporter:
         if (second := work.second) is None or not (forward := sum(second.in_forward.values())):
             return times
         operations, mean = sum(second.by_dtype.values()), mean_of(times.runs)
+        passes = times.operations / operations
         if self._watch.device.type == "cpu" and (busy := mean.forward + mean.backward):
-            kernel_seconds = second.kernel_seconds * times.operations / operations
+            kernel_seconds = second.kernel_seconds * passes
             times = replace(times, in_kernels=min(_GROWTH * kernel_seconds / busy, 1.0))
         if job.topology.size("pipeline") > 1:
             repeats = (operations + second.recomputed) / forward
-            times = replace(times, kinds=dict(second.in_forward), repeats=repeats)
+            crowding = 1 + mean.no_core / (mean.own or 1)  # That code then finds cold caches.
+            overhead = crowding * passes * _overhead_of_stage(plan, second.forward_calls)
+            times = replace(
+                times, kinds=dict(second.in_forward), repeats=repeats, overhead=overhead
+            )
         return times
+
+
+def _overhead_of_stage(plan: Plan, products: int) -> float:
+    """A later stage skips blocks for each micro-batch, and may split backward at each product."""
+    configs = plan.strategy.pipeline_configs
+    is_split = configs["schedule_mode"] == "ZeroBubble"
+    stages: int = configs["virtual_stages"] if configs["schedule_mode"] in INTERLEAVED else 1
+    parts = stages * plan.innermost().passes
+    return parts * _SECONDS_FOR_A_PART + is_split * products * _SECONDS_FOR_A_SPLIT

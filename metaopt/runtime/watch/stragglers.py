@@ -39,6 +39,8 @@ class RankTimes:
     """Under a pipeline, the operations in the forward of one batch."""
     repeats: float = 3.0
     """Its operations, with backward and recomputation, for each of those in forward."""
+    overhead: float = 0.0
+    """The seconds of a window that the pipeline's own code may take more than on another stage."""
     shards: tuple[int, int] = (0, 0)
     """How many tensors, and how many elements, it updates."""
 
@@ -121,12 +123,20 @@ def _beside_stage(rank: RankTimes, other: RankTimes) -> Delay | None:
         backward = run.backward - (head - 1) * run.head
         return Spent(forward=factor * (run.forward - run.head), backward=factor * backward)
 
-    return _delay(
+    def taken(run: Spent) -> Spent:
+        return in_blocks(run, _HEAD_AT_MOST, 1)
+
+    def allowed(run: Spent) -> Spent:
+        return in_blocks(run, _HEAD_AT_LEAST, max(work, 1))
+
+    # A head's share of backward is only a guess, which must not hide a slow forward.
+    delay = _delay(rank, other, taken, allowed) or _delay(
         rank,
         other,
-        lambda run: in_blocks(run, _HEAD_AT_MOST, 1),
-        lambda run: in_blocks(run, _HEAD_AT_LEAST, max(work, 1)),
+        lambda run: taken(run)._replace(backward=0),
+        lambda run: allowed(run)._replace(backward=0),
     )
+    return delay if delay and delay.seconds > rank.overhead else None
 
 
 def _priced(rank: RankTimes, shared: Collection[Kind], **prices: float) -> float:

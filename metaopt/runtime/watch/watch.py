@@ -36,7 +36,7 @@ _SHARE_OF_TIME = 0.002
 """Where watching a window would take more than this, it leaves some windows out."""
 _FIRST_WINDOWS = 100
 """So many are all watched."""
-_SECONDS_FOR_A_WINDOW = 20e-6
+_SECONDS_FOR_A_WINDOW = 50e-6
 """Roughly what watching costs besides reading the clock."""
 
 

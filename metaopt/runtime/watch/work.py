@@ -17,7 +17,7 @@ from metaopt.runtime.watch.timeline import KEPT_WINDOWS
 
 _FIRST_COUNTS = 24
 """So many passes of new sizes are counted whatever that costs."""
-_SHARE_OF_TIME = 0.001
+_SHARE_OF_TIME = 0.0005
 """Later counts take no more than this."""
 _MOST_SIZES = 256
 _MOST_ITEMS = 32
