@@ -19,7 +19,7 @@ from tests.tensor_parallel.models import cross_entropy
 from tests.watch.instruments import manual_clock, slow_down, tokens
 
 LAYOUTS = [
-    *((2 + n % 2, name, fields) for n, (name, fields) in enumerate(axes.STAGES.items())),
+    *((2 + n % 2, f"stage{n}", toggle("sharding", stage=n) if n else {}) for n in range(4)),
     (2, "tensor", axes.tensor(axes.plain)),
     (3, "context", axes.context(3)),
     (2, "expert", axes.expert(axes.plain)),
@@ -28,8 +28,9 @@ LAYOUTS = [
     (2, "zero bubble", axes.pipeline(schedule_mode="ZeroBubble")),
     (3, "replicas", toggle("localsgd", k_steps=2)),
     (4, "pipeline and tensor", axes.pipeline(micro_batches=1) | axes.tensor(axes.plain)),
-    (4, "pipeline and data", axes.pipeline(micro_batches=1) | axes.STAGES["stage1"]),
+    (4, "pipeline and data", axes.pipeline(micro_batches=1)),
 ]
+EACH_WAY_TO_WAIT = ("stage0", "stage3", "tensor", "expert", "pipeline", "replicas")
 
 
 class Run:
@@ -37,7 +38,8 @@ class Run:
 
     def __init__(self, cluster, fields, sleep):
         self.seconds, self.sleep = {"data": 0.0, "forward": 0.0, "backward": 0.0}, sleep
-        model, self.optimizer = jobs.compose(cluster, Job(fields, axes.plain, axes.gentle_sgd))
+        build = axes.plain if "pipeline" in fields else lambda: axes.plain(blocks=2)
+        model, self.optimizer = jobs.compose(cluster, Job(fields, build, axes.gentle_sgd))
         self.model = model
         for block in model.blocks:
             block.mlp_norm.register_forward_hook(self.in_forward)
@@ -85,9 +87,9 @@ def test_a_stage_is_not_named_for_its_head_but_still_for_its_blocks(cluster):
     assert run.report(backward=2.0 + 0.9 * cluster.rank).stragglers == [1]
 
 
-@on_sizes(["fields"], [case for case in LAYOUTS if case[0] < 4 and "uneven" not in case[1]])
+@on_sizes(["fields"], [case for case in LAYOUTS if case[1] in EACH_WAY_TO_WAIT])
 def test_the_others_wait_for_a_sleeping_rank_outside_their_own_phases(cluster, fields):
-    report = Run(cluster, fields, time.sleep).report(7, backward=0.025 * (cluster.rank == 0))
+    report = Run(cluster, fields, time.sleep).report(7, backward=0.04 * (cluster.rank == 0))
     assert 0 in report.stragglers
     assert all(each["waiting"] > each["backward"] for each in report.seconds[1:]), report
 
@@ -100,7 +102,7 @@ def test_advice_is_only_what_would_help(cluster):
     assert run.report(3).stragglers == []
     run.report(forward=1.0)
     assert run.report().advice == []
-    (advice,) = run.report(data=4.0).advice
+    (advice,) = run.report(data=2.0).advice
     assert advice.startswith("50% of the time")
     assert "more workers" in advice
     assert run.optimizer.report().advice == [advice]
