@@ -157,6 +157,7 @@ def _check(args: argparse.Namespace) -> None:
 
 
 def _hardware(args: argparse.Namespace) -> Hardware | None:
+    from metaopt.planning.devices import FITTED
     from metaopt.planning.hardware_file import read_hardware
 
     if args.hardware is None:
@@ -166,7 +167,9 @@ def _hardware(args: argparse.Namespace) -> Hardware | None:
         raise MetaoptError(
             f"--device is {args.device}, but {args.hardware} describes {hardware.device} devices."
         )
-    return dataclasses.replace(hardware, node_gbps=args.node_gbps or hardware.node_gbps)
+    if args.node_gbps:  # That is the link's nominal rate, of which collectives reach a share.
+        return dataclasses.replace(hardware, node_gbps=FITTED.node * args.node_gbps)
+    return hardware
 
 
 def _list(args: argparse.Namespace) -> None:

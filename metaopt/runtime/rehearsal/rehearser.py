@@ -143,8 +143,11 @@ class Rehearser:
         ]
         scene, sizes = _one_stage(scene, plan, parts), np.array(cuts[0].blocks)
 
+        # ZeroBubble runs the backward pass of a recomputed or a gathered block in one piece.
+        splits = "recompute" not in plan.applied and plan.reducer_settings().stage < 3
+
         def rehearsal(recomputed: Any) -> Rehearsal:
-            copies, splits = list(self._copies(scene, recomputed)), "recompute" not in plan.applied
+            copies = list(self._copies(scene, recomputed))
             *shorter, longer = (
                 AbridgedRehearsal(**job, copies=copies, **cut._asdict(), splits_backward=splits)
                 for cut in cuts
