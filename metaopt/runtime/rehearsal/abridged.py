@@ -109,10 +109,14 @@ class AbridgedRehearsal(Rehearsal):
         actions = [entry for entry in timetable if isinstance(entry, Action)]
         keeps = _KEEPS if self.splits_backward else _KEEPS | {"inputs": -1.0, "weights": 0.0}
         activations = max(itertools.accumulate(keeps[a.kind] * kept[a.stage] for a in actions))
-        # A pass's temporaries don't grow with depth, so they are taken as they were seen.
-        early, late = np.max([_temporaries(c.recordings[1]) for c in self.copies], axis=0).tolist()
-        has_head = rank == len(self.ranks) - 1
-        in_pass = before_forward + activations + (early if has_head else late)
+        # Temporaries don't grow with depth, so they are taken as they were seen. Backward starts
+        # at the rank's last block, and ends at its first. Recomputed blocks come first.
+        own = [c for c in self.copies if any(c.shares[rank :: len(self.ranks)])]
+        early, in_block, _ = _temporaries(own[0].recordings[1])
+        late = _temporaries(own[-1].recordings[1]).late
+        stages = range(rank, len(self.blocks), len(self.ranks))
+        temporaries = max(early if self._is_last(stage) else in_block for stage in stages)
+        in_pass = before_forward + activations + temporaries
         messages = [m for entry in timetable if isinstance(entry, Exchange) for m in entry.sends]
         sent += self.micro_batches * len(messages) * self._send(0, 0).bytes
         return Stage(weights, activations, max(in_pass, after_backward + late, in_update), sent)
@@ -140,8 +144,14 @@ class AbridgedRehearsal(Rehearsal):
             shares = np.full(len(INDEX), float(self._is_last(stage)))
             shares[INDEX["communication"]] = ends * (stage in (0, len(self.blocks) - 1))
             forward, backward, *_ = lines[stage].at(self.blocks[stage], shares).clip(0)
-            if self._stages_of_a_rank > 1:
-                part = INDEX["communication"]
+            part = INDEX["communication"]
+            if (
+                self._stages_of_a_rank == 1
+            ):  # Nothing hides a stage's first gather or last reduction.
+                gather, regather, reduction = transits[stage].block
+                forward[part] += gather * (stage > 0)
+                backward[part] += regather * (not self._is_last(stage)) + reduction * (stage > 0)
+            else:
                 own = transits[stage].at(self.blocks[stage], shares[part])
                 forward[part] += own[0]
                 backward[part] += own[1] + self._of_rank(transits, rank)[2] - own[2]
@@ -195,7 +205,7 @@ def _spent_by_phase(recording: Recording, prices: Prices) -> Spent:
 
 
 def _of_weights(recording: Recording, phase: Phase, gathers: bool) -> list[Collective]:
-    """The collectives of a micro-batch before the last that gather weights, or reduce gradients."""
+    """The collectives that gather weights, or reduce gradients."""
     found = (each for each in recording.trace.get(phase, ()) if isinstance(each, Collective))
     return [each for each in found if each.bulky and (each.kind == "all_gather") == gathers]
 
@@ -215,9 +225,25 @@ def _sizes(recording: Recording, passes: int, stages: int) -> Any:
     return np.array([recording.weights, *moments, recording.sent(passes) + again])
 
 
-def _temporaries(recording: Recording) -> tuple[int, int]:
-    """The most bytes above those at the start of backward, near there; and the same for its end."""
+class _Temporaries(NamedTuple):
+    early: int
+    """The most bytes above those at the start of backward, near that start."""
+    in_block: int
+    """The most by which memory rises in the middle of backward, where only blocks run.
+
+    At stage 3 it includes the two blocks that are gathered all that time.
+    """
+    late: int
+    """The most bytes above those at the end of backward, in its second half."""
+
+
+def _temporaries(recording: Recording) -> _Temporaries:
     forward, backward = recording.held["last forward"], recording.held["last backward"]
-    middle = len(backward) // 2 + 1
-    early = max(forward[len(forward) // 2 :] + backward[:middle]) - backward[0]
-    return early, max(backward[middle - 1 :]) - recording.held["update"][0]
+    half, quarter = len(backward) // 2, len(backward) // 4
+    middle = np.array(backward[quarter : quarter + half + 1])
+    gathers = [each.bytes for each in _of_weights(recording, "last forward", gathers=True)]
+    return _Temporaries(
+        max(forward[len(forward) // 2 :] + backward[: half + 1]) - backward[0],
+        int(max(middle - np.minimum.accumulate(middle)) + 2 * np.median(gathers or [0])),
+        max(backward[half:]) - recording.held["update"][0],
+    )
