@@ -149,11 +149,11 @@ def _attention(heads: int, dtype: torch.dtype, device: torch.device) -> Work:
     is_causal = device.type == "cuda"
     length, width = (4096, 128) if is_causal else (512, 64)
     *inputs, gradient = torch.randn(4, 1, heads, length, width, dtype=dtype, device=device)
-    inputs = [each.detach().requires_grad_() for each in inputs]
+    query, key, value = (each.detach().requires_grad_() for each in inputs)
 
     def run() -> None:
-        output = F.scaled_dot_product_attention(*inputs, is_causal=is_causal)
-        torch.autograd.grad(output, inputs, gradient)
+        output = F.scaled_dot_product_attention(query, key, value, is_causal=is_causal)
+        torch.autograd.grad(output, (query, key, value), gradient)
 
     return Work(12 * heads * length**2 * width / (2 if is_causal else 1), run)
 

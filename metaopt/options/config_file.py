@@ -31,6 +31,8 @@ _UNTYPED = Option(Any)
 _IN_AN_OPTION = ("name_configs", "option")
 _TOO_DEEP = f"nested deeper than the limit of {MAX_DEPTH} levels"
 _LOADER = getattr(yaml, "CSafeLoader", yaml.SafeLoader)
+_ESCAPES = re.compile(r"(\\u(?i:d[89ab][\da-f]{2})\\u(?i:d[c-f][\da-f]{2}))|\\.")
+"""JSON escapes a character beyond 16 bits as two surrogates, which YAML refuses."""
 _PLAIN_TAGS = {None, "!"} | {
     f"tag:yaml.org,2002:{name}" for name in ("str", "int", "float", "bool", "null", "seq", "map")
 }
@@ -132,6 +134,7 @@ def parse_document(
     if is_json:
         text = text.replace("\t", " ")  # In JSON a raw tab can only be white space.
         text = re.sub(r'("(?:\\.|[^"\\\n])*+"?)|//.*', r"\1", text)  # DeepSpeed allows comments.
+        text = _ESCAPES.sub(lambda m: json.loads(f'"{m[1]}"') if m[1] else m[0], text)
     # Text that was copied from a web page is indented and set off with no-break spaces.
     text = re.sub(r"(?m)(^[ \xa0]*\w*:?)([ \xa0]*)", lambda m: m[0].replace("\xa0", " "), text)
     try:

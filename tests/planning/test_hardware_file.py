@@ -1,6 +1,7 @@
 """Hardware files: what is read from them, and what is refused."""
 
 import dataclasses
+import json
 import re
 
 import pytest
@@ -70,6 +71,13 @@ def test_it_is_spelt_and_encoded_as_freely_as_a_strategy_file(tmp_path):
     text = text.replace("HALF", "bf16").replace("700", '"7e2"').replace("\n", "\r\n")
     (tmp_path / "rack.yml").write_bytes(text.encode("utf-16"))
     assert read_hardware(tmp_path / "rack.yml") == EXPECTED
+
+
+def test_json_may_escape_any_character(tmp_path):
+    name = "rack \N{ROCKET} \\ud83d\\ude80"
+    values = yaml.safe_load(FIXTURE.read_text()) | {"name": name}
+    (tmp_path / "rack.json").write_text(json.dumps(values))
+    assert read_hardware(tmp_path / "rack.json").name == name
 
 
 def test_the_name_and_the_peaks_have_defaults(edited):
