@@ -12,7 +12,7 @@ from torch import nn
 from workloads import transformer
 
 import metaopt
-from metaopt.planning.forecast import forecast
+from metaopt.runtime.planner import forecast
 
 RANKS, PER_NODE = (8, 64, 1024), 8
 STRATEGIES = {

@@ -118,9 +118,8 @@ MEMBERS = {
     "needs needed_by skips_nonfinite scatters_gradients micro_batches has_blocks device_type "
     "has_bfloat16 fast_half_dtypes hosts data_hosts world_size replica_size axis_size reducer "
     "model_bytes trainable_bytes memory "
-    "is_tight unknown_module why_one_rank more_ranks data_ranks passes elastic_replicas is_elastic "
-    "usable_memory",
-    "Footprint": "elements state optimizer_state precise_share compress",
+    "share_of_memory unknown_module why_one_rank more_ranks data_ranks passes elastic_replicas "
+    "is_elastic usable_memory",
     "Group": "rank size device all_reduce broadcast gather_objects largest gather_rows start_send "
     "start_receive exchange has_real_peers",
     "HalfWeights": "dtype keep_fp32 masters spared_modules parameters",

@@ -122,8 +122,8 @@ def test_the_text_says_when_nothing_helps(tmp_path):
     options = ["--batch-size", 2, "--sequence-length", 8, "--memory-gb", 0.001]
     out = plan(tmp_path, {}, *options)
     assert "That does not fit in 1.0 MB." in out
-    assert "--set recompute=true" in out
-    assert "Add ranks" in out
+    assert "--set" not in out  # The activations are too few for any setting to matter.
+    assert "Nothing that was tried" in out
 
 
 def convolution():

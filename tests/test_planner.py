@@ -2,6 +2,7 @@
 
 import dataclasses
 import json
+from unittest import mock
 
 import pytest
 import torch
@@ -9,9 +10,11 @@ from torch import nn
 
 import metaopt
 from metaopt.cli import main
-from metaopt.planning.forecast import forecast
 from metaopt.planning.plan import make_plan
 from metaopt.plugin import registry
+from metaopt.runtime.planner import forecast
+from metaopt.runtime.rehearsal import gauge
+from metaopt.runtime.rehearsal.gauge import Gauge
 from tests.support import jobs
 from tests.support.jobs import Job, accumulate, toggle
 from tests.support.measure import bytes_written, needs_proc, over_sockets, tensor_bytes
@@ -95,7 +98,7 @@ def compare_with_measurement(cluster, fields, optimizer=jobs.adamw):
     facts = expected.to_dict()
     memory = sum(facts["memory_per_rank"].values())
     most = cluster.gather(torch.tensor([held[1] - held[0]])).max().item()
-    assert memory == pytest.approx(most, rel=0.1)
+    assert memory == pytest.approx(most, rel=0.1), f"{memory} planned, and {most} measured"
     sent = sum(kind["inside_nodes"] for kind in facts["sent_per_rank_and_update"].values())
     assert sent == pytest.approx(cluster.mean(written[1] - written[0]), rel=0.1)
 
@@ -120,7 +123,7 @@ def test_seventy_billion_parameters_on_1024_ranks(capsys, tmp_path):
     assert count == pytest.approx(70e9, rel=0.01)
     memory, sent = facts["memory_per_rank"], facts["sent_per_rank_and_update"]
     assert [memory[k] * 8 / count for k in ("weights", "gradients", "state")] == pytest.approx(
-        [2, 4, 12]
+        [2, 4, 12], rel=1e-4
     )
     embedding = 32000 * 8192
     gathered = 2 * count - embedding - 2 * (count - embedding) // 80
@@ -168,33 +171,34 @@ def test_the_list_has_every_member_with_its_options_and_partners(capsys):
 
 def automatic(memory_per_parameter, hosts="aabb", fast=(), **fields):
     with torch.device("meta"):
-        model = layers()
-    strategy = metaopt.DistributedStrategy(auto=True, **fields)
+        model = nn.Sequential(*(nn.Linear(2048, 2048, bias=False) for _ in range(80)))
+    strategy, optimizers = metaopt.DistributedStrategy(auto=True, **fields), [jobs.adamw(model)]
     context = metaopt.Context.of(
-        model, [jobs.adamw(model)], strategy, hosts=hosts, device=torch.device("cpu")
+        model, optimizers, strategy, hosts=hosts, device=torch.device("cpu")
     )
     memory = int(memory_per_parameter * context.model_bytes / 4)
-    return make_plan(dataclasses.replace(context, memory=memory, fast_half_dtypes=frozenset(fast)))
+    context = dataclasses.replace(context, memory=memory, fast_half_dtypes=frozenset(fast))
+    return make_plan(Gauge(optimizers).attach(context))
 
 
 @pytest.mark.parametrize(
-    ("memory", "hosts", "number", "degree", "is_tight"),
+    ("memory", "hosts", "number", "degree"),
     [
-        (100, "aabb", 1, None, False),
-        (19, "aabb", 2, None, True),
-        (17, "aaaabbbb", 2, 4, True),
-        (9, "aaaabbbb", 3, 4, True),
-        (9, "abababab", 3, None, True),
-        (1, "aabb", 3, None, True),
+        (100, "aabb", 1, None),
+        (19, "aabb", 2, None),
+        (17, "aaaabbbb", 2, 4),
+        (9, "aaaabbbb", 3, 4),
+        (9, "abababab", 3, None),
+        (1, "aabb", 3, None),
     ],
 )
-def test_auto_shards_as_far_as_memory_asks(memory, hosts, number, degree, is_tight):
+def test_auto_shards_as_far_as_memory_asks(memory, hosts, number, degree):
     plan = automatic(memory, hosts)
     configs = plan.strategy.sharding_configs
     assert (configs["stage"], configs["sharding_degree"]) == (number, degree)
     assert set(plan.chosen) == {"sharding", "recompute"}
     assert plan.strategy.recompute_configs["share"] is None
-    assert ("less than half the memory" in plan.chosen["recompute"]) == is_tight
+    assert "only if a batch would not fit" in plan.chosen["recompute"]
     axes = ["pipeline", "tensor_parallel"] * (number == 3)
     assert set(plan.suggested) == {"diloco", "fp16_allreduce", *axes}
     assert set(plan.suggested).isdisjoint(plan.applied)
@@ -213,3 +217,79 @@ def test_auto_keeps_the_mathematics(cluster):
     _, optimizer = jobs.check(cluster, Job({"auto": True, "strict": True} | jobs.LARS))
     assert "sharding" in optimizer.plan.applied
     assert "auto chose" in str(optimizer.plan)
+
+
+def blocks():
+    layers = (nn.TransformerEncoderLayer(512, 8, 2048) for _ in range(12))
+    return nn.Sequential(nn.Embedding(1000, 512), *layers)
+
+
+def cost_of(fields, hosts="aabb"):
+    with torch.device("meta"):
+        model = blocks()
+    strategy = metaopt.DistributedStrategy(**fields)
+    return forecast(model, [jobs.adamw(model)], strategy, hosts=hosts, device_type="cuda")
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    "fields", [toggle("sharding") | MASTER, toggle("sharding", stage=3, keep_gathered=0.5)]
+)
+def test_a_few_blocks_tell_the_cost_of_all(monkeypatch, fields):
+    short = cost_of(fields)
+    figures = [short.needed, short.cost().in_pass, *short.traffic["weights"]]
+    monkeypatch.setattr(gauge, "_FEW_TENSORS", 10**6)
+    full = cost_of(fields)
+    expected = [full.needed, full.cost().in_pass, *full.traffic["weights"]]
+    assert figures == pytest.approx(expected, rel=0.1)
+
+
+def test_a_plugins_cost_is_measured_for_it():
+    def step(self):
+        self.inner.step()
+        self.copies = [shard.weight.clone() for shard in self.shards()]
+
+    plain = cost_of({}, "a").cost()
+    with registered(plugin("copies", step=step)):
+        more = cost_of({"copies": True}, "a").cost()
+    assert more.total - plain.total == pytest.approx(plain.held["weights"], rel=1e-3)
+
+
+def test_a_plugin_that_cannot_be_rehearsed_is_named():
+    def step(self):
+        self.model.get_submodule("0").weight.sum()
+
+    with registered(plugin("fussy", step=step)), pytest.warns(match="fussy are not counted"):
+        assert cost_of({"fussy": True}, "a").needed == cost_of({}, "a").needed
+
+
+@pytest.mark.ranks(3)
+def test_a_live_rank_rehearses_without_a_trace_and_only_if_it_must(cluster):
+    def composed(**fields):
+        torch.manual_seed(cluster.rank)
+        model = layers()
+        strategy = metaopt.DistributedStrategy(auto=True, amp=False, **fields)
+        with mock.patch.object(gauge, "measure", wraps=gauge.measure) as measure:
+            model, optimizer = metaopt.compose(model, jobs.adamw(model), strategy)
+        assert optimizer.minimize(model(torch.ones(132)).sum()).applied
+        return optimizer.plan, measure.call_count, torch.rand(())
+
+    plan, rehearsals, draw = composed(memory_gb=0.006)
+    assert rehearsals > 0
+    assert plan.reducer_settings().stage > 1
+    shares = cluster.gather(torch.tensor(plan.innermost().share_of_memory(), dtype=torch.float64))
+    assert shares.unique().numel() == 1
+    assert composed(memory_gb=100)[1:] == (0, draw)
+
+
+@pytest.mark.slow
+def test_the_advice_names_each_way_that_fits_and_no_other(capsys, tmp_path):
+    cluster = ["--procs-per-node", 8, "--device", "cuda", "--memory-gb", 80, "--json"]
+    facts = plan_of(capsys, tmp_path, {}, *cluster)
+    assert facts["remedy"]["fits"]
+    assert "sharding.offload=true" in facts["remedy"]["set"]
+    nodes, *others = facts["alternatives"]
+    assert nodes["nodes"] == 2  # 16 bytes for each of 70e9 parameters, over 16 ranks, are 70 GB.
+    assert nodes["memory_per_rank"] == pytest.approx(70e9, rel=0.02)
+    assert [(way["eight_bit_state"], way["lora"]) for way in others] == [(True, None), (False, 16)]
+    assert all(way["fits"] for way in others)

@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 from metaopt import DistributedStrategy, StrategyError
 from metaopt.config.build import _lay_over
 from metaopt.launch.handover import strategy_text
-from metaopt.planning.forecast import forecast
+from metaopt.runtime.planner import forecast
 
 
 @pytest.mark.parametrize(

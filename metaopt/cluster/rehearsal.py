@@ -1,12 +1,17 @@
 """The hosts and the device of a job that one process rehearses."""
 
 import os
+from collections.abc import Sequence
 from datetime import timedelta
+from typing import Any
 
 import torch
 import torch.distributed as dist
 
 from metaopt.cluster.cluster import Cluster
+from metaopt.comm.group import Group
+from metaopt.comm.process_groups import Partition, ProcessGroups
+from metaopt.comm.rehearsal import LoneGroup
 from metaopt.errors import ClusterError
 
 RANKS_PER_HOST = 8
@@ -29,3 +34,29 @@ def pretend_cluster(on_gpu: bool, timeout: timedelta) -> Cluster:
         timeout=timeout,
         group=dist.new_group(),
     )
+
+
+def lone_cluster(hosts: Sequence[str]) -> Cluster:
+    """The first rank of a job that has no process group. Use it inside `comm.rehearsal.alone`."""
+    no_group: Any = None
+    cluster = Cluster(
+        rank=0,
+        local_rank=0,
+        local_world_size=hosts.count(hosts[0]),
+        device=torch.device("cpu"),
+        launcher="rehearsal",
+        hosts=tuple(hosts),
+        timeout=timedelta.max,
+        group=no_group,
+    )
+    cluster.process_groups = groups = _LoneGroups(0, hosts, cluster.timeout, no_group)
+    cluster.everyone = groups.everyone = groups.shared([range(len(hosts))], cluster.device)
+    return cluster
+
+
+class _LoneGroups(ProcessGroups):
+    def private(self, partition: Partition, device: torch.device, bulky: bool = False) -> Group:
+        return self.shared(partition, device)
+
+    def shared(self, partition: Partition, device: torch.device) -> Group:
+        return LoneGroup(next(part for part in partition if 0 in part), device)

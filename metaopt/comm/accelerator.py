@@ -4,7 +4,7 @@ import os
 
 import torch
 
-from metaopt.comm.rehearsal import is_rehearsal
+from metaopt.comm.rehearsal import rehearses_accelerator
 
 SWITCH = "METAOPT_ACCELERATOR_PATH"
 
@@ -12,7 +12,7 @@ SWITCH = "METAOPT_ACCELERATOR_PATH"
 def is_accelerator(device: torch.device) -> bool:
     """Whether to take an accelerator's branches: its collectives, few launches, and few reads.
 
-    With `METAOPT_ACCELERATOR_PATH=1`, and in a rehearsal, a CPU takes them too. That is slower, and
-    serves to test them. So ask `device.type` before a call that only CUDA has.
+    With `METAOPT_ACCELERATOR_PATH=1`, and in most rehearsals, a CPU takes them too. That is slower,
+    and serves to test them. So ask `device.type` before a call that only CUDA has.
     """
-    return device.type != "cpu" or os.environ.get(SWITCH) == "1" or is_rehearsal()
+    return device.type != "cpu" or os.environ.get(SWITCH) == "1" or rehearses_accelerator()

@@ -7,8 +7,10 @@ part. So the ranks seem to agree on everything, and tensors that travel become m
 from __future__ import annotations
 
 import contextlib
+import threading
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
+from types import SimpleNamespace
 from typing import Any, Literal, NamedTuple
 
 import torch
@@ -74,7 +76,29 @@ def listening(listener: Listener) -> Iterator[None]:
         _listeners.remove(listener)
 
 
+_thread = threading.local()
+
+
+@contextlib.contextmanager
+def alone(on_accelerator: bool) -> Iterator[None]:
+    """This thread rehearses with `LoneGroup`s, whatever job the process has joined."""
+    _thread.on_accelerator = on_accelerator
+    try:
+        yield
+    finally:
+        del _thread.on_accelerator
+
+
 def is_rehearsal() -> bool:
+    """Whether the stack runs only to be measured, on tensors whose values mean nothing."""
+    return hasattr(_thread, "on_accelerator") or _has_fake_backend()
+
+
+def rehearses_accelerator() -> bool:
+    return getattr(_thread, "on_accelerator", _has_fake_backend())
+
+
+def _has_fake_backend() -> bool:
     return dist.is_initialized() and dist.Backend.FAKE in dist.get_backend_config()
 
 
@@ -106,6 +130,47 @@ class RehearsalGroup(Group):
 
     def _send(self, tensor: torch.Tensor, peer: int) -> Collective:
         return Collective("send", tensor.nbytes, (self.ranks[self.rank], self.ranks[peer]))
+
+
+class _Unconnected(Group):
+    """Does what the fake process group does for a first rank, without torch knowing of it."""
+
+    def gather_objects(self, value: Any) -> list[Any]:
+        return [value] * self.size
+
+    def gather_objects_on_first(self, value: Any) -> list[Any]:
+        return self.gather_objects(value)
+
+    def _start(self, collective: Callable[..., Any], *args: Any) -> None:
+        kind, out = _KINDS[collective], args[0]
+        if kind == "all_gather":
+            rows = out.view(self.size, -1)
+            rows[0].copy_(args[1].view(-1))
+            rows[1:].copy_(rows[0])
+        elif kind == "reduce_scatter":
+            out.copy_(args[1].view(self.size, -1)[0].view_as(out))
+        elif kind == "all_to_all":
+            out.zero_()
+
+    def _isend(self, tensor: torch.Tensor, peer: int, tag: int = 0) -> None:
+        pass
+
+    def _irecv(self, tensor: torch.Tensor, peer: int, tag: int = 0) -> Any:
+        tensor.zero_()
+        return SimpleNamespace(is_completed=lambda: True, wait=lambda: None)
+
+    def _start_exchange(
+        self, sends: Sequence[Addressed], receives: Sequence[Addressed]
+    ) -> list[Any]:
+        return [self._irecv(*receive) for receive in receives]
+
+
+class LoneGroup(RehearsalGroup, _Unconnected):
+    """One that needs no process group, so a rank of a real job can rehearse with it."""
+
+    def __init__(self, ranks: Sequence[int], device: torch.device) -> None:
+        handle: Any = SimpleNamespace(group_name=f"rehearsal {id(self)}")
+        super().__init__(ranks, 0, device, handle)
 
 
 class _Announced(NamedTuple):

@@ -15,7 +15,6 @@ from metaopt import torch_private
 from metaopt.errors import MetaoptError
 from metaopt.plugin import (
     Context,
-    Footprint,
     GradientTier,
     Param,
     Piece,
@@ -77,11 +76,6 @@ class Asp(GradientTier):
     @classmethod
     def notes(cls, context: Context) -> list[str]:
         return [f"{len(cls._trained_shapes(context))} layers pruned"]
-
-    @classmethod
-    def estimate(cls, footprint: Footprint, context: Context) -> None:
-        pruned = sum(shape.numel() for shape in cls._trained_shapes(context))
-        footprint.state += footprint.precise_share / 4 * pruned / max(footprint.elements, 1)
 
     @classmethod
     def _trained_shapes(cls, context: Context) -> list[torch.Size]:

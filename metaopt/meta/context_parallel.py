@@ -61,7 +61,7 @@ class ContextParallel(ModelTier):
     @classmethod
     def advice(cls, context: Context) -> str | None:
         length = families.longest_sequence(context.model)
-        if length >= 2**15 and context.is_tight(stage=1, degree=context.data_ranks):
+        if length >= 2**15 and context.share_of_memory(stage=1, sharding_degree=None) > 0.5:
             return f"it divides the activations of sequences, which may have {length:,} positions"
         return None
 

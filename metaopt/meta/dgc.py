@@ -11,7 +11,6 @@ from metaopt.errors import StrategyError
 from metaopt.plugin import (
     Context,
     FeedbackCompressor,
-    Footprint,
     Param,
     Refusal,
     Shard,
@@ -70,15 +69,6 @@ class Dgc(FeedbackCompressor):
         if problem := _unsupported(context.groups):
             return Refusal(problem)
         return super().can_apply(context)
-
-    @classmethod
-    def estimate(cls, footprint: Footprint, context: Context) -> None:
-        config = cls.config_in(context)
-        sizes = [s.numel() for s in context.parameter_shapes.values()]
-        large = [size for size in sizes if size >= config.min_numel]
-        entries = sum(_entries(size, config.sparsity[-1]) for size in large)
-        footprint.compress(2 * sum(large), summed=sum(sizes) - sum(large), gathered=2 * entries)
-        footprint.state -= footprint.optimizer_state * sum(large) / max(sum(sizes), 1)
 
     def is_active(self) -> bool:
         return self.job.updates >= self.config.rampup_begin_step

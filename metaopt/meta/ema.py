@@ -9,8 +9,6 @@ from metaopt import torch_private
 from metaopt.optim.norms import widened
 from metaopt.plugin import (
     AverageTier,
-    Context,
-    Footprint,
     Piece,
     Shard,
     option,
@@ -40,10 +38,6 @@ class Ema(AverageTier):
         decay: float = option(0.999, "The share of the average that stays.", at_least=0, at_most=1)
 
     config: Config
-
-    @classmethod
-    def estimate(cls, footprint: Footprint, context: Context) -> None:
-        footprint.state += footprint.precise_share
 
     def setup(self) -> None:
         self._averages: dict[Shard, torch.Tensor] = {}

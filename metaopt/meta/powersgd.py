@@ -7,9 +7,7 @@ from dataclasses import dataclass
 import torch
 
 from metaopt.plugin import (
-    Context,
     FeedbackCompressor,
-    Footprint,
     Param,
     average_tensors,
     option,
@@ -44,14 +42,6 @@ class PowerSgd(FeedbackCompressor):
         start_step: int = option(1000, "Updates before compression begins.", at_least=0)
 
     config: Config
-
-    @classmethod
-    def estimate(cls, footprint: Footprint, context: Context) -> None:
-        rank, shapes = cls.config_in(context).rank, context.parameter_shapes.values()
-        factored = [shape for shape in shapes if _shrinks(shape, rank)]
-        whole = sum(shape.numel() for shape in factored)
-        factors = sum(rank * (shape[0] + shape[1:].numel()) for shape in factored)
-        footprint.compress(kept=whole, summed=footprint.elements - whole + factors)
 
     def is_active(self) -> bool:
         return self.job.updates >= self.config.start_step

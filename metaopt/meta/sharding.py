@@ -1,6 +1,7 @@
 """Sharded optimizer state, gradients and weights."""
 
 import itertools
+import math
 from dataclasses import dataclass, replace
 from typing import Any, Literal
 
@@ -115,7 +116,7 @@ class Sharding(ParallelTier):
 
     @classmethod
     def advice(cls, context: Context) -> str | None:
-        if context.is_tight(stage=0, degree=1):
+        if context.share_of_memory(stage=0) > 0.5:
             return "unsharded, weights, gradients and state take more than half the memory"
         return "stage 1 sends no more than data parallel, and each rank does less of the update"
 
@@ -130,7 +131,11 @@ class Sharding(ParallelTier):
         # Stages 2 and 3 send in every micro-batch, which the links inside a node bear best.
         degrees = [node, None] if in_nodes and context.reducer.subgroups else [None]
         choices = [(1, None), *itertools.product((2, 3), degrees)]
-        fitting = (c for c in choices if not context.is_tight(c[0], c[1] or size))
+        fitting = (
+            (stage, degree)
+            for stage, degree in choices[:-1]
+            if context.share_of_memory(stage=stage, sharding_degree=degree) <= 0.5
+        )
         stage, degree = next(fitting, choices[-1])
         if stage > 1:
             strategy.sharding_configs = {"stage": stage, "sharding_degree": degree}
@@ -175,8 +180,11 @@ class Sharding(ParallelTier):
         is_open = context.strategy.auto and context.reducer.chosen_blocks
         if config.stage < 3 or config.keep_gathered or not is_open:
             return config.keep_gathered
-        shares = (3 * context.trainable_bytes + context.model_bytes) / cls._degree(context)
-        return min(max((context.memory / 2 - shares) / context.model_bytes, 0.0), 1.0)
+        if not context.memory or (least := context.share_of_memory()) >= 0.5:
+            return 0.0
+        if (most := context.share_of_memory(keep_gathered=1.0)) <= 0.5:
+            return 1.0
+        return math.floor(100 * (0.5 - least) / (most - least)) / 100
 
     @classmethod
     def to_deepspeed(cls, config: Config) -> dict[str, Any] | Refusal:

@@ -31,7 +31,7 @@ class Link:
     """The `Composition` that a further optimizer of the model joins."""
     is_partly_loaded: bool = False
     """Whether a load has failed after it had begun to write the weights."""
-    spare_bytes: float = 0
+    spare_bytes: Callable[[], float] = float
     """What training leaves of a rank's memory between steps, if weights are sharded."""
     publications: int = 0
     """How often the stack has given the model new weights, so that a copy knows its age."""

@@ -2,23 +2,16 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
-import torch
-from torch import nn
-from torch.optim import Optimizer
-
+from metaopt.planning.cost import PARTS, Cost
 from metaopt.planning.peak import BatchShape, Peak, Stage
-from metaopt.planning.plan import Plan, make_plan
+from metaopt.planning.plan import Plan
 from metaopt.planning.timing import NO_TIMING, Timing
-from metaopt.plugin.context import Context
-from metaopt.plugin.footprint import Footprint
-from metaopt.strategy import DistributedStrategy, fields_in_use
+from metaopt.strategy import fields_in_use
 from metaopt.topology import AXES
-
-_PARTS = ("weights", "gradients", "state", "buffers")
 
 
 class Remedy(NamedTuple):
@@ -27,16 +20,35 @@ class Remedy(NamedTuple):
     settings: Sequence[str]
     """As `metaopt launch --set` takes them."""
     batch: BatchShape | None
-    needed: float
+    needed: float = 0.0
+    nodes: int | None = None
+    """If the job needs more."""
+    eight_bit_state: bool = False
+    lora: int | None = None
+    """The rank of adapters that are trained in the place of the model."""
+
+    def to_dict(self, memory: float) -> dict[str, Any]:
+        return {
+            "set": list(self.settings),
+            "batch_size": self.batch and self.batch.size,
+            "nodes": self.nodes,
+            "eight_bit_state": self.eight_bit_state,
+            "lora": self.lora,
+            "memory_per_rank": round(self.needed),
+            "fits": self.needed <= memory,
+        }
 
 
 @dataclass(frozen=True)
 class Forecast:
     plan: Plan
-    footprint: Footprint
+    cost: Callable[[], Cost]
+    """It rehearses at its first call."""
     peak: Peak | None = None
     remedy: Remedy | None = None
     """If even this does not fit, it is all that there was to try."""
+    alternatives: Sequence[Remedy] = ()
+    """Other ways to fit, if no mild settings will do. Those that keep the result come first."""
     timing: Timing | None = None
 
     @property
@@ -44,44 +56,44 @@ class Forecast:
         """Bytes. Without a `peak`, activations are left out."""
         if self.peak is not None:
             return self.peak.total
-        return float(sum(getattr(self.footprint, part) for part in _PARTS))
+        return self.cost().total
+
+    @property
+    def traffic(self) -> dict[str, list[float]]:
+        context = self.plan.innermost()
+        return self.cost().traffic(context.hosts, context.device_type)
 
     def to_dict(self) -> dict[str, Any]:
-        plan, footprint, context = self.plan, self.footprint, self.plan.innermost()
+        plan, context = self.plan, self.plan.innermost()
         return {
             "version": 1,
             "ranks": context.world_size,
             "nodes": len(set(context.hosts)),
             "device": context.device_type,
-            "trainable_parameters": footprint.elements,
+            "trainable_parameters": sum(each.numel() for each in context.parameter_shapes.values()),
             "optimizer": [each.__name__ for each in context.optimizer_classes],
             "applied": plan.applied,
             "disabled": dict(plan.disabled),
             "chosen": dict(plan.chosen),
             "suggested": dict(plan.suggested),
             "strategy": fields_in_use(plan.strategy),
-            "memory_per_rank": {part: round(getattr(footprint, part)) for part in _PARTS},
+            "memory_per_rank": {part: round(self.cost().held[part]) for part in PARTS},
             "activations_per_rank": self.peak and round(self.peak.activations),
             "peak_memory_per_rank": self.peak and round(self.peak.total),
             "stages": self.peak and [stage._asdict() for stage in self.peak.stages],
             "layout": {axis: context.axis_size(axis) for axis in (*AXES, "expert")},
             "fits": self.needed <= context.memory if context.memory else None,
-            "remedy": self.remedy
-            and {
-                "set": list(self.remedy.settings),
-                "batch_size": self.remedy.batch and self.remedy.batch.size,
-                "memory_per_rank": round(self.remedy.needed),
-                "fits": self.remedy.needed <= context.memory,
-            },
+            "remedy": self.remedy and self.remedy.to_dict(context.memory),
+            "alternatives": [each.to_dict(context.memory) for each in self.alternatives],
             "sent_per_rank_and_update": {
                 kind: {"inside_nodes": round(inside), "between_nodes": round(between)}
-                for kind, (inside, between) in footprint.traffic.items()
+                for kind, (inside, between) in self.traffic.items()
             },
             **(self.timing.to_dict() if self.timing else NO_TIMING),
         }
 
     def __str__(self) -> str:
-        facts, traffic = self.to_dict(), dict(self.footprint.traffic)
+        facts, traffic = self.to_dict(), self.traffic
         memory = facts["memory_per_rank"] | {"total": sum(facts["memory_per_rank"].values())}
         traffic["total"] = [sum(sizes[side] for sizes in traffic.values()) for side in (0, 1)]
         lines = [str(self.plan), "", f"{facts['trainable_parameters']:,} trainable parameters", ""]
@@ -110,59 +122,28 @@ class Forecast:
         lines = [f"That does not fit in {_size(limit)}."]
         if remedy is None:
             return lines
-        changes = [" ".join(f"--set {setting}" for setting in remedy.settings)]
-        if self.peak and remedy.batch != self.peak.batch:
-            changes.append(str(remedy.batch))
-        change = " and ".join(filter(None, changes))
         if remedy.needed <= limit:
-            return [*lines, f"It would, at {_size(remedy.needed)}, with {change}"]
-        more = "Add ranks, or split the model with tensor_parallel or pipeline."
-        least = [f"It still takes {_size(remedy.needed)} with {change}"] if change else []
-        return [*lines, *least, more]
+            lines.append(f"It would, at {_size(remedy.needed)}, with {self._in_words(remedy)}")
+        elif change := self._in_words(remedy):
+            lines.append(f"It still takes {_size(remedy.needed)} with {change}")
+        if self.alternatives:
+            lines.append("It would also fit:" if remedy.needed <= limit else "It would fit:")
+        elif remedy.needed > limit:
+            lines.append("Nothing that was tried makes it fit, not even more nodes.")
+        return lines + [
+            f"  at {_size(each.needed)}, with {self._in_words(each)}" for each in self.alternatives
+        ]
 
-
-def forecast(
-    model: nn.Module,
-    optimizers: Sequence[Optimizer],
-    strategy: DistributedStrategy,
-    *,
-    hosts: Sequence[str],
-    device_type: str,
-    memory: int = 0,
-) -> Forecast:
-    device = torch.device(device_type)
-    plan = make_plan(
-        Context.of(model, optimizers, strategy, hosts=hosts, device=device, memory=memory)
-    )
-    return Forecast(plan, footprint_of(plan, optimizers))
-
-
-def footprint_of(plan: Plan, optimizers: Sequence[Optimizer], probes: bool = True) -> Footprint:
-    """Unless it `probes`, it runs no optimizer, and takes each to have Adam's two moments."""
-    inside = plan.innermost()
-    sizes: dict[torch.Tensor, int] = {}
-    experts: set[torch.Tensor] = set()
-    for member, context in plan.stack:
-        own, claim = member.local_sizes(context), member.claim_axis(context)
-        sizes |= {p: min(size, sizes.get(p, size)) for p, size in own.items()}
-        experts.update(own if claim and claim[0] == "expert" else ())
-    footprint = Footprint(
-        inside.model,
-        optimizers,
-        plan.reducer_settings(),
-        hosts=inside.hosts,
-        grid=inside.grid,
-        local_sizes=sizes,
-        experts=experts,
-        device_type=inside.device_type,
-        micro_batches=inside.micro_batches,
-        passes=inside.passes,
-        autocasts="amp" in plan.applied and "compile" not in plan.applied,
-        probes=probes,
-    )
-    for member, context in reversed(plan.stack):
-        member.estimate(footprint, context)
-    return footprint
+    def _in_words(self, remedy: Remedy) -> str:
+        per_node = (hosts := self.plan.innermost().hosts).count(hosts[0])
+        changes = [
+            remedy.nodes and f"{remedy.nodes} nodes ({remedy.nodes * per_node} ranks)",
+            remedy.eight_bit_state and "metaopt.optim.AdamW(state_dtype=torch.int8)",
+            remedy.lora and f"LoRA (--lora {remedy.lora})",
+            " ".join(f"--set {setting}" for setting in remedy.settings),
+            self.peak and remedy.batch != self.peak.batch and remedy.batch,
+        ]
+        return " and ".join(str(change) for change in changes if change)
 
 
 def _size(size: float) -> str:

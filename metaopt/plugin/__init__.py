@@ -50,7 +50,6 @@ from metaopt.parameters.table import Param
 from metaopt.plugin import families
 from metaopt.plugin.base import MetaOptimizer, Refusal
 from metaopt.plugin.context import Context, Strategy
-from metaopt.plugin.footprint import Footprint
 from metaopt.plugin.job import JobView, Outcome
 from metaopt.plugin.registry import register
 from metaopt.plugin.tiers.anchored import AnchoredReplicaTier
@@ -80,7 +79,6 @@ __all__ = [
     "CompressionTier",
     "Context",
     "FeedbackCompressor",
-    "Footprint",
     "ForkedGenerators",
     "GradientTier",
     "Group",

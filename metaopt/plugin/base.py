@@ -15,7 +15,6 @@ from metaopt.model.batch import Batch
 from metaopt.optim.needs import Needs
 from metaopt.parameters.shard import Piece, Shard
 from metaopt.plugin.context import Context, Strategy
-from metaopt.plugin.footprint import Footprint
 from metaopt.plugin.job import Job, JobView, Outcome
 from metaopt.plugin.registry import TIERS
 from metaopt.reduce.gradient import Gradient
@@ -197,12 +196,8 @@ class MetaOptimizer(Layer):
 
     @classmethod
     def local_sizes(cls, context: Context) -> dict[torch.Tensor, int]:
-        """For `metaopt plan`: a rank's number of elements of each parameter that it splits."""
+        """For rehearsals: a rank's number of elements of each parameter that it splits."""
         return {}
-
-    @classmethod
-    def estimate(cls, footprint: Footprint, context: Context) -> None:
-        """For `metaopt plan`: add what this member will hold and send."""
 
     @classmethod
     def notes(cls, context: Context) -> list[str]:

@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+import copy
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any, Self, TypeAlias
 
@@ -21,6 +22,10 @@ from metaopt.topology import AXES, DATA_AXES, Grid
 
 _MARGIN = 0.1
 """The share of a device's memory that is left to its allocator, unless `memory_gb` is set."""
+_MOST_COPIES = 10
+"""Of its weights, that training a model is taken to hold if it is not rehearsed."""
+_NEGLIGIBLE = 0.05
+"""A share of the memory."""
 
 Strategy: TypeAlias = Any
 """A `DistributedStrategy`. It is made from the registered members, so they can't import it."""
@@ -77,6 +82,8 @@ class Context:
     """How many there can be, if this job was started as one replica of several."""
     is_elastic: bool = False
     """Whether a member outside has made this job one replica, whose peers come and go."""
+    rehearse: Callable[[Strategy], float] | None = field(default=None, repr=False, compare=False)
+    """Gives the bytes for `share_of_memory`. `compose` and `metaopt plan` set it."""
 
     @classmethod
     def of(
@@ -172,10 +179,29 @@ class Context:
         """Bytes that a rank's tensors may take. There is no limit if `memory` is unknown."""
         return self.memory * (1 if self.strategy.memory_gb else 1 - _MARGIN) or math.inf
 
-    def is_tight(self, stage: int, degree: int) -> bool:
-        """Whether weights, gradients and two moments would take over half of a rank's memory."""
-        parts = [2 * self.trainable_bytes, self.trainable_bytes, self.model_bytes]
-        return 0 < self.memory / 2 < sum(parts[:stage]) / degree + sum(parts[stage:])
+    def share_of_memory(self, **sharding: Any) -> float:
+        """How much of `memory` a rank fills in a pass before any activations, or 0 if unknown.
+
+        Keywords are configs of `sharding` to try, and `stage=0` turns it off. The answer comes
+        from a rehearsal of the stack, and is the same on all ranks. For a model that is tiny beside
+        the memory it is an upper bound.
+        """
+        if not self.memory:
+            return 0.0
+        if self.negligible_bytes is not None or self.rehearse is None:
+            return _MOST_COPIES * self.model_bytes / self.memory
+        strategy = copy.deepcopy(self.strategy)
+        strategy.auto = strategy.strict = False
+        if sharding:
+            strategy.sharding = sharding.get("stage") != 0
+            strategy.sharding_configs = sharding if strategy.sharding else {}
+        return self.rehearse(strategy) / self.memory
+
+    @property
+    def negligible_bytes(self) -> float | None:
+        """A bound on what training holds, if that is so little that it is not worth a rehearsal."""
+        bound = _MOST_COPIES * self.model_bytes
+        return bound if bound <= _NEGLIGIBLE * self.usable_memory else None
 
     def unknown_module(self, option: str, labels: Sequence[str]) -> str | None:
         """What to say if one of `labels` is neither a module's name nor its class's."""

@@ -68,7 +68,7 @@ class Job:
     replay: Replay
     link: Link
     membership: Membership | None = None
-    resident_bytes: float = 0
+    resident_bytes: Callable[[], float] = float
     updates: int = 0
     outcome: Outcome = field(default_factory=Outcome)
     last_gradient: LastGradient = field(default_factory=LastGradient)
@@ -197,7 +197,7 @@ class JobView:
     @property
     def resident_bytes(self) -> float:
         """What a rank holds in a pass beside activations. It is known under `recompute`."""
-        return self._job.resident_bytes
+        return self._job.resident_bytes()
 
     @property
     def live_replicas(self) -> int:

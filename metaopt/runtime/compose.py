@@ -8,8 +8,8 @@ import functools
 import gc
 import os
 import warnings
-from collections.abc import Sequence
-from typing import Any, NoReturn, TypeVar, overload
+from collections.abc import Callable, Sequence
+from typing import Any, TypeVar, overload
 
 import torch
 from torch import nn
@@ -17,44 +17,32 @@ from torch.optim import Optimizer
 
 from metaopt.cluster import Cluster, init
 from metaopt.cluster.seat import Seat
-from metaopt.comm.accelerator import is_accelerator
 from metaopt.comm.agreement import together
 from metaopt.comm.tensors import broadcast_tensors
 from metaopt.errors import CheckpointError, MetaoptError, StrategyError, StrategyWarning
-from metaopt.model.blocks import find_blocks
 from metaopt.model.chain import unwrap_forwards
 from metaopt.model.ddp import imitate_ddp
 from metaopt.model.fallbacks import forget_fallbacks
-from metaopt.model.names import names_in, shared_buffers
-from metaopt.parameters import saved_shares
-from metaopt.parameters.initial_values import InitialValues
 from metaopt.parameters.link import Link, unlink
 from metaopt.parameters.loading.files import WeightFiles
-from metaopt.parameters.placement import is_dtensor
-from metaopt.parameters.remote import drop_remote, give_homes
-from metaopt.parameters.shard_set import ShardSet
-from metaopt.parameters.table import ParameterTable, all_tensors, held
-from metaopt.planning.forecast import footprint_of
+from metaopt.parameters.table import ParameterTable, held
 from metaopt.planning.plan import Plan, make_plan
 from metaopt.plugin import registry
 from metaopt.plugin.context import Context
 from metaopt.plugin.hardware import memory_of
-from metaopt.plugin.job import Job
-from metaopt.reduce.create import create_reducer, native_reducer
-from metaopt.reduce.graph_splitting import split_compiled_graphs
-from metaopt.reduce.reducer import Reducer
-from metaopt.reduce.settings import ReducerSettings
-from metaopt.reduce.window import Window
+from metaopt.reduce.create import native_reducer
 from metaopt.runtime import preflight
-from metaopt.runtime.composition import Composition, earlier_composition, note_successors
+from metaopt.runtime.composition import Composition, earlier_composition
 from metaopt.runtime.driver import Driver
 from metaopt.runtime.healing import new_membership
 from metaopt.runtime.layers import build_stack
 from metaopt.runtime.optimizer import ComposedOptimizer
 from metaopt.runtime.own_draws import OwnDraws, draw_alike
+from metaopt.runtime.rehearsal.gauge import Gauge
 from metaopt.runtime.same_batch import SameBatch
+from metaopt.runtime.start import job_for, start
 from metaopt.strategy import DistributedStrategy
-from metaopt.topology import AXES, MODEL_AXES, Topology
+from metaopt.topology import AXES, MODEL_AXES
 
 Model = TypeVar("Model", bound=nn.Module)
 
@@ -140,9 +128,9 @@ def compose_on(
         context = Context.of(
             model, optimizers, strategy, hosts=cluster.hosts, device=device, memory=memory
         )
-        plan = (earlier[1].plan_for if earlier else make_plan)(
-            dataclasses.replace(context, elastic_replicas=seat.replicas if seat else 0)
-        )
+        context = dataclasses.replace(context, elastic_replicas=seat.replicas if seat else 0)
+        gauge = Gauge(optimizers)
+        plan = earlier[1].plan_for(context) if earlier else make_plan(gauge.attach(context))
         if seat and optimizers and not plan.innermost().is_elastic:
             why = plan.disabled.get("elastic", "it is off. Set strategy.elastic = True.")
             raise StrategyError(
@@ -159,6 +147,9 @@ def compose_on(
         preflight.check_for_ranks(model, plan.innermost())
         facts["init's handle_signals"] = str(cluster.handles_signals)
         facts["the plan"] = ", ".join(name for _, name, _ in plan.member_rows)
+        if strategy.auto:
+            chosen = plan.reducer_settings()
+            facts["the sharding"] = f"{chosen.stage, chosen.degree, chosen.keep_gathered}"
         facts["what the stack needs to see"] = plan.stack[0].context.needs
         for warning in plan.warnings():
             warnings.warn(warning, StrategyWarning, stacklevel=3)
@@ -174,10 +165,11 @@ def compose_on(
     unlink(model)
     unwrap_forwards(model)
     forget_fallbacks(model)
-    gathers = plan.reducer_settings().stage == 3
-    resident = _resident_bytes(plan, optimizers) if gathers or "recompute" in plan.applied else 0
-    job = _start(cluster, plan, ParameterTable(model, optimizers), device, files)
-    job.resident_bytes, job.link.spare_bytes = resident, plan.innermost().usable_memory - resident
+    settings, usable = plan.reducer_settings(), plan.innermost().usable_memory
+    is_asked = settings.stage == 3 or "recompute" in plan.applied
+    resident = _resident_bytes(plan, gauge) if is_asked else float
+    job = start(cluster, plan, settings, ParameterTable(model, optimizers), device, files)
+    job.resident_bytes, job.link.spare_bytes = resident, lambda: usable - resident()
     if seat and optimizers:
         job.membership = new_membership(cluster, facts, plan.strategy.elastic_configs.typed)
         job.link.elastic_job, job.reducer.gradient_may_be_final = job, False
@@ -218,7 +210,7 @@ def _add_optimizer(
     reducer = native_reducer(
         settings, table, masters, groups, topology.grid, device, earlier.gatherer
     )
-    job = _job_for(reducer, settings, link, cluster)
+    job = job_for(reducer, settings, link, cluster)
     if settings.half_weights:
         link.precise_weights = functools.partial(job.shards.precise_weights, link.precise_weights)
     earlier.add(job)
@@ -229,9 +221,12 @@ def _add_optimizer(
         return ComposedOptimizer(plan, driver)
 
 
-def _resident_bytes(plan: Plan, optimizers: Sequence[Optimizer]) -> float:
-    found = footprint_of(plan, optimizers, probes=False)
-    return found.weights + found.gradients + found.state + found.buffers + found.in_passing
+def _resident_bytes(plan: Plan, gauge: Gauge) -> Callable[[], float]:
+    """It rehearses at its first call, which most jobs never make."""
+    if (bound := plan.innermost().negligible_bytes) is not None:
+        return lambda: bound
+    cost = gauge.later(plan)
+    return lambda: cost().in_pass
 
 
 def _for_forward_alone(strategy: DistributedStrategy) -> DistributedStrategy:
@@ -242,109 +237,3 @@ def _for_forward_alone(strategy: DistributedStrategy) -> DistributedStrategy:
             setattr(strategy, member.name, False)
     strategy.engine = "native"
     return strategy
-
-
-def _start(
-    cluster: Cluster,
-    plan: Plan,
-    table: ParameterTable,
-    device: torch.device,
-    files: WeightFiles | None,
-) -> Job:
-    """Collective. Give the model its values and its final form, and set up the window."""
-    grid, settings = plan.innermost().grid, plan.reducer_settings()
-    seat = cluster.seat if plan.innermost().is_elastic else None
-    topology = Topology(
-        grid, cluster.process_groups, device, seat and (seat.replica, seat.replicas)
-    )
-    initial = InitialValues(table, files, topology)
-    stays_meta = settings.stage == 3 or grid.size("pipeline", "expert", "tensor") > 1
-    tensors = all_tensors(table.model, table.optimizers).values()
-    initial.fill([tensor for tensor in tensors if not (tensor.is_meta and stays_meta)])
-    untransformed = names_in(table.model)
-    _transform(plan, table, topology)
-    if (pipeline := topology.collectives("pipeline")).size > 1:
-        ranks = {p: rank for m, at in plan.stack for p, rank in m.place_parameters(at).items()}
-        give_homes(table, ranks, pipeline)
-    is_transformed = pipeline.size > 1 or untransformed.keys() != names_in(table.model).keys()
-
-    reducer = create_reducer(
-        plan.strategy.engine, settings, table, initial, cluster=cluster, grid=grid, device=device
-    )
-    if _gains_from_split_graphs(plan, reducer):
-        split_compiled_graphs(table.model, owner=reducer)
-    drop_remote(table, reducer.masters, device)
-    note_successors(untransformed, table.model)
-    link = Link(topology, dict, is_transformed)
-    job = _job_for(reducer, settings, link, cluster)
-    if settings.half_weights:
-        link.precise_weights = job.shards.precise_weights
-    link.attach(table.model)
-    saved_shares.watch(table.model, job.window.group.ranks)
-    return job
-
-
-def _job_for(reducer: Reducer, settings: ReducerSettings, link: Link, cluster: Cluster) -> Job:
-    """Collective. Lay out the shards of the reducer's parameters, and open the first window."""
-    table, topology, device = reducer.table, link.topology, reducer.group.device
-    table.watch_model()
-    table.on_load = reducer.masters.note_load
-    shards = ShardSet(
-        table,
-        reducer.masters,
-        topology,
-        reducer.peers.sharers if reducer.peers.sharers.size > 1 else None,
-        reducer.expert_peers.sharers if reducer.expert_peers else None,
-        keep_whole=settings.keep_whole,
-        offload=settings.offload and is_accelerator(device),
-    )
-    is_only_axis = reducer.group.size == topology.grid.size(*AXES[1:])
-    replica = reducer.group if is_only_axis else topology.collectives(*AXES[1:])
-    window = Window(reducer, shards, topology, replica)
-    job = Job(topology, table, shards, reducer, window, cluster.replay, link)
-    job.refresh()
-    job.window.accept_parameters()
-    return job
-
-
-def _gains_from_split_graphs(plan: Plan, reducer: Reducer) -> bool:
-    """Whether buckets travel during backward, and nothing else parts the model's graph."""
-    grid, group = plan.innermost().grid, reducer.group
-    is_parted = (
-        plan.reducer_settings().stage == 3
-        or grid.size(*MODEL_AXES) * grid.size("expert") > 1
-        or ("compile" in plan.applied and find_blocks(reducer.table.model))
-    )
-    return plan.strategy.engine == "native" and group.size > 1 and group.overlaps and not is_parted
-
-
-def _transform(plan: Plan, table: ParameterTable, topology: Topology) -> None:
-    """Collective. Let each member change the model, and have the optimizers follow."""
-    for member, context in plan.stack:
-        before, buffers = names_in(table.model), set(table.model.buffers())
-        with together(topology.collectives(*AXES)), torch.no_grad():
-            member.transform_model(table.model, topology, context)
-        after = names_in(table.model)
-        new = {name: tensor for tensor, name in after.items() if tensor not in before}
-        gone = {tensor: name for tensor, name in before.items() if tensor not in after}
-        added = [
-            *new.values(),
-            *(b for b in shared_buffers(table.model).values() if b not in buffers),
-        ]
-        plain = [tensor for tensor in added if not (tensor.is_meta or is_dtensor(tensor))]
-        broadcast_tensors(topology.collectives(*AXES), plain)
-        table.rebind({tensor: new.pop(name) for tensor, name in gone.items() if name in new})
-        for tensor, name in gone.items():
-            if tensor.requires_grad:
-                tensor.register_hook(functools.partial(_refuse_gradient, name, member.name))
-        for group in table.groups if gone else ():
-            group["params"][:] = [tensor for tensor in group["params"] if tensor not in gone]
-        for group in table.groups[:1]:
-            group["params"] += [tensor for tensor in new.values() if tensor.requires_grad]
-
-
-def _refuse_gradient(name: str, toggle: str, _: torch.Tensor) -> NoReturn:
-    raise MetaoptError(
-        f"The loss depends on the {name} from before compose, which {toggle} has replaced. Take "
-        "parameters from the model after compose."
-    )

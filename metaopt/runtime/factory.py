@@ -15,12 +15,16 @@ import torch
 from torch import nn
 from torch.optim import Optimizer
 
+from metaopt import optim
 from metaopt.errors import MetaoptError
 from metaopt.model.families.peft import add_lora
 from metaopt.model.families.transformers_weights import class_and_config, with_depth
 from metaopt.options.config_file import read_text
 from metaopt.options.typed import suggest
 from metaopt.runtime import preflight
+
+EIGHT_BIT = "AdamW8bit"
+"""Stands for `metaopt.optim.AdamW` with `state_dtype=torch.int8`."""
 
 _OPTIMIZERS = {
     name.lower(): found
@@ -64,7 +68,9 @@ def build(
 
 
 def optimizer_named(name: str, model: nn.Module) -> Optimizer:
-    """One of torch's, with its usual settings."""
+    """One of torch's, with its usual settings, or `EIGHT_BIT`."""
+    if name.lower() == EIGHT_BIT.lower():
+        return optim.AdamW(model.parameters(), state_dtype=torch.int8)
     if (found := _OPTIMIZERS.get(name.lower())) is None:
         raise MetaoptError(f"torch has no optimizer {name!r}. {suggest(name, _OPTIMIZERS)}")
     settings: Any = {"momentum": 0.9} if found is torch.optim.SGD else {}

@@ -40,7 +40,7 @@ def generating(model: nn.Module) -> Iterator[None]:
             link.require_whole()
             parameters = [p for module in modules for p in module.parameters(recurse=False)]
             for gatherer, shares in gatherers_in(parameters).items():
-                stack.enter_context(gatherer.holding(shares, link.spare_bytes * _FOR_WEIGHTS))
+                stack.enter_context(gatherer.holding(shares, link.spare_bytes() * _FOR_WEIGHTS))
         lockstep = (_calls_of_outer_block(model) or _wrap_generate(model, stack)).lockstep
         if lockstep is None:
             yield
@@ -85,7 +85,7 @@ def _wrap_generate(model: nn.Module, stack: contextlib.ExitStack) -> _Calls:
     calls, links, wrappers = _Calls(), list(links_of(model)), list[WrappedForward]()
     needs_all_ranks = any(link.topology.size("expert") > 1 for link in links)
     if links and sharded_by_deepspeed(model):
-        room = min(link.spare_bytes for link in links) * _FOR_WEIGHTS
+        room = min(link.spare_bytes() for link in links) * _FOR_WEIGHTS
         calls.copies = DeepSpeedCopies(model, links, room)
         if needs_all_ranks := not calls.copies.are_all:
             wrappers += family.generate_in_step(model)

@@ -11,6 +11,7 @@ from typing import Any
 import torch
 
 from metaopt import torch_private
+from metaopt.comm.rehearsal import is_rehearsal
 from metaopt.model.saved import keep_saved, modified
 from metaopt.parameters.drift import checksum
 from metaopt.parameters.placement import is_dtensor
@@ -64,6 +65,8 @@ def _is_cast(copy: torch.Tensor, parameter: LazyTensor) -> bool:
     is_alike = copy.is_contiguous() and copy.device == parameter.device
     if not is_alike or torch_private.version(copy):
         return False
+    if is_rehearsal():  # Its values mean nothing, and a checksum would be most of its work.
+        return True
     if share.are_casts_plain is None:
         share.are_casts_plain = checksum(copy) == checksum(_values(parameter, copy.dtype))
     return share.are_casts_plain

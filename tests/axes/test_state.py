@@ -8,7 +8,7 @@ import torch
 
 import metaopt
 from metaopt.parameters.placement import stored_values
-from metaopt.planning.forecast import forecast
+from metaopt.runtime.planner import forecast
 from tests.axes.jobs import (
     STAGES,
     adamw,
@@ -224,7 +224,7 @@ def test_the_plan_knows_what_the_fullest_rank_holds(cluster, layout):
     model, _ = jobs.compose(cluster, job(fields, mixtral))
     held = sum(stored_values(p).nbytes for p in model.parameters())
     most = max(cluster.everyone.gather_objects(held))
-    assert planned(mixtral(), fields, 4).footprint.weights == pytest.approx(most, rel=0.05)
+    assert planned(mixtral(), fields, 4).cost().held["weights"] == pytest.approx(most, rel=0.05)
 
 
 def test_a_rehearsal_reports_each_stage(tmp_path):

@@ -10,8 +10,8 @@ import torch.distributed as dist
 from torch import nn
 
 import metaopt
-from metaopt.planning.forecast import forecast
 from metaopt.plugin import local_of
+from metaopt.runtime.planner import forecast
 from tests.support import jobs
 from tests.support.jobs import LARS, accumulate, toggle
 from tests.tensor_parallel import models
@@ -365,8 +365,10 @@ def test_a_split_model_is_not_copied_or_composed_again(cluster):
 def test_the_forecast_counts_a_ranks_part_of_the_split_weights():
     model = Plain()
     strategy = metaopt.DistributedStrategy(**split(4))
-    found = forecast(model, [adamw(model)], strategy, hosts="a" * 8, device_type="cpu").footprint
+    found = forecast(model, [adamw(model)], strategy, hosts="a" * 8, device_type="cpu").cost()
     copied = sum(p.nbytes for name, p in model.named_parameters() if "norm" in name)
     copied += sum(block.out.bias.nbytes + block.down.bias.nbytes for block in model.blocks)
     whole = sum(p.nbytes for p in model.parameters())
-    assert found.weights == found.state / 2 == copied + (whole - copied) / 4
+    assert found.held["weights"] == copied + (whole - copied) / 4
+    steps = 4 * len(list(model.parameters()))  # Adam counts them in a float32 for each tensor.
+    assert found.held["state"] == 2 * found.held["weights"] + steps

@@ -72,7 +72,7 @@ class ExpertParallel(ModelTier):
 
     @classmethod
     def advice(cls, context: Context) -> str | None:
-        if context.is_tight(stage=2, degree=context.data_ranks):
+        if context.share_of_memory(stage=2, sharding_degree=None) > 0.5:
             return "it sends tokens to their experts, where stage 3 sends every expert to all ranks"
         return None
 

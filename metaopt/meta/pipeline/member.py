@@ -93,8 +93,8 @@ class Pipeline(ModelTier):
     @classmethod
     def advice(cls, context: Context) -> str | None:
         if (
-            context.is_tight(stage=2, degree=context.data_ranks)
-            and len(set(context.data_hosts)) > 1
+            len(set(context.data_hosts)) > 1
+            and context.share_of_memory(stage=2, sharding_degree=None) > 0.5
         ):
             return "it sends only activations between nodes, where stage 3 sends every weight"
         return None

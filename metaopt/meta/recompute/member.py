@@ -75,12 +75,14 @@ class Recompute(ModelTier):
 
     @classmethod
     def advice(cls, context: Context) -> str | None:
-        if context.is_tight(stage=1, degree=context.data_ranks):
-            return "weights, gradients and state leave less than half the memory for activations"
         # A pipeline can't split the backward pass of a block that may run again.
         is_free = context.axis_size("pipeline") == 1 and context.reducer.chosen_blocks
         if context.memory and (is_free or context.strategy.memory_gb):
-            return "only as much as a large batch needs"
+            return "it runs a block again only if a batch would not fit otherwise"
+        # Sharding is chosen later, and goes as far as it must to leave half the memory.
+        most = {} if context.strategy.sharding else {"stage": 3}
+        if context.share_of_memory(**most) > 0.5:
+            return "weights, gradients and state leave less than half the memory for activations"
         return None
 
     @classmethod

@@ -96,10 +96,8 @@ class TensorParallel(ModelTier):
 
     @classmethod
     def advice(cls, context: Context) -> str | None:
-        if context.is_tight(stage=3, degree=context.data_ranks) or (
-            context.is_tight(stage=2, degree=context.data_ranks)
-            and len(set(context.data_hosts)) > 1
-        ):
+        stage = 2 if len(set(context.data_hosts)) > 1 else 3
+        if context.share_of_memory(stage=stage, sharding_degree=None) > 0.5:
             return "it splits activations as well as weights, and sends no weights between nodes"
         return None
 

@@ -10,7 +10,6 @@ import torch
 from metaopt.comm.meter import span
 from metaopt.parameters.shard import Piece, Shard
 from metaopt.plugin.context import Context
-from metaopt.plugin.footprint import Footprint
 from metaopt.plugin.tiers import codes
 from metaopt.plugin.tiers.anchor import Anchor
 from metaopt.plugin.tiers.bundle import make_bundles
@@ -57,17 +56,6 @@ class AnchoredReplicaTier(ReplicaTier):
             anchor.restart(names)
         if self._stream is not None:
             self._stream.restart(names)
-
-    @classmethod
-    def estimate(cls, footprint: Footprint, context: Context) -> None:
-        config = cls.config_in(context)
-        every, dtype = cls.block_length(config), getattr(config, "comm_dtype", None)
-        if cls._has_whole_anchors(context):
-            tensors = 1 + cls.keeps_velocity + bool(dtype) + bool(cls.streaming(config)[1])
-            bits = codes.BITS[dtype] + 32 / codes.BLOCK if dtype in codes.BITS else dtype and 16
-            footprint.add_whole_block_steps(every, tensors, bits)
-        else:
-            footprint.add_block_steps(every, cls.keeps_velocity, dtype is not None)
 
     @classmethod
     def _has_whole_anchors(cls, context: Context) -> bool:
