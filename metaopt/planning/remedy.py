@@ -144,10 +144,10 @@ class _Search:
 
     def _remedy(self, trial: _Trial, exact: bool = False) -> Remedy:
         batch = self._batch
-        if batch and trial.rows and trial.rows != batch.size:  # The window keeps its rows.
-            k_steps = self._context.micro_batches * -(-batch.size // trial.rows)
+        if batch and (rows := trial.rows) and rows != batch.size:  # The window keeps its rows.
+            k_steps = self._context.micro_batches * -(-batch.size // rows)
             trial = trial.plus({"gradient_accumulation": {"k_steps": k_steps}})
-            batch = batch._replace(size=trial.rows)
+            batch = batch._replace(size=rows)
         strategy, settings = changed(self._strategy, trial.changes)
         remedy = Remedy(settings, batch, 0.0, trial.nodes, trial.eight_bit_state, trial.lora)
         if exact or repr(remedy) not in self._known:

@@ -141,7 +141,7 @@ class Planner:
             return found
         rehearser = self.rehearser(name)
         rehearsal = rehearser.rehearse(found.plan, batch)
-        timing = self._hardware and rehearser.timing(rehearsal, self._hardware)
+        timing = rehearser.timing(rehearsal, self._hardware) if self._hardware else None
         if timing and self._hardware and found.plan.innermost().axis_size("replica") > 1:
             prices = prices_for(self._hardware, rehearsal.setting)
             timing = _with_block_steps(timing, found.cost(), prices)

@@ -9,6 +9,7 @@ import collections
 import contextlib
 import copy
 import dataclasses
+import functools
 import gc
 import warnings
 import weakref
@@ -76,7 +77,7 @@ def measure(drill: Drill, pools: bool = True) -> Cost:
 
     Unless `pools` is set, no buffer is kept for later, which is in no proportion to the depth.
     """
-    device = torch.cuda.current_device() if torch.cuda.is_initialized() else -1  # type: ignore[no-untyped-call]
+    device = torch.cuda.current_device() if torch.cuda.is_initialized() else -1
     on_cpu = drill.stack[0].context.device_type == "cpu"  # Only CPUs pool their buffers.
 
     def run() -> Cost:
@@ -146,9 +147,10 @@ class _Run:
                     self._count = 1 / every
                     self._labelled("block steps", driver.synchronize)()
             gc.collect(0)
-            update, publish = updating.step, self._labelled("weights", job.reducer.publish)
+            publish = self._labelled("weights", job.reducer.publish)
+            step = functools.partial(self._update, updating.step)
             stack.enter_context(replaced(job.reducer, publish=publish))
-            stack.enter_context(replaced(updating, step=lambda: (self._take_stock(), update())))
+            stack.enter_context(replaced(updating, step=step))
             passes, self._in_pass = self._drill.passes, 0
             self._window([1] * passes if passes <= 3 else [1, passes - 2, 1])
         return Cost(self._held, self._in_pass, self._messages)
@@ -192,6 +194,10 @@ class _Run:
         buffer = Scratch().keep(size, dtype, device)
         self._sums[id(buffer)] = buffer
         return buffer
+
+    def _update(self, step: Callable[[], None]) -> None:
+        self._take_stock()
+        step()
 
     def _take_stock(self) -> None:
         """Sort what the rank holds into parts. What nothing claims is a buffer."""

@@ -7,7 +7,7 @@ import contextlib
 import dataclasses
 import functools
 import warnings
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
 
 import torch
@@ -85,6 +85,7 @@ def _drills(plan: Plan, optimizers: Sequence[Optimizer]) -> Iterator[Drill]:
         if member.tier != "model"
     ]
     recipes = [_recipe_for(optimizer) for optimizer in optimizers]
+    kinds: list[tuple[Sequence[str], int, Iterable[torch.Tensor]]]
     kinds = [(DATA_AXES, settings.degree, experts)]
     if experts:
         others = {*model.parameters()} - experts

@@ -54,7 +54,9 @@ def segments_of(
         if parameter.requires_grad
     }
     units = [unit.module for unit in find_units(model, settings.wrap) if unit.module is not model]
-    block_of = {inner: unit for unit in reversed(units) for inner in unit.modules()}
+    block_of: dict[nn.Module | None, nn.Module] = {
+        inner: unit for unit in reversed(units) for inner in unit.modules()
+    }
     uses: list[tuple[nn.Module | None, Any]] = [
         (module, p) for module in model.modules() for p in module.parameters(recurse=False)
     ]
@@ -137,7 +139,7 @@ class Block(_Chain):
 class _Other(nn.Module):
     def __init__(self, weight: nn.Parameter) -> None:
         nn.Module.__init__(self)
-        self.weight = weight
+        self.weight: torch.Tensor = weight
 
     def forward(self, number: torch.Tensor) -> torch.Tensor:
         return _Touch.apply(number, self.weight)  # type: ignore[no-any-return, no-untyped-call]
