@@ -7,6 +7,7 @@ import json
 from collections.abc import Mapping
 from typing import Any
 
+from metaopt.plugin import registry
 from metaopt.strategy import DistributedStrategy, turned_off
 
 Changes = Mapping[str, Mapping[str, Any] | None]
@@ -19,7 +20,8 @@ def changed(
     """A copy with the changes, and those of them that make a difference, as `--set` takes them."""
     strategy, settings = copy.deepcopy(strategy), []
     for name, options in changes.items():
-        is_on, is_open = options is not None, strategy.auto and name not in turned_off(strategy)
+        is_on, is_automatic = options is not None, registry.names()[name].automatic
+        is_open = strategy.auto and is_automatic and name not in turned_off(strategy)
         if getattr(strategy, name) != is_on or (is_open and not is_on):
             settings.append(f"{name}={_text(is_on)}")
             setattr(strategy, name, is_on)

@@ -70,7 +70,7 @@ def _for_transformers(model: Any, size: int, length: int | None) -> dict[str, An
 
 def _tokens(size: int, length: int | None) -> torch.Tensor:
     if length is None:
-        raise MetaoptError("This model reads tokens, so --batch-size needs --sequence-length too.")
+        raise MetaoptError("This model reads tokens, so its batch needs --sequence-length.")
     return torch.zeros(size, length, dtype=torch.long)
 
 
