@@ -51,6 +51,7 @@ def stage(number, **more):
         (4, stage(3, sharding_degree=2) | MASTER),
         (4, stage(1) | toggle("bmuf", replica_size=2, global_sync_iter=1)),
         (3, toggle("diloco", inner_steps=1, comm_dtype="bfloat16")),
+        (4, stage(3) | toggle("diloco", inner_steps=1, comm_dtype="int8", replica_size=2)),
         (2, toggle("powersgd", rank=8, start_step=0)),
         (3, toggle("dgc", sparsity=[0.9])),
     ],
