@@ -88,6 +88,11 @@ def use_cpus() -> None:
     os.environ.update(PYTHON=sys.executable, OMP_NUM_THREADS="1", CUDA_VISIBLE_DEVICES="")
 
 
+def two_planners() -> ProcessPoolExecutor:
+    """Processes for `Place.plan`. They must be idle while anything is timed."""
+    return ProcessPoolExecutor(2, get_context("spawn"))
+
+
 def model_folder(parent: Path, name: str) -> str:
     (folder := parent / name).mkdir(exist_ok=True)
     (folder / "config.json").write_text(json.dumps(MODELS[name]))
@@ -110,10 +115,7 @@ def main() -> None:
     names = [
         (m, layout) for m in MODELS for layout in LAYOUTS if (m, layout) != ("Llama", "expert")
     ]
-    with (
-        tempfile.TemporaryDirectory() as folder,
-        ProcessPoolExecutor(2, get_context("spawn")) as planners,
-    ):
+    with tempfile.TemporaryDirectory() as folder, two_planners() as planners:
         cases = [
             {"model": model_folder(Path(folder), model), "length": LENGTH, "rows": ROWS}
             | dict(zip(("set", "batch_size"), LAYOUTS[layout], strict=True))

@@ -7,6 +7,7 @@ A case has a `model` folder, what to `set` in an empty strategy, a `batch_size`,
 """
 
 import contextlib
+import gc
 import json
 import statistics
 import sys
@@ -43,6 +44,13 @@ def updater(case: dict) -> Callable[[], None]:
     return update
 
 
+def hide_imports_from_collector(case: dict) -> None:
+    """Collective. Each case collects garbage, which takes long among the imports' objects."""
+    updater(case)()
+    gc.collect()
+    gc.freeze()
+
+
 def seconds(case: dict, updates: int, warm_up: int = 2) -> float:
     """Collective. The median."""
     instruments.release_memory()
@@ -67,6 +75,7 @@ def main() -> None:
     args = parser.parse_args()
     with contextlib.redirect_stdout(sys.stderr):
         cases = json.loads(args.cases.read_text())
+        hide_imports_from_collector(cases[0])
         figures = [seconds(case, args.updates) for case in cases]
     instruments.publish(args, figures, lambda _: f"Ran {len(figures)} cases.")
 

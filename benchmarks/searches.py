@@ -29,12 +29,12 @@ LIMIT = 0.75
 """The memory of a rank, as a share of the peak that is forecast for plain data parallelism."""
 FAR_BEHIND, FINALISTS, ROUNDS = 1.15, 3, 9
 ONE_HOST, TWO_HOSTS = forecasts.PLACES
-CASES = [("Llama", ONE_HOST), ("Llama", TWO_HOSTS), ("Mixtral", ONE_HOST)]
+CASES = [("Mixtral", ONE_HOST), ("Llama", ONE_HOST), ("Llama", TWO_HOSTS)]
 
 
 def race(task: dict) -> dict:
     """Collective. `task` has the search's `choice`, which is a case of real_steps.py."""
-    cluster, choice, config = metaopt.init(), task["choice"], task["config"]
+    cluster, choice, config = metaopt.init(), task["choice"], forecasts.MODELS[task["model"]]
     blocks, experts = config["num_hidden_layers"], config.get("num_local_experts", 0)
 
     def case_of(layout: Layout, share: float = 0.0) -> dict:
@@ -48,6 +48,7 @@ def race(task: dict) -> dict:
     def fits(case: dict) -> bool:
         return real_steps.peak(case) <= task["limit"]
 
+    real_steps.hide_imports_from_collector(choice)
     plain = {}
     for layout in all_layouts(cluster.hosts, ROWS, blocks=blocks, experts=experts, length=LENGTH):
         with contextlib.suppress(metaopt.StrategyError):
@@ -70,7 +71,7 @@ def race(task: dict) -> dict:
     rounds = [list(map(instruments.timed, updaters)) for _ in range(1 + ROUNDS)][1:]
     medians = [statistics.median(times) / 1000 for times in zip(*rounds, strict=True)]
     del updaters
-    return {
+    return task | {
         "layouts": len(plain),
         "too_large": too_large,
         "choice": choice["set"],
@@ -81,16 +82,15 @@ def race(task: dict) -> dict:
     }
 
 
-def search_and_race(model: str, place: forecasts.Place, hardware: Path) -> dict:
-    folder = forecasts.model_folder(hardware.parent, model)
+def search(model: str, folder: str, place: forecasts.Place, hardware: Path) -> dict:
+    """The task for `race`."""
     case = {"model": folder, "set": [], "length": LENGTH, "rows": ROWS}
     limit = LIMIT * place.plan(hardware, case, "--batch-size", ROWS // 2)["peak_memory_per_rank"]
     words = ["--search", "--global-batch-size", ROWS, "--memory-gb", limit / 1e9]
     first = place.plan(hardware, case, *words)["layouts"][0]
     choice = case | {key: first[key] for key in ("set", "batch_size")}
-    task = {"choice": choice, "limit": limit, "config": forecasts.MODELS[model]}
-    facts = {"model": model, "place": place.name, "limit": limit}
-    return facts | {"forecast": first["seconds_per_update"]} | place.launch("searches.py", task)
+    facts = {"model": model, "place": place.name, "forecast": first["seconds_per_update"]}
+    return facts | {"choice": choice, "limit": limit}
 
 
 def table(figures: list[dict]) -> str:
@@ -118,9 +118,12 @@ def main() -> None:
         instruments.publish(args, figures, json.dumps)
         return
     forecasts.use_cpus()
-    with tempfile.TemporaryDirectory() as folder:
+    with tempfile.TemporaryDirectory() as folder, forecasts.two_planners() as planners:
         files = {p: p.measure_hardware(Path(folder, f"{p.rate}.yaml")) for p in forecasts.PLACES}
-        figures = [search_and_race(model, place, files[place]) for model, place in CASES]
+        arguments = [(m, forecasts.model_folder(Path(folder), m), p, files[p]) for m, p in CASES]
+        tasks = list(planners.map(search, *zip(*arguments, strict=True)))
+        pairs = zip(CASES, tasks, strict=True)
+        figures = [place.launch("searches.py", task) for (_, place), task in pairs]
     instruments.publish(args, figures, table)
 
 
