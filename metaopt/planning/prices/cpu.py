@@ -11,10 +11,11 @@ from metaopt.planning.devices import precision_of
 from metaopt.planning.prices.base import KernelTime, Prices, Transit
 from metaopt.planning.trace import Kernel
 
-_FRESH_BYTES = 32 << 20
-"""From this size on, glibc takes each allocation fresh from the system. It reuses smaller ones."""
-_CACHED_BYTES, _CACHED_SHARE = 4 << 20, 0.5
-"""A kernel finds about this share of tensors up to this size in a cache, from the one before it."""
+_FRESH_SHARES = {32 << 20: 1.0, 8 << 20: 0.5}
+"""From each size on, the share of an allocation that glibc takes fresh from the system. It maps
+the largest anew each time, and gives back the top of its heap when large ones are freed there."""
+_COLD_LAUNCH = 4
+"""A launch takes so many times as long as in a tight loop, since kernels empty the caches."""
 _KEY_BLOCK = 512
 """Causal attention skips keys only in whole blocks of so many."""
 
@@ -37,7 +38,8 @@ _OPERATIONS_PER_ELEMENT = {
 
 class CpuPrices(Prices):
     def kernel(self, kernel: Kernel, in_update: bool) -> KernelTime:
-        seconds = 1e-6 * self.hardware.launch_microseconds + self._page_faults(kernel)
+        seconds = 1e-6 * _COLD_LAUNCH * self.hardware.launch_microseconds
+        seconds += self._page_faults(kernel)
         if kernel.kind == "other":
             seconds += max(self._moving(kernel), self._arithmetic(kernel))
         elif kernel.kind != "view":  # A product packs its operands, and then multiplies.
@@ -63,9 +65,7 @@ class CpuPrices(Prices):
         return Transit(seconds, True, in_sockets)
 
     def _moving(self, kernel: Kernel) -> float:
-        is_cached = _largest(kernel) * kernel.dtype.itemsize <= _CACHED_BYTES
-        size = kernel.bytes * (1 - _CACHED_SHARE * is_cached)
-        return _seconds(size, self.hardware.memory_gb_per_second)
+        return _seconds(kernel.bytes, self.hardware.memory_gb_per_second)
 
     def _multiplying(self, kernel: Kernel) -> float:
         rates, operations = self.hardware.tflops, kernel.operations
@@ -80,16 +80,20 @@ class CpuPrices(Prices):
         return operations * elements / (1e12 * self.hardware.tflops["float32"])
 
     def _page_faults(self, kernel: Kernel) -> float:
-        fresh = kernel.new_bytes * (kernel.new_bytes >= _FRESH_BYTES)
+        fresh = _fresh_bytes(kernel.new_bytes)
         if fresh and kernel.name.startswith("_foreach"):  # It allocates one tensor for each.
             sizes = [shape.numel() * kernel.dtype.itemsize for shape in kernel.shapes]
-            fresh *= sum(size for size in sizes if size >= _FRESH_BYTES) / sum(sizes)
+            fresh = kernel.new_bytes * sum(map(_fresh_bytes, sizes)) / sum(sizes)
         return _seconds(fresh, self.hardware.fresh_memory_gb_per_second)
 
 
 def _seconds(amount: float, billions_per_second: float) -> float:
     """A cost whose rate the hardware's description leaves out is not counted."""
     return amount / (1e9 * billions_per_second) if billions_per_second else 0.0
+
+
+def _fresh_bytes(size: float) -> float:
+    return size * next((share for least, share in _FRESH_SHARES.items() if size >= least), 0.0)
 
 
 def _largest(kernel: Kernel) -> int:
