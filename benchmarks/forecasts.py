@@ -57,6 +57,7 @@ class Place:
             run.on_two_hosts(command, 2, self.rate)
         else:
             subprocess.run([run.HERE.parent / "launch/torchrun.sh", "2", *command], check=True)
+        print(file.read_text(), flush=True)
         return file
 
     def launch(self, script: str, task: object) -> object:

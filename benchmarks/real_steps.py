@@ -35,9 +35,10 @@ def updater(case: dict) -> Callable[[], None]:
     _, optimizer = metaopt.compose(model, torch.optim.AdamW(model.parameters(), 1e-6), strategy)
     generator = torch.Generator().manual_seed(cluster.data_rank)
     shape = (case["batch_size"], case["length"])
+    micro_batches = case["rows"] // shape[0] // cluster.data_size  # A later compose changes that.
 
     def update() -> None:
-        for _ in range(case["rows"] // case["batch_size"] // cluster.data_size):
+        for _ in range(micro_batches):
             ids = torch.randint(config.vocab_size, shape, generator=generator).to(cluster.device)
             optimizer.train_batch({"input_ids": ids, "labels": ids})
 

@@ -98,7 +98,7 @@ def table(figures: list[dict]) -> str:
     rows = [
         [
             f"{each['model']} on {each['place']}",
-            ", ".join(f"`{setting}`" for setting in each["choice"] if "=true" not in setting),
+            ", ".join(f"`{setting}`" for setting in each["choice"]),
             each["layouts"],
             f"{each['choice_peak'] / each['limit']:.2f}",
             f"{each['choice_seconds'] / each['best_seconds']:.2f}",

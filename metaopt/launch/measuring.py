@@ -46,23 +46,17 @@ def measure_hardware(cluster: Cluster) -> Hardware:
     has_only_float16 = frozenset.intersection(*fast) == {torch.float16}
     dtypes = (torch.float32, torch.float16 if has_only_float16 else torch.bfloat16)
 
-    def tflops(make: Callable[..., Work], sizes: Sequence[int]) -> dict[str, float]:
-        rates = {d: clock.rate_of_growing(make(size, d, device) for size in sizes) for d in dtypes}
-        return {precision_of(dtype): _rounded(rate / 1e12) for dtype, rate in rates.items()}
-
-    products = tflops(_product, [2**power for power in range(8, 14)])
-    attention = tflops(_attention, [2**power for power in range(8)])
+    # Other work on a host, such as a job's own start, can only slow a figure. So the device is
+    # measured before the links and after them, and the faster figure counts.
+    before, figures = _device_rates(device, dtypes, clock), _links(cluster, clock)
+    rates = {k: max(rate, before[k]) for k, rate in _device_rates(device, dtypes, clock).items()}
+    products, attention = (
+        {precision_of(d): _rounded(rates.pop(f"{kind} {d}") / 1e12) for d in dtypes}
+        for kind in ("product", "attention")
+    )
     peaks = {precision_of(d): (peak_flops(names[0], d) or 0.0) / 1e12 for d in dtypes}
-    figures = {
-        "memory_gb": min(memories) / 1e9,
-        "memory_gb_per_second": clock.rate(_addition(device)) / 1e9,
-        "launch_microseconds": 1e6 / clock.rate(_small_operations(device)),
-    }
-    if on_gpu:
-        figures["host_gbps"] = clock.rate(_copy_to_host(device)) / 1e9
-    else:
-        figures["fresh_memory_gb_per_second"] = clock.rate(_first_touch()) / 1e9
-    figures |= _links(cluster, clock)
+    figures |= {"memory_gb": min(memories) / 1e9, "launch_microseconds": 1e6 / rates.pop("launch")}
+    figures |= {field: rate / 1e9 for field, rate in rates.items()}
     rounded: dict[str, Any] = {key: _rounded(value) for key, value in figures.items()}
     return Hardware(
         name=names[0],
@@ -75,6 +69,23 @@ def measure_hardware(cluster: Cluster) -> Hardware:
         attention_tflops=attention,
         **rounded,
     )
+
+
+def _device_rates(
+    device: torch.device, dtypes: Sequence[torch.dtype], clock: _Clock
+) -> dict[str, float]:
+    """Collective. Operations, bytes or bits for each second."""
+    rates = {}
+    for dtype in dtypes:
+        products = (_product(2**power, dtype, device) for power in range(8, 14))
+        attentions = (_attention(2**power, dtype, device) for power in range(8))
+        rates[f"product {dtype}"] = clock.rate_of_growing(products)
+        rates[f"attention {dtype}"] = clock.rate_of_growing(attentions)
+    rates["launch"] = clock.rate(_small_operations(device))
+    rates["memory_gb_per_second"] = clock.rate(_addition(device))
+    if device.type == "cuda":
+        return rates | {"host_gbps": clock.rate(_copy_to_host(device))}
+    return rates | {"fresh_memory_gb_per_second": clock.rate(_first_touch())}
 
 
 def _links(cluster: Cluster, clock: _Clock) -> dict[str, float]:
