@@ -10,10 +10,11 @@ import json
 import re
 from collections.abc import Callable
 from pathlib import Path
-from statistics import median
 
+import planning_tables
 import tables
 from goals import LARGE_PARTS, OURS, fine_tuning_races, goals_table, races_with_ddp
+from published.table import published_runs
 
 ROOT = Path(__file__).resolve().parents[1]
 RESULTS = ROOT / "benchmarks/results.json"
@@ -29,19 +30,6 @@ def load() -> dict:
 def save(results: dict) -> None:
     lines = [f"{json.dumps(name)}: {json.dumps(part)}" for name, part in results.items()]
     RESULTS.write_text("{\n" + ",\n".join(lines) + "\n}\n", encoding="utf-8")
-
-
-def projection(results: dict) -> str:
-    peers = results["peers"]
-    times = {name: median(each) for name, each in peers["ms"]["loopback"].items()}
-    alone, over_tcp = times["no communication"], f"{OURS[0]} over TCP"
-    inside = peers["facts"][over_tcp]["sent"] / 2 / max(times[over_tcp] - alone, 1.0) * 1000
-    between = results["transformer-apart"]["rates"]["1gbit"]
-    return (
-        f"Measured: {alone:.0f} ms to compute, {inside:,.0f} MB/s for a rank inside its node, and "
-        f"{between:.0f} MB/s on the 1 Gbit/s link.\n\n"
-        + tables.projection(results["planning"], alone, inside, between)
-    )
 
 
 def headline(results: dict) -> str:
@@ -85,7 +73,11 @@ SECTIONS: dict[str, Callable[[dict], str]] = {
     "links": lambda results: tables.links(races_with_ddp(results)),
     "release": lambda results: tables.revisions(results["release"]),
     "large_model": lambda results: tables.large_model([results[name] for name in LARGE_PARTS]),
-    "projection": projection,
+    "published_runs": lambda results: published_runs(results["published_runs"]),
+    "forecasts": lambda results: planning_tables.forecasts(results["forecasts"]),
+    "searches": lambda results: planning_tables.searches(results["searches"]),
+    "search_time": lambda results: planning_tables.search_time(results["search_time"]),
+    "watching": lambda results: planning_tables.watching(results["watching"]),
 }
 
 

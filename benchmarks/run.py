@@ -92,8 +92,11 @@ PARTS = {
     "checkpoints": Part("checkpoint_time.py --rounds 8"),
     **{name: Part("large_model.py", ranks=ranks) for name, ranks in goals.LARGE_PARTS.items()},
     "loading": Part("large_model.py --rounds 9"),
-    "planning": Part("planning.py", ranks=1),
-    "rehearsal": Part("rehearsal.py", ranks=1),
+    "published_runs": Part("published_runs.py", ranks=1),
+    "forecasts": Part("forecasts.py", ranks=1),
+    "searches": Part("searches.py", ranks=1),
+    "search_time": Part("search_time.py", ranks=1),
+    "watching": Part("watching.py"),
 }
 
 

@@ -12,7 +12,7 @@ import time
 from pathlib import Path
 
 import instruments
-import tables
+import planning_tables
 from published.models import config_of
 
 import metaopt
@@ -42,7 +42,7 @@ def search(model: str, gpus: int, rows: int, length: int) -> dict:
 def main() -> None:
     args = instruments.parser_for(__doc__).parse_args()
     figures = {model: search(model, *job) for model, job in JOBS.items()}
-    instruments.publish(args, figures, tables.search_time)
+    instruments.publish(args, figures, planning_tables.search_time)
 
 
 if __name__ == "__main__":

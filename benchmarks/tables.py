@@ -274,38 +274,6 @@ def eight_bit(figures: dict) -> str:
     return table(["`state_dtype`", "MB of state", "Held-out loss, for each seed"], rows)
 
 
-def planning(figures: dict) -> str:
-    return (
-        f"A plan for {figures['parameters'] / 1e9:.0f} billion parameters on {figures['ranks']:,} "
-        f"ranks takes {figures['seconds']:.1f} s after imports, building the model included."
-    )
-
-
-def rehearsal(figures: dict) -> str:
-    layout = " × ".join(f"{axis} {n}" for axis, n in figures["layout"].items() if n > 1)
-    rows = [
-        [index, *(f"{size / 1e9:.1f}" for size in stage.values())]
-        for index, stage in enumerate(figures["stages"])
-    ]
-    return (
-        f"{figures['trainable_parameters'] / 1e9:.1f} billion parameters on {layout}, in GB for "
-        f"one rank. The rehearsal takes {figures['seconds']:.0f} s.\n\n"
-        + table(["Stage", "Weights", "Activations", "Peak", "Sent for an update"], rows)
-    )
-
-
-def projection(figures: dict, compute_ms: float, inside: float, between: float) -> str:
-    """The rates are in MB each second: of a rank inside its node, and of a node's one link."""
-    rows = []
-    for name, sizes in figures["traffic"].items():
-        cells = []
-        for near, far in sizes.values():
-            seconds = compute_ms / 1000 + near / inside + far * figures["per_node"] / between
-            cells.append(f"{seconds:.2f} s ({number(far)} MB)")
-        rows.append([name, *cells])
-    return table(["Projection", *(f"{int(ranks):,} ranks" for ranks in sizes)], rows)
-
-
 JOBS = {
     "chats": "Own loop, padded chats",
     "answers": "Own loop, 8 answers to a prompt",

@@ -12,6 +12,7 @@ from typing import Any
 from unittest import mock
 
 import instruments
+import planning_tables
 import torch
 import workloads
 from torch import nn
@@ -19,6 +20,7 @@ from torch import nn
 import metaopt
 from metaopt.comm.meter import Waiting
 from metaopt.runtime.watch.products import Count
+from metaopt.runtime.watch.report import TimeReport
 from metaopt.runtime.watch.watch import Watch
 from metaopt.torch_private import SurroundedCall
 
@@ -141,7 +143,7 @@ def detection(name: str, fields: dict[str, Any], trials: int, windows: int) -> d
             output.register_hook(lambda _: spin("backward"))
         return output
 
-    def report() -> metaopt.Report:
+    def report() -> TimeReport:
         for _ in range(windows):
             spin("data")
             ids = workloads.tokens(generator, rows=4, length=64)[0]
@@ -171,20 +173,6 @@ def detection(name: str, fields: dict[str, Any], trials: int, windows: int) -> d
     return found
 
 
-def table(figures: dict[str, Any]) -> str:
-    lines = [
-        f"{name:16} {each['step ms']:8.2f} ms a step, of which watching is "
-        f"{each['watching us']:6.1f} us, or {each['share']:.2%}"
-        for name, each in figures["cost"].items()
-    ]
-    lines += [
-        f"{name:16} slow rank named in {each['named']} of {each['trials']} trials, "
-        f"a healthy one in {each['false alarms']}"
-        for name, each in figures["detection"].items()
-    ]
-    return "\n".join(lines)
-
-
 def main() -> None:
     parser = instruments.parser_for(__doc__)
     parser.add_argument("--seconds", type=float, default=15, help="of steps for each cost")
@@ -200,7 +188,7 @@ def main() -> None:
         for name, fields in layouts(ranks).items()
         if ranks > 1 and args.trials and name in (args.layouts or [name])
     }
-    instruments.publish(args, {"cost": costs, "detection": found}, table)
+    instruments.publish(args, {"cost": costs, "detection": found}, planning_tables.watching)
 
 
 if __name__ == "__main__":

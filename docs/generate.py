@@ -18,6 +18,7 @@ from metaopt.planning.catalogue import catalogue
 from metaopt.planning.plan import Plan
 from metaopt.plugin import registry
 from metaopt.runtime.verify import Report
+from metaopt.runtime.watch.report import TimeReport
 
 
 def options_page() -> str:
@@ -246,7 +247,7 @@ def sections() -> dict[str, dict]:
     """Each public name once, under the module from which it is usually imported."""
     extension = {name: getattr(plugin, name) for name in plugin.__all__}
     main = {name: getattr(metaopt, name) for name in metaopt.__all__ if name not in extension}
-    results = {"Plan": Plan, "Report": Report}
+    results = {"Plan": Plan, "Report": Report, "TimeReport": TimeReport}
     return {"`metaopt`": main, "What `metaopt` returns": results, "`metaopt.plugin`": extension}
 
 

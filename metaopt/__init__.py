@@ -24,7 +24,6 @@ _HOMES = {
     "DistributedStrategy": "strategy",
     "MetaOptimizer": "plugin.base",
     "Refusal": "plugin.base",
-    "Report": "runtime.watch.report",
     "compose": "runtime.compose",
     "declare": "optim.needs",
     "from_config": "config",
@@ -59,7 +58,6 @@ if TYPE_CHECKING:
     from metaopt.runtime.quantize import quantize
     from metaopt.runtime.state_dict import full_state_dict
     from metaopt.runtime.verify import verify
-    from metaopt.runtime.watch.report import Report
     from metaopt.strategy import DistributedStrategy
 else:
 
@@ -87,7 +85,6 @@ __all__ = [
     "MetaoptError",
     "NonFiniteError",
     "Refusal",
-    "Report",
     "StrategyError",
     "StrategyWarning",
     "compose",

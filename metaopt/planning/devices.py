@@ -36,16 +36,16 @@ class Constants(NamedTuple):
 
 FITTED = Constants(
     ampere_product=0.727,
-    hopper_product=0.615,
-    float8_product=0.676,
+    hopper_product=0.616,
+    float8_product=0.674,
     ampere_attention=0.299,
-    hopper_attention=0.183,
+    hopper_attention=0.184,
     memory=0.842,
-    link=0.791,
-    node=0.909,
-    unhidden=0.441,
+    link=0.792,
+    node=0.911,
+    unhidden=0.444,
     unfused=0.198,
-    contention=0.25,
+    contention=0.254,
 )
 
 # Published runs say little about the following, so they are usual figures and are not fitted.

@@ -26,7 +26,7 @@ from metaopt.runtime.driver import Driver
 from metaopt.runtime.monitor import layer_norms
 from metaopt.runtime.scheduler import WrappedScheduler
 from metaopt.runtime.state import Stateful
-from metaopt.runtime.watch.report import Report, Reporter
+from metaopt.runtime.watch.report import Reporter, TimeReport
 from metaopt.runtime.whole_optimizer_state import whole_state
 from metaopt.topology import Topology
 
@@ -206,7 +206,7 @@ class ComposedOptimizer(Optimizer):
         return self._driver.monitor.read()
 
     @torch_private.never_compiled
-    def report(self) -> Report:
+    def report(self) -> TimeReport:
         """Collective. Where each rank's time went since the last call, and who holds the others up.
 
         Print the result to see a table and advice.

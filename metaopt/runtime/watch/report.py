@@ -22,7 +22,7 @@ _MOST_ROWS = 32
 
 
 @dataclass(frozen=True, repr=False)
-class Report:
+class TimeReport:
     """Where each rank's time went. It is the same on all ranks, and prints as a table."""
 
     seconds: list[dict[str, float]]
@@ -53,7 +53,7 @@ class Reporter:
     def __init__(self, job: Job, watch: Watch) -> None:
         self._job, self._watch, self._reported = job, watch, 0
 
-    def report(self, everyone: Group, plan: Plan) -> Report:
+    def report(self, everyone: Group, plan: Plan) -> TimeReport:
         """Collective."""
         ranks: list[RankTimes] = everyone.gather_objects(self._own_times(plan))
         delays, seconds = find_delays(ranks), [mean_of(rank.runs)._asdict() for rank in ranks]
@@ -63,7 +63,7 @@ class Reporter:
         can_fuse &= not any(member.tier == "rule" for member, _ in plan.stack)
         advice = list(advise(ranks, delays, plan, can_fuse))
         self._watch.skip()
-        return Report(seconds, sorted(delays), advice)
+        return TimeReport(seconds, sorted(delays), advice)
 
     def _own_times(self, plan: Plan) -> RankTimes:
         job, timeline, work = self._job, self._watch.timeline, self._watch.work
