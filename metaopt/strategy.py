@@ -2,20 +2,16 @@
 
 from __future__ import annotations
 
-import contextlib
 import copy
 import dataclasses
-import json
 import os
 from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any, Literal, Self
 
-import yaml
-
 import metaopt.meta  # noqa: F401  It registers the built-in members.
 from metaopt.errors import StrategyError
-from metaopt.options.config_file import parse_document, read_document
+from metaopt.options.config_file import check_version, parse_document, read_document, write_document
 from metaopt.options.typed import Option, Text, located, options_of, suggest
 from metaopt.plugin import registry
 
@@ -177,13 +173,8 @@ class DistributedStrategy:
         if not isinstance(d, Mapping):
             raise StrategyError(f"A strategy is made from a mapping, but got {d!r:.80}.")
         fields = copy.copy(d) if isinstance(d, dict) else dict(d)
-        with located(fields, "version"):
-            version = Option(int, bounds={"at_least": 1}).check(fields.pop("version", 1), "version")
-            if version > FORMAT_VERSION:
-                raise StrategyError(
-                    f"the format's version is {version}, but this metaopt reads up to "
-                    f"{FORMAT_VERSION}. Upgrade metaopt."
-                )
+        check_version(fields, FORMAT_VERSION)
+        fields.pop("version", None)
         strategy = cls()
         strategy._assign(fields)
         return strategy
@@ -207,24 +198,7 @@ class DistributedStrategy:
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write a `.json` file as JSON and any other as YAML."""
-        path = Path(path)
-        content = {"version": FORMAT_VERSION, **self._in_use()}
-        try:
-            if path.suffix.lower() == ".json":
-                text = json.dumps(content, indent=2, ensure_ascii=False) + "\n"
-            else:
-                text = yaml.safe_dump(content, sort_keys=False, allow_unicode=True)
-        except (TypeError, yaml.YAMLError) as error:
-            raise StrategyError(f"{path}: a file can hold only plain values: {error}") from None
-        # Every rank of a job may save to the same path, and a full disk must not cost the old file.
-        partial = path.with_name(f".{path.name}.{os.urandom(4).hex()}")
-        try:
-            partial.write_text(text, encoding="utf-8")
-            partial.replace(path)
-        except OSError as error:
-            with contextlib.suppress(OSError):
-                partial.unlink()
-            raise StrategyError(f"{path}: can't be written: {error.strerror}.") from None
+        write_document({"version": FORMAT_VERSION, **self._in_use()}, Path(path))
 
     @classmethod
     def load(cls, path_or_preset: str | os.PathLike[str]) -> Self:

@@ -10,7 +10,7 @@ from metaopt.config.keys import is_null
 from metaopt.config.optimizers import Choice
 from metaopt.errors import StrategyError
 from metaopt.optim.curves import Curve, read_curve
-from metaopt.options.config_file import Section
+from metaopt.options.config_file import Section, check_version
 from metaopt.options.typed import Option, checked, filled, located
 from metaopt.plugin import registry
 from metaopt.strategy import DistributedStrategy
@@ -40,13 +40,7 @@ class Recipe:
 
     @classmethod
     def read(cls, document: Section) -> Recipe:
-        with located(document, "version"):
-            version = KEYS["version"].check(document.get("version", 1), "version")
-            if version > FORMAT_VERSION:
-                raise StrategyError(
-                    f"the format's version is {version}, but this metaopt reads up to "
-                    f"{FORMAT_VERSION}. Upgrade metaopt."
-                )
+        check_version(document, FORMAT_VERSION)
         for key in document:
             if key.removesuffix("_configs") in registry.names():
                 with located(document, key):

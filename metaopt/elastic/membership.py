@@ -5,7 +5,6 @@ from __future__ import annotations
 import hashlib
 import json
 import secrets
-import time
 from collections.abc import Mapping
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import replace
@@ -18,7 +17,7 @@ from metaopt.comm.agreement import together
 from metaopt.comm.exchange import Exchange, Message, Received
 from metaopt.comm.faults import LostContact
 from metaopt.comm.group import Group
-from metaopt.comm.meter import meter
+from metaopt.comm.meter import Waiting
 from metaopt.elastic.lighthouse import Client
 from metaopt.elastic.meeting import START, Meetings
 from metaopt.elastic.quorum import Quorum, Report
@@ -219,10 +218,8 @@ class Membership:
 
 
 def _result_of(future: Future[Received | None]) -> Received | None:
-    start = time.perf_counter()
-    received = future.result()
-    meter.seconds_waiting += time.perf_counter() - start
-    return received
+    with Waiting():
+        return future.result()
 
 
 def _moved(received: Received | None, device: torch.device | None) -> Received | None:

@@ -115,8 +115,8 @@ def _refuse_toml(path: Path) -> None:
         raise StrategyError(f"{path}: TOML is not read. Write the same keys as YAML or JSON.")
 
 
-def without_version(document: Section, newest: int) -> Section:
-    """The rest of a document whose `version`, if it gives one, is at most `newest`."""
+def check_version(document: Mapping[str, Any], newest: int) -> None:
+    """Raise if the document gives a `version` that is later than `newest`."""
     with located(document, "version"):
         version = Option(int, bounds={"at_least": 1}).check(document.get("version", 1), "version")
         if version > newest:
@@ -124,7 +124,6 @@ def without_version(document: Section, newest: int) -> Section:
                 f"the format's version is {version}, but this metaopt reads up to {newest}. "
                 "Upgrade metaopt."
             )
-    return document.without("version")
 
 
 def parse_document(

@@ -8,7 +8,7 @@ from collections.abc import Mapping
 from pathlib import Path
 
 from metaopt.errors import StrategyError
-from metaopt.options.config_file import Section, read_document, without_version, write_document
+from metaopt.options.config_file import Section, check_version, read_document, write_document
 from metaopt.options.typed import filled, located, squeezed, suggest
 from metaopt.planning.devices import NAMES, hardware_named
 from metaopt.planning.hardware import UNKNOWN, Hardware
@@ -34,7 +34,8 @@ def read_hardware(name_or_file: str | os.PathLike[str]) -> Hardware:
             f"{str(name_or_file)!r:.200} is neither a hardware file nor a known GPU. The GPUs are "
             f"{', '.join(NAMES)}. `metaopt doctor --save FILE` makes a file for your cluster."
         )
-    document = without_version(read_document(path), FORMAT_VERSION)
+    check_version(document := read_document(path), FORMAT_VERSION)
+    document = document.without("version")
     if "name" not in document:
         document.put("name", path.stem, f"{path}:1")
     hardware = filled(Hardware, document, "hardware")

@@ -18,7 +18,7 @@ from torch import nn
 from metaopt.errors import StrategyError
 from metaopt.model.chain import chains_in
 from metaopt.model.fallbacks import fallbacks_in
-from metaopt.planning.layout import draw_layout
+from metaopt.planning.drawing import draw_layout
 from metaopt.plugin import registry
 from metaopt.plugin.base import MetaOptimizer, Refusal
 from metaopt.plugin.context import Context

@@ -73,7 +73,7 @@ class Planner:
 
     def answer(self, strategy: DistributedStrategy, batch: BatchShape | None) -> Forecast:
         name, found = self.choose_optimizer(strategy)
-        found = self._with_peak(found, name, batch)
+        found = self.with_batch(found, name, batch)
         if not 0 < (memory := found.plan.innermost().memory) < found.needed:
             return found
 
@@ -81,11 +81,11 @@ class Planner:
             optimizer = factory.EIGHT_BIT if remedy.eight_bit_state else name
             try:
                 planner = self._with_lora(remedy.lora) if remedy.lora else self
-                other = planner._forecast(trial, optimizer, remedy.nodes)
+                other = planner.forecast_with(trial, optimizer, remedy.nodes)
                 if other.plan.disabled.keys() - found.plan.disabled.keys():
                     return math.inf
                 if exact or other.needed <= memory:
-                    other = planner._with_peak(other, optimizer, remedy.batch)
+                    other = planner.with_batch(other, optimizer, remedy.batch)
             except MetaoptError:  # The model or the strategy does not allow this change.
                 return math.inf
             return other.needed
@@ -98,7 +98,7 @@ class Planner:
         forecasts, errors = {}, []
         for name in self._names:
             try:
-                forecasts[name] = self._forecast(strategy, name)
+                forecasts[name] = self.forecast_with(strategy, name)
             except StrategyError as error:
                 errors.append(error)
             if name in forecasts and not forecasts[name].plan.disabled:
@@ -107,9 +107,10 @@ class Planner:
             raise errors[0]
         return min(forecasts.items(), key=lambda item: len(item[1].plan.disabled))
 
-    def _forecast(
+    def forecast_with(
         self, strategy: DistributedStrategy, name: str, nodes: int | None = None
     ) -> Forecast:
+        """For the optimizer of that name, and with no batch."""
         if name not in self._gauges:
             self._gauges[name] = Gauge(_optimizers(name, self.model, self._own))
         gauge, per_node = self._gauges[name], self._hosts.count(self._hosts[0])
@@ -136,7 +137,8 @@ class Planner:
             )
         return self._adapted[rank]
 
-    def _with_peak(self, found: Forecast, name: str, batch: BatchShape | None) -> Forecast:
+    def with_batch(self, found: Forecast, name: str, batch: BatchShape | None) -> Forecast:
+        """It adds the peak, and on known hardware the time."""
         if batch is None:
             return found
         rehearser = self.rehearser(name)

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import bisect
-import dataclasses
 import functools
 import operator
 from collections.abc import Callable, Collection, Sequence
@@ -11,17 +10,17 @@ from collections.abc import Callable, Collection, Sequence
 from metaopt.errors import MetaoptError
 from metaopt.model.anatomy import Anatomy
 from metaopt.planning.changes import Changes, changed
+from metaopt.planning.forecast import Forecast
 from metaopt.planning.hardware import Hardware
 from metaopt.planning.layouts import PLAIN, Layout, all_layouts, recompute_shares
 from metaopt.planning.peak import BatchShape
-from metaopt.planning.plan import Plan, make_plan
 from metaopt.planning.prices import Setting, prices_for
 from metaopt.planning.ranking import Candidate, Ranking
 from metaopt.planning.screening import Screening
 from metaopt.planning.shortlist import Guess, Shortlist
 from metaopt.progress import progress_bar
 from metaopt.runtime.planner import Planner
-from metaopt.runtime.rehearsal.sample import sample_of
+from metaopt.runtime.rehearsal.one_rank import sample_of
 from metaopt.strategy import DistributedStrategy
 
 SHOWN = 5
@@ -58,9 +57,10 @@ class Search:
     ) -> None:
         self._strategy, self._hardware, self._length = strategy, hardware, length
         self._fixed = [name.partition(".")[::2] for name in fixed]
-        optimizer, plain = planner.choose_optimizer(changed(strategy, PLAIN.toggles())[0])
+        self._planner, unsplit = planner, changed(strategy, PLAIN.toggles())[0]
+        self._optimizer, plain = planner.choose_optimizer(unsplit)
         self._plain, self._context = plain.plan, plain.plan.stack[0].context
-        self._rehearser = planner.rehearser(optimizer)
+        self._rehearser = planner.rehearser(self._optimizer)
         self._limit = self._context.memory if fill else self._context.usable_memory
         self._rehearsed: list[Candidate] = []
         self._fitting: list[Candidate] = []
@@ -161,21 +161,23 @@ class Search:
         return layout._replace(recompute=share), at(share)
 
     def _rehearse(self, layout: Layout) -> Candidate:
-        plan, settings = self._plan(layout.toggles())
-        rehearsal = self._rehearser.rehearse(plan, BatchShape(layout.batch_size, self._length))
-        timing = self._rehearser.timing(rehearsal, self._hardware)
-        self._rehearsed.append(candidate := Candidate(settings, rehearsal.peak, timing))
+        found, settings = self._plan(layout.toggles())
+        batch = BatchShape(layout.batch_size, self._length)
+        found = self._planner.with_batch(found, self._optimizer, batch)
+        assert found.peak is not None
+        assert found.timing is not None, "the planner has hardware"
+        self._rehearsed.append(candidate := Candidate(settings, found.peak, found.timing))
         return candidate
 
-    def _plan(self, toggles: Changes) -> tuple[Plan, list[str]]:
+    def _plan(self, toggles: Changes) -> tuple[Forecast, list[str]]:
         """It raises if the layout would displace a toggle, or be left out itself."""
         strategy, settings = changed(self._strategy, toggles)
         strategy.strict = False
-        plan = make_plan(dataclasses.replace(self._context, strategy=strategy))
+        plan = (found := self._planner.forecast_with(strategy, self._optimizer)).plan
         for name, reason in {**plan.disabled, **plan.lowered}.items():
             if name in self._plain.applied or toggles.get(name):
                 raise MetaoptError(f"{name} can't be applied: {reason}")
-        return plan, settings
+        return found, settings
 
     def _fails_like(self, failed: Layout) -> Callable[[Layout], bool]:
         """A test for the layouts that will fail as this one has."""
