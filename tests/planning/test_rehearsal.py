@@ -101,6 +101,18 @@ def test_a_slow_link_takes_as_long_as_its_bytes_need(tmp_path):
     assert 8e-9 * sent < facts["seconds_per_update"] < 1.25 * 8e-9 * sent
 
 
+def test_offload_takes_the_moments_and_the_masters_off_a_busy_device(tmp_path):
+    source, elements = llama_config(tmp_path)
+    options = ["--model", source, "--procs-per-node", 2, "--device", "cuda", "--json"]
+    options += ["--set", "amp=true", "--set", "amp.mode=master", "--batch-size", 64]
+    peaks = [
+        plan_command("sharded", *options, "--sequence-length", 512, "--set", setting)
+        for setting in ("sharding.offload=false", "sharding.offload=true")
+    ]
+    saved = peaks[0]["peak_memory_per_rank"] - peaks[1]["peak_memory_per_rank"]
+    assert saved == pytest.approx(12 * (elements + 4096 * 1024) / 2, rel=0.02)
+
+
 def growth_in_a_rehearsal(source):
     planner = Planner(str(source), "AdamW", hosts=["a"], device_type="cuda", memory=0)
     before = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss

@@ -195,7 +195,8 @@ class LongPipeline(Rehearsal):
         return self.longer.line(measure)
 
     def _continued(self, low: Spent, high: Spent) -> Spent:
-        return high + self.further_rounds * (high - low).clip(0)
+        continued: Spent = high + self.further_rounds * (high - low).clip(0)
+        return continued
 
 
 def _spent_by_phase(recording: Recording, prices: Prices) -> Spent:

@@ -141,10 +141,10 @@ def _train(build: Build, scene: Scene, memory: HollowMemory) -> Recording:
         driver_of(optimizer).run_batch(inputs)
         optimizer.step()
     recording = _Recorder(optimizer, memory).window(inputs, scene.accumulates)
-    offloaded = _state_bytes(optimizers) if offloads else 0
-    recording.held = {phase: [n - offloaded for n in ns] for phase, ns in recording.held.items()}
     recording.weights = sum(stored_values(p).nbytes for p in model.parameters())
-    recording.peak, recording.block_output = memory.peak - offloaded, outputs[-1]
+    recording.peak, recording.block_output = memory.peak, outputs[-1]
+    if offloads:
+        _leave_out_host(recording, optimizer)
     return recording
 
 
@@ -153,9 +153,17 @@ def _local_bytes(output: Any) -> int:
     return sum(_local_bytes(t.local) if isinstance(t, SplitTensor) else t.nbytes for t in tensors)
 
 
-def _state_bytes(optimizers: Sequence[Optimizer]) -> int:
-    states = [state for optimizer in optimizers for state in optimizer.state.values()]
-    return sum(tensor.nbytes for tensor in torch_private.tensor_leaves(states))
+def _leave_out_host(recording: Recording, optimizer: ComposedOptimizer) -> None:
+    """Under `offload` the update runs on the host, and masters visit the device only for that."""
+    job, half = driver_of(optimizer).job, optimizer.plan.reducer_settings().half_weights
+    states = [state for each in job.table.optimizers for state in each.state.values()]
+    state = sum(tensor.nbytes for tensor in torch_private.tensor_leaves(states))
+    elements = sum(len(shard.elements) for shard in job.shards.all)
+    masters = torch.float32.itemsize * elements if half and half.masters else 0
+    for phase, held in recording.held.items():
+        held[:] = [held[0] - state] if phase == "update" else [n - state - masters for n in held]
+    recording.held["update"].insert(0, recording.held["update"][0] - masters)
+    recording.peak = max(map(max, recording.held.values()))
 
 
 class _Recorder:

@@ -100,4 +100,4 @@ def _overhead_of_stage(plan: Plan, products: int) -> float:
     is_split = configs["schedule_mode"] == "ZeroBubble"
     stages: int = configs["virtual_stages"] if configs["schedule_mode"] in INTERLEAVED else 1
     parts = stages * plan.innermost().passes
-    return parts * _SECONDS_FOR_A_PART + is_split * products * _SECONDS_FOR_A_SPLIT
+    return parts * _SECONDS_FOR_A_PART + (products * _SECONDS_FOR_A_SPLIT if is_split else 0.0)
