@@ -19,8 +19,8 @@ from multiprocessing import get_context
 from pathlib import Path
 
 import instruments
+import planning_tables
 import run
-import tables
 
 from metaopt import cli
 
@@ -100,16 +100,6 @@ def model_folder(parent: Path, name: str) -> str:
     return str(folder)
 
 
-def table(figures: list[dict]) -> str:
-    rows: dict[tuple[str, str], list[str]] = {}
-    for each in figures:
-        cells = f"{each['real']:.3f}", f"{each['forecast'] / each['real'] - 1:+.0%}"
-        rows.setdefault((each["model"], each["layout"]), []).extend(cells)
-    places = dict.fromkeys(each["place"] for each in figures)
-    titles = [title for place in places for title in (f"Seconds on {place}", "Forecast's error")]
-    return tables.table(["Model", "Layout", *titles], ([*k, *v] for k, v in rows.items()), texts=2)
-
-
 def main() -> None:
     args, figures = instruments.parser_for(__doc__).parse_args(), []
     use_cpus()
@@ -129,7 +119,7 @@ def main() -> None:
             for (model, layout), real, forecast in zip(names, reals, forecasts, strict=True):
                 figures.append({"place": place.name, "model": model, "layout": layout})
                 figures[-1] |= {"real": real, "forecast": forecast}
-    instruments.publish(args, figures, table)
+    instruments.publish(args, figures, planning_tables.forecasts)
 
 
 if __name__ == "__main__":

@@ -96,7 +96,7 @@ PARTS = {
     "forecasts": Part("forecasts.py", ranks=1),
     "searches": Part("searches.py", ranks=1),
     "search_time": Part("search_time.py", ranks=1),
-    "watching": Part("watching.py"),
+    "watching": Part("watching.py --seconds 8"),
 }
 
 

@@ -17,8 +17,8 @@ from pathlib import Path
 
 import forecasts
 import instruments
+import planning_tables
 import real_steps
-import tables
 
 import metaopt
 from metaopt.planning.changes import changed
@@ -93,21 +93,6 @@ def search(model: str, folder: str, place: forecasts.Place, hardware: Path) -> d
     return facts | {"choice": choice, "limit": limit}
 
 
-def table(figures: list[dict]) -> str:
-    header = ["Case", "The first choice", "Layouts run", "Its peak over the limit"]
-    rows = [
-        [
-            f"{each['model']} on {each['place']}",
-            ", ".join(f"`{setting}`" for setting in each["choice"]),
-            each["layouts"],
-            f"{each['choice_peak'] / each['limit']:.2f}",
-            f"{each['choice_seconds'] / each['best_seconds']:.2f}",
-        ]
-        for each in figures
-    ]
-    return tables.table([*header, "Its time over the best"], rows, texts=2)
-
-
 def main() -> None:
     parser = instruments.parser_for(__doc__)
     parser.add_argument("task", nargs="?", type=Path, help="given only to the ranks that it starts")
@@ -124,7 +109,7 @@ def main() -> None:
         tasks = list(planners.map(search, *zip(*arguments, strict=True)))
         pairs = zip(CASES, tasks, strict=True)
         figures = [place.launch("searches.py", task) for (_, place), task in pairs]
-    instruments.publish(args, figures, table)
+    instruments.publish(args, figures, planning_tables.searches)
 
 
 if __name__ == "__main__":
