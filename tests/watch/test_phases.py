@@ -83,3 +83,16 @@ def test_short_windows_are_sampled_and_still_add_up(cluster):
     seconds = sum(map(optimizer.stats().get, PHASES))
     assert 0 < unwatched < seconds < time.perf_counter() - start
     assert seconds == pytest.approx(sum(spent) + unwatched)
+
+
+@pytest.mark.ranks(1)
+def test_the_windows_after_a_report_are_timed_however_short(cluster):
+    _, optimizer = jobs.compose(cluster, Job(model=lambda: nn.Linear(5, 3).double()))
+    (timeline := optimizer._driver.watch.timeline).clock.cost = 1.0
+    counts = []
+    for steps in (watch._FIRST_WINDOWS + 5, 12):
+        for _ in range(steps):
+            optimizer.train_batch(*jobs.batch(0, 0, size=4), axes.squared_error)
+        optimizer.report()
+        counts.append(timeline.folded_windows)
+    assert counts[1] - counts[0] == 11  # The first was under way, and had been left out.

@@ -63,6 +63,8 @@ class Reporter:
         can_fuse &= not any(member.tier == "rule" for member, _ in plan.stack)
         advice = list(advise(ranks, delays, plan, can_fuse))
         self._watch.skip()
+        # Otherwise the next report could have too few new windows, and repeat what this one found.
+        self._watch.time_next_windows(2 * _LEAST_WINDOWS)
         return TimeReport(seconds, sorted(delays), advice)
 
     def _own_times(self, plan: Plan) -> RankTimes:

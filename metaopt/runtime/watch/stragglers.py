@@ -161,11 +161,11 @@ def _delay(
 ) -> Delay | None:
     """Compares what is `taken` in the rank's runs with what the other's runs have `allowed`."""
     own, due = list(map(taken, rank.runs)), list(map(allowed, other.runs))
-    low, median, _ = statistics.quantiles(run.own for run in own)
-    _, expected, high = statistics.quantiles(run.own for run in due)
-    seconds = median - expected
+    # Runs are compared in pairs, since what slows one rank down for a while often slows all.
+    excess = [ours.own - theirs.own for ours, theirs in zip(own, due, strict=False)]
+    low, seconds, _ = statistics.quantiles(excess)
     usual = max(_median_own(rank) - seconds, _LEAST_SECONDS)
-    if low <= high or seconds < max(_LEAST_SHARE * usual, _LEAST_SECONDS):
+    if low < _LEAST_SHARE / 2 * usual or seconds < max(_LEAST_SHARE * usual, _LEAST_SECONDS):
         return None
     more = [ours - theirs for ours, theirs in zip(median_of(own), median_of(due), strict=True)]
     return Delay(seconds, seconds / usual, Spent._fields[more.index(max(more))])

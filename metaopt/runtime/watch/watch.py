@@ -93,6 +93,11 @@ class Watch:
         if self._is_on:
             self.timeline.mark(UNTIMED)
 
+    def time_next_windows(self, count: int) -> None:
+        """Leave none of these out, apart from the one that is under way."""
+        self._watched = min(self._watched, _FIRST_WINDOWS - count)
+        self._windows_to_rest = min(self._windows_to_rest, 1)
+
     # Forward
 
     @torch_private.never_compiled
