@@ -51,6 +51,7 @@ def test_what_the_package_imports_is_required_or_an_extra():
         for name in ([node.module] if hasattr(node, "module") else [a.name for a in node.names])
     }
     extras = {"deepspeed", "mpi4py", "transformers", "accelerate", "lightning", "torchft"}
+    extras |= {"matplotlib"}  # The extra `plot`.
     extras |= {"huggingface_hub", "peft", "torchao"}  # For a model that comes from those.
     foreign = imported - {"metaopt", *sys.stdlib_module_names} - extras
     assert foreign == required - {"pyyaml"} | {"yaml"}
