@@ -61,7 +61,7 @@ def measure(cluster, fields, expected):
             model, optimizer = metaopt.compose(model, adamw(model), strategy)
         ids = torch.randint(1000, BATCH)
         Path("/proc/self/clear_refs").write_text("5")
-        while optimizer.updates < 2:
+        while optimizer.updates < 3:  # Stage 3 prefetches from its third pass on.
             optimizer.minimize(F.cross_entropy(model(ids).flatten(0, 1).float(), ids.flatten()))
         return resident("VmHWM")
 
